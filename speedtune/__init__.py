@@ -1,0 +1,36 @@
+"""Find the fastest PyTorch data loader for a job on this machine, and hand it back ready to use."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from speedtune.config import Config
+from speedtune.errors import InputError, NotTunedError, SpeedtuneError, UnsupportedError
+
+if TYPE_CHECKING:
+    from speedtune.api import load_best, make_loader, tune
+    from speedtune.best import Best
+
+__all__ = [
+    "Best",
+    "Config",
+    "InputError",
+    "NotTunedError",
+    "SpeedtuneError",
+    "UnsupportedError",
+    "load_best",
+    "make_loader",
+    "tune",
+]
+
+# These need torch, which takes seconds to import.
+_LAZY = {"tune": "api", "load_best": "api", "make_loader": "api", "Best": "best"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _LAZY:
+        return getattr(import_module(f"speedtune.{_LAZY[name]}"), name)
+    raise AttributeError(f"module 'speedtune' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,38 @@
+"""The errors that speedtune raises."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class SpeedtuneError(Exception):
+    """The base of every error that speedtune raises."""
+
+
+class InputError(SpeedtuneError, ValueError):
+    """An argument, file or dataset cannot be used as given."""
+
+
+class UnsupportedError(SpeedtuneError):
+    """A library or layout cannot serve this workload on this machine."""
+
+
+class NotTunedError(SpeedtuneError, LookupError):
+    """No stored result applies to this workload on this kind of machine."""
+
+
+def unknown(what: str, name: object, known: Iterable[str]) -> InputError:
+    """The error for a name that is not one of `known`, with a guess at what was meant."""
+    known = list(known)
+    close = difflib.get_close_matches(str(name).lower(), known, n=1)
+    guess = f" Did you mean {close[0]!r}?" if close else ""
+    listed = f" Choose from: {', '.join(known)}." if 0 < len(known) <= 12 else ""
+    return InputError(f"Unknown {what} {name!r}.{guess}{listed}")
+
+
+def one_line(error: BaseException) -> str:
+    """An error as a table cell. Worker errors arrive with a traceback in their text, whose last line is the cause."""
+    text = str(error).strip()
+    if "Traceback (most recent call last)" in text:
+        return text.splitlines()[-1].removeprefix("speedtune.errors.")
+    text = " ".join(text.split())[:600]
+    return text if isinstance(error, SpeedtuneError) else f"{type(error).__name__}: {text}"

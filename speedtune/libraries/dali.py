@@ -1,0 +1,163 @@
+"""NVIDIA DALI: the recipe as its native operators, on CPU threads or, with a GPU, there."""
+
+import io
+from collections.abc import Generator, Iterator, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+
+from speedtune.config import Config
+from speedtune.data.files import FileSource
+from speedtune.libraries.batches import Images
+from speedtune.libraries.job import Job
+from speedtune.libraries.pack import Pack, PackFormat
+from speedtune.libraries.protocol import Knobs, Library, Reader, Task
+from speedtune.transforms.moves import Mirror, Move, Scale, Window
+
+_BORDERS = {"constant": "pad", "edge": "clamp", "reflect": "reflect_101", "symmetric": "reflect_1001"}
+
+
+class DALI(Library):
+    name = "dali"
+    module = "nvidia.dali"
+    distributions = ("nvidia-dali-cuda130", "nvidia-dali-cuda120")
+    versions = ">=2,<3"
+    install = "pip install 'nvidia-dali-cuda130>=2,<3'"
+    layouts = ("source", "decoded", "encoded")
+    format = PackFormat()
+    knobs: ClassVar[Knobs] = {"run_on": ("gpu", "cpu")}
+    pixel_knobs = ("run_on",)
+
+    def refusal(self, job: Job, layout: str) -> str | None:
+        if reason := job.why_not_native():
+            return reason
+        if layout == "source" and not (isinstance(job.source, FileSource) and job.survey.plain.all()):
+            return "in place it reads only RGB and gray JPEG files the way that Pillow does"
+        return None
+
+    def workers(self, wanted: int) -> int:
+        return max(1, wanted)
+
+    def knobs_for(self, job: Job, layout: str, workers: int) -> Knobs:
+        return self.knobs if job.on_cuda else {}
+
+    def uses_processes(self, config: Config) -> bool:
+        return False
+
+    def open(self, job: Job, config: Config, copy: Path | None) -> Reader:
+        return _Reader(job, config, Pack(copy) if copy else None)
+
+
+class _Reader(Reader):
+    """Builds a pipeline each epoch, since DALI's file reader takes its order when it is built."""
+
+    def __init__(self, job: Job, config: Config, pack: Pack | None) -> None:
+        self._job, self._config, self._pack = job, config, pack
+        self._stage = job.recipe_for(config.layout).first
+        self._sizes = job.sizes_in(config.layout)
+        self._labels = pack.labels if pack else job.images.labels
+        self._gpu = config.options.get("run_on") == "gpu"
+        # On the CPU for a model on a GPU, the batch leaves as uint8.
+        self._to_float = self._stage.to_float if self._gpu or job.device == "cpu" else None
+
+    def epoch(self, tasks: Sequence[Task]) -> Generator[Any, None, None]:
+        if not tasks:
+            return
+        pipeline = self._pipeline(tasks)
+        try:
+            for task in tasks:
+                # The dynamic executor does not reuse a buffer that is still referred to, so there is no copy.
+                images = torch.from_dlpack(pipeline.run()[0].as_tensor())[: len(task.indices)]
+                yield Images(images, self._labels[task.indices], None if self._to_float else self._stage.to_float)
+        finally:
+            del pipeline
+
+    def _full(self, rows: np.ndarray) -> np.ndarray:
+        """The file reader gives only full batches, so a short one is filled up with repeats."""
+        size = self._config.batch_size
+        return rows if len(rows) == size else np.resize(rows, (size, *rows.shape[1:]))
+
+    def _feed(self, tasks: Sequence[Task]) -> Iterator[list[Any]]:
+        for task in tasks:
+            moves = self._stage.moves(self._sizes[task.indices], task.seed)
+            stored = [self._stored(self._pack, self._full(task.indices))] if self._pack else []
+            yield stored + [self._full(values) for move in moves for values in _arguments(move)]
+
+    def _stored(self, pack: Pack, indices: np.ndarray) -> Any:
+        items = pack.items(indices)
+        if self._config.layout == "encoded":
+            # DALI has its own idea of CMYK, palettes and 16 bits, so Pillow decodes those.
+            for row in np.flatnonzero(~self._job.survey.plain[indices]).tolist():
+                bitmap = io.BytesIO()
+                self._job.images.load(indices[row]).save(bitmap, "BMP")
+                items[row] = np.frombuffer(bitmap.getvalue(), np.uint8)
+        return items
+
+    def _pipeline(self, tasks: Sequence[Task]) -> Any:
+        from nvidia.dali import Pipeline, fn
+
+        config = self._config
+        moves = self._stage.moves(self._sizes[:1], 0)
+        pipeline = Pipeline(
+            config.batch_size,
+            config.num_workers,
+            device_id=torch.device(self._job.device).index or torch.cuda.current_device() if self._gpu else None,
+            prefetch_queue_depth=config.num_workers * config.prefetch,
+            exec_dynamic=True,
+        )
+        with pipeline:
+            count = bool(self._pack) + sum(len(_arguments(move)) for move in moves)
+            inputs = iter(fn.external_source(self._feed(tasks), num_outputs=count) if count else [])
+            if self._pack:
+                data = next(inputs)
+            else:
+                paths = [self._job.files.path(index) for task in tasks for index in self._full(task.indices).tolist()]
+                data, _ = fn.readers.file(files=paths, dont_use_mmap=True)
+            steps = [(move, [next(inputs) for _ in _arguments(move)]) for move in moves]
+            pipeline.set_outputs(self._graph(data, steps))
+        pipeline.build()
+        return pipeline
+
+    def _graph(self, data: Any, steps: list[tuple[Move, list[Any]]]) -> Any:
+        from nvidia.dali import fn, types
+
+        decoding: dict[str, Any] = {"adjust_orientation": False}
+        if self._gpu:
+            decoding.update(device="mixed", jpeg_fancy_upsampling=True)
+        if self._config.layout == "decoded":
+            images = fn.reshape(data.gpu() if self._gpu else data, layout="HWC")
+        elif steps and isinstance(first := steps[0][0], Window) and first.border is None:
+            corner, size = steps.pop(0)[1]
+            images = fn.decoders.image_slice(data, start=corner, shape=size, axes=(0, 1), **decoding)
+        else:
+            images = fn.decoders.image(data, **decoding)
+        last: dict[str, Any] = {}
+        if steps and isinstance(final := steps[-1][0], Mirror) and final.axis == 1:
+            last["mirror"] = steps.pop()[1][0]
+        for move, arguments in steps:
+            images = _operator(images, move, arguments)
+        if self._to_float:
+            scale, bias = np.broadcast_arrays(self._to_float.scale, self._to_float.bias)
+            last.update(mean=(-bias / scale).tolist(), std=(1 / scale).tolist())
+        dtype = types.FLOAT if self._to_float else types.UINT8
+        return fn.crop_mirror_normalize(images, dtype=dtype, output_layout="CHW", **last)
+
+
+def _arguments(move: Move) -> list[np.ndarray]:
+    if isinstance(move, Window):
+        return [move.corners.astype(np.int32), move.sizes.astype(np.int32)]
+    return [move.sizes.astype(np.float32) if isinstance(move, Scale) else move.chosen.astype(np.int32)]
+
+
+def _operator(images: Any, move: Move, arguments: list[Any]) -> Any:
+    from nvidia.dali import fn, types
+
+    if isinstance(move, Scale):
+        kind = types.INTERP_LINEAR if move.filter == "bilinear" else types.INTERP_CUBIC
+        return fn.resize(images, size=arguments[0], interp_type=kind, antialias=True)
+    if isinstance(move, Mirror):
+        return fn.flip(images, horizontal=arguments[0] if move.axis else 0, vertical=0 if move.axis else arguments[0])
+    outside = {"out_of_bounds_policy": _BORDERS[move.border.mode], "fill_values": move.border.fill} if move.border else {}
+    return fn.slice(images, start=arguments[0], shape=arguments[1], axes=(0, 1), **outside)

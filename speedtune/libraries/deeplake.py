@@ -1,0 +1,74 @@
+"""Deep Lake 4: columns read a batch at a time, in `DataLoader` workers.
+
+Never in threads: a fork while another thread reads, as when a second loader starts its workers, crashes the process.
+"""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from speedtune.config import Config
+from speedtune.libraries.batches import Batcher, Images
+from speedtune.libraries.job import Job
+from speedtune.libraries.pack import raw_bytes
+from speedtune.libraries.protocol import Chunk, Format, Knobs, Library, Reader, Task
+from speedtune.libraries.workers import KNOBS, PoolReader, pool_knobs
+
+
+class _Columns(Format):
+    name = "deeplake"
+
+    def write(self, folder: Path, job: Job, layout: str, chunks: Iterator[Chunk]) -> None:
+        import deeplake
+
+        dataset = deeplake.create(str(folder / "dataset"))
+        # Bytes for pixels too: they read as fast as arrays do, whatever the mix of sizes.
+        dataset.add_column("data", deeplake.types.Bytes())
+        dataset.add_column("label", deeplake.types.Int64())
+        for chunk in chunks:
+            data = [raw_bytes(item) for item in chunk.items]
+            dataset.append({"data": data, "label": chunk.labels})
+        dataset.commit()
+
+
+class _Fetch:
+    def __init__(self, job: Job, config: Config, copy: Path) -> None:
+        self._path = str(copy / "dataset")
+        self._batcher = Batcher(job, config.layout, in_process=not config.num_workers)
+        self._sizes = job.decoded_sizes if config.layout == "decoded" else None
+        self._columns: dict[int, tuple[Any, ...]] = {}
+
+    def __call__(self, task: Task) -> Images:
+        import deeplake
+
+        # Each process opens its own, and keeps the columns: they hold the cache, and read ten times slower afresh.
+        if os.getpid() not in self._columns:
+            dataset = deeplake.open_read_only(self._path)
+            self._columns[os.getpid()] = dataset["data"], np.array(dataset["label"][:], np.int64), dataset
+        data, labels, _ = self._columns[os.getpid()]
+        items = data[task.indices.tolist()]
+        if self._sizes is not None:
+            sizes = self._sizes[task.indices].tolist()
+            items = [np.frombuffer(item, np.uint8).reshape(*size, -1) for item, size in zip(items, sizes, strict=True)]
+        return self._batcher(task, items, labels[task.indices])
+
+
+class DeepLake(Library):
+    name = "deeplake"
+    module = "deeplake"
+    distributions = ("deeplake",)
+    versions = ">=4,<5"
+    install = "pip install 'deeplake>=4,<5'"
+    layouts = ("encoded", "decoded")
+    format = _Columns()
+    knobs: ClassVar[Knobs] = KNOBS
+
+    def knobs_for(self, job: Job, layout: str, workers: int) -> Knobs:
+        return pool_knobs(job, workers)
+
+    def open(self, job: Job, config: Config, copy: Path | None) -> Reader:
+        assert copy is not None
+        return PoolReader(_Fetch(job, config, copy), job, config)

@@ -1,0 +1,91 @@
+"""FFCV: a memory-mapped .beton file, and a pipeline compiled by Numba that runs on threads."""
+
+from collections.abc import Iterator
+from importlib import import_module
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from speedtune.config import Config
+from speedtune.libraries.job import Job
+from speedtune.libraries.protocol import Chunk, Format, Library, Reader
+from speedtune.machine import allowed_cpus
+
+HEADERS = "apt-get install --no-install-recommends g++ libopencv-dev libturbojpeg0-dev pkg-config libgl1 libglib2.0-0"
+_LARGEST_SIDE = 65535
+_SMALLEST_PAGE = 8 << 20
+
+
+def _stored_bytes(job: Job, layout: str) -> np.ndarray:
+    """FFCV decodes only JPEG, so other files are stored as pixels in either layout."""
+    pixels = job.sizes_in(layout).prod(axis=1) * job.images.channels
+    return pixels if layout == "decoded" else np.where(job.survey.plain, job.files.file_sizes, pixels)
+
+
+def _page_size(job: Job, layout: str) -> int:
+    """A sample must fit in one page."""
+    return max(_SMALLEST_PAGE, 1 << int(_stored_bytes(job, layout).max()).bit_length())
+
+
+class _Beton(Format):
+    name = "ffcv"
+
+    def estimate(self, job: Job, layout: str) -> int:
+        sizes, page = _stored_bytes(job, layout).astype(float), _page_size(job, layout)
+        # The sample that does not fit at a page's end is more often a large one.
+        wasted = (sizes**2).sum() / sizes.sum() / 2
+        return int(sizes.sum() * page / (page - wasted)) + 2 * page + 48 * len(sizes)
+
+    def write(self, folder: Path, job: Job, layout: str, chunks: Iterator[Chunk]) -> None:
+        from speedtune.libraries.ffcv.writer import write_beton
+
+        write_beton(folder, job, layout, chunks, _page_size(job, layout))
+
+
+class FFCV(Library):
+    name = "ffcv"
+    module = "ffcv"
+    distributions = ("ffcv",)
+    versions = ">=1.0.2,<1.1"
+    install = f"sudo {HEADERS} && pip install 'ffcv>=1.0.2,<1.1' setuptools"
+    layouts = ("decoded", "encoded")
+    format = _Beton()
+
+    def refusal(self, job: Job, layout: str) -> str | None:
+        if reason := job.why_not_native():
+            return reason
+        if job.sizes_in(layout).max() > _LARGEST_SIDE:
+            return f"its format cannot hold an image with a side above {_LARGEST_SIDE}"
+        return None
+
+    def workers(self, wanted: int) -> int:
+        """Its workers are Numba's threads, of which there is one a core."""
+        return min(max(1, wanted), len(allowed_cpus()))
+
+    def uses_processes(self, config: Config) -> bool:
+        return False
+
+    def load(self) -> None:
+        import numba
+
+        # With GNU OpenMP, a forked process aborts when it runs compiled code.
+        if numba.config.THREADING_LAYER == "default":
+            numba.config.THREADING_LAYER = "forksafe"
+        threads = torch.get_num_threads()
+        try:
+            import_module("speedtune.libraries.ffcv.reader")
+        finally:
+            torch.set_num_threads(threads)  # importing FFCV sets it to one
+
+    def warm(self, job: Job, layout: str, copy: Path | None) -> None:
+        from speedtune.libraries.ffcv.reader import compile_now
+
+        assert copy is not None
+        compile_now(job, layout, copy)
+
+    def open(self, job: Job, config: Config, copy: Path | None) -> Reader:
+        from speedtune.libraries.ffcv.reader import BetonReader
+
+        assert copy is not None
+        return BetonReader(job, config, copy)

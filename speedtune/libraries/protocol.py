@@ -1,0 +1,113 @@
+"""The seam between speedtune and a loading library."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from speedtune.config import Config, Option
+from speedtune.data.source import Pixels
+from speedtune.libraries.job import Job
+
+Knobs = Mapping[str, tuple[Option, ...]]
+"""A library's own options and their choices, the default first."""
+
+
+class Task(NamedTuple):
+    """One batch to make: which samples, in order, and the seed of its random choices."""
+
+    indices: np.ndarray
+    seed: int
+
+
+class Chunk(NamedTuple):
+    """Samples to write: file bytes for the `encoded` layout, and pixels for `decoded`."""
+
+    indices: np.ndarray
+    items: Sequence[bytes] | Pixels
+    labels: np.ndarray
+
+
+class Streams(NamedTuple):
+    """How a streaming reader's data lies, so that an epoch can be planned as a few sequential reads."""
+
+    shards: Sequence[np.ndarray]
+    lanes: int
+    """Batch i is read by lane i % lanes."""
+    buffer: int
+    """Samples that a lane can hold for shuffling."""
+
+
+class Format(ABC):
+    name: ClassVar[str]
+    version: ClassVar[int] = 1
+    """Raise it when `write` changes, and old copies are no longer used."""
+    overhead: ClassVar[int] = 32
+    """Bytes per sample beyond the sample itself."""
+    sequential: ClassVar[bool] = False
+    """A format that is read front to back gets its samples shuffled."""
+
+    def estimate(self, job: Job, layout: str) -> int:
+        return int(job.bytes_in(layout).sum()) + self.overhead * len(job.source)
+
+    @abstractmethod
+    def write(self, folder: Path, job: Job, layout: str, chunks: Iterator[Chunk]) -> None: ...
+
+
+class Reader(ABC):
+    """Serves one epoch at a time. After one that was abandoned or failed, it is only closed."""
+
+    streams: Streams | None = None
+
+    @abstractmethod
+    def epoch(self, tasks: Sequence[Task]) -> Generator[Any, None, None]:
+        """One batch a task, in order: `Images`, or for an opaque Dataset whatever it collates to."""
+
+    def close(self) -> None:  # noqa: B027
+        """Free workers, threads and files."""
+
+
+class Library(ABC):
+    name: ClassVar[str]
+    module: ClassVar[str]
+    """What to import. A library's own file must not import it at the top."""
+    distributions: ClassVar[tuple[str, ...]]
+    versions: ClassVar[str] = ""
+    """The versions that work, as in a requirement."""
+    install: ClassVar[str]
+    """The line that installs it."""
+    layouts: ClassVar[tuple[str, ...]]
+    """The usual one first."""
+    format: ClassVar[Format]
+    knobs: ClassVar[Knobs] = {}
+    pixel_knobs: ClassVar[tuple[str, ...]] = ()
+    """Knobs that change how pixels are computed, so that each choice is checked against the user's pipeline."""
+
+    def refusal(self, job: Job, layout: str) -> str | None:
+        """Why this library cannot serve the job from this layout."""
+        return None
+
+    def workers(self, wanted: int) -> int:
+        """The nearest worker count that the library can run with."""
+        return wanted
+
+    def knobs_for(self, job: Job, layout: str, workers: int) -> Knobs:
+        """The knobs and choices that make a difference here."""
+        return self.knobs
+
+    def uses_processes(self, config: Config) -> bool:
+        """Whether batches travel through shared memory."""
+        return config.num_workers > 0
+
+    def load(self) -> None:
+        import_module(self.module)
+
+    def warm(self, job: Job, layout: str, copy: Path | None) -> None:  # noqa: B027
+        """Do slow one-off work, such as compiling, in a process that trials fork from. It must not start CUDA."""
+
+    @abstractmethod
+    def open(self, job: Job, config: Config, copy: Path | None) -> Reader:
+        """`copy` is the folder that `format.write` filled, or None for the `source` layout."""

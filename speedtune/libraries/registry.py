@@ -1,0 +1,107 @@
+"""Which libraries there are, whether each can be used, and what a setting means for it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from importlib import metadata
+
+from packaging.specifiers import SpecifierSet
+
+from speedtune.config import Config
+from speedtune.errors import InputError, UnsupportedError, one_line, unknown
+from speedtune.libraries.job import Job
+from speedtune.libraries.protocol import Library
+
+ENTRY_POINTS = "speedtune.libraries"
+
+
+@cache
+def _discover() -> dict[str, Library | str]:
+    """Each entry point's library, or why it could not be loaded."""
+    found: dict[str, Library | str] = {}
+    for entry in metadata.entry_points(group=ENTRY_POINTS):
+        try:
+            library = entry.load()()
+            found[entry.name] = library if isinstance(library, Library) else f"{entry.value} is not a Library"
+        except Exception as error:
+            found[entry.name] = f"its plug-in {entry.value} fails to load ({one_line(error)})"
+    return found
+
+
+def library_names() -> list[str]:
+    """Aliases aside."""
+    return sorted({canonical_name(name) for name in _discover()})
+
+
+def canonical_name(name: str) -> str:
+    found = _discover().get(str(name).strip().lower())
+    if found is None:
+        raise unknown("library", name, library_names())
+    return found.name if isinstance(found, Library) else name.strip().lower()
+
+
+def get_library(name: str) -> Library:
+    """An installed library of a version that works. It may still fail to import."""
+    found = _discover()[canonical_name(name)]
+    if isinstance(found, str):
+        raise UnsupportedError(found)
+    version = installed_version(found)
+    if version is None:
+        raise UnsupportedError(f"it is not installed. Run: {found.install}")
+    if not SpecifierSet(found.versions).contains(version, prereleases=True):
+        raise UnsupportedError(f"version {version} is installed, and {found.versions} is needed. Run: {found.install}")
+    return found
+
+
+def installed_version(library: Library) -> str | None:
+    for name in library.distributions:
+        try:
+            return metadata.version(name)
+        except metadata.PackageNotFoundError:
+            continue
+    return None
+
+
+def usable_versions(names: Sequence[str]) -> dict[str, str]:
+    versions = {}
+    for name in names:
+        try:
+            versions[name] = str(installed_version(get_library(name)))
+        except (UnsupportedError, InputError):
+            continue
+    return versions
+
+
+def load_library(name: str) -> Library:
+    library = get_library(name)
+    try:
+        library.load()
+    except Exception as error:
+        raise UnsupportedError(f"it fails to import ({one_line(error)}). Run: {library.install}") from error
+    return library
+
+
+def refusal(library: Library, job: Job, layout: str) -> str | None:
+    if layout not in library.layouts:
+        return f"it has no {layout} layout, only {' and '.join(library.layouts)}"
+    return job.why_not(layout) or library.refusal(job, layout)
+
+
+def settle(library: Library, job: Job, config: Config) -> Config:
+    """The one form of all settings that mean the same: defaults filled in, and what does not apply dropped."""
+    for name, value in config.options.items():
+        if name not in library.knobs:
+            raise unknown(f"option of {library.name}:", name, library.knobs)
+        if value not in library.knobs[name]:
+            raise unknown(f"value of {name}:", value, map(str, library.knobs[name]))
+    layouts = [config.layout] if config.layout else library.layouts
+    layout = next((layout for layout in layouts if not refusal(library, job, layout)), None)
+    if layout is None:
+        raise UnsupportedError(refusal(library, job, layouts[0]))
+    workers = library.workers(config.num_workers)
+    options = {
+        name: config.options[name] if config.options.get(name) in choices else choices[0]
+        for name, choices in library.knobs_for(job, layout, workers).items()
+    }
+    prefetch = config.prefetch or 2
+    return replace(config, library=library.name, layout=layout, num_workers=workers, prefetch=prefetch, options=options)

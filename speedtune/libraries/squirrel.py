@@ -1,0 +1,58 @@
+"""Squirrel: MessagePack shards, streamed through `DataLoader` workers."""
+
+import gzip
+from collections.abc import Generator
+from pathlib import Path
+from typing import ClassVar
+
+import numpy as np
+
+from speedtune.config import Config
+from speedtune.libraries.job import Job
+from speedtune.libraries.pack import raw_bytes
+from speedtune.libraries.protocol import Knobs, Library, Reader
+from speedtune.libraries.shards import Record, ShardFormat, ShardReader
+from speedtune.libraries.workers import KNOBS, data_loader, pool_knobs
+
+
+class _Store(ShardFormat):
+    name = "squirrel"
+    overhead = 64
+
+    def write_shard(self, folder: Path, number: int, records: list[Record]) -> None:
+        from squirrel.serialization import MessagepackSerializer
+
+        # The store's own `set` always compresses, and inflating pixels is slower than reading them. Level 0 is the
+        # same format without that cost.
+        with gzip.open(folder / f"{number:06}.gz", "wb", compresslevel=0) as file:
+            for sample, label, item in records:
+                fields = {"index": sample, "label": label, "shape": getattr(item, "shape", ()), "data": raw_bytes(item)}
+                file.write(MessagepackSerializer.serialize(fields))
+
+
+class Squirrel(Library):
+    name = "squirrel"
+    module = "squirrel.driver"
+    distributions = ("squirrel-core",)
+    versions = ">=0.20,<0.21"
+    install = "pip install 'squirrel-core>=0.20,<0.21'"
+    layouts = ("encoded", "decoded")
+    format = _Store()
+    knobs: ClassVar[Knobs] = {"pin_memory": KNOBS["pin_memory"]}
+
+    def knobs_for(self, job: Job, layout: str, workers: int) -> Knobs:
+        return pool_knobs(job, workers=0)
+
+    def open(self, job: Job, config: Config, copy: Path | None) -> Reader:
+        from squirrel.driver import MessagepackDriver
+
+        assert copy is not None
+        driver = MessagepackDriver(str(copy))
+
+        def read(number: int) -> Generator[Record, None, None]:
+            # No object hook: the default one looks for arrays in every record, and these hold none.
+            for sample in driver.get(f"{number:06}", unpacker_kwargs={"object_hook": None, "max_buffer_size": 0}):
+                shape, data = sample["shape"], sample["data"]
+                yield Record(sample["index"], sample["label"], np.ndarray(shape, np.uint8, data) if shape else data)
+
+        return ShardReader(job, config, copy, read, lambda lanes: data_loader(lanes, job, config))

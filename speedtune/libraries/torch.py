@@ -1,0 +1,41 @@
+"""torch's `DataLoader`."""
+
+from pathlib import Path
+from typing import ClassVar
+
+from speedtune.config import Config
+from speedtune.data.opaque import OpaqueSource, TensorSource
+from speedtune.libraries.batches import per_batch, per_sample
+from speedtune.libraries.job import Job
+from speedtune.libraries.pack import PackFormat
+from speedtune.libraries.protocol import Knobs, Library, Reader
+from speedtune.libraries.registry import settle
+from speedtune.libraries.workers import KNOBS, PoolReader, pool_knobs
+
+
+class Torch(Library):
+    name = "torch"
+    module = "torch"
+    distributions = ("torch",)
+    install = "pip install torch"
+    layouts = ("source", "decoded", "encoded")
+    format = PackFormat()
+    knobs: ClassVar[Knobs] = {"transform": ("batch", "sample"), **KNOBS}
+    pixel_knobs = ("transform",)
+
+    def knobs_for(self, job: Job, layout: str, workers: int) -> Knobs:
+        batched = not isinstance(job.source, OpaqueSource) or (isinstance(job.source, TensorSource) and not job.transform)
+        choice = {"transform": self.knobs["transform"]} if batched and layout == "source" else {}
+        return {**choice, **pool_knobs(job, workers)}
+
+    def open(self, job: Job, config: Config, copy: Path | None) -> Reader:
+        if config.options.get("transform") == "sample":
+            return PoolReader(per_sample(job), job, config)
+        return PoolReader(per_batch(job, config.layout, copy, in_process=not config.num_workers), job, config)
+
+
+def plain_loader(job: Job, batch_size: int, workers: int) -> Config:
+    """What people write: a `DataLoader` on the source, with the transform run per sample."""
+    options: dict[str, str | bool] = {"transform": "sample", "persistent": False}
+    plain = Config(library=Torch.name, layout="source", batch_size=batch_size, num_workers=workers, options=options)
+    return settle(Torch(), job, plain)

@@ -1,0 +1,153 @@
+"""torchdata's nodes: a parallel map over threads or processes, behind a prefetcher."""
+
+import queue
+import threading
+from collections.abc import Generator, Iterator, Sequence
+from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+
+from speedtune.config import Config
+from speedtune.errors import SpeedtuneError
+from speedtune.libraries.batches import Fetch, per_batch
+from speedtune.libraries.job import Job
+from speedtune.libraries.pack import PackFormat
+from speedtune.libraries.protocol import Knobs, Library, Reader, Task
+from speedtune.libraries.workers import START_METHOD, thread_limiter
+
+
+class TorchData(Library):
+    name = "torchdata"
+    module = "torchdata.nodes"
+    distributions = ("torchdata",)
+    versions = ">=0.11,<0.12"
+    install = "pip install 'torchdata>=0.11,<0.12'"
+    layouts = ("source", "decoded", "encoded")
+    format = PackFormat()
+    knobs: ClassVar[Knobs] = {"method": ("thread", "process"), "pin_memory": (True, False)}
+
+    def knobs_for(self, job: Job, layout: str, workers: int) -> Knobs:
+        method = {"method": ("process",) if job.runs_user_code else self.knobs["method"]}
+        pin = {"pin_memory": self.knobs["pin_memory"]} if job.on_cuda else {}
+        return {**method, **pin} if workers else {}
+
+    def uses_processes(self, config: Config) -> bool:
+        return config.options.get("method") == "process"
+
+    def open(self, job: Job, config: Config, copy: Path | None) -> Reader:
+        fetch = per_batch(job, config.layout, copy, in_process=not self.uses_processes(config))
+        return _Graph(_limited(fetch, job) if self.uses_processes(config) else fetch, config)
+
+
+def _limited(fetch: Fetch, job: Job) -> Fetch:
+    """The mapper has no hook for a worker's start, so its first task does that."""
+    pending = [thread_limiter(job)]
+
+    def limited(task: Task) -> Any:
+        while pending:
+            pending.pop()()
+        return fetch(task)
+
+    return limited
+
+
+class _Graph(Reader):
+    """One graph serves every epoch, fed from a queue, since stopping and starting one takes tenths of a second.
+
+    Nodes have no public way to stop, and wait for ever on a dead worker, so this reaches into their iterators.
+    """
+
+    def __init__(self, fetch: Fetch, config: Config) -> None:
+        from torchdata import nodes
+
+        self._tasks: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
+        self._mapper = nodes.ParallelMapper(
+            nodes.IterableWrapper(_Drain(self._tasks)),
+            fetch,
+            num_workers=config.num_workers,
+            method=config.options.get("method", "thread"),
+            multiprocessing_context=START_METHOD,
+            snapshot_frequency=0,
+        )
+        # The mapper holds two batches a worker. The nodes after it hold the rest; for less, tasks are held back.
+        self._depth = config.num_workers * config.prefetch
+        self._nodes = [self._mapper]
+        if config.options.get("pin_memory"):
+            self._nodes.append(nodes.PinMemory(self._nodes[-1], snapshot_frequency=0))
+        if config.prefetch > 2:
+            self._nodes.append(nodes.Prefetcher(self._nodes[-1], self._depth, snapshot_frequency=0))
+        self._running: list[Any] = []
+        self._processes: list[BaseProcess] = []
+        self._watcher: threading.Thread | None = None
+        self._torch_threads = torch.get_num_threads()
+
+    def epoch(self, tasks: Sequence[Task]) -> Generator[Any, None, None]:
+        if not self._running:
+            self._start()
+        for task in tasks[: self._depth]:
+            self._tasks.put(task)
+        for place in range(self._depth, len(tasks) + self._depth):
+            if not self._depth:
+                self._tasks.put(tasks[place])
+            try:
+                batch = next(self._nodes[-1])
+            except StopIteration:
+                codes = [process.exitcode for process in self._processes if process.exitcode is not None]
+                raise SpeedtuneError(f"A torchdata worker process died (exit code {codes}).") from None
+            if self._depth and place < len(tasks):
+                self._tasks.put(tasks[place])
+            yield batch
+
+    def _start(self) -> None:
+        self._nodes[-1].reset()
+        self._running = [self._mapper._it._it, *(node._it for node in self._nodes[1:])]
+        self._processes = [each for each in getattr(self._running[0], "_workers", []) if isinstance(each, BaseProcess)]
+        if self._processes:
+            self._watcher = threading.Thread(target=_stop_at_death, args=(self._processes, self._running[0]._stop))
+            self._watcher.daemon = True
+            self._watcher.start()
+
+    def close(self) -> None:
+        running, self._running = self._running, []
+        if not running or not self._depth:
+            return
+        mapping = running[0]
+        for later in running[1:]:
+            later._stop_event.set()
+        mapping._stop.set()
+        self._tasks.put(None)
+        if self._watcher:
+            # Workers go once no thread reads from them: one killed in mid-message would block that thread for ever.
+            mapping._sort_thread.join(timeout=1)
+            mapping._mp_stop = threading.Event()  # setting the shared one waits on a lock that a dead worker may hold
+            for process in self._processes:
+                process.kill()
+                process.join()
+            self._watcher.join()
+            mapping._read_thread.join(timeout=1)
+            for pipe in (mapping._in_q, mapping._intermed_q):
+                pipe.cancel_join_thread()
+                pipe.close()
+        for iterator in running:
+            iterator._shutdown()
+        self._nodes, self._mapper, self._processes = [], None, []
+        # Worker threads set torch's thread count to one, which every thread started later would inherit.
+        if torch.get_num_threads() == self._torch_threads:
+            torch.set_num_threads(self._torch_threads)
+
+
+class _Drain:
+    def __init__(self, tasks: "queue.SimpleQueue[Task | None]") -> None:
+        self._tasks = tasks
+
+    def __iter__(self) -> Iterator[Task]:
+        while (task := self._tasks.get()) is not None:
+            yield task
+
+
+def _stop_at_death(processes: list[BaseProcess], stop: threading.Event) -> None:
+    wait([process.sentinel for process in processes])
+    stop.set()

@@ -1,0 +1,66 @@
+"""WebDataset: tar shards, streamed through `DataLoader` workers."""
+
+from collections.abc import Generator
+from functools import partial
+from pathlib import Path
+from typing import ClassVar
+
+import numpy as np
+
+from speedtune.config import Config
+from speedtune.libraries.job import Job
+from speedtune.libraries.pack import raw_bytes
+from speedtune.libraries.protocol import Knobs, Library, Reader
+from speedtune.libraries.shards import Record, ShardFormat, ShardReader
+from speedtune.libraries.workers import KNOBS, data_loader, pool_knobs
+
+
+def _shard(folder: Path, number: int) -> Path:
+    return folder / f"shard-{number:06}.tar"
+
+
+class _Tars(ShardFormat):
+    """Index, label and shape are in the key. A second member for the label would double the headers to parse."""
+
+    name = "webdataset"
+    overhead = 800
+
+    def write_shard(self, folder: Path, number: int, records: list[Record]) -> None:
+        from webdataset import TarWriter
+
+        with _shard(folder, number).open("wb") as file, TarWriter(file, encoder=False, mtime=0) as tar:
+            for sample, label, item in records:
+                key = "_".join(map(str, (sample, label, *getattr(item, "shape", ()))))
+                tar.write({"__key__": key, "bin": raw_bytes(item)})
+
+
+def _read(folder: Path, number: int) -> Generator[Record, None, None]:
+    from webdataset.tariterators import group_by_keys, tar_file_expander
+
+    # Opened here, because WebDataset would read the path as a URL and expand braces in it.
+    with _shard(folder, number).open("rb") as file:
+        for sample in group_by_keys(tar_file_expander([{"url": file.name, "stream": file}])):
+            index, label, *shape = map(int, sample["__key__"].split("_"))
+            yield Record(index, label, np.ndarray(shape, np.uint8, sample["bin"]) if shape else sample["bin"])
+
+
+class WebDataset(Library):
+    name = "webdataset"
+    module = "webdataset"
+    distributions = ("webdataset",)
+    versions = ">=1,<2"
+    install = "pip install 'webdataset>=1,<2'"
+    layouts = ("encoded", "decoded")
+    format = _Tars()
+    knobs: ClassVar[Knobs] = {"pin_memory": KNOBS["pin_memory"]}
+
+    def knobs_for(self, job: Job, layout: str, workers: int) -> Knobs:
+        return pool_knobs(job, workers=0)
+
+    def open(self, job: Job, config: Config, copy: Path | None) -> Reader:
+        from webdataset import DataPipeline
+
+        assert copy is not None
+        return ShardReader(
+            job, config, copy, partial(_read, copy), lambda lanes: data_loader(DataPipeline(lanes), job, config)
+        )

@@ -1,0 +1,110 @@
+"""torch's `DataLoader` as the worker pool of the libraries that use it."""
+
+import os
+import sys
+import warnings
+from collections.abc import Callable, Generator, Iterator, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from threadpoolctl import ThreadpoolController
+from torch.utils.data import DataLoader, Dataset
+
+from speedtune.config import Config
+from speedtune.libraries.batches import Fetch
+from speedtune.libraries.job import Job
+from speedtune.libraries.protocol import Knobs, Reader, Task
+
+START_METHOD = "fork"
+"""Whatever the user's default: trials and training then start alike, and no dataset has to be picklable."""
+
+KNOBS: Knobs = {"persistent": (True, False), "pin_memory": (True, False)}
+
+
+def pool_knobs(job: Job, workers: int) -> Knobs:
+    applies = {"persistent": workers > 0, "pin_memory": job.on_cuda}
+    return {name: choices for name, choices in KNOBS.items() if applies[name]}
+
+
+def thread_limiter(job: Job) -> Callable[..., None]:
+    """What a worker process calls first, so that the user's code does not start a full thread pool in each."""
+    pools = _thread_pools(len(sys.modules)) if job.runs_user_code else None
+    parent = os.getpid()
+
+    def limit(*_: object) -> None:
+        if pools is not None and os.getpid() != parent:
+            pools.limit(limits=1)
+            if "cv2" in sys.modules:
+                sys.modules["cv2"].setNumThreads(0)
+
+    return limit
+
+
+@cache
+def _thread_pools(module_count: int) -> ThreadpoolController:
+    """Finding them is slow, so it is done before the fork, and again only after new imports."""
+    return ThreadpoolController()
+
+
+def data_loader(dataset: Any, job: Job, config: Config, kind: Any = DataLoader, **more: Any) -> Any:
+    """A loader whose dataset makes whole batches."""
+    if config.num_workers:
+        more.update(
+            prefetch_factor=config.prefetch,
+            persistent_workers=bool(config.options.get("persistent")),
+            multiprocessing_context=START_METHOD,
+            worker_init_fn=thread_limiter(job),
+        )
+    with _any_worker_count():
+        return kind(
+            dataset,
+            batch_size=None,
+            collate_fn=lambda batch: batch,
+            num_workers=config.num_workers,
+            pin_memory=bool(config.options.get("pin_memory")),
+            generator=torch.Generator(),  # else it draws from the user's
+            **more,
+        )
+
+
+def start(loader: Any) -> Iterator[Any]:
+    with _any_worker_count():
+        return iter(loader)
+
+
+def stop(iterator: Any) -> None:
+    """End the workers now. Left to the garbage collector, they live as long as any traceback refers to them."""
+    if hasattr(iterator, "_shutdown_workers"):
+        iterator._shutdown_workers()
+
+
+def _any_worker_count() -> warnings.catch_warnings:
+    """More workers than cores is right for data that waits on a disk, and here it was measured."""
+    return warnings.catch_warnings(action="ignore", category=UserWarning)
+
+
+class _Batches(Dataset[Any]):
+    def __init__(self, fetch: Fetch) -> None:
+        self._fetch = fetch
+
+    def __getitem__(self, task: Task) -> Any:
+        return self._fetch(task)
+
+
+class PoolReader(Reader):
+    """Hands tasks to a `DataLoader`'s workers."""
+
+    def __init__(self, fetch: Fetch, job: Job, config: Config) -> None:
+        self._tasks: list[Task] = []
+        self._loader = data_loader(_Batches(fetch), job, config, sampler=self._tasks)
+        self._iterator: Iterator[Any] | None = None
+
+    def epoch(self, tasks: Sequence[Task]) -> Generator[Any, None, None]:
+        self._tasks[:] = tasks
+        self._iterator = start(self._loader)
+        yield from self._iterator
+
+    def close(self) -> None:
+        stop(self._iterator)
+        self._iterator = self._loader = None

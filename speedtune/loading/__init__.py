@@ -1,0 +1,1 @@
+"""The loader that users hold, and how it is built."""

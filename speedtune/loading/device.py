@@ -1,0 +1,88 @@
+"""The last stretch of a batch's way: to the device, and there to float."""
+
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.utils.data import default_collate
+
+from speedtune.data.source import Transform
+from speedtune.errors import InputError
+from speedtune.libraries.batches import Images
+from speedtune.libraries.protocol import Task
+from speedtune.transforms.floats import convert
+from speedtune.transforms.recipe import ToFloat
+from speedtune.transforms.seeding import seeded
+
+Parcel = tuple[Any, ToFloat | None]
+"""A batch, and the conversion that its first tensor still needs."""
+
+
+def device_name(device: object) -> str:
+    try:
+        parsed = torch.device(device)  # type: ignore[call-overload]
+    except (RuntimeError, TypeError):
+        raise InputError(f"device must be 'cpu' or a CUDA device such as 'cuda:0', not {device!r}.") from None
+    if parsed.type not in ("cpu", "cuda"):
+        raise InputError(f"device must be 'cpu' or a CUDA device, not {device!r}.")
+    if parsed.type == "cuda" and (parsed.index or 0) >= torch.cuda.device_count():
+        raise InputError(f"device is {device!r}, but torch finds {torch.cuda.device_count()} CUDA devices here.")
+    return "cpu" if parsed.type == "cpu" else str(parsed)
+
+
+def parcel(batch: Any, task: Task, target_transform: Transform | None) -> Parcel:
+    if not isinstance(batch, Images):
+        return batch, None
+    if target_transform is None:
+        return [batch.images, torch.from_numpy(batch.labels)], batch.to_float
+    # Each epoch and not once, since it may be random.
+    with seeded(task.seed ^ (1 << 62)):
+        labels = default_collate([target_transform(label) for label in batch.labels.tolist()])
+    return [batch.images, labels], batch.to_float
+
+
+def deliver(parcels: Iterable[Parcel], device: str) -> Generator[Any, None, None]:
+    if device == "cpu":
+        yield from (_finish(*each) for each in parcels)
+    else:
+        yield from _through_cuda(parcels, torch.device(device))
+
+
+def _finish(batch: Any, to_float: ToFloat | None) -> Any:
+    return [convert(batch[0], to_float), *batch[1:]] if to_float else batch
+
+
+def _through_cuda(parcels: Iterable[Parcel], device: torch.device) -> Iterator[Any]:
+    """Copy and normalise one batch ahead on a side stream, while the caller's step runs on its own."""
+    side = torch.cuda.Stream(device)
+
+    def send(tensor: torch.Tensor) -> torch.Tensor:
+        return (tensor.pin_memory() if tensor.is_cpu else tensor).to(device, non_blocking=True)
+
+    def hand_over(batch: Any, ready: Any) -> Any:
+        own = torch.cuda.current_stream(device)
+        own.wait_event(ready)
+        # Without this, the allocator may give the memory back to the side stream while the step still reads it.
+        map_tensors(batch, lambda tensor: tensor.record_stream(own))
+        return batch
+
+    ahead = None
+    for batch, to_float in parcels:
+        with torch.cuda.stream(side):
+            sent = _finish(map_tensors(batch, send), to_float), side.record_event()
+        if ahead:
+            yield hand_over(*ahead)
+        ahead = sent
+    if ahead:
+        yield hand_over(*ahead)
+
+
+def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    if isinstance(value, Mapping):
+        return {name: map_tensors(part, change) for name, part in value.items()}
+    if isinstance(value, list | tuple):
+        parts = [map_tensors(part, change) for part in value]
+        return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
+    return value

@@ -1,0 +1,61 @@
+"""Which samples make up each batch of an epoch, planned once for every library."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from speedtune.libraries.protocol import Streams, Task
+
+
+@dataclass(frozen=True)
+class Plan:
+    count: int
+    batch_size: int
+    shuffle: bool
+    drop_last: bool
+    seed: int
+    rank: int = 0
+    ranks: int = 1
+    pad: bool = True
+
+    @property
+    def share(self) -> int:
+        """This rank's number of samples."""
+        return -(-self.count // self.ranks) if self.pad else len(range(self.rank, self.count, self.ranks))
+
+    @property
+    def batches(self) -> int:
+        return self.share // self.batch_size if self.drop_last else -(-self.share // self.batch_size)
+
+    def tasks(self, epoch: int, streams: Streams | None = None) -> list[Task]:
+        common = np.random.default_rng([self.seed, epoch, 0])
+        own = np.random.default_rng([self.seed, epoch, 1, self.rank])
+        if self.shuffle and streams:
+            batches = self._streamed(streams, common, own)
+        else:
+            order = common.permutation(self.count) if self.shuffle else np.arange(self.count)
+            batches = self._cut(self._padded(order)[self.rank :: self.ranks].copy())
+        seeds = own.integers(2**62, size=len(batches)).tolist()
+        return list(map(Task, batches[: self.batches], seeds))
+
+    def _padded(self, order: np.ndarray) -> np.ndarray:
+        """Repeat the first samples until every rank has as many, as `DistributedSampler` does."""
+        return np.resize(order, self.share * self.ranks) if self.pad else order
+
+    def _cut(self, order: np.ndarray) -> list[np.ndarray]:
+        return [order[start : start + self.batch_size] for start in range(0, len(order), self.batch_size)]
+
+    def _streamed(self, streams: Streams, common: np.random.Generator, own: np.random.Generator) -> list[np.ndarray]:
+        """Shards in a random order, a run of them for each rank and lane, and each run shuffled as by a buffer."""
+        stream = np.concatenate([streams.shards[number] for number in common.permutation(len(streams.shards))])
+        # Starting anywhere, so that the cuts between lanes, and the samples padded or dropped, differ by epoch.
+        stream = self._padded(np.roll(stream, common.integers(len(stream))))
+        stream = np.array_split(stream, self.ranks)[self.rank]
+        batches = self._cut(stream)
+        start = 0
+        for lane in range(streams.lanes):
+            length = sum(map(len, batches[lane :: streams.lanes]))
+            run = stream[start : start + length]
+            batches[lane :: streams.lanes] = self._cut(run[np.argsort(np.arange(length) + streams.buffer * own.random(length))])
+            start += length
+        return batches

@@ -1,0 +1,33 @@
+"""Where speedtune keeps its files."""
+
+import os
+from pathlib import Path
+
+import platformdirs
+
+PathLike = str | os.PathLike[str]
+
+
+def user_path(path: PathLike) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(path)))
+
+
+def _home(usual: Path) -> Path:
+    moved = os.environ.get("SPEEDTUNE_HOME")
+    return user_path(moved) if moved else usual
+
+
+def default_store() -> Path:
+    return _home(platformdirs.user_data_path("speedtune")) / "speedtune.db"
+
+
+def default_data_dir() -> Path:
+    return _home(platformdirs.user_data_path("speedtune")) / "datasets"
+
+
+def default_cache() -> Path:
+    return _home(platformdirs.user_cache_path("speedtune")) / "cache"
+
+
+def nearest_existing(path: Path) -> Path:
+    return next(place for place in (path, *path.parents) if place.exists())

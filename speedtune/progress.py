@@ -1,0 +1,65 @@
+"""Progress on stderr: bars on a terminal, plain lines elsewhere."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+Advance = Callable[[int], None]
+"""Told how many items are done in all."""
+
+_PLAIN_INTERVAL = 5.0
+_BAR_INTERVAL = 0.1
+
+
+def say(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def printable(text: str) -> str:
+    """File and class names may hold control characters or bytes that are not text; a terminal gets neither."""
+    return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)
+
+
+@contextmanager
+def progress(title: str, total: int, *, plain: bool = True) -> Iterator[Advance]:
+    """Show progress towards `total`. Turn `plain` off where the caller says a line for each item itself."""
+    if sys.stderr.isatty():
+        with _bar(printable(title), total) as show:
+            yield _throttled(show, _BAR_INTERVAL)
+    elif plain:
+        say(f"{title} ({total:,})")
+        yield _throttled(lambda done: say(f"{title}: {done:,} of {total:,}"), _PLAIN_INTERVAL)
+    else:
+        yield lambda done: None
+
+
+def _throttled(show: Advance, interval: float) -> Advance:
+    shown = time.monotonic()
+
+    def advance(done: int) -> None:
+        nonlocal shown
+        if time.monotonic() - shown >= interval:
+            shown = time.monotonic()
+            show(done)
+
+    return advance
+
+
+@contextmanager
+def _bar(title: str, total: int) -> Iterator[Advance]:
+    from rich import progress as bars
+    from rich.console import Console
+
+    columns = [bars.TextColumn("{task.description}", markup=False), bars.BarColumn(), bars.MofNCompleteColumn()]
+    # No refresh thread: it would compete with the trial for a core, and be alive when workers fork.
+    with bars.Progress(
+        *columns,
+        bars.TimeElapsedColumn(),
+        console=Console(stderr=True),
+        auto_refresh=False,
+        transient=True,
+        redirect_stdout=False,
+    ) as display:
+        task = display.add_task(title, total=total)
+        yield lambda done: display.update(task, completed=done, refresh=True)

@@ -1,0 +1,25 @@
+"""Repeatable randomness for the user's own code, which draws from global generators."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed Python, NumPy and torch for a while, and leave them as they were. Not for use from a second thread."""
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    # Each gets a number of its own: all three are Mersenne Twisters, and could otherwise draw in step.
+    for_python, for_numpy, for_torch = np.random.SeedSequence(seed).generate_state(3).tolist()
+    random.seed(for_python)
+    np.random.seed(for_numpy)
+    torch.default_generator.manual_seed(for_torch)
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])

@@ -1,0 +1,42 @@
+"""The pipeline that data gets when the user gives none."""
+
+from torchvision import transforms as T
+
+from speedtune.data.cache import Cache
+from speedtune.data.source import ImageSource, Source, Transform
+from speedtune.fingerprint import name_of
+from speedtune.transforms.read import flatten
+
+
+def usual_transform(source: Source, cache: Cache, *, training: bool) -> Transform | None:
+    if not isinstance(source, ImageSource) or source.form != "pil":
+        return None
+    if source.usual_pipeline == "cifar10":
+        augment = [T.RandomCrop(32, padding=4), T.RandomHorizontalFlip()] if training else []
+        return T.Compose([*augment, T.ToTensor(), T.Normalize((0.4914, 0.4822, 0.4465), (0.2470, 0.2435, 0.2616))])
+    sizes = source.survey(cache).sizes
+    if source.usual_pipeline == "random":
+        side = int(sizes[0, 0])
+        crop = max(1, side * 7 // 8)
+        augment = [T.RandomResizedCrop(crop), T.RandomHorizontalFlip()] if training else [T.CenterCrop(crop)]
+        return T.Compose([*augment, T.ToTensor(), T.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))])
+    if (sizes == sizes[0]).all():
+        return T.ToTensor()
+    return T.Compose([*([T.RandomResizedCrop(224)] if training else [T.Resize(256), T.CenterCrop(224)]), T.ToTensor()])
+
+
+def describe(transform: Transform | None) -> str:
+    """The steps' names, with the sizes that they give."""
+
+    def one(step: object) -> str:
+        size, padding = getattr(step, "size", None), getattr(step, "padding", None)
+        if not isinstance(size, int | list | tuple):
+            return name_of(step)
+        pad = f", padding={_short(padding)}" if isinstance(padding, int | list | tuple) else ""
+        return f"{name_of(step)}({_short(size)}{pad})"
+
+    return ", ".join(map(one, flatten(transform))) or "none"
+
+
+def _short(value: int | list[int] | tuple[int, ...]) -> object:
+    return value if isinstance(value, int) else value[0] if len(set(value)) == 1 else tuple(value)

@@ -1,0 +1,42 @@
+"""What a stored result applies to."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+KEY_VERSION = 1
+
+
+def key_of(value: object) -> str:
+    """A digest of JSON-like data that is the same in every process."""
+    return hashlib.sha256(json.dumps([KEY_VERSION, value], sort_keys=True).encode()).hexdigest()[:32]
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A job and a kind of machine, as plain data with no path, file time, weight or host name in it."""
+
+    data: dict[str, Any]
+    machine: dict[str, Any]
+    transform: list[str]
+    model: str | None
+    step_time: float | None
+    device: str
+
+    @property
+    def key(self) -> str:
+        return key_of(vars(self))
+
+    def differences(self, wanted: Mapping[str, Any]) -> list[str]:
+        """How this differs from the given fields. Fields left out match anything."""
+        return [line for name, value in wanted.items() for line in _compare(name, getattr(self, name), value)]
+
+
+def _compare(name: str, stored: Any, wanted: Any) -> Iterator[str]:
+    if isinstance(stored, dict) and isinstance(wanted, dict):
+        for part in sorted(stored.keys() | wanted.keys()):
+            yield from _compare(f"{name} {part.replace('_', ' ')}", stored.get(part), wanted.get(part))
+    elif stored != wanted:
+        yield f"{name}: {stored} there, {wanted} here"

@@ -1,0 +1,1 @@
+"""Alembic migrations of the tables that speedtune keeps beside Optuna's."""
