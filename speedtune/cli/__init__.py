@@ -1,0 +1,38 @@
+"""The `speedtune` command. Each subcommand imports what it needs when it runs, so that the others start at once."""
+
+import signal
+import sys
+import warnings
+from typing import NoReturn
+
+import typer
+
+from speedtune.cli import cache, dashboard, doctor, optimize, results
+from speedtune.errors import InputError, SpeedtuneError
+from speedtune.progress import say
+
+app = typer.Typer(
+    help="Find the fastest PyTorch data loader for a job on this machine.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(optimize.optimize)
+app.command()(results.best)
+app.command("list")(results.list_results)
+app.command()(dashboard.dashboard)
+app.command()(doctor.doctor)
+app.add_typer(cache.app, name="cache")
+
+
+def main() -> NoReturn:
+    # A scheduler ends a job with SIGTERM, and that deserves the same orderly stop as Ctrl-C.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    warnings.showwarning = lambda message, *_, **__: say(f"Warning: {message}")
+    try:
+        app(prog_name="speedtune")
+    except SpeedtuneError as error:
+        say(f"Error: {error}")
+        sys.exit(2 if isinstance(error, InputError) else 1)
+    sys.exit(0)

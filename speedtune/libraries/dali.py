@@ -159,5 +159,7 @@ def _operator(images: Any, move: Move, arguments: list[Any]) -> Any:
         return fn.resize(images, size=arguments[0], interp_type=kind, antialias=True)
     if isinstance(move, Mirror):
         return fn.flip(images, horizontal=arguments[0] if move.axis else 0, vertical=0 if move.axis else arguments[0])
-    outside = {"out_of_bounds_policy": _BORDERS[move.border.mode], "fill_values": move.border.fill} if move.border else {}
+    outside = (
+        {"out_of_bounds_policy": _BORDERS[move.border.mode], "fill_values": move.border.fill} if move.border else {}
+    )
     return fn.slice(images, start=arguments[0], shape=arguments[1], axes=(0, 1), **outside)

@@ -10,6 +10,7 @@ from speedtune.data.files import FileSource
 from speedtune.data.opaque import OpaqueSource
 from speedtune.data.source import ImageSource, Source, Survey, Transform
 from speedtune.errors import UnsupportedError
+from speedtune.fingerprint import fingerprint, name_of
 from speedtune.transforms.read import read_pipeline
 from speedtune.transforms.recipe import Recipe, Stage
 
@@ -40,6 +41,10 @@ class Job:
     @cached_property
     def recipe(self) -> Recipe:
         return read_pipeline(self.transform, self.source.form if isinstance(self.source, ImageSource) else "tensor")
+
+    def pipeline_identity(self) -> list[str]:
+        targets = self.source.target_transform
+        return self.recipe.identity() + ([f"labels: {name_of(targets)} {fingerprint(targets)}"] if targets else [])
 
     @property
     def runs_user_code(self) -> bool:

@@ -24,7 +24,9 @@ class Torch(Library):
     pixel_knobs = ("transform",)
 
     def knobs_for(self, job: Job, layout: str, workers: int) -> Knobs:
-        batched = not isinstance(job.source, OpaqueSource) or (isinstance(job.source, TensorSource) and not job.transform)
+        batched = not isinstance(job.source, OpaqueSource) or (
+            isinstance(job.source, TensorSource) and not job.transform
+        )
         choice = {"transform": self.knobs["transform"]} if batched and layout == "source" else {}
         return {**choice, **pool_knobs(job, workers)}
 

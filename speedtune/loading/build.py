@@ -18,13 +18,15 @@ from speedtune.transforms.usual import usual_transform
 from speedtune.units import whole
 
 
-def make_job(source: Source, transform: Transform | None, device: Any, cache: Cache, *, training: bool = True) -> Job:
+def make_job(source: Source, transform: Transform | None, device: Any, cache: Cache) -> Job:
     if transform is not None and not callable(transform):
-        raise InputError(f"transform must be callable, such as a torchvision Compose, not a {type(transform).__name__}.")
+        raise InputError(
+            f"transform must be callable, such as a torchvision Compose, not a {type(transform).__name__}."
+        )
     if transform is not None and source.transform is not None:
         raise InputError(f"The {source.label} has a transform of its own, and transform= gives another. Keep one.")
     if transform is None:
-        transform = usual_transform(source, cache, training=training) if source.transform is None else source.transform
+        transform = usual_transform(source, cache) if source.transform is None else source.transform
     return Job(source, transform, device_name("cpu" if device is None else device), cache)
 
 
@@ -38,7 +40,10 @@ def build_loader(
     shard: bool = True,
     pad: bool = True,
     prepare: bool = True,
+    for_timing: bool = False,
 ) -> Loader:
+    if job.source.stand_in and not for_timing:
+        raise InputError(job.source.stand_in)
     # Unseeded, it draws from torch as DataLoader does, so that torch.manual_seed makes a run repeat.
     own_seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else whole("seed", seed, 0)
     try:

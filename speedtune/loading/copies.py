@@ -1,7 +1,7 @@
 """Convert a source into a library's format."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
@@ -42,6 +42,10 @@ class Copy:
         return f"{self.format.name}-{self.layout}-{key[:16]}"
 
     @property
+    def title(self) -> str:
+        return f"Converting to {self.format.name} ({self.layout})"
+
+    @property
     def expected_bytes(self) -> int:
         return self.format.estimate(self.job, self.layout)
 
@@ -55,14 +59,13 @@ class Copy:
         """The copy, made first if it is missing."""
 
         def write(folder: Path) -> None:
-            title = f"Converting to {self.format.name} ({self.layout})"
-            with watch(title, len(self.job.source)) as advance, closing(self._chunks(advance)) as chunks:  # type: ignore[type-var]
+            with watch(self.title, len(self.job.source)) as advance, closing(self._chunks(advance)) as chunks:
                 self.format.write(folder, self.job, self.layout, chunks)
 
         about = f"{self.job.source.label}, {len(self.job.source):,} samples"
         return self.job.cache.hold(self.name, write, about=about, expected_bytes=self.expected_bytes)
 
-    def _chunks(self, advance: Advance) -> Iterator[Chunk]:
+    def _chunks(self, advance: Advance) -> Generator[Chunk, None, None]:
         """Threads read ahead of the writer. Decoding and resizing release the interpreter's lock."""
         count = len(self.job.source)
         order = np.random.default_rng(0).permutation(count) if self._mixed else np.arange(count)

@@ -84,7 +84,9 @@ class Loader:
             return self._base_plan
         # Ranks must shuffle alike for their shares to be disjoint, and unseeded ones have drawn different seeds.
         seed = self._base_plan.seed if self._seeded else 0
-        return replace(self._base_plan, seed=seed, rank=torch.distributed.get_rank(), ranks=torch.distributed.get_world_size())
+        return replace(
+            self._base_plan, seed=seed, rank=torch.distributed.get_rank(), ranks=torch.distributed.get_world_size()
+        )
 
     def __len__(self) -> int:
         return self._plan().batches
@@ -136,7 +138,9 @@ class Loader:
             for name, here in self._order().items():
                 if state[name] != here:
                     fix = " Build it with make_loader(data, Config(**state['config']))." if name == "config" else ""
-                    raise InputError(f"The state is from mid-epoch with {name}={state[name]}; this loader has {here}.{fix}")
+                    raise InputError(
+                        f"The state is from mid-epoch with {name}={state[name]}; this loader has {here}.{fix}"
+                    )
         self._base_plan, self._seeded = replace(self._base_plan, seed=state["seed"]), True
         self._next, self._latest = _Position(state["epoch"], state["batch"]), None
 

@@ -56,6 +56,8 @@ class Plan:
         for lane in range(streams.lanes):
             length = sum(map(len, batches[lane :: streams.lanes]))
             run = stream[start : start + length]
-            batches[lane :: streams.lanes] = self._cut(run[np.argsort(np.arange(length) + streams.buffer * own.random(length))])
+            batches[lane :: streams.lanes] = self._cut(
+                run[np.argsort(np.arange(length) + streams.buffer * own.random(length))]
+            )
             start += length
         return batches

@@ -1,0 +1,1 @@
+"""The meter, training steps, and the processes that trials run in."""

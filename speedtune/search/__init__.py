@@ -1,0 +1,1 @@
+"""Spaces, the Optuna study, and the finals."""

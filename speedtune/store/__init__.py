@@ -1,0 +1,1 @@
+"""One SQLite file, with speedtune's results beside Optuna's studies."""

@@ -8,21 +8,20 @@ from speedtune.fingerprint import name_of
 from speedtune.transforms.read import flatten
 
 
-def usual_transform(source: Source, cache: Cache, *, training: bool) -> Transform | None:
+def usual_transform(source: Source, cache: Cache) -> Transform | None:
     if not isinstance(source, ImageSource) or source.form != "pil":
         return None
     if source.usual_pipeline == "cifar10":
-        augment = [T.RandomCrop(32, padding=4), T.RandomHorizontalFlip()] if training else []
+        augment = [T.RandomCrop(32, padding=4), T.RandomHorizontalFlip()]
         return T.Compose([*augment, T.ToTensor(), T.Normalize((0.4914, 0.4822, 0.4465), (0.2470, 0.2435, 0.2616))])
     sizes = source.survey(cache).sizes
     if source.usual_pipeline == "random":
-        side = int(sizes[0, 0])
-        crop = max(1, side * 7 // 8)
-        augment = [T.RandomResizedCrop(crop), T.RandomHorizontalFlip()] if training else [T.CenterCrop(crop)]
+        crop = max(1, int(sizes[0, 0]) * 7 // 8)
+        augment = [T.RandomResizedCrop(crop), T.RandomHorizontalFlip()]
         return T.Compose([*augment, T.ToTensor(), T.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))])
     if (sizes == sizes[0]).all():
         return T.ToTensor()
-    return T.Compose([*([T.RandomResizedCrop(224)] if training else [T.Resize(256), T.CenterCrop(224)]), T.ToTensor()])
+    return T.Compose([T.RandomResizedCrop(224), T.ToTensor()])
 
 
 def describe(transform: Transform | None) -> str:

@@ -1,0 +1,116 @@
+"""A tuned result, and the loaders made from it."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from speedtune.config import Config
+from speedtune.data.resolve import open_source
+from speedtune.data.source import ImageSource, Source, Transform
+from speedtune.errors import InputError, UnsupportedError
+from speedtune.libraries.job import Job
+from speedtune.libraries.registry import load_library
+from speedtune.loading.build import build_loader, make_job
+from speedtune.loading.footprint import why_too_big
+from speedtune.loading.loader import Loader
+from speedtune.report.summary import summary
+from speedtune.store.record import Record
+from speedtune.units import show_rate
+
+
+class Best:
+    """What `tune` and `load_best` return. Printing it gives the summary."""
+
+    def __init__(self, record: Record, job: Job, reopen: Callable[[], Source]) -> None:
+        self._record, self._job, self._reopen = record, job, reopen
+
+    @property
+    def config(self) -> Config:
+        return self._record.winner.config
+
+    @property
+    def library(self) -> str:
+        return self.config.library
+
+    @property
+    def batch_size(self) -> int:
+        return self.config.batch_size
+
+    @property
+    def num_workers(self) -> int:
+        return self.config.num_workers
+
+    @property
+    def prefetch(self) -> int:
+        return self.config.prefetch
+
+    @property
+    def samples_per_second(self) -> float:
+        """The mean over the finals."""
+        return self._record.winner.rate
+
+    @property
+    def speedup(self) -> float | None:
+        """Over a plain `DataLoader` at the same batch size. None if that could not be measured."""
+        return self._record.speedup
+
+    def loader(
+        self,
+        *,
+        data: Any = None,
+        transform: Transform | None = None,
+        shuffle: bool = True,
+        drop_last: bool = False,
+        seed: int | None = None,
+        device: Any = None,
+        shard: bool = True,
+        pad: bool = True,
+        prepare: bool = True,
+    ) -> Loader:
+        """The loader that was measured, or the same setting on other `data` or with another `transform`.
+
+        Under `torch.distributed`, `shard` gives each rank its own share, and `pad` gives all the same number of steps.
+        A converted copy that is missing is made first; with `prepare=False` that is an error.
+        """
+        if self._record.stand_in:
+            raise InputError(
+                f"This result was measured on stand-in data, which must not be trained on. {self._record.stand_in} "
+                "Then tune again, which starts from this result."
+            )
+        # The source is read again, so that a changed file is never served from an old copy.
+        source = self._reopen() if data is None else open_source(data, self._job.cache)
+        if data is None:
+            source.transform = None
+        if transform is None and source.transform is None and (data is None or isinstance(source, ImageSource)):
+            transform = self._job.transform
+        job = make_job(source, transform, self._job.device if device is None else device, self._job.cache)
+        config = self._available_config()
+        as_tuned = data is None and transform is self._job.transform
+        if as_tuned and (reason := why_too_big(job, config, self._record.sample_bytes)):
+            raise UnsupportedError(f"The tuned setting ({config}) does not fit here now: {reason}.")
+        return build_loader(
+            job, config, shuffle=shuffle, drop_last=drop_last, seed=seed, shard=shard, pad=pad, prepare=prepare
+        )
+
+    def _available_config(self) -> Config:
+        """The winner, or if its library is gone the next best, at the same batch size."""
+        problem = None
+        for config in [self.config, *(score.config for score in self._record.by_library)]:
+            try:
+                load_library(config.library)
+            except (UnsupportedError, InputError) as error:
+                problem = problem or f"The winner's library, {self.library}, cannot be used: {error}"
+                continue
+            config = replace(config, batch_size=self.batch_size)
+            if problem:
+                warnings.warn(f"{problem}. Falling back to the next best: {config}.", stacklevel=3)
+            return config
+        raise UnsupportedError(problem)
+
+    def __str__(self) -> str:
+        return summary(self._record)
+
+    def __repr__(self) -> str:
+        mark = " on stand-in data" if self._record.stand_in else ""
+        return f"<Best: {self.config}; {show_rate(self.samples_per_second)} samples/s{mark}>"

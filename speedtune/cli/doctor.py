@@ -1,0 +1,67 @@
+"""`speedtune doctor`."""
+
+from typing import Any
+
+from speedtune import machine
+from speedtune.cli import flags
+from speedtune.errors import UnsupportedError
+from speedtune.places import default_store
+from speedtune.units import show_bytes
+
+_SMALL_SHARED_MEMORY = 1 << 30
+
+
+def doctor(json: flags.Json = False) -> None:
+    """Show this machine's limits, and each library's version or the line that installs it."""
+    from speedtune.data.cache import Cache
+    from speedtune.report.as_json import FORMAT_VERSION
+    from speedtune.report.summary import table
+
+    cache, shared = Cache(), machine.shared_memory()
+    facts = {
+        **machine.machine_identity(),
+        "core_limits": machine.core_limits(),
+        "memory_bytes": machine.memory_limit(),
+        "shared_memory_free_bytes": shared and shared[1],
+        "store": str(default_store()),
+        "cache": str(cache.root),
+        "cache_free_bytes": cache.free_bytes(),
+    }
+    libraries = _libraries()
+    if json:
+        flags.print_json({"format_version": FORMAT_VERSION, "machine": facts, "libraries": libraries})
+        return
+    limits = ", ".join(f"{origin} {cores:g}" for origin, cores in machine.core_limits().items())
+    small = (
+        "; too little for many workers (in Docker, raise --shm-size)"
+        if shared and shared[1] < _SMALL_SHARED_MEMORY
+        else ""
+    )
+    rows = [
+        ("CPU", facts["cpu"]),
+        ("Usable cores", f"{facts['cores']} ({limits})"),
+        ("Memory", f"{show_bytes(machine.memory_limit())}, {show_bytes(machine.free_memory())} free"),
+        ("Shared memory", f"{show_bytes(shared[1])} free{small}" if shared else "no /dev/shm"),
+        ("Accelerator", facts["accelerator"] or "none"),
+        ("Store", f"{default_store()} ({machine.storage_kind(default_store())})"),
+        ("Cache", f"{cache.root} ({machine.storage_kind(cache.root)}, {show_bytes(cache.free_bytes())} free)"),
+    ]
+    states = [(name, state["problem"] or f"ok, {state['version']}") for name, state in libraries.items()]
+    print("\n".join(["Machine", *table(rows), "", "Libraries", *table(states)]))
+
+
+def _libraries() -> dict[str, dict[str, Any]]:
+    """Each is imported in a process of its own, since a broken one can crash on import."""
+    from speedtune.libraries.registry import library_names, usable_versions
+    from speedtune.measure.lab import host_for_library, start_host
+
+    versions = usable_versions(library_names())
+    states = {}
+    with start_host() as root:
+        for name in library_names():
+            states[name] = {"version": versions.get(name), "problem": None}
+            try:
+                host_for_library(root, name).close()
+            except UnsupportedError as error:
+                states[name]["problem"] = str(error)
+    return states

@@ -1,0 +1,75 @@
+"""`speedtune best` and `speedtune list`. Neither imports torch."""
+
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from speedtune.cli import flags
+from speedtune.machine import machine_identity
+from speedtune.progress import say
+from speedtune.units import show_rate
+
+if TYPE_CHECKING:
+    from speedtune.store.database import Store
+    from speedtune.store.record import Record
+
+
+def show(record: "Record", store: "Store", json: bool) -> None:
+    from speedtune.report.as_json import as_json
+    from speedtune.report.summary import summary
+
+    if json:
+        flags.print_json(as_json(record, store.url))
+    else:
+        print(summary(record))
+
+
+def best(
+    dataset: Annotated[str | None, Option(help=f"{flags.DATASET_HELP} Default: any.")] = None,
+    split: flags.Split = None,
+    data_dir: flags.DataDir = None,
+    model: flags.Model = None,
+    step_time: flags.StepTime = None,
+    batch_size: Annotated[int | None, Option(help="Only a result with this batch size.")] = None,
+    storage: flags.Storage = None,
+    cache_dir: flags.CacheDir = None,
+    name: flags.Name = None,
+    json: flags.Json = False,
+) -> None:
+    """Show the newest stored result that matches. It never measures."""
+    from speedtune.data.cache import Cache
+    from speedtune.data.resolve import open_source
+    from speedtune.store.database import Store
+    from speedtune.store.lookup import find, where_and_what
+
+    store = Store(storage)
+    given = {"model": model and model.lower(), "step_time": step_time}
+    wanted = {field: value for field, value in given.items() if value is not None}
+    if dataset is not None:
+        source = open_source(dataset, Cache(cache_dir), split=split, data_dir=data_dir, may_download=False)
+        wanted |= where_and_what(source)
+    record = find(store, wanted, batch_size=batch_size, name=name)
+    if not machine_identity().items() <= record.workload.machine.items():
+        say("This result is from another kind of machine, and a training job here will not use it.")
+    show(record, store, json)
+
+
+def list_results(storage: flags.Storage = None, json: flags.Json = False) -> None:
+    """List the stored results, newest first."""
+    from speedtune.report.as_json import FORMAT_VERSION, as_json
+    from speedtune.report.summary import table
+    from speedtune.store.database import Store
+
+    store = Store(storage)
+    records = store.results()
+    if json:
+        flags.print_json({"format_version": FORMAT_VERSION, "results": [as_json(each, store.url) for each in records]})
+    elif not records:
+        print(f"{store.path} holds no results.")
+    else:
+        rows = [("Date (UTC)", "Study", "samples/s", "Gain", "Winner")]
+        for record in records:
+            gain = f"{record.speedup:.2f}x" if record.speedup else "?"
+            when = record.created[:16].replace("T", " ")
+            rows.append((when, record.study, show_rate(record.winner.rate), gain, str(record.winner.config)))
+        print("\n".join(table(rows, right=[2, 3], indent="")))

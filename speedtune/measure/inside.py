@@ -1,0 +1,98 @@
+"""The functions that run in host processes. The job is installed once, in the first, and reaches the rest by fork."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import cloudpickle
+import numpy as np
+import torch
+
+from speedtune.config import Config
+from speedtune.libraries.batches import per_sample
+from speedtune.libraries.job import Job
+from speedtune.libraries.protocol import Task
+from speedtune.libraries.registry import get_library, load_library
+from speedtune.loading.build import build_loader
+from speedtune.loading.copies import Copy
+from speedtune.loading.device import map_tensors
+from speedtune.measure.equivalence import pixel_difference
+from speedtune.measure.host import Beat
+from speedtune.measure.meter import Bound, Meter, Reading
+from speedtune.measure.steps import Training
+from speedtune.progress import Advance
+
+
+@dataclass(frozen=True)
+class Setup:
+    job: Job
+    training: Training
+    torch_threads: int
+    """As in the user's process, where the loader will run."""
+
+
+_setup: Setup
+_kept: list[Meter] = []
+"""A trial's loader stays open, to be weighed with its workers and then killed, which is quicker than closing it."""
+
+
+def ready(beat: Beat) -> None:
+    """Importing this module was the work. One thread, because a child that uses a forked OpenMP pool hangs."""
+    torch.set_num_threads(1)
+
+
+def install(beat: Beat, pickled: bytes) -> None:
+    global _setup
+    _setup = cloudpickle.loads(pickled)
+    gc.freeze()  # else each trial's first full collection copies every page that holds an object
+
+
+def load(beat: Beat, library: str) -> None:
+    load_library(library)
+
+
+def convert(beat: Beat, library: str, layout: str) -> None:
+    @contextmanager
+    def watch(title: str, total: int) -> Iterator[Advance]:
+        yield beat
+
+    Copy(_setup.job, get_library(library).format, layout).hold(watch).release()
+
+
+def warm(beat: Beat, library: str, layout: str, copy: Path | None) -> None:
+    get_library(library).warm(_setup.job, layout, copy)
+    gc.freeze()
+
+
+def check(beat: Beat, config: Config, copy: Path | None, tolerance: float) -> float:
+    return pixel_difference(get_library(config.library), _setup.job, config, copy, tolerance)
+
+
+def measure(beat: Beat, config: Config, bound: Bound, floor: float, seed: int) -> Reading:
+    job = _setup.job
+    torch.set_num_threads(_setup.torch_threads)
+    step = _setup.training.build(job.source, job.device)
+    beat()
+    meter = Meter(
+        build_loader(job, config, seed=seed, prepare=False, for_timing=True),
+        samples=len(job.source),
+        workers=config.num_workers,
+        queue=config.num_workers * config.prefetch + job.on_cuda,
+        bound=bound,
+        step=step,
+        floor=floor,
+        synchronize=(lambda: torch.cuda.synchronize(job.device)) if job.on_cuda else lambda: None,
+        beat=beat,
+    )
+    _kept.append(meter)
+    return meter.read()
+
+
+def weigh(beat: Beat) -> int:
+    """The bytes in one sample, for jobs where it takes the user's code to tell."""
+    sizes: list[int] = []
+    batch = per_sample(_setup.job)(Task(np.zeros(1, np.int64), 0))
+    map_tensors(batch, lambda tensor: sizes.append(tensor.nbytes))
+    return sum(sizes)

@@ -1,0 +1,187 @@
+"""Sustained samples per second of a loader, with or without a training step.
+
+Workers deliver in bursts and fill a queue while nobody reads, so per-batch rates and short windows come out many times
+too high. The meter empties the queue first, and divides total samples by total time over whole cycles of the workers.
+"""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+_STRETCH_CUTOFFS = 5
+_STRETCH_STEPS = 3
+
+
+@dataclass(frozen=True)
+class Bound:
+    """How long to measure: `batches` if it is set, else `seconds`."""
+
+    seconds: float
+    batches: int | None = None
+
+    def reached(self, seconds: float, batches: int, share: float = 1.0) -> bool:
+        return batches >= self.batches * share if self.batches else seconds >= self.seconds * share
+
+
+@dataclass(frozen=True)
+class Reading:
+    rate: float
+    """Samples per second over whole epochs, the pause between them included."""
+    startup: float
+    """Seconds to the first batch."""
+    waiting: float
+    """The share of the time spent waiting for data."""
+    pause: float | None = None
+    """Seconds lost between epochs. None where whole epochs were timed, or the trial was pruned."""
+    pruned: bool = False
+    flag: str | None = None
+
+
+@dataclass
+class _Window:
+    batches: int = 0
+    seconds: float = 0.0
+    waited: float = 0.0
+    cut_short: bool = False
+    pruned: bool = False
+
+
+class _EpochEnded(Exception):
+    pass
+
+
+@dataclass
+class Meter:
+    loader: Any
+    samples: int
+    """In one epoch."""
+    workers: int
+    queue: int
+    """The most batches that can be ready and waiting."""
+    bound: Bound
+    step: Callable[[Any], object] | None = None
+    floor: float = 0.0
+    """A rate below which the trial is given up early."""
+    synchronize: Callable[[], object] = lambda: None
+    """Waits for the accelerator. It is called at the ends of a window, never inside."""
+    beat: Callable[[], object] = lambda: None
+    clock: Callable[[], float] = time.perf_counter
+
+    def read(self) -> Reading:
+        self._cycle, self._length, self._position = max(1, self.workers), len(self.loader), 0
+        began = self._now()
+        self._iterator: Iterator[Any] = iter(self.loader)
+        startup = self._take(self.step, _Window()).waited
+        warm_up = self._now() - began
+        step_seconds = warm_up - startup
+        self._limit = math.inf
+        if not self.bound.batches:
+            self._limit = max(_STRETCH_CUTOFFS * self.bound.seconds, _STRETCH_STEPS * step_seconds)
+        try:
+            return self._within_epoch(startup, warm_up)
+        except _EpochEnded:
+            return self._whole_epochs(startup, spent=self._now() - began - warm_up)
+
+    def _now(self) -> float:
+        self.synchronize()
+        return self.clock()
+
+    def _take(self, step: Callable[[Any], object] | None, window: _Window) -> _Window:
+        if self._position == self._length:
+            raise _EpochEnded
+        asked = self.clock()
+        batch = next(self._iterator)
+        window.waited += self.clock() - asked
+        window.batches += 1
+        self._position += 1
+        if step:
+            step(batch)
+        self.beat()
+        return window
+
+    def _within_epoch(self, startup: float, idle: float) -> Reading:
+        self._empty_queue(idle)
+        if self.step and self.queue:
+            # A loader that outruns the step refills its queue. That one-off work stays out of the window.
+            began, settling = self.clock(), _Window()
+            while settling.batches < self.queue and not self.bound.reached(settling.seconds, settling.batches, 0.25):
+                self._take(self.step, settling).seconds = self.clock() - began
+        window = self._time(self.step)
+        rate = window.batches * self.loader.batch_size / window.seconds
+        reading = Reading(rate, startup, window.waited / window.seconds, pruned=window.pruned)
+        if window.pruned:
+            return reading
+        if window.cut_short:
+            self._empty_queue(window.seconds)
+            alone = self._time(None, may_cut=False)
+            rate = min(rate, alone.batches * self.loader.batch_size / alone.seconds)
+            reading = replace(reading, flag="the window was shorter than a cycle of the workers")
+        pause = max(0.0, self._gap_between_epochs() - self._cycle * window.waited / window.batches)
+        return replace(reading, rate=self.samples / (self.samples / rate + pause), pause=pause)
+
+    def _empty_queue(self, idle: float) -> None:
+        """Read flat out, with no step. What piled up in `idle` seconds is gone after twice as long, if not sooner."""
+        began, taken = self.clock(), _Window()
+        while self._position % self._cycle or (taken.batches < self.queue and self.clock() - began < 2 * idle):
+            self._take(None, taken)
+
+    def _time(self, step: Callable[[Any], object] | None, *, may_cut: bool = True) -> _Window:
+        began, window = self._now(), _Window()
+        while True:
+            self._take(step, window)
+            if self._position == self._length:  # the last batch may be short
+                raise _EpochEnded
+            seconds = self.clock() - began
+            if window.batches % self._cycle == 0:
+                if self.bound.reached(seconds, window.batches):
+                    break
+                if may_cut and self._is_losing(seconds, window.batches, window.batches * self.loader.batch_size):
+                    window.pruned = True
+                    break
+            elif may_cut and step and seconds >= self._limit:
+                window.cut_short = True
+                break
+        window.seconds = self._now() - began
+        return window
+
+    def _is_losing(self, seconds: float, batches: int, samples: int) -> bool:
+        return self.bound.reached(seconds, batches, 0.25) and samples < self.floor * seconds
+
+    def _gap_between_epochs(self) -> float:
+        """Jump to the epoch's last batch, and time the way from there to the next epoch's first."""
+        state = self.loader.state_dict()
+        self._iterator.close()  # type: ignore[attr-defined]
+        self.loader.load_state_dict({**state, "batch": self._length - 1})
+        self._iterator = iter(self.loader)
+        next(self._iterator)
+        self.beat()
+        began = self._now()
+        self._next_epoch()
+        next(self._iterator)
+        return self._now() - began
+
+    def _next_epoch(self) -> None:
+        next(self._iterator, None)
+        self._iterator, self._position = iter(self.loader), 0
+
+    def _whole_epochs(self, startup: float, spent: float) -> Reading:
+        """For epochs shorter than the window. Each starts with an empty queue, so the count cannot run ahead."""
+        began, window, samples = self._now(), _Window(), 0
+        while not (window.cut_short or window.pruned):
+            asked = self.clock()
+            self._next_epoch()
+            window.waited += self.clock() - asked
+            while self._position < self._length and not window.cut_short:
+                self._take(self.step, window)
+                window.cut_short = self._position < self._length and self.clock() - began >= self._limit
+            samples += min(self.samples, self._position * self.loader.batch_size)
+            seconds = self.clock() - began
+            # Time spent in the first epoch counts for up to half of the cutoff.
+            if self.bound.reached(seconds + min(spent, seconds), window.batches):
+                break
+            window.pruned = self._is_losing(seconds, window.batches, samples)
+        seconds = self._now() - began
+        flag = "the window ended in mid-epoch" if window.cut_short else None
+        return Reading(samples / seconds, startup, window.waited / seconds, pruned=window.pruned, flag=flag)

@@ -1,0 +1,63 @@
+"""A process with all its descendants: what they use, and ending them."""
+
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from speedtune import machine
+
+
+def family(process: psutil.Process) -> list[psutil.Process]:
+    try:
+        return [process, *process.children(recursive=True)]
+    except psutil.Error:
+        return []
+
+
+def kill(processes: Iterable[psutil.Process]) -> None:
+    """With SIGKILL, which cannot be ignored. psutil checks that each id still belongs to the same process."""
+    for process in processes:
+        with suppress(psutil.Error):
+            process.kill()
+        # torch names a shared-memory file after its maker, who can be killed before it unlinks the file.
+        for leftover in Path("/dev/shm").glob(f"torch_{process.pid}_*"):
+            with suppress(OSError):
+                leftover.unlink()
+
+
+@dataclass(frozen=True)
+class Usage:
+    memory: int = 0
+    """Peak proportional set size, in bytes."""
+    shared_memory: int = 0
+    cores: float = 0.0
+
+
+class Gauge:
+    """Samples a tree's use from outside."""
+
+    def __init__(self, process: psutil.Process) -> None:
+        self._process = process
+        self._began = time.monotonic()
+        self._shared_before = self._shared_now()
+        self._memory = self._shared = 0
+        self._cpu = 0.0
+
+    @staticmethod
+    def _shared_now() -> int:
+        return (machine.shared_memory() or (0, 0))[0]
+
+    def sample(self) -> Usage:
+        memory, cpu = 0, 0.0
+        for process in family(self._process):
+            with suppress(psutil.Error):
+                cpu += sum(process.cpu_times()[:4])  # its own and its ended children's
+                info = process.memory_full_info()
+                memory += getattr(info, "pss", info.rss)
+        self._memory, self._cpu = max(self._memory, memory), max(self._cpu, cpu)
+        self._shared = max(self._shared, self._shared_now() - self._shared_before)
+        return Usage(self._memory, self._shared, self._cpu / (time.monotonic() - self._began))

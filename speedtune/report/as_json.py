@@ -1,0 +1,36 @@
+"""A result as the object that `--json` prints."""
+
+from typing import Any
+
+from speedtune.config import as_dict
+from speedtune.store.record import Record, Score
+
+FORMAT_VERSION = 1
+
+
+def as_json(record: Record, storage_url: str) -> dict[str, Any]:
+    return {
+        "format_version": FORMAT_VERSION,
+        **_score(record.winner),
+        "speedup": record.speedup,
+        "baseline": record.baseline and _score(record.baseline),
+        "study": record.study,
+        "storage": storage_url,
+        "name": record.name,
+        "created": record.created,
+        "dataset": record.dataset,
+        "stand_in": record.stand_in is not None,
+        "stand_in_reason": record.stand_in,
+        "pipeline": record.pipeline,
+        "pixel_difference": record.pixel_difference,
+        "copy_bytes": record.copy_bytes,
+        "trials": record.trials,
+        "by_library": list(map(_score, record.by_library)),
+        "by_batch_size": list(map(_score, record.by_batch_size)),
+        "left_out": record.left_out,
+        "notes": record.notes,
+    }
+
+
+def _score(score: Score) -> dict[str, Any]:
+    return {**as_dict(score.config), "samples_per_second": score.rate, "rounds": score.rates}

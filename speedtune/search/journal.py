@@ -1,0 +1,125 @@
+"""A search's trials, kept in an Optuna study that the dashboard can show and a later run can resume."""
+
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+import optuna
+from optuna.distributions import BaseDistribution, CategoricalDistribution
+from optuna.trial import FrozenTrial, TrialState
+
+from speedtune.config import Config
+from speedtune.search.proposer import ORDERED, parameters
+
+# Ids are reused and the dashboard can rename a study, so ours is found by this attribute.
+_OURS = "speedtune"
+INTERRUPTED = "interrupted; it does not count, and will be run again"
+
+
+@dataclass(frozen=True)
+class Trial:
+    config: Config
+    state: str
+    """complete, pruned or failed."""
+    rate: float | None = None
+    reason: str | None = None
+
+
+@contextmanager
+def quiet_optuna() -> Iterator[None]:
+    verbosity = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
+            yield
+    finally:
+        optuna.logging.set_verbosity(verbosity)
+
+
+class Journal:
+    def __init__(
+        self,
+        storage: optuna.storages.BaseStorage,
+        key: str,
+        title: str,
+        choices: Mapping[str, list[Any]],
+        *,
+        fresh: bool,
+        about: Mapping[str, Any],
+    ) -> None:
+        """Resume the newest study with this key, or start one. The caller must be the only one working on it."""
+        self._storage = storage
+        studies = storage.get_all_studies()
+        ours = [study for study in studies if study.user_attrs.get(_OURS, {}).get("key") == key]
+        self._state = ours[-1].user_attrs[_OURS] if ours else {}
+        # A fresh search resumes only itself, after an interruption.
+        resumable = ("running", "finished") if not fresh else ("running",) if self._state.get("fresh") else ()
+        if self._state.get("status") in resumable:
+            self._study = optuna.load_study(study_name=ours[-1].study_name, storage=storage)
+        else:
+            stem = re.sub(r"\s+", " ", title)[:100]
+            taken = {study.study_name for study in studies}
+            name = next(name for number in count(1) if (name := f"{stem} #{number}") not in taken)
+            self._study = optuna.create_study(storage=storage, study_name=name, direction="maximize")
+            self._study.set_metric_names(["samples/s"])
+            self._state = {"key": key, "fresh": fresh, "choices": dict(choices)}
+            for attribute, value in about.items():
+                self._study.set_user_attr(attribute, value)
+        self.set_status("running")
+        self.name = self._study.study_name
+        self._study_id = storage.get_study_id_from_name(self.name)
+        # Optuna refuses a parameter whose choices change within a study, so they are fixed when it starts.
+        self._choices: dict[str, list[Any]] = self._state["choices"]
+        self.trials: list[Trial] = []
+        for stored in self._study.get_trials(deepcopy=False):
+            if not stored.state.is_finished():
+                self._close(stored.number, TrialState.FAIL, None, {"reason": INTERRUPTED})
+            elif stored.user_attrs.get("reason") != INTERRUPTED and "library" in stored.params:
+                self.trials.append(_trial(stored))
+
+    def can_hold(self, config: Config) -> bool:
+        return all(value in self._choices.get(name, ()) for name, value in parameters(config).items())
+
+    def set_status(self, status: str) -> None:
+        self._state = {**self._state, "status": status}
+        self._study.set_user_attr(_OURS, self._state)
+
+    def note(self, name: str, value: Any) -> None:
+        self._study.set_user_attr(name, value)
+
+    def begin(self, config: Config, origin: str) -> int:
+        params = parameters(config)
+        distributions: dict[str, BaseDistribution] = {
+            name: CategoricalDistribution(self._choices[name]) for name in params
+        }
+        self._study.add_trial(
+            optuna.trial.create_trial(
+                state=TrialState.RUNNING, params=params, distributions=distributions, user_attrs={"origin": origin}
+            )
+        )
+        return self._storage.get_n_trials(self._study_id) - 1
+
+    def end(self, number: int, trial: Trial, details: Mapping[str, Any]) -> None:
+        state = {"complete": TrialState.COMPLETE, "pruned": TrialState.PRUNED, "failed": TrialState.FAIL}[trial.state]
+        self._close(number, state, trial.rate, {**details, **({"reason": trial.reason} if trial.reason else {})})
+        self.trials.append(trial)
+
+    def interrupt(self, number: int) -> None:
+        self._close(number, TrialState.FAIL, None, {"reason": INTERRUPTED})
+
+    def _close(self, number: int, state: TrialState, rate: float | None, attributes: Mapping[str, Any]) -> None:
+        trial_id = self._storage.get_trial_id_from_study_id_trial_number(self._study_id, number)
+        for name, value in attributes.items():
+            self._storage.set_trial_user_attr(trial_id, name, value)
+        self._storage.set_trial_state_values(trial_id, state, None if rate is None else [rate])
+
+
+def _trial(stored: FrozenTrial) -> Trial:
+    options = dict(stored.params)
+    config = Config(**{name: options.pop(name) for name in ("library", "layout", *ORDERED)}, options=options)
+    state = {TrialState.COMPLETE: "complete", TrialState.PRUNED: "pruned"}.get(stored.state, "failed")
+    return Trial(config, state, stored.value, stored.user_attrs.get("reason"))

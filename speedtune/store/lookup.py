@@ -1,0 +1,45 @@
+"""Find the stored result that applies to a workload."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from speedtune.data.source import Source
+from speedtune.errors import NotTunedError
+from speedtune.machine import machine_identity, storage_kind
+from speedtune.store.database import Store
+from speedtune.store.record import Record
+
+
+def where_and_what(source: Source) -> dict[str, Any]:
+    """The parts of a workload that can be told without torch."""
+    return {"data": source.identity(), "machine": {**machine_identity(), "storage": storage_kind(source.location)}}
+
+
+def find(store: Store, wanted: Mapping[str, Any], *, batch_size: int | None, name: str | None) -> Record:
+    """The newest result that has the `wanted` fields of a workload. Fields that are left out match anything."""
+
+    def differences(record: Record) -> list[str]:
+        found = record.workload.differences(wanted)
+        for what, stored, asked in [
+            ("batch size", record.winner.config.batch_size, batch_size),
+            ("name", record.name, name),
+        ]:
+            if asked is not None and asked != stored:
+                found.append(f"{what}: {stored} there, {asked} here")
+        return found
+
+    same_data = store.results(data=wanted.get("data"))
+    nearest = min(same_data or store.results(), key=lambda record: len(differences(record)), default=None)
+    if nearest is None:
+        raise NotTunedError(f"{store.path} holds no results. Run `speedtune optimize` or speedtune.tune() first.")
+    if lines := differences(nearest):
+        raise NotTunedError(
+            "\n  ".join(
+                [
+                    f"No stored result applies. The nearest is {nearest.study!r}, for {nearest.dataset}, and differs in:",
+                    *lines,
+                ]
+            )
+            + "\nRun `speedtune optimize` or speedtune.tune() for this job."
+        )
+    return nearest

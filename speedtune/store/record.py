@@ -1,0 +1,91 @@
+"""A finished search, as it is stored. It stands on its own, since the dashboard can delete the study behind it."""
+
+import statistics
+from dataclasses import dataclass, field
+from typing import Any
+
+from speedtune.config import Config, as_dict
+from speedtune.workload import Workload
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Score:
+    config: Config
+    rates: list[float]
+    """Samples per second: one for a trial, and one a round for a finalist."""
+
+    @property
+    def rate(self) -> float:
+        return statistics.fmean(self.rates)
+
+    @property
+    def spread(self) -> float:
+        """The standard deviation between rounds, as a share of the rate."""
+        return statistics.stdev(self.rates) / self.rate if len(self.rates) > 1 else 0.0
+
+    def ratios(self, other: "Score") -> list[float]:
+        """Round by round, so that the machine's drift cancels."""
+        return [own / theirs for own, theirs in zip(self.rates, other.rates, strict=False)]
+
+
+@dataclass(frozen=True)
+class Record:
+    workload: Workload
+    request_key: str
+    """The workload and every argument of the search: the same call has the same key."""
+    name: str | None
+    created: str
+    study: str
+    dataset: str
+    named: str | None
+    """The named dataset that it is, or stands in for."""
+    stand_in: str | None
+    pipeline: str
+    arguments: dict[str, str]
+    """What to pass to `load_best`, as Python source. The data has the key ''."""
+    winner: Score
+    baseline: Score | None
+    """At the winner's batch size. None if it failed."""
+    by_library: list[Score]
+    by_batch_size: list[Score]
+    left_out: dict[str, str]
+    trials: dict[str, int]
+    """How many ended in each way."""
+    pixel_difference: float
+    sample_bytes: int
+    copy: str | None
+    copy_bytes: int
+    versions: dict[str, str]
+    """Of the libraries that were usable then."""
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def speedup(self) -> float | None:
+        return self.winner.rate / self.baseline.rate if self.baseline else None
+
+    def to_json(self) -> dict[str, Any]:
+        return {"version": FORMAT_VERSION, **{name: _plain(value) for name, value in vars(self).items()}}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Record":
+        values = {name: value for name, value in stored.items() if name != "version"}
+        values["workload"] = Workload(**values["workload"])
+        for name in ("winner", "baseline"):
+            values[name] = values[name] and _score(values[name])
+        for name in ("by_library", "by_batch_size"):
+            values[name] = list(map(_score, values[name]))
+        return cls(**values)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Score):
+        return {"config": as_dict(value.config), "rates": value.rates}
+    if isinstance(value, list):
+        return list(map(_plain, value))
+    return vars(value) if isinstance(value, Workload) else value
+
+
+def _score(stored: dict[str, Any]) -> Score:
+    return Score(Config(**stored["config"]), stored["rates"])
