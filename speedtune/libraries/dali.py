@@ -28,7 +28,7 @@ class DALI(Library):
     layouts = ("source", "decoded", "encoded")
     format = PackFormat()
     knobs: ClassVar[Knobs] = {"run_on": ("gpu", "cpu")}
-    pixel_knobs = ("run_on",)
+    cuda_knobs = pixel_knobs = ("run_on",)
 
     def refusal(self, job: Job, layout: str) -> str | None:
         if reason := job.why_not_native():
@@ -39,9 +39,6 @@ class DALI(Library):
 
     def workers(self, wanted: int) -> int:
         return max(1, wanted)
-
-    def knobs_for(self, job: Job, layout: str, workers: int) -> Knobs:
-        return self.knobs if job.on_cuda else {}
 
     def uses_processes(self, config: Config) -> bool:
         return False

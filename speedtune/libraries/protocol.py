@@ -83,6 +83,8 @@ class Library(ABC):
     """The usual one first."""
     format: ClassVar[Format]
     knobs: ClassVar[Knobs] = {}
+    cuda_knobs: ClassVar[tuple[str, ...]] = ("pin_memory",)
+    """Knobs that apply only when batches go to a GPU."""
     pixel_knobs: ClassVar[tuple[str, ...]] = ()
     """Knobs that change how pixels are computed, so that each choice is checked against the user's pipeline."""
 
@@ -95,7 +97,7 @@ class Library(ABC):
         return wanted
 
     def knobs_for(self, job: Job, layout: str, workers: int) -> Knobs:
-        """The knobs and choices that make a difference here."""
+        """The knobs and choices that make a difference here, `cuda_knobs` aside."""
         return self.knobs
 
     def uses_processes(self, config: Config) -> bool:

@@ -10,7 +10,7 @@ from packaging.specifiers import SpecifierSet
 from speedtune.config import Config
 from speedtune.errors import InputError, UnsupportedError, one_line, unknown
 from speedtune.libraries.job import Job
-from speedtune.libraries.protocol import Library
+from speedtune.libraries.protocol import Knobs, Library
 
 ENTRY_POINTS = "speedtune.libraries"
 
@@ -87,6 +87,11 @@ def refusal(library: Library, job: Job, layout: str) -> str | None:
     return job.why_not(layout) or library.refusal(job, layout)
 
 
+def live_knobs(library: Library, job: Job, layout: str, workers: int) -> Knobs:
+    knobs = library.knobs_for(job, layout, workers)
+    return {name: choices for name, choices in knobs.items() if job.on_cuda or name not in library.cuda_knobs}
+
+
 def settle(library: Library, job: Job, config: Config) -> Config:
     """The one form of all settings that mean the same: defaults filled in, and what does not apply dropped."""
     for name, value in config.options.items():
@@ -101,7 +106,7 @@ def settle(library: Library, job: Job, config: Config) -> Config:
     workers = library.workers(config.num_workers)
     options = {
         name: config.options[name] if config.options.get(name) in choices else choices[0]
-        for name, choices in library.knobs_for(job, layout, workers).items()
+        for name, choices in live_knobs(library, job, layout, workers).items()
     }
     prefetch = config.prefetch or 2
     return replace(config, library=library.name, layout=layout, num_workers=workers, prefetch=prefetch, options=options)

@@ -12,7 +12,7 @@ from speedtune.libraries.job import Job
 from speedtune.libraries.pack import raw_bytes
 from speedtune.libraries.protocol import Knobs, Library, Reader
 from speedtune.libraries.shards import Record, ShardFormat, ShardReader
-from speedtune.libraries.workers import KNOBS, data_loader, pool_knobs
+from speedtune.libraries.workers import PINNING, data_loader
 
 
 class _Store(ShardFormat):
@@ -38,10 +38,7 @@ class Squirrel(Library):
     install = "pip install 'squirrel-core>=0.20,<0.21'"
     layouts = ("encoded", "decoded")
     format = _Store()
-    knobs: ClassVar[Knobs] = {"pin_memory": KNOBS["pin_memory"]}
-
-    def knobs_for(self, job: Job, layout: str, workers: int) -> Knobs:
-        return pool_knobs(job, workers=0)
+    knobs: ClassVar[Knobs] = PINNING
 
     def open(self, job: Job, config: Config, copy: Path | None) -> Reader:
         from squirrel.driver import MessagepackDriver

@@ -28,7 +28,7 @@ class Torch(Library):
             isinstance(job.source, TensorSource) and not job.transform
         )
         choice = {"transform": self.knobs["transform"]} if batched and layout == "source" else {}
-        return {**choice, **pool_knobs(job, workers)}
+        return {**choice, **pool_knobs(workers)}
 
     def open(self, job: Job, config: Config, copy: Path | None) -> Reader:
         if config.options.get("transform") == "sample":

@@ -16,7 +16,7 @@ from speedtune.libraries.batches import Fetch, per_batch
 from speedtune.libraries.job import Job
 from speedtune.libraries.pack import PackFormat
 from speedtune.libraries.protocol import Knobs, Library, Reader, Task
-from speedtune.libraries.workers import START_METHOD, thread_limiter
+from speedtune.libraries.workers import PINNING, START_METHOD, thread_limiter
 
 
 class TorchData(Library):
@@ -27,12 +27,12 @@ class TorchData(Library):
     install = "pip install 'torchdata>=0.11,<0.12'"
     layouts = ("source", "decoded", "encoded")
     format = PackFormat()
-    knobs: ClassVar[Knobs] = {"method": ("thread", "process"), "pin_memory": (True, False)}
+    knobs: ClassVar[Knobs] = {"method": ("thread", "process"), **PINNING}
 
     def knobs_for(self, job: Job, layout: str, workers: int) -> Knobs:
-        method = {"method": ("process",) if job.runs_user_code else self.knobs["method"]}
-        pin = {"pin_memory": self.knobs["pin_memory"]} if job.on_cuda else {}
-        return {**method, **pin} if workers else {}
+        if not workers:
+            return {}
+        return {**self.knobs, "method": ("process",)} if job.runs_user_code else self.knobs
 
     def uses_processes(self, config: Config) -> bool:
         return config.options.get("method") == "process"

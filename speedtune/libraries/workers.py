@@ -19,12 +19,12 @@ from speedtune.libraries.protocol import Knobs, Reader, Task
 START_METHOD = "fork"
 """Whatever the user's default: trials and training then start alike, and no dataset has to be picklable."""
 
-KNOBS: Knobs = {"persistent": (True, False), "pin_memory": (True, False)}
+PINNING: Knobs = {"pin_memory": (True, False)}
+KNOBS: Knobs = {"persistent": (True, False), **PINNING}
 
 
-def pool_knobs(job: Job, workers: int) -> Knobs:
-    applies = {"persistent": workers > 0, "pin_memory": job.on_cuda}
-    return {name: choices for name, choices in KNOBS.items() if applies[name]}
+def pool_knobs(workers: int) -> Knobs:
+    return KNOBS if workers else PINNING
 
 
 def thread_limiter(job: Job) -> Callable[..., None]:

@@ -29,7 +29,7 @@ class _Position:
 
 
 class _Readers:
-    """Readers in use, and one kept between epochs. It does not refer to its loader, and so can outlive it to clean up."""
+    """Keeps one reader between epochs. It does not refer to its loader, and so can clean up after it."""
 
     def __init__(self, open_reader: Callable[[], Reader], release: Callable[[], None]) -> None:
         self._open, self._release = open_reader, release

@@ -96,7 +96,7 @@ class Lab:
                 self._root.close()
 
     def admit(self, config: Config) -> float:
-        """Get a library and layout ready, and give its pixel difference. Raises `UnsupportedError` if it is left out."""
+        """Get a library and layout ready; give its pixel difference. Raises `UnsupportedError` to leave it out."""
         try:
             host = self._warm_host(config)
             knobs = {name: config.options.get(name) for name in get_library(config.library).pixel_knobs}

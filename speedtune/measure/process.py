@@ -140,7 +140,7 @@ class Host:
             if kind == "done":
                 return value
             if kind in ("error", "bad input"):
-                raise Fault(value, bad_input=kind == "bad input")
+                raise Fault(str(value), bad_input=kind == "bad input")
             if kind == "beat":
                 heard = now
                 if on_beat and value is not None:

@@ -81,10 +81,7 @@ def _verdict(record: Record) -> list[str]:
                 "Gain",
                 gain + ("" if winner.rate > baseline.rate else "; the baseline is outside the settings that you chose"),
             ),
-            (
-                "Baseline",
-                f"a plain DataLoader, batch {baseline.config.batch_size}, {counted(baseline.config.num_workers, 'worker')}",
-            ),
+            ("Baseline", f"a plain DataLoader with {counted(baseline.config.num_workers, 'worker')}, same batch size"),
             ("", _rate(baseline)),
             ("Pixels", f"differ from your pipeline's by {record.pixel_difference:.2f} of 255 on average"),
         ]

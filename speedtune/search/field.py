@@ -7,7 +7,7 @@ from speedtune.config import LAYOUTS, Config
 from speedtune.errors import InputError, UnsupportedError
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Library
-from speedtune.libraries.registry import get_library, library_names, refusal, settle
+from speedtune.libraries.registry import get_library, library_names, live_knobs, refusal, settle
 from speedtune.libraries.torch import plain_loader
 from speedtune.search.space import Space
 
@@ -99,7 +99,7 @@ def _layouts(library: Library, job: Job, space: Space, field: Field) -> list[str
 def _settings(library: Library, job: Job, layout: str, space: Space) -> list[Config]:
     settings = []
     for workers in _worker_counts(library, space):
-        knobs = library.knobs_for(job, layout, workers)
+        knobs = live_knobs(library, job, layout, workers)
         for batch_size, prefetch, *values in product(
             space.batch_size, space.prefetch if workers else [0], *knobs.values()
         ):

@@ -51,7 +51,7 @@ def load_space(space: PathLike | None, keywords: Mapping[str, Any], cores: int) 
     combinations = math.prod(len(values[key]) for key in _RANGES)
     if combinations > MOST_COMBINATIONS:
         raise InputError(
-            f"batch_size, num_workers and prefetch make {combinations:,} combinations; the most is {MOST_COMBINATIONS:,}."
+            f"batch_size, num_workers and prefetch make {combinations:,} combinations, over {MOST_COMBINATIONS:,}."
         )
     return Space(**values, chosen=tuple(sorted(chosen)))
 

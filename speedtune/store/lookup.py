@@ -33,13 +33,9 @@ def find(store: Store, wanted: Mapping[str, Any], *, batch_size: int | None, nam
     if nearest is None:
         raise NotTunedError(f"{store.path} holds no results. Run `speedtune optimize` or speedtune.tune() first.")
     if lines := differences(nearest):
+        listed = "".join(f"\n  {line}" for line in lines)
         raise NotTunedError(
-            "\n  ".join(
-                [
-                    f"No stored result applies. The nearest is {nearest.study!r}, for {nearest.dataset}, and differs in:",
-                    *lines,
-                ]
-            )
-            + "\nRun `speedtune optimize` or speedtune.tune() for this job."
+            f"No stored result applies. The nearest is {nearest.study!r}, for {nearest.dataset}. It differs in:"
+            f"{listed}\nRun `speedtune optimize` or speedtune.tune() for this job."
         )
     return nearest

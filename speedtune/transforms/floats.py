@@ -17,7 +17,7 @@ def collate(images: Pixels, to_float: ToFloat | None) -> torch.Tensor:
         sizes = " and ".join(sorted({f"{image.shape[0]}x{image.shape[1]}" for image in images})[:2])
         raise InputError(f"Images of {sizes} cannot share a batch. End the transform with a crop or a fixed resize.")
     height, width, channels = images[0].shape
-    batch = np.empty((len(images), channels, height, width), np.float32 if to_float else np.uint8)
+    batch: np.ndarray = np.empty((len(images), channels, height, width), np.float32 if to_float else np.uint8)
     if to_float:
         scale, bias = (np.array(values, np.float32).reshape(-1, 1, 1) for values in (to_float.scale, to_float.bias))
     # A piece at a time, so that the second and third pass find it in the cache.
@@ -36,6 +36,10 @@ def convert(images: torch.Tensor, to_float: ToFloat) -> torch.Tensor:
     """A channels-first uint8 batch as float32, on the device where it is."""
     if images.is_cpu:
         return collate(images.numpy().transpose(0, 2, 3, 1), to_float)
+    return convert_on_device(images, to_float)
+
+
+def convert_on_device(images: torch.Tensor, to_float: ToFloat) -> torch.Tensor:
     result = images.to(torch.float32, memory_format=torch.contiguous_format)
     # Plain numbers, since sending a tensor of them would wait for the device.
     scales, biases = (np.broadcast_to(values, images.shape[1]).tolist() for values in (to_float.scale, to_float.bias))

@@ -50,7 +50,7 @@ def _move_all(images: np.ndarray, move: Move) -> np.ndarray:
     before = np.maximum(-move.corners.min(axis=0), 0)
     after = np.maximum(move.corners.max(axis=0) + move.sizes[0] - images.shape[1:3], 0)
     padded = _pad(images, before.tolist(), after.tolist(), move.border)
-    windows = sliding_window_view(padded, (*move.sizes[0], images.shape[3]), axis=(1, 2, 3))  # type: ignore[call-overload]
+    windows = sliding_window_view(padded, (*move.sizes[0], images.shape[3]), axis=(1, 2, 3))
     top, left = (move.corners + before).T
     return windows[np.arange(len(images)), top, left, 0]
 

@@ -62,7 +62,7 @@ def have_form(objects: list[Any], form: Form) -> bool:
 
 
 def _to_pixels(image: Any) -> np.ndarray:
-    return np.atleast_3d(image) if isinstance(image, Image.Image) else image.numpy().transpose(1, 2, 0)
+    return image.numpy().transpose(1, 2, 0) if isinstance(image, torch.Tensor) else np.atleast_3d(image)
 
 
 def _to_objects(images: Pixels, stage: Stage) -> list[Any]:

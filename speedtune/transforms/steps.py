@@ -105,7 +105,7 @@ class RandomResizedCrop(Step):
         # Ten tries each; the first that fits counts, and with none the crop is the largest central one.
         tries = (len(sizes), 10)
         area = sizes.prod(axis=1, keepdims=True) * rng.uniform(*self.scale, tries)
-        aspect = np.exp(rng.uniform(*np.log(self.ratio), tries))
+        aspect = np.exp(rng.uniform(np.log(self.ratio[0]), np.log(self.ratio[1]), tries))
         tried = np.rint(np.sqrt(np.stack([area / aspect, area * aspect], 2))).astype(np.int64)
         fits = ((tried > 0) & (tried <= sizes[:, None])).all(axis=2)
         found = fits.any(axis=1, keepdims=True)

@@ -59,10 +59,12 @@ class _RecipeDecoder(SimpleRGBImageDecoder):
         return decode
 
 
+_compiled: dict[str, Any] = {}
+"""The first loader's pipeline. Nothing in it depends on the file or the recipe, so it is compiled once a process."""
+
+
 @lru_cache(maxsize=4)
 def _loader(path: Path, written: int) -> Any:
-    """One loader a file, since each new one compiles again. It is always compiled for several threads, because
-    FFCV fixes that at compile time; how many there are is set for each epoch."""
     threads = torch.get_num_threads()
     try:
         loader = Loader(
@@ -74,8 +76,12 @@ def _loader(path: Path, written: int) -> Any:
             pipelines={"image": [_RecipeDecoder()], "label": [IntDecoder()]},
             custom_fields={"image": VerbatimImageField},
         )
-        Compiler.num_threads = 2
-        loader.generate_code()
+        if not _compiled:
+            # FFCV fixes at compile time whether there are several threads. How many is set for each epoch.
+            Compiler.num_threads = 2
+            loader.generate_code()
+            _compiled.update(graph=loader.graph, code=loader.code)
+        vars(loader).update(_compiled)
         return loader
     finally:
         torch.set_num_threads(threads)  # FFCV sets it to its own worker count

@@ -1,0 +1,137 @@
+"""The contract of a batch's content: the pixels and the random choices are those of the user's own pipeline."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch.utils.data import TensorDataset
+from torchvision import transforms as T
+from torchvision.datasets import ImageFolder
+from torchvision.transforms import v2
+
+from speedtune.errors import UnsupportedError
+from speedtune.testing.base import Build, Contract
+from speedtune.testing.pictures import GRID
+from speedtune.transforms.reference import run_reference
+
+Folder = Callable[[str], Path]
+
+_TOLERANCE = 2.0
+_STD = 0.25
+_NORMALIZE = [T.ToTensor(), T.Normalize([0.5, 0.4, 0.3], [_STD] * 3)]
+_PIPELINES = {
+    "resized-crop": [T.RandomResizedCrop(40), T.RandomHorizontalFlip()],
+    "validation": [T.Resize(44), T.CenterCrop(40)],
+    "bicubic": [T.Resize((30, 50), T.InterpolationMode.BICUBIC), T.RandomVerticalFlip()],
+    "padded": [T.Resize(36, max_size=60), T.RandomCrop(48, (1, 2, 3, 4), pad_if_needed=True, fill=(9, 99, 199))],
+    "borders": [
+        T.RandomHorizontalFlip(),
+        T.CenterCrop(70),
+        T.Pad(3, padding_mode="symmetric"),
+        T.Pad((2, 5), fill=200),
+        T.Resize((41, 37)),
+        T.RandomCrop(36, 6, padding_mode="reflect"),
+        T.Pad(2, padding_mode="edge"),
+    ],
+}
+
+
+def _assert_close(given: torch.Tensor, expected: torch.Tensor, level: float) -> None:
+    assert (given.shape, given.dtype) == (expected.shape, expected.dtype)
+    gaps = (given.double() - expected.double()).abs().mean(dim=(1, 2, 3)) / level
+    assert gaps.mean() <= _TOLERANCE, gaps
+    assert gaps.max() <= 3 * _TOLERANCE, gaps
+
+
+def _assert_as_reference(loader: Any, level: float) -> None:
+    """For an unshuffled loader in its first epoch."""
+    job, tasks = loader._job, loader._plan().tasks(0)
+    expected = [run_reference(job.recipe, list(map(job.images.load, task.indices)), task.seed) for task in tasks]
+    images, labels = (torch.cat(parts) for parts in zip(*loader, strict=True))
+    assert labels.tolist() == job.images.labels.tolist()
+    _assert_close(images, torch.stack([image for batch in expected for image in batch]), level)
+
+
+def _or_refused(build: Callable[[], Any], because: str) -> Any:
+    """A library may refuse a job that is beyond it, if it says why."""
+    try:
+        return build()
+    except UnsupportedError as error:
+        assert any(word in str(error) for word in because.split("|")), error
+        return None
+
+
+def _distance(these: np.ndarray, those: np.ndarray) -> float:
+    """The Kolmogorov-Smirnov distance. For 1,000 draws a side from one distribution, 0.1 has a chance of 1 in 10,000."""
+    points = np.concatenate([these, those])
+    below = [np.searchsorted(np.sort(values), points, "right") / len(values) for values in (these, those)]
+    return float(np.abs(below[0] - below[1]).max())
+
+
+class PixelContract(Contract):
+    def test_plain_pixels_are_those_of_image_folder(self, build: Build, folder: Folder) -> None:
+        dataset = ImageFolder(folder("numbered"), T.Compose([T.Resize(20), T.CenterCrop(16), *_NORMALIZE]))
+        images = torch.cat([images for images, _ in build(dataset, shuffle=False)])
+        _assert_close(images, torch.stack([image for image, _ in dataset]), 1 / 255 / _STD)
+
+    @pytest.mark.parametrize("pipeline", _PIPELINES)
+    def test_awkward_images_come_out_as_in_torchvision(self, build: Build, folder: Folder, pipeline: str) -> None:
+        transform = T.Compose([*_PIPELINES[pipeline], *_NORMALIZE])
+        loader = _or_refused(lambda: build(folder("awkward"), 5, transform=transform, shuffle=False), "JPEG")
+        if loader is None:
+            loader = build(folder("numbered"), 32, transform=transform, shuffle=False)
+        if loader.config.options.get("transform") == "sample":
+            assert sum(len(labels) for _, labels in loader) == len(loader.dataset)  # torchvision itself did the work
+        else:
+            _assert_as_reference(loader, 1 / 255 / _STD)
+
+    def test_a_pipeline_may_end_in_uint8(self, build: Build, folder: Folder) -> None:
+        dataset = ImageFolder(folder("numbered"), v2.Compose([v2.ToImage(), v2.CenterCrop(20)]))
+        images = torch.cat([images for images, _ in build(dataset, shuffle=False)])
+        _assert_close(images, torch.stack([image for image, _ in dataset]), 1)
+
+    def test_one_channel_in_memory(self, build: Build) -> None:
+        pixels = torch.from_numpy(np.random.default_rng(0).integers(0, 256, (21, 1, 28, 28), np.uint8))
+        transform = v2.Compose([v2.Resize(20), v2.Pad(2), v2.ToDtype(torch.float32, scale=True)])
+        dataset = TensorDataset(pixels, torch.arange(21))
+        if loader := _or_refused(lambda: build(dataset, transform=transform, shuffle=False), "in memory|files"):
+            _assert_close(torch.cat([images for images, _ in loader]), transform(pixels), 1 / 255)
+
+    def test_an_unknown_step_runs_as_the_users_own_or_is_named(self, build: Build, folder: Folder) -> None:
+        def invert(image: Image.Image) -> Image.Image:
+            return image.point(lambda value: 255 - value)
+
+        dataset = ImageFolder(folder("numbered"), T.Compose([T.CenterCrop(24), invert, T.Resize(12), *_NORMALIZE]))
+        if loader := _or_refused(lambda: build(dataset, shuffle=False), "invert"):
+            images = torch.cat([images for images, _ in loader])
+            _assert_close(images, torch.stack([image for image, _ in dataset]), 1 / 255 / _STD)
+
+    @pytest.mark.parametrize("step", ["crop", "resized-crop"])
+    def test_random_steps_have_torchvisions_distribution(self, build: Build, folder: Folder, step: str) -> None:
+        crop = T.RandomCrop(GRID, padding=3) if step == "crop" else T.RandomResizedCrop(GRID, scale=(0.2, 1))
+        dataset = ImageFolder(folder("grids"), T.Compose([crop, T.RandomHorizontalFlip(0.3), T.ToTensor()]))
+        loader = build(dataset, 50, 2, seed=0, shuffle=False)
+        given = torch.cat([images for _ in range(2) for images, _ in loader])
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            expected = torch.stack([dataset[0][0] for _ in given])
+
+        def choices(images: torch.Tensor) -> np.ndarray:
+            """Where the crop's middle lies, and how many columns and rows it spans; flipped, it spans fewer than none."""
+            red, green = (images[:, channel].numpy() * 255 / 16 for channel in (0, 1))
+            middles = red[:, 8, 7:9].mean(axis=1) + 0.5, green[:, 7:9, 8].mean(axis=1) + 0.5
+            return np.rint(
+                [*middles, red[:, 8, 12] - red[:, 8, 3], green[:, 12, 8] - green[:, 3, 8]] + np.float32(0.13)
+            )
+
+        for ours, theirs in zip(choices(given), choices(expected), strict=True):
+            assert _distance(ours, theirs) < 0.1
+        assert np.mean(choices(given)[2] < 0) == pytest.approx(0.3, abs=0.05)
+        # Drawn for each sample, and anew for each batch, worker and epoch.
+        batches = choices(given).T.reshape(-1, 50, 4)
+        assert min(len(np.unique(batch, axis=0)) for batch in batches) > 20
+        assert len(np.unique(batches, axis=0)) == len(batches)

@@ -1,0 +1,19 @@
+import os
+
+os.environ.update(SPEEDTUNE_OFFLINE="1", AWS_EC2_METADATA_DISABLED="true", OTEL_SDK_DISABLED="true")
+
+import pytest
+
+from speedtune.testing.pictures import write_numbered
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    """Every test has a store and a cache of its own."""
+    monkeypatch.setenv("SPEEDTUNE_HOME", str(tmp_path / "home"))
+    return tmp_path / "home"
+
+
+@pytest.fixture(scope="session")
+def numbered(tmp_path_factory):
+    return write_numbered(tmp_path_factory.mktemp("pictures"))

@@ -1,0 +1,74 @@
+"""Datasets that misbehave on purpose, and ways to run and inspect speedtune."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import optuna
+import psutil
+import torch
+
+from speedtune.store.database import Store
+
+BIN = Path(sys.executable).parent
+SMALL = {"libraries": "torch", "batch_size": 8, "num_workers": [0, 1], "prefetch": 2, "cutoff": 0.05, "trials": 3}
+"""A search that takes a few seconds."""
+
+
+class Numbers(torch.utils.data.Dataset):
+    """Goes wrong when it is read by one of `workers` workers."""
+
+    def __init__(self, fault=None, workers=None, count=40):
+        self.fault, self.workers, self.count = fault, workers, count
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        info = torch.utils.data.get_worker_info()
+        if self.fault and self.workers in (None, info.num_workers if info else 0):
+            if self.fault == "hang":
+                signal.signal(signal.SIGTERM, signal.SIG_IGN)
+                time.sleep(3600)
+            if self.fault == "segfault":
+                ctypes.string_at(0)
+            if self.fault == "die":
+                os.kill(os.getpid(), signal.SIGKILL)
+            raise ValueError(f"sample {index} is unreadable")
+        return torch.full((4,), float(index)), index % 3
+
+
+def command(*arguments, **options):
+    return subprocess.run([BIN / "speedtune", *map(str, arguments)], capture_output=True, text=True, **options)
+
+
+def studies(storage=None):
+    url = Store(storage).url
+    return [optuna.load_study(study_name=name, storage=url) for name in optuna.get_all_study_names(url)]
+
+
+def children():
+    """Those that are alive, but for the tracker that multiprocessing keeps for itself."""
+    found = set()
+    for child in psutil.Process().children(recursive=True):
+        try:
+            if child.status() != psutil.STATUS_ZOMBIE and "resource_tracker" not in " ".join(child.cmdline()):
+                found.add(child.pid)
+        except psutil.Error:
+            continue
+    return found
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.05)
+
+
+def snapshot(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}

@@ -1,0 +1,70 @@
+"""Libraries that go wrong in each way, for installing by entry point."""
+
+import ctypes
+import os
+
+from speedtune.libraries.torch import Torch
+
+
+class Missing(Torch):
+    name = "missing"
+    distributions = ("no-such-distribution",)
+    install = "pip install the-missing-one"
+
+
+class Outdated(Torch):
+    name = "outdated"
+    versions = "<1"
+    install = "pip install the-old-one"
+
+
+class Unimportable(Torch):
+    name = "unimportable"
+    module = "no_such_module"
+    install = "pip install the-module"
+
+
+class Crashing(Torch):
+    name = "crashing"
+
+    def load(self):
+        ctypes.string_at(0)
+
+
+class Tampering(Torch):
+    layouts = ("decoded",)
+
+    def open(self, job, config, copy):
+        reader = super().open(job, config, copy)
+        honest = reader.epoch
+        reader.epoch = lambda tasks: (self.tamper(batch) for batch in honest(tasks))
+        return reader
+
+
+class Darkening(Tampering):
+    name = "darkening"
+
+    def tamper(self, batch):
+        return batch._replace(images=batch.images * 0.9)
+
+
+class Relabelling(Tampering):
+    name = "relabelling"
+
+    def tamper(self, batch):
+        return batch._replace(labels=batch.labels + 1)
+
+
+class Compiling(Torch):
+    name = "compiling"
+    layouts = ("decoded",)
+    compiled = False
+
+    def warm(self, job, layout, copy):
+        with open(os.environ["COMPILE_LOG"], "a") as log:
+            log.write("compiled\n")
+        self.compiled = True
+
+    def open(self, job, config, copy):
+        assert self.compiled
+        return super().open(job, config, copy)

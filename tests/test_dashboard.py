@@ -1,0 +1,67 @@
+"""Both dashboards, in a real browser."""
+
+import os
+import re
+import shutil
+import socket
+import subprocess
+from contextlib import contextmanager
+
+import psutil
+import pytest
+from helpers import BIN, SMALL, Numbers, wait_until
+from playwright.sync_api import expect, sync_playwright
+
+import speedtune
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    path = tmp_path_factory.mktemp("dashboard") / "s.db"
+    search = {**SMALL, "num_workers": [0, 3], "trials": 4}
+    speedtune.tune(Numbers("raise", 3), name="<b>mine</b>", storage=path, cache_dir=path.parent, **search)
+    return path
+
+
+@pytest.fixture
+def page():
+    chromium = os.environ.get("CHROMIUM") or next(
+        filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None
+    )
+    if not chromium:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("No browser. Run: sudo apt-get install chromium")
+    with sync_playwright() as playwright:
+        only_loopback = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+        browser = playwright.chromium.launch(executable_path=chromium, args=[only_loopback, "--disable-quic"])
+        yield browser.new_page(viewport={"width": 2600, "height": 1200})
+        browser.close()
+
+
+@contextmanager
+def serving(*command):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with subprocess.Popen([*command, "--port", str(port)], stdout=subprocess.DEVNULL) as server:
+        try:
+            wait_until(lambda: any(each.status == "LISTEN" for each in psutil.Process(server.pid).net_connections()))
+            assert {each.laddr.ip for each in psutil.Process(server.pid).net_connections()} == {"127.0.0.1"}
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            server.kill()
+
+
+@pytest.mark.parametrize("program", ["speedtune", "optuna-dashboard"])
+def test_it_shows_every_trial_with_its_parameters_value_and_reason(store, page, program):
+    arguments = ["dashboard", "--storage", store] if program == "speedtune" else [f"sqlite:///{store}"]
+    with serving(BIN / program, *arguments) as url:
+        page.goto(url)
+        page.get_by_text("<b>mine</b> #1").click()
+        page.goto(re.sub(r"(studies/\d+).*", r"\1/trialTable", page.url))
+        header, rows = page.locator("thead"), page.locator("tbody tr")
+        expect(rows).to_have_count(4, timeout=30_000)
+        for column in ("library", "batch_size", "num_workers", "prefetch", "samples/s"):
+            expect(header).to_contain_text(column)
+        expect(rows.filter(has_text="Complete").first).to_contain_text("torch")
+        expect(rows.filter(has_text="Fail").first).to_contain_text("is unreadable")

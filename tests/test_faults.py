@@ -1,0 +1,112 @@
+"""A trial cannot hurt the study, and nothing outlives it."""
+
+import os
+import re
+import signal
+import subprocess
+import threading
+
+import psutil
+import pytest
+from helpers import BIN, SMALL, Numbers, children, command, studies, wait_until
+
+import speedtune
+from speedtune.measure.process import Host
+from speedtune.measure.turns import exclusive_turn
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    ("fault", "workers", "reason"),
+    [
+        ("hang", 3, "it hung: no progress for 4 s"),
+        ("segfault", 3, "Segmentation fault|exited unexpectedly"),
+        ("raise", 3, "is unreadable"),
+    ],
+)
+def test_a_fault_costs_one_trial_and_leaves_nothing(fault, workers, reason):
+    before = children(), set(os.listdir("/dev/shm"))
+    search = {**SMALL, "libraries": "torch", "num_workers": [0, workers], "trials": 4, "hang_timeout": 4}
+    best = speedtune.tune(Numbers(fault, workers), **search)
+    trials = studies()[0].trials
+    assert best.num_workers != workers
+    for trial in trials:
+        assert (trial.state.name == "FAIL") == (trial.params["num_workers"] == workers)
+        assert trial.value or re.search(reason, trial.user_attrs["reason"])
+    assert any(trial.state.name == "FAIL" for trial in trials)
+    assert children() <= before[0]
+    assert set(os.listdir("/dev/shm")) <= before[1]
+
+
+def test_a_crash_of_the_trials_own_process_is_survived():
+    best = speedtune.tune(Numbers("segfault", 0), **{**SMALL, "trials": 4})
+    assert best.num_workers == 1
+    (failed,) = [trial for trial in studies()[0].trials if trial.state.name == "FAIL"]
+    assert "it crashed: Segmentation fault" in failed.user_attrs["reason"]
+
+
+def test_a_job_that_always_fails_ends_early_with_the_reason():
+    with pytest.raises(speedtune.SpeedtuneError, match=r"(?s)No setting could be measured.*is unreadable"):
+        speedtune.tune(Numbers("raise"), libraries="torch", trials=50)
+    assert len(studies()[0].trials) <= 3
+
+
+def test_a_dataset_that_cannot_be_copied_is_refused_before_anything_is_stored(home):
+    dataset = Numbers()
+    dataset.lock = threading.Lock()
+    with pytest.raises(speedtune.InputError, match="cannot be copied"):
+        speedtune.tune(dataset, **SMALL)
+    assert not home.exists()
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+def test_a_stopped_search_keeps_its_trials_leaves_no_process_and_resumes(numbered, how):
+    arguments = ["--dataset", numbered, "--libraries", "torch", "--batch-size", "8", "--trials", "4", "--cutoff", "0.5"]
+    with subprocess.Popen([BIN / "speedtune", "optimize", *arguments], stderr=subprocess.PIPE, text=True) as run:
+        next(line for line in run.stderr if line.startswith("Trial 2/4"))
+        wait_until(lambda: len(studies()[0].trials) == 3)
+        family = psutil.Process(run.pid).children(recursive=True)
+        run.send_signal(how)
+        said = run.stderr.read()
+    if how == signal.SIGINT:
+        assert (run.returncode, "resumes" in said, "Traceback" in said) == (130, True, False)
+    assert family
+    wait_until(lambda: all(not each.is_running() or each.status() == psutil.STATUS_ZOMBIE for each in family), 20)
+    kept = [(trial.params, trial.value) for trial in studies()[0].trials[:2]]
+
+    assert command("optimize", *arguments).returncode == 0
+    (study,) = studies()
+    assert [(trial.params, trial.value) for trial in study.trials[:2]] == kept
+    assert sum(trial.value is not None for trial in study.trials) == 4
+    assert all("interrupted" in trial.user_attrs["reason"] for trial in study.trials if trial.value is None)
+
+
+def test_a_hundred_trials_leave_files_and_children_flat():
+    def spawn_and_count(beat):
+        subprocess.Popen(["sleep", "600"], start_new_session=True)
+        return psutil.Process().num_fds()
+
+    with Host.start() as root:
+        counts = set()
+        for _ in range(100):
+            with root.fork() as trial:
+                theirs = trial.call(spawn_and_count, patience=60)
+            counts.add((theirs, psutil.Process().num_fds(), len(root.process.children(recursive=True))))
+    assert len(counts) == 1
+    assert counts.pop()[2] == 0
+
+
+def test_two_searches_take_turns():
+    events = []
+
+    def second():
+        with exclusive_turn("bb"):
+            events.append("second")
+
+    with exclusive_turn("aa"):
+        (thread := threading.Thread(target=second)).start()
+        thread.join(0.5)
+        events.append("first")
+    thread.join()
+    assert events == ["first", "second"]

@@ -1,0 +1,45 @@
+import os
+import subprocess
+import sys
+
+import torch
+from helpers import Numbers
+from torchvision import transforms as T
+
+from speedtune.fingerprint import fingerprint
+from speedtune.measure.steps import Training
+
+SCRIPT = """
+from speedtune.fingerprint import fingerprint
+{padding}
+SCALE = {scale}
+class Data:
+    def __init__(self):
+        self.root, self.tags, self.f = {root!r}, {{"a", "b", "c"}}, lambda x: x * SCALE
+    def __getitem__(self, index):
+        return index in {{"p", "q", "r"}} or index {operator} 1
+print(fingerprint(Data()))
+"""
+
+
+def in_new_process(hash_seed="1", **changes):
+    script = SCRIPT.format(**{"padding": "", "scale": 2, "root": "/data/a", "operator": "+", **changes})
+    environment = {**os.environ, "PYTHONHASHSEED": hash_seed}
+    return subprocess.run([sys.executable, "-c", script], capture_output=True, check=True, env=environment).stdout
+
+
+def test_it_is_the_same_in_every_process_and_folder_and_changes_with_code_or_values():
+    usual = in_new_process()
+    assert in_new_process("2", padding="\n\n# moved down", root="/elsewhere") == usual
+    assert in_new_process(scale=3) != usual
+    assert in_new_process(operator="-") != usual
+
+
+def test_settings_count():
+    assert fingerprint(T.ColorJitter(0.4)) == fingerprint(T.ColorJitter(0.4)) != fingerprint(T.ColorJitter(0.5))
+    assert fingerprint(Numbers(count=3)) != fingerprint(Numbers(count=4))
+
+
+def test_a_model_is_its_shapes_and_not_its_weights():
+    one, same, wider = (Training(torch.nn.Linear(4, width)).model_identity() for width in (3, 3, 5))
+    assert one == same != wider

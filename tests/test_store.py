@@ -1,0 +1,75 @@
+import multiprocessing
+import sqlite3
+import threading
+from contextlib import closing
+from importlib import resources
+
+import pytest
+import sqlalchemy as sa
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+from alembic.script import ScriptDirectory
+
+from speedtune import InputError
+from speedtune.store import tables
+from speedtune.store.database import Store
+
+
+def create(path):
+    with Store(path).studies(create=True):
+        return Store(path)
+
+
+def test_the_migrations_build_the_tables_that_the_code_expects(tmp_path):
+    scripts = ScriptDirectory(str(resources.files("speedtune.storage")))
+    assert tuple(script.revision for script in scripts.walk_revisions())[::-1] == tables.REVISIONS
+    engine = sa.create_engine(create(tmp_path / "s.db").url, poolclass=sa.NullPool)
+    with engine.connect() as connection:
+        only_ours = {"include_name": lambda name, kind, _: kind != "table" or name in tables.metadata.tables}
+        assert compare_metadata(MigrationContext.configure(connection, opts=only_ours), tables.metadata) == []
+        assert {"studies", "speedtune_results", "speedtune_version"} <= set(sa.inspect(connection).get_table_names())
+
+
+def test_reading_creates_nothing(tmp_path):
+    assert Store(tmp_path / "new" / "s.db").results() == []
+    assert not (tmp_path / "new").exists()
+
+
+def test_any_path_works_also_as_a_url(tmp_path):
+    path = tmp_path / "a {x} é?%41#" / "s.db"
+    assert Store(create(path).url).path == path
+    assert Store(path).has_studies()
+
+
+def test_eight_processes_can_create_it_at_once(tmp_path):
+    processes = [
+        multiprocessing.get_context("fork").Process(target=create, args=(tmp_path / "s.db",)) for _ in range(8)
+    ]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+    assert [process.exitcode for process in processes] == [0] * 8
+
+
+@pytest.mark.slow
+def test_a_lock_held_past_sqlites_default_patience_is_waited_for(tmp_path):
+    store = create(tmp_path / "s.db")
+    with closing(sqlite3.connect(store.path, check_same_thread=False)) as other:
+        other.execute("BEGIN EXCLUSIVE")
+        threading.Timer(6, other.rollback).start()
+        assert store.results() == []
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [("UPDATE speedtune_version SET version_num = '9999'", "newer speedtune"), (None, "other program's")],
+)
+def test_a_database_that_is_not_ours_to_read_is_refused_untouched(tmp_path, change, message):
+    path = create(tmp_path / "s.db").path if change else tmp_path / "s.db"
+    with closing(sqlite3.connect(path)) as connection, connection:
+        connection.execute(change or "CREATE TABLE invoices (id)")
+    before = path.read_bytes()
+    with pytest.raises(InputError, match=message):
+        Store(path)
+    assert path.read_bytes() == before
