@@ -15,6 +15,7 @@ from speedtune.errors import InputError
 from speedtune.libraries.job import Job
 from speedtune.libraries.registry import library_names, usable_versions
 from speedtune.loading.build import build_loader, make_job
+from speedtune.loading.device import device_name
 from speedtune.loading.loader import Loader
 from speedtune.machine import usable_cores
 from speedtune.measure.lab import Limits
@@ -82,7 +83,8 @@ def tune(
     )
     store, cache = Store(storage), Cache(cache_dir)
     reopen = partial(open_source, anchored(data), cache, split=split, data_dir=data_dir and user_path(data_dir))
-    job = make_job(reopen(), transform, training.device if device is None else device, cache)
+    device = device_name((training.device or "cpu") if device is None else device)
+    job = make_job(reopen(), transform, device, cache)
     if job.source.stand_in:
         say(f"Using stand-in data: generated pixels, good for timing only. {job.source.stand_in}")
     arguments = _load_best_arguments(

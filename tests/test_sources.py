@@ -52,7 +52,7 @@ def test_splits_share_the_class_map_of_train(tmp_path):
         picture(tmp_path / name)
     assert source(tmp_path).labels.tolist() == [0, 1, 1]
     assert source(tmp_path, split="val").labels.tolist() == source(tmp_path / "val").labels.tolist() == [1]
-    with pytest.raises(InputError, match="'test'.*train, val"):
+    with pytest.raises(InputError, match=r"'test'.*train, val"):
         source(tmp_path, split="test")
 
 

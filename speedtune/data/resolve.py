@@ -21,7 +21,8 @@ def is_named(data: object) -> bool:
 
 def anchored(data: Any) -> Any:
     """`data` in a form that means the same from any working directory."""
-    return str(user_path(data)) if isinstance(data, str | os.PathLike) and data and not is_named(data) else data
+    is_folder = isinstance(data, str | os.PathLike) and data and not is_named(data) and os.path.isdir(user_path(data))
+    return str(user_path(data)) if is_folder else data
 
 
 def open_source(

@@ -55,6 +55,7 @@ class _Reader(Reader):
         self._stage = job.recipe_for(config.layout).first
         self._sizes = job.sizes_in(config.layout)
         self._labels = pack.labels if pack else job.images.labels
+        self._depth = config.num_workers * config.prefetch
         self._gpu = config.options.get("run_on") == "gpu"
         # On the CPU for a model on a GPU, the batch leaves as uint8.
         self._to_float = self._stage.to_float if self._gpu or job.device == "cpu" else None
@@ -64,9 +65,16 @@ class _Reader(Reader):
             return
         pipeline = self._pipeline(tasks)
         try:
-            for task in tasks:
+            for place, task in enumerate(tasks):
+                try:
+                    (output,) = pipeline.run()
+                except RuntimeError:
+                    # DALI does not say which file it could not decode, and may have been some batches ahead.
+                    for near in tasks[place : place + self._depth + 1]:
+                        self._job.images.pixels(near.indices)
+                    raise
                 # The dynamic executor does not reuse a buffer that is still referred to, so there is no copy.
-                images = torch.from_dlpack(pipeline.run()[0].as_tensor())[: len(task.indices)]
+                images = torch.from_dlpack(output.as_tensor())[: len(task.indices)]
                 yield Images(images, self._labels[task.indices], None if self._to_float else self._stage.to_float)
         finally:
             del pipeline
@@ -101,7 +109,7 @@ class _Reader(Reader):
             config.batch_size,
             config.num_workers,
             device_id=torch.device(self._job.device).index or torch.cuda.current_device() if self._gpu else None,
-            prefetch_queue_depth=config.num_workers * config.prefetch,
+            prefetch_queue_depth=self._depth,
             exec_dynamic=True,
         )
         with pipeline:

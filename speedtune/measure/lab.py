@@ -14,6 +14,7 @@ import cloudpickle
 import torch
 
 from speedtune.config import Config
+from speedtune.data.files import FileSource
 from speedtune.data.source import ImageSource
 from speedtune.errors import InputError, SpeedtuneError, UnsupportedError, one_line
 from speedtune.libraries.job import Job
@@ -22,6 +23,7 @@ from speedtune.loading.copies import Copy
 from speedtune.loading.footprint import known_sample_bytes
 from speedtune.measure import inside
 from speedtune.measure.meter import Bound, Reading
+from speedtune.measure.page_cache import PageCache
 from speedtune.measure.process import Fault, Host
 from speedtune.measure.steps import Training
 from speedtune.measure.tree import Gauge, Usage
@@ -86,6 +88,7 @@ class Lab:
         self.copies: dict[str, int] = {}
         """The bytes of each copy used so far, by name."""
         self._count = 0
+        self._page_cache = PageCache()
 
     def __enter__(self) -> "Lab":
         return self
@@ -115,7 +118,9 @@ class Lab:
     def measure(self, config: Config, floor: float = 0.0) -> tuple[Reading, Usage]:
         """Raises `Fault` if the trial fails, hangs or crashes."""
         self._count += 1
-        with self._warm_host(config).fork() as trial:
+        host = self._warm_host(config)
+        self._warm_files(config)
+        with host.fork() as trial:
             gauge = Gauge(trial.process)
             arguments = config, self._limits.bound, floor, self._count
             reading = trial.call(inside.measure, *arguments, patience=self._limits.hang_timeout, on_tick=gauge.sample)
@@ -133,6 +138,14 @@ class Lab:
         if config.layout in (None, "source"):
             return None
         return Copy(self._job, get_library(config.library).format, str(config.layout))
+
+    def _warm_files(self, config: Config) -> None:
+        source = self._job.source
+        if copy := self.copy_of(config):
+            files = (path for path in self._paths[copy.name].rglob("*") if path.is_file())
+            self._page_cache.warm(copy.name, files, self.copies[copy.name])
+        elif isinstance(source, FileSource):
+            self._page_cache.warm("source", map(source.path, range(len(source))), int(source.file_sizes.sum()))
 
     def _first_host(self) -> Host:
         if self._root is None or not self._root.alive:

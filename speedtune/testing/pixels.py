@@ -66,7 +66,7 @@ def _or_refused(build: Callable[[], Any], because: str) -> Any:
 
 
 def _distance(these: np.ndarray, those: np.ndarray) -> float:
-    """The Kolmogorov-Smirnov distance. For 1,000 draws a side from one distribution, 0.1 has a chance of 1 in 10,000."""
+    """The Kolmogorov-Smirnov distance. For 1,000 like draws a side, 0.1 has a chance of 1 in 10,000."""
     points = np.concatenate([these, those])
     below = [np.searchsorted(np.sort(values), points, "right") / len(values) for values in (these, those)]
     return float(np.abs(below[0] - below[1]).max())
@@ -121,12 +121,11 @@ class PixelContract(Contract):
             expected = torch.stack([dataset[0][0] for _ in given])
 
         def choices(images: torch.Tensor) -> np.ndarray:
-            """Where the crop's middle lies, and how many columns and rows it spans; flipped, it spans fewer than none."""
+            """Where the crop's middle lies, and how many columns and rows it spans. A flip makes that negative."""
             red, green = (images[:, channel].numpy() * 255 / 16 for channel in (0, 1))
             middles = red[:, 8, 7:9].mean(axis=1) + 0.5, green[:, 7:9, 8].mean(axis=1) + 0.5
-            return np.rint(
-                [*middles, red[:, 8, 12] - red[:, 8, 3], green[:, 12, 8] - green[:, 3, 8]] + np.float32(0.13)
-            )
+            spans = red[:, 8, 12] - red[:, 8, 3], green[:, 12, 8] - green[:, 3, 8]
+            return np.rint(np.array([*middles, *spans]) + 0.13)  # off the halves, where rounding is a coin toss
 
         for ours, theirs in zip(choices(given), choices(expected), strict=True):
             assert _distance(ours, theirs) < 0.1

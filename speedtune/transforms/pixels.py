@@ -42,9 +42,10 @@ def apply_moves(images: Pixels, moves: list[Move]) -> Pixels:
 
 def _move_all(images: np.ndarray, move: Move) -> np.ndarray:
     if isinstance(move, Mirror):
-        mirrored = np.array(images, order="C")
-        mirrored[move.chosen] = torch.from_numpy(mirrored[move.chosen]).flip(move.axis + 1).numpy()
-        return mirrored
+        # Channels first, where a row reverses quickly and where the batch has to end up anyway.
+        planes = np.array(images.transpose(0, 3, 1, 2), order="C")
+        planes[move.chosen] = np.flip(planes[move.chosen], move.axis + 2)
+        return planes.transpose(0, 2, 3, 1)
     if isinstance(move, Scale):
         return _scale(images, move.sizes[0].tolist(), move.filter)
     before = np.maximum(-move.corners.min(axis=0), 0)

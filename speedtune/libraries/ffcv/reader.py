@@ -1,6 +1,7 @@
 """Read a .beton file through FFCV's loader, in a planned order and into buffers that the caller may keep."""
 
 import copy
+import ctypes
 import inspect
 import queue
 import threading
@@ -15,7 +16,7 @@ import numba
 import numpy as np
 import torch
 from ffcv.fields.decoders import IntDecoder, SimpleRGBImageDecoder
-from ffcv.libffcv import imdecode
+from ffcv.libffcv import lib
 from ffcv.loader import Loader
 from ffcv.loader.epoch_iterator import EpochIterator
 from ffcv.pipeline.compiler import Compiler
@@ -32,6 +33,23 @@ from speedtune.libraries.protocol import Reader, Task
 _POOL = threading.Lock()
 
 
+_ADDRESS, _INT = ctypes.c_size_t, ctypes.c_int
+_new_decoder = ctypes.CFUNCTYPE(_ADDRESS)(("tjInitDecompress", lib))
+_free_decoder = ctypes.CFUNCTYPE(_INT, _ADDRESS)(("tjDestroy", lib))
+_decompress = ctypes.CFUNCTYPE(_INT, _ADDRESS, _ADDRESS, ctypes.c_ulong, _ADDRESS, *[_INT] * 5)(("tjDecompress2", lib))
+
+
+def _decode_jpeg(data: np.ndarray, image: np.ndarray) -> int:
+    """With the libjpeg-turbo that FFCV is linked to. FFCV's own call asks for the fast, inexact transform, which
+    leaves pixels one or two levels from Pillow's on average. Gives 0 if all went well."""
+    decoder = _new_decoder()
+    status = _decompress(
+        decoder, data.ctypes.data, data.size, image.ctypes.data, image.shape[1], 0, image.shape[0], 0, 0
+    )
+    _free_decoder(decoder)
+    return status
+
+
 class _RecipeDecoder(SimpleRGBImageDecoder):
     """Decodes, moves and normalises in one pass. `_Epoch` supplies its buffers."""
 
@@ -39,7 +57,7 @@ class _RecipeDecoder(SimpleRGBImageDecoder):
         return replace(previous_state, jit_mode=True), None
 
     def generate_code(self) -> Callable[..., Any]:
-        read, decode_jpeg = self.memory_read, Compiler.compile(imdecode)
+        read, decode_jpeg = self.memory_read, Compiler.compile(_decode_jpeg)
 
         def decode(indices: Any, buffers: Any, metadata: Any, storage: Any) -> Any:
             out, programs, tables, status = buffers
@@ -49,7 +67,7 @@ class _RecipeDecoder(SimpleRGBImageDecoder):
                 height, width = np.int64(field["height"]), np.int64(field["width"])
                 if field["mode"] == JPEG:
                     image = np.empty((height, width, 3), np.uint8)
-                    status[row] = decode_jpeg(data, image, height, width, height, width, 0, 0, 1, 1, False, False)
+                    status[row] = decode_jpeg(data, image)
                     render(image, programs[row], tables[0], out[row])
                 else:
                     render(data.reshape(height, width, out.shape[1]), programs[row], tables[0], out[row])

@@ -1,0 +1,24 @@
+BIN := .venv/bin
+
+.PHONY: demo test quick lint setup
+
+# For a copy of CIFAR-10 that you have already: make demo ARGS="--data-dir ~/data"
+demo: setup
+	$(BIN)/speedtune optimize --dataset cifar10 --trials 50 $(ARGS)
+
+setup:
+	@bash scripts/setup.sh
+
+test:
+	@bash scripts/setup.sh test
+	$(BIN)/pytest $(ARGS)
+
+quick:
+	@$(MAKE) --no-print-directory test ARGS='-m "not slow" $(ARGS)'
+
+lint:
+	@bash scripts/setup.sh test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports

@@ -1,0 +1,53 @@
+#!/usr/bin/env bash
+# Makes .venv with speedtune and every optional library that can be had here. Safe to run again.
+# With "test", it also installs the development tools and a browser.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+FFCV_PACKAGES="g++ libopencv-dev libturbojpeg0-dev pkg-config libgl1 libglib2.0-0"
+
+# Installs Debian packages as root, and otherwise says how.
+system_install() {
+    local purpose=$1
+    shift
+    if [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null; then
+        apt-get update -q && DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-install-recommends "$@" && return
+    fi
+    echo "Going on without $purpose. To get it, run this and then make again:" >&2
+    echo "  sudo apt-get install --no-install-recommends $*" >&2
+    return 1
+}
+
+# Installs the project with one extra, unless that was done since pyproject.toml last changed.
+install() {
+    local stamp=".venv/.installed-${1:-base}"
+    [ "$stamp" -nt pyproject.toml ] || { .venv/bin/python -m pip install -q -e ".${1:+[$1]}" && touch "$stamp"; }
+}
+
+optional() {
+    install "$1" || echo "Going on without $1, which could not be installed here." >&2
+}
+
+has_ffcv_headers() {
+    pkg-config --exists opencv4 libturbojpeg 2>/dev/null && command -v g++ >/dev/null
+}
+
+has_browser() {
+    [ -n "${CHROMIUM:-}" ] || [ -n "$(type -P chromium chromium-browser google-chrome)" ]
+}
+
+[ -x .venv/bin/pip ] || "${PYTHON:-python3}" -m venv .venv
+[ -e .venv/.installed-base ] || echo "Installing into .venv. The first time takes several minutes." >&2
+install ""
+for extra in deeplake dali squirrel; do
+    optional "$extra"
+done
+# shellcheck disable=SC2086
+if has_ffcv_headers || system_install FFCV $FFCV_PACKAGES; then
+    optional ffcv
+fi
+
+if [ "${1:-}" = test ]; then
+    install dev
+    has_browser || system_install "the browser tests" chromium || true
+fi
