@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import os
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -11,6 +12,9 @@ from typing import Any
 
 from torchvision import transforms as T
 from torchvision.datasets import ImageFolder
+
+from speedtune.libraries.registry import get_library
+from speedtune.loading.copies import Copy
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
@@ -42,8 +46,26 @@ def parse_workloads(description: str | None) -> tuple[list[Workload], argparse.N
     return workloads, arguments
 
 
-def rate(loader: Iterable[Any], seconds: float, step: Step | None = None) -> float:
-    """Samples per second across epoch ends, once the batches queued at the start are gone."""
+def read_through(folder: Path) -> None:
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with open(os.path.join(parent, name), "rb", buffering=0) as file:
+                while len(file.read(1 << 20)) == 1 << 20:
+                    pass
+
+
+def files_of(loader: Any, workload: Workload) -> Path:
+    """The folder that a speedtune loader reads."""
+    config = loader.config
+    if config.layout == "source":
+        return workload.root
+    with Copy(loader._job, get_library(config.library).format, config.layout).hold() as copy:
+        return copy.path
+
+
+def rate(loader: Iterable[Any], files: Path, seconds: float, step: Step | None = None) -> float:
+    """Samples per second across epoch ends, with `files` in the page cache and the start's queued batches gone."""
+    read_through(files)
     batches = (batch for _ in itertools.count() for batch in loader)
     try:
         first = next(batches)

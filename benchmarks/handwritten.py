@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from common import MEAN, STD, Workload, alternate, parse_workloads, rate, ratio, row
+from common import MEAN, STD, Workload, alternate, files_of, parse_workloads, rate, ratio, row
 from torchvision.datasets import ImageFolder
 
 import speedtune
@@ -103,9 +103,12 @@ def main() -> int:
                     for each in loaders.values()
                 }
                 assert len(kinds) == 1, kinds
-                rates = alternate(
-                    {name: partial(rate, each, arguments.seconds) for name, each in loaders.items()}, arguments.rounds
-                )
+                files = {
+                    "hand": workload.root if layout == "source" else Path(folder),
+                    "ours": files_of(ours, workload),
+                }
+                runs = {name: partial(rate, loader, files[name], arguments.seconds) for name, loader in loaders.items()}
+                rates = alternate(runs, arguments.rounds)
             middle, shown = ratio(rates["ours"], rates["hand"])
             worst = min(worst, middle)
             row(

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 import torchvision
-from common import Step, Workload, alternate, parse_workloads, rate, ratio, row
+from common import Step, Workload, alternate, files_of, parse_workloads, rate, ratio, row
 from torch.utils.data import DataLoader
 
 import speedtune
@@ -54,8 +54,11 @@ def compare(workload: Workload, arguments: argparse.Namespace) -> list[str]:
         f"DataLoader({count})": DataLoader(dataset, workload.batch_size, True, num_workers=count) for count in WORKERS
     }
 
+    files = dict.fromkeys(plain, workload.root) | {name: files_of(loader, workload) for name, loader in ours.items()}
+
     def run(loaders: dict[str, object], step: Step | None, rounds: int) -> dict[str, list[float]]:
-        return alternate({name: partial(rate, each, arguments.seconds, step) for name, each in loaders.items()}, rounds)
+        runs = {name: partial(rate, loader, files[name], arguments.seconds, step) for name, loader in loaders.items()}
+        return alternate(runs, rounds)
 
     def against_fastest(rates: dict[str, list[float]]) -> dict[str, tuple[float, str]]:
         fastest = max(plain.keys() & rates.keys(), key=lambda name: statistics.median(rates[name]))

@@ -80,13 +80,13 @@ class Best:
             )
         # The source is read again, so that a changed file is never served from an old copy.
         source = self._reopen() if data is None else open_source(data, self._job.cache)
-        if data is None:
+        as_tuned = data is None and transform is None
+        if data is None and transform is not None:
             source.transform = None
         if transform is None and source.transform is None and (data is None or isinstance(source, ImageSource)):
             transform = self._job.transform
         job = make_job(source, transform, self._job.device if device is None else device, self._job.cache)
         config = self._available_config()
-        as_tuned = data is None and transform is self._job.transform
         if as_tuned and (reason := why_too_big(job, config, self._record.sample_bytes)):
             raise UnsupportedError(f"The tuned setting ({config}) does not fit here now: {reason}.")
         return build_loader(

@@ -4,6 +4,11 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 Advance = Callable[[int], None]
 """Told how many items are done in all."""
@@ -24,7 +29,7 @@ def printable(text: str) -> str:
 @contextmanager
 def progress(title: str, total: int, *, plain: bool = True) -> Iterator[Advance]:
     """Show progress towards `total`. Turn `plain` off where the caller says a line for each item itself."""
-    if sys.stderr.isatty():
+    if getattr(sys.stderr, "rich_proxied_file", sys.stderr).isatty():
         with _bar(printable(title), total) as show:
             yield _throttled(show, _BAR_INTERVAL)
     elif plain:
@@ -46,20 +51,32 @@ def _throttled(show: Advance, interval: float) -> Advance:
     return advance
 
 
-@contextmanager
-def _bar(title: str, total: int) -> Iterator[Advance]:
+@cache
+def _display() -> "Progress":
+    """One for all bars, since a conversion's bar appears while the search's is up."""
     from rich import progress as bars
     from rich.console import Console
 
     columns = [bars.TextColumn("{task.description}", markup=False), bars.BarColumn(), bars.MofNCompleteColumn()]
     # No refresh thread: it would compete with the trial for a core, and be alive when workers fork.
-    with bars.Progress(
+    return bars.Progress(
         *columns,
         bars.TimeElapsedColumn(),
         console=Console(stderr=True),
         auto_refresh=False,
         transient=True,
         redirect_stdout=False,
-    ) as display:
-        task = display.add_task(title, total=total)
+    )
+
+
+@contextmanager
+def _bar(title: str, total: int) -> Iterator[Advance]:
+    display = _display()
+    display.start()
+    task = display.add_task(title, total=total)
+    try:
         yield lambda done: display.update(task, completed=done, refresh=True)
+    finally:
+        display.remove_task(task)
+        if not display.tasks:
+            display.stop()

@@ -1,7 +1,6 @@
 """Both dashboards, in a real browser."""
 
 import os
-import re
 import shutil
 import socket
 import subprocess
@@ -9,7 +8,7 @@ from contextlib import contextmanager
 
 import psutil
 import pytest
-from helpers import BIN, SMALL, Numbers, wait_until
+from helpers import BIN, SMALL, Numbers, studies, wait_until
 from playwright.sync_api import expect, sync_playwright
 
 import speedtune
@@ -58,10 +57,13 @@ def test_it_shows_every_trial_with_its_parameters_value_and_reason(store, page, 
     with serving(BIN / program, *arguments) as url:
         page.goto(url)
         page.get_by_text("<b>mine</b> #1").click()
-        page.goto(re.sub(r"(studies/\d+).*", r"\1/trialTable", page.url))
-        header, rows = page.locator("thead"), page.locator("tbody tr")
-        expect(rows).to_have_count(4, timeout=30_000)
-        for column in ("library", "batch_size", "num_workers", "prefetch", "samples/s"):
-            expect(header).to_contain_text(column)
-        expect(rows.filter(has_text="Complete").first).to_contain_text("torch")
-        expect(rows.filter(has_text="Fail").first).to_contain_text("is unreadable")
+        study_url = page.url
+        trials = studies(store)[0].trials
+        assert {trial.state.name for trial in trials} == {"COMPLETE", "FAIL"}
+        for trial in trials:
+            page.goto(f"{study_url}/trials?numbers={trial.number}")
+            shown = page.locator("main")
+            expect(shown).to_contain_text(f"{len(trials)} Trials", timeout=30_000)
+            for name in ("library", "batch_size", "num_workers", "prefetch"):
+                expect(shown).to_contain_text(f"{name} {trial.params[name]}")
+            expect(shown).to_contain_text(str(trial.value) if trial.value else "is unreadable")

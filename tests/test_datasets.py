@@ -73,6 +73,7 @@ OPAQUE = {
 def assert_as_dataloader(dataset, **config):
     with make_loader(dataset, Config(batch_size=7, **config), shuffle=False) as loader:
         torch.testing.assert_close(list(loader), list(DataLoader(dataset, 7)))
+        assert loader.dataset is dataset
 
 
 @pytest.mark.parametrize("layout", ["source", "decoded"])

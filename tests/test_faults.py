@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 import threading
+from functools import partial
 
 import psutil
 import pytest
@@ -63,7 +64,11 @@ def test_a_dataset_that_cannot_be_copied_is_refused_before_anything_is_stored(ho
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
 def test_a_stopped_search_keeps_its_trials_leaves_no_process_and_resumes(numbered, how):
     arguments = ["--dataset", numbered, "--libraries", "torch", "--batch-size", "8", "--trials", "4", "--cutoff", "0.5"]
-    with subprocess.Popen([BIN / "speedtune", "optimize", *arguments], stderr=subprocess.PIPE, text=True) as run:
+    # A shell starts background jobs, as this test run may be, with Ctrl-C ignored.
+    as_in_a_terminal = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(
+        [BIN / "speedtune", "optimize", *arguments], stderr=subprocess.PIPE, text=True, preexec_fn=as_in_a_terminal
+    ) as run:
         next(line for line in run.stderr if line.startswith("Trial 2/4"))
         wait_until(lambda: len(studies()[0].trials) == 3)
         family = psutil.Process(run.pid).children(recursive=True)

@@ -1,5 +1,6 @@
 """The `random` dataset: seeded noise as JPEG files, named `random` or `random:count=500,size=64`."""
 
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -34,8 +35,9 @@ def open_random(settings: str, split: str | None, cache: Cache) -> FileSource:
                 advance(index + 1)
 
     name = f"random-{split}-{count}x{size}"
-    with cache.hold(name, write, about=f"random: {count:,} JPEGs", expected_bytes=count * (size**2 + 4096)) as held:
-        source = open_folder(held.path, None)
+    held = cache.hold(name, write, about=f"random: {count:,} JPEGs", expected_bytes=count * (size**2 + 4096))
+    source = open_folder(held.path, None)
+    weakref.finalize(source, held.release)  # loaders read these files in place
     source.usual_pipeline = "random"
     return source
 

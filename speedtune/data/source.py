@@ -42,6 +42,11 @@ class Source(ABC):
     stand_in: str | None = None
     """Set for generated data that stands in for a named dataset: why, and how to get the real one."""
     notes: Sequence[str] = ()
+    unpacked_from: Any = None
+    """The recognised Dataset behind this source. It stays in the user's process."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "unpacked_from"}
 
     @abstractmethod
     def __len__(self) -> int: ...

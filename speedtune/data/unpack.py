@@ -46,7 +46,7 @@ def unpack(dataset: Any) -> Source:
         source = _tensors(dataset, inner, rows) if _reads_as(inner, TensorDataset) else _images(inner, rows)
     except _Opaque as reason:
         source = OpaqueSource(dataset, str(reason))
-    source.label = name
+    source.label, source.unpacked_from = name, dataset
     classes = getattr(inner, "classes", ())
     source.classes = tuple(map(str, classes)) if isinstance(classes, list | tuple) else ()
     return source

@@ -70,7 +70,7 @@ class Loader:
     ) -> None:
         self.config = config
         self.batch_size = config.batch_size
-        self.dataset: Any = job.source.dataset if isinstance(job.source, OpaqueSource) else _Samples(job)
+        self.dataset: Any = _dataset(job)
         self._job, self._base_plan, self._shard, self._seeded = job, plan, shard, seeded
         self._next = _Position(0)
         self._latest: _Position | None = None
@@ -163,6 +163,14 @@ class Loader:
 
     def __repr__(self) -> str:
         return f"<speedtune loader: {self.config}>"
+
+
+def _dataset(job: Job) -> Any:
+    """The user's own object where there is one and it gives the same samples, since scripts read its attributes."""
+    if isinstance(job.source, OpaqueSource):
+        return job.source.dataset
+    own = job.source.unpacked_from
+    return own if own is not None and job.transform is job.source.transform else _Samples(job)
 
 
 class _Samples(Dataset[Any]):
