@@ -92,6 +92,8 @@ def tune(
         transform,
         split=split,
         data_dir=data_dir and str(user_path(data_dir)),
+        model=model if isinstance(model, str) else None,
+        step_time=step_time,
         batch_size=values.batch_size[0] if len(values.batch_size) == 1 else None,
         storage=storage and str(store.path),
         cache_dir=cache_dir and str(cache.root),

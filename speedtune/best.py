@@ -10,7 +10,8 @@ from speedtune.data.resolve import open_source
 from speedtune.data.source import ImageSource, Source, Transform
 from speedtune.errors import InputError, UnsupportedError
 from speedtune.libraries.job import Job
-from speedtune.libraries.registry import load_library
+from speedtune.libraries.registry import load_library, settle
+from speedtune.libraries.torch import plain_loader
 from speedtune.loading.build import build_loader, make_job
 from speedtune.loading.footprint import why_too_big
 from speedtune.loading.loader import Loader
@@ -83,26 +84,28 @@ class Best:
         as_tuned = data is None and transform is None
         if data is None and transform is not None:
             source.transform = None
-        if transform is None and source.transform is None and (data is None or isinstance(source, ImageSource)):
+        # An opaque dataset transforms its own images, so a pipeline meant for raw ones is not put on top.
+        takes_it = isinstance(source, ImageSource) or not isinstance(self._job.source, ImageSource)
+        if transform is None and source.transform is None and takes_it:
             transform = self._job.transform
         job = make_job(source, transform, self._job.device if device is None else device, self._job.cache)
-        config = self._available_config()
+        config = self._config_for(job)
         if as_tuned and (reason := why_too_big(job, config, self._record.sample_bytes)):
             raise UnsupportedError(f"The tuned setting ({config}) does not fit here now: {reason}.")
         return build_loader(
             job, config, shuffle=shuffle, drop_last=drop_last, seed=seed, shard=shard, pad=pad, prepare=prepare
         )
 
-    def _available_config(self) -> Config:
-        """The winner, or if its library is gone the next best, at the same batch size."""
+    def _config_for(self, job: Job) -> Config:
+        """The winner, or where it cannot be used the next best that can, at the same batch size."""
+        ranked = [self.config, *(score.config for score in self._record.by_library)]
         problem = None
-        for config in [self.config, *(score.config for score in self._record.by_library)]:
+        for config in [*ranked, plain_loader(job, self.batch_size, self.num_workers)]:
             try:
-                load_library(config.library)
+                config = settle(load_library(config.library), job, replace(config, batch_size=self.batch_size))
             except (UnsupportedError, InputError) as error:
                 problem = problem or f"The winner's library, {self.library}, cannot be used: {error}"
                 continue
-            config = replace(config, batch_size=self.batch_size)
             if problem:
                 warnings.warn(f"{problem}. Falling back to the next best: {config}.", stacklevel=3)
             return config

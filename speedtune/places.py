@@ -5,10 +5,14 @@ from pathlib import Path
 
 import platformdirs
 
+from speedtune.errors import InputError
+
 PathLike = str | os.PathLike[str]
 
 
 def user_path(path: PathLike) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"A path was expected, not {path!r}.")
     return Path(os.path.abspath(os.path.expanduser(path)))
 
 

@@ -1,4 +1,7 @@
-"""The CUDA paths. The first two tests run anywhere, and cover only what can be seen without a GPU."""
+"""The CUDA paths. The unmarked tests run anywhere, and cover only what can be seen without a GPU."""
+
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +14,7 @@ from speedtune.data.resolve import open_source
 from speedtune.libraries import Job, Task
 from speedtune.libraries.registry import library_names, settle
 from speedtune.loading.copies import Copy
+from speedtune.loading.device import deliver
 from speedtune.testing.base import require
 from speedtune.transforms.floats import convert, convert_on_device
 from speedtune.transforms.recipe import ToFloat
@@ -22,6 +26,23 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CU
 def test_the_devices_arithmetic_is_the_cpus():
     images, to_float = torch.randint(256, (4, 3, 5, 5), dtype=torch.uint8), ToFloat((0.1, 0.2, 0.3), (-1.0,))
     torch.testing.assert_close(convert_on_device(images, to_float), convert(images, to_float))
+
+
+def test_the_next_batch_is_sent_before_this_one_is_handed_over(monkeypatch):
+    """The order of calls only, with stand-ins for the streams and torch's meta device for the GPU."""
+    calls = []
+    side = SimpleNamespace(record_event=lambda: calls.append("sent") or calls.count("sent"))
+    own = SimpleNamespace(wait_event=lambda event: calls.append(f"await {event}"))
+    monkeypatch.setattr(torch.cuda, "Stream", lambda device: side)
+    monkeypatch.setattr(torch.cuda, "stream", lambda stream: nullcontext())
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: own)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: calls.append(tensor.dtype) or tensor)
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: None)
+    parcels = [([torch.zeros(2, 3, 4, 4, dtype=torch.uint8)], ToFloat((0.5,)))] * 2
+    for (images,) in deliver(parcels, "meta"):
+        calls.append((images.device.type, images.dtype))
+    arrived = ("meta", torch.float32)
+    assert calls == [torch.uint8, "sent", torch.uint8, "sent", "await 1", arrived, "await 2", arrived]
 
 
 @pytest.mark.slow

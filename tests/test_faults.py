@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import subprocess
+import sys
 import threading
 from functools import partial
 
@@ -12,8 +13,10 @@ import pytest
 from helpers import BIN, SMALL, Numbers, children, command, studies, wait_until
 
 import speedtune
+from speedtune.libraries.registry import library_names
 from speedtune.measure.process import Host
 from speedtune.measure.turns import exclusive_turn
+from speedtune.testing.base import require
 
 pytestmark = pytest.mark.slow
 
@@ -28,7 +31,7 @@ pytestmark = pytest.mark.slow
 )
 def test_a_fault_costs_one_trial_and_leaves_nothing(fault, workers, reason):
     before = children(), set(os.listdir("/dev/shm"))
-    search = {**SMALL, "libraries": "torch", "num_workers": [0, workers], "trials": 4, "hang_timeout": 4}
+    search = {**SMALL, "libraries": "torch", "num_workers": [0, workers], "trials": 3, "hang_timeout": 4}
     best = speedtune.tune(Numbers(fault, workers), **search)
     trials = studies()[0].trials
     assert best.num_workers != workers
@@ -115,3 +118,17 @@ def test_two_searches_take_turns():
         events.append("first")
     thread.join()
     assert events == ["first", "second"]
+
+
+def test_a_script_may_end_in_mid_epoch_in_any_library(numbered):
+    for name in library_names():
+        require(name)
+    script = f"""
+import speedtune
+configs = [speedtune.Config(library=name, batch_size=4, num_workers=2) for name in {library_names()}]
+passes = [iter(speedtune.make_loader({str(numbered)!r}, config)) for config in configs]
+print([len(next(each)[1]) for each in passes])
+"""
+    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=300)
+    assert (run.returncode, run.stdout) == (0, f"{[4] * len(library_names())}\n"), run.stderr
+    assert "Traceback" not in run.stderr

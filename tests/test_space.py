@@ -26,6 +26,7 @@ def test_keywords_override_the_file_which_overrides_the_default(tmp_path):
     "content",
     [
         b'\xef\xbb\xbfbatch_size = [8, 16]\r\nlibraries = ["torch"]\r\n',
+        'batch_size =\xa0[8, 16]\rlibraries = ["torch"]',
         'Batch-Size = ["16", " 8"]\nLIBRARIES = "Torch"',
         'batch_size = "8,16"\nlibraries = ["torch"]'.encode("utf-16"),
     ],

@@ -1,5 +1,7 @@
 import multiprocessing
+import os
 import sqlite3
+import tempfile
 import threading
 from contextlib import closing
 from importlib import resources
@@ -33,6 +35,23 @@ def test_the_migrations_build_the_tables_that_the_code_expects(tmp_path):
 def test_reading_creates_nothing(tmp_path):
     assert Store(tmp_path / "new" / "s.db").results() == []
     assert not (tmp_path / "new").exists()
+
+
+def test_reading_needs_no_write_access():
+    def read(path):
+        if os.geteuid() == 0:  # root may write anything
+            os.setuid(65534)
+        assert not os.access(path, os.W_OK)
+        assert Store(path).results() == []
+
+    with tempfile.TemporaryDirectory() as folder:
+        store = create(f"{folder}/s.db")
+        store.results()  # imports what reading needs, which another user may not be able to
+        store.path.chmod(0o444)
+        os.chmod(folder, 0o555)
+        (reader := multiprocessing.get_context("fork").Process(target=read, args=(store.path,))).start()
+        reader.join()
+    assert reader.exitcode == 0
 
 
 def test_any_path_works_also_as_a_url(tmp_path):

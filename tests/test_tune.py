@@ -172,3 +172,30 @@ def test_a_script_needs_no_main_guard_and_may_use_lambdas_under_spawn(tmp_path):
     assert run.returncode == 0, run.stderr
     assert run.stdout.count("top of the script") == 1
     assert run.stdout.splitlines()[-1].endswith("1 120.0")
+
+
+def test_other_opaque_data_gets_the_tuned_transform():
+    best = speedtune.tune(Numbers(), transform=lambda values: values + 100, **{**SMALL, "num_workers": 0, "trials": 1})
+    loader = best.loader(data=Numbers(count=1))
+    assert next(iter(loader))[0].tolist() == [[100] * 4] == [loader.dataset[0][0].tolist()]
+
+
+def test_pillows_settings_reach_trials_and_data_that_the_winner_cannot_serve_falls_back(
+    numbered, tmp_path, monkeypatch
+):
+    damaged = shutil.copytree(numbered, tmp_path / "data") / "class0" / "001.jpg"
+    damaged.write_bytes(damaged.read_bytes()[:-20])
+    search = {**SMALL, "libraries": "webdataset", "num_workers": 0, "trials": 2}
+    with pytest.raises(speedtune.InputError, match=r"001\.jpg"):
+        speedtune.tune(tmp_path / "data", **search)
+    monkeypatch.setattr("PIL.ImageFile.LOAD_TRUNCATED_IMAGES", True)
+    best = speedtune.tune(tmp_path / "data", **search)
+    assert sum(len(labels) for _, labels in best.loader()) == COUNT
+    with pytest.warns(UserWarning, match="read in place.*Falling back"):
+        assert len(list(best.loader(data=Numbers()))) == 5
+
+
+def test_with_no_tolerance_the_users_own_transform_still_competes():
+    best = speedtune.tune("random:count=30,size=64", **{**SMALL, "num_workers": 0, "tolerance": 0, "trials": 5})
+    assert (best.num_workers, best.config.options["transform"]) == (0, "sample")
+    assert "pixels differ" in str(best)

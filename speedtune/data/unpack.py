@@ -28,7 +28,9 @@ class _Opaque(Exception):
 def unpack(dataset: Any) -> Source:
     name = type(dataset).__name__
     if isinstance(dataset, DataLoader):
-        raise InputError("A DataLoader cannot be tuned as it is. Pass its `.dataset`, and its size as `batch_size`.")
+        raise InputError(
+            "A DataLoader cannot be tuned. If it has no sampler or collate_fn of its own, pass its `.dataset`."
+        )
     if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
         raise InputError(f"data must be a dataset's name, an image folder or a map-style Dataset, not a {name}.")
     if len(dataset) == 0:

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from PIL import ImageFile
 
 from speedtune.config import Config
 from speedtune.data.files import FileSource
@@ -33,6 +34,8 @@ class DALI(Library):
     def refusal(self, job: Job, layout: str) -> str | None:
         if reason := job.why_not_native():
             return reason
+        if layout != "decoded" and ImageFile.LOAD_TRUNCATED_IMAGES:
+            return "it cannot decode the truncated files that Pillow's LOAD_TRUNCATED_IMAGES allows"
         if layout == "source" and not (isinstance(job.source, FileSource) and job.survey.plain.all()):
             return "in place it reads only RGB and gray JPEG files the way that Pillow does"
         return None
@@ -108,7 +111,7 @@ class _Reader(Reader):
         pipeline = Pipeline(
             config.batch_size,
             config.num_workers,
-            device_id=torch.device(self._job.device).index or torch.cuda.current_device() if self._gpu else None,
+            device_id=self._gpu_number() if self._gpu else None,
             prefetch_queue_depth=self._depth,
             exec_dynamic=True,
         )
@@ -124,6 +127,10 @@ class _Reader(Reader):
             pipeline.set_outputs(self._graph(data, steps))
         pipeline.build()
         return pipeline
+
+    def _gpu_number(self) -> int:
+        number = torch.device(self._job.device).index
+        return torch.cuda.current_device() if number is None else number
 
     def _graph(self, data: Any, steps: list[tuple[Move, list[Any]]]) -> Any:
         from nvidia.dali import fn, types

@@ -67,7 +67,7 @@ class DeepLake(Library):
     knobs: ClassVar[Knobs] = KNOBS
 
     def knobs_for(self, job: Job, layout: str, workers: int) -> Knobs:
-        return pool_knobs(workers)
+        return pool_knobs(job, workers)
 
     def open(self, job: Job, config: Config, copy: Path | None) -> Reader:
         assert copy is not None

@@ -61,6 +61,8 @@ class Reader(ABC):
     """Serves one epoch at a time. After one that was abandoned or failed, it is only closed."""
 
     streams: Streams | None = None
+    reusable: bool = True
+    """False asks for a new reader each epoch."""
 
     @abstractmethod
     def epoch(self, tasks: Sequence[Task]) -> Generator[Any, None, None]:

@@ -87,6 +87,12 @@ def refusal(library: Library, job: Job, layout: str) -> str | None:
     return job.why_not(layout) or library.refusal(job, layout)
 
 
+def pixel_route(config: Config) -> tuple[str, str]:
+    """The library, and its layout with the options that bear on pixels. One route gives one set of pixels."""
+    knobs = [name for name in get_library(config.library).pixel_knobs if name in config.options]
+    return config.library, " ".join([str(config.layout), *(f"{name}={config.options[name]}" for name in knobs)])
+
+
 def live_knobs(library: Library, job: Job, layout: str, workers: int) -> Knobs:
     knobs = library.knobs_for(job, layout, workers)
     return {name: choices for name, choices in knobs.items() if job.on_cuda or name not in library.cuda_knobs}

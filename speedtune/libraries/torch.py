@@ -28,12 +28,17 @@ class Torch(Library):
             isinstance(job.source, TensorSource) and not job.transform
         )
         choice = {"transform": self.knobs["transform"]} if batched and layout == "source" else {}
-        return {**choice, **pool_knobs(workers)}
+        return {**choice, **pool_knobs(job, workers)}
 
     def open(self, job: Job, config: Config, copy: Path | None) -> Reader:
-        if config.options.get("transform") == "sample":
+        if is_per_sample(config):
             return PoolReader(per_sample(job), job, config)
         return PoolReader(per_batch(job, config.layout, copy, in_process=not config.num_workers), job, config)
+
+
+def is_per_sample(config: Config) -> bool:
+    """Whether the setting runs the user's transform as it is."""
+    return config.library == Torch.name and config.options.get("transform") == "sample"
 
 
 def plain_loader(job: Job, batch_size: int, workers: int) -> Config:

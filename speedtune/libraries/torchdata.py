@@ -39,7 +39,9 @@ class TorchData(Library):
 
     def open(self, job: Job, config: Config, copy: Path | None) -> Reader:
         fetch = per_batch(job, config.layout, copy, in_process=not self.uses_processes(config))
-        return _Graph(_limited(fetch, job) if self.uses_processes(config) else fetch, config)
+        graph = _Graph(_limited(fetch, job) if self.uses_processes(config) else fetch, config)
+        graph.reusable = not job.runs_user_code  # whose state may change between epochs
+        return graph
 
 
 def _limited(fetch: Fetch, job: Job) -> Fetch:

@@ -23,8 +23,9 @@ PINNING: Knobs = {"pin_memory": (True, False)}
 KNOBS: Knobs = {"persistent": (True, False), **PINNING}
 
 
-def pool_knobs(workers: int) -> Knobs:
-    return KNOBS if workers else PINNING
+def pool_knobs(job: Job, workers: int) -> Knobs:
+    """Workers that stay would miss what the user changes between epochs, as with `dataset.set_epoch`."""
+    return KNOBS if workers and not job.runs_user_code else PINNING
 
 
 def thread_limiter(job: Job) -> Callable[..., None]:

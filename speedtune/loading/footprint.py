@@ -4,6 +4,7 @@ from speedtune import machine
 from speedtune.config import Config
 from speedtune.libraries.job import Job
 from speedtune.libraries.registry import get_library
+from speedtune.libraries.torch import is_per_sample
 from speedtune.transforms.recipe import Stage
 from speedtune.units import show_bytes
 
@@ -21,7 +22,7 @@ def why_too_big(job: Job, config: Config, sample_bytes: int) -> str | None:
     if get_library(config.library).uses_processes(config) and (shared := machine.shared_memory()):
         last = job.recipe.last
         as_uint8 = job.why_not("decoded") is None and isinstance(last, Stage) and last.to_float
-        needed = queued * batch * sample_bytes // (4 if as_uint8 and config.options.get("transform") != "sample" else 1)
+        needed = queued * batch * sample_bytes // (4 if as_uint8 and not is_per_sample(config) else 1)
         if needed > shared[1]:
             return (
                 f"it needs {show_bytes(needed)} of shared memory, and /dev/shm has {show_bytes(shared[1])} free "

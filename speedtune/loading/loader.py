@@ -3,18 +3,17 @@
 import os
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch.utils.data import Dataset
 
 from speedtune.config import Config, as_dict
-from speedtune.data.opaque import OpaqueSource
 from speedtune.errors import InputError, SpeedtuneError
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Reader
+from speedtune.loading.dataset import check_unchanged, dataset_of
 from speedtune.loading.device import deliver, parcel
 from speedtune.loading.plan import Plan
 from speedtune.units import whole
@@ -36,12 +35,13 @@ class _Readers:
         self._idle: list[Reader] = []
         self._owner = os.getpid()
         self.closed = False
+        self.passes: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
 
     def take(self) -> Reader:
         return self._idle.pop() if self._idle else self._open()
 
     def give_back(self, reader: Reader) -> None:
-        if self._idle or self.closed:
+        if self._idle or self.closed or not reader.reusable:
             reader.close()
         else:
             self._idle.append(reader)
@@ -49,6 +49,9 @@ class _Readers:
     def close(self) -> None:
         if not self.closed and os.getpid() == self._owner:
             self.closed = True
+            for running in list(self.passes):
+                with suppress(ValueError):  # another thread is inside it
+                    running.close()
             while self._idle:
                 self._idle.pop().close()
             self._release()
@@ -70,23 +73,22 @@ class Loader:
     ) -> None:
         self.config = config
         self.batch_size = config.batch_size
-        self.dataset: Any = _dataset(job)
+        self.dataset: Any = dataset_of(job)
         self._job, self._base_plan, self._shard, self._seeded = job, plan, shard, seeded
         self._next = _Position(0)
         self._latest: _Position | None = None
         self._readers = _Readers(open_reader, release)
-        self._iterators: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
+        # This also runs at exit, where a thread that is still in native code would abort the process.
         weakref.finalize(self, self._readers.close)
 
     def _plan(self) -> Plan:
         """The rank is looked up late, since a framework may start its process group after the loader is made."""
+        plan = replace(self._base_plan, count=len(self._job.source))  # an opaque dataset may grow
         if not (self._shard and torch.distributed.is_available() and torch.distributed.is_initialized()):
-            return self._base_plan
+            return plan
         # Ranks must shuffle alike for their shares to be disjoint, and unseeded ones have drawn different seeds.
-        seed = self._base_plan.seed if self._seeded else 0
-        return replace(
-            self._base_plan, seed=seed, rank=torch.distributed.get_rank(), ranks=torch.distributed.get_world_size()
-        )
+        seed = plan.seed if self._seeded else 0
+        return replace(plan, seed=seed, rank=torch.distributed.get_rank(), ranks=torch.distributed.get_world_size())
 
     def __len__(self) -> int:
         return self._plan().batches
@@ -94,9 +96,10 @@ class Loader:
     def __iter__(self) -> Iterator[Any]:
         if self._readers.closed:
             raise SpeedtuneError("This loader is closed.")
+        check_unchanged(self.dataset, self._job)
         self._latest, self._next = self._next, _Position(self._next.epoch + 1)
         iterator = self._epoch(self._plan(), self._latest)
-        self._iterators.add(iterator)
+        self._readers.passes.add(iterator)
         return iterator
 
     def _epoch(self, plan: Plan, position: _Position) -> Generator[Any, None, None]:
@@ -132,7 +135,7 @@ class Loader:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from `state`, with the batches that an unbroken run would have had."""
-        if not isinstance(state, Mapping) or state.get("version") != _STATE_VERSION:
+        if not isinstance(state, Mapping) or state.get("version") != _STATE_VERSION or self.state_dict().keys() - state:
             raise InputError("This is not the state of a speedtune loader, or it is from a newer speedtune.")
         if state["batch"]:
             for name, here in self._order().items():
@@ -151,8 +154,6 @@ class Loader:
 
     def close(self) -> None:
         """End every pass, and free the workers and the converted copy."""
-        for iterator in list(self._iterators):
-            iterator.close()
         self._readers.close()
 
     def __enter__(self) -> "Loader":
@@ -163,28 +164,3 @@ class Loader:
 
     def __repr__(self) -> str:
         return f"<speedtune loader: {self.config}>"
-
-
-def _dataset(job: Job) -> Any:
-    """The user's own object where there is one and it gives the same samples, since scripts read its attributes."""
-    if isinstance(job.source, OpaqueSource):
-        return job.source.dataset
-    own = job.source.unpacked_from
-    return own if own is not None and job.transform is job.source.transform else _Samples(job)
-
-
-class _Samples(Dataset[Any]):
-    """The samples one at a time, through the user's own transform."""
-
-    def __init__(self, job: Job) -> None:
-        self._source, self.transform = job.images, job.transform
-        self.classes = list(job.source.classes)
-        self.class_to_idx = {name: label for label, name in enumerate(self.classes)}
-
-    def __len__(self) -> int:
-        return len(self._source)
-
-    def __getitem__(self, index: int) -> tuple[Any, Any]:
-        label, targets = int(self._source.labels[index]), self._source.target_transform
-        image = self._source.load(index)
-        return self.transform(image) if self.transform else image, targets(label) if targets else label

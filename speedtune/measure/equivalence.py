@@ -47,7 +47,7 @@ def pixel_difference(library: Library, job: Job, config: Config, copy: Path | No
     mean, worst = float(np.mean(differences)), float(np.max(differences))
     if not (mean <= tolerance + 1e-3 and worst <= _WORST_IMAGE * tolerance + 1e-3):  # written so that NaN fails
         raise UnsupportedError(
-            f"its pixels differ from your pipeline's by {mean:.2f} of 255, and by {worst:.2f} in the worst image; "
+            f"its pixels differ from your pipeline's by {mean:.3g} of 255, and by {worst:.3g} in the worst image; "
             f"tolerance={tolerance:g} allows {tolerance:g} and {_WORST_IMAGE * tolerance:g}"
         )
     return mean

@@ -3,12 +3,13 @@
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import cloudpickle
 import numpy as np
 import torch
+from PIL import Image, ImageFile
 
 from speedtune.config import Config
 from speedtune.libraries.batches import per_sample
@@ -29,8 +30,11 @@ from speedtune.progress import Advance
 class Setup:
     job: Job
     training: Training
-    torch_threads: int
-    """As in the user's process, where the loader will run."""
+    # As in the user's process, where the loader will run:
+    torch_threads: int = field(default_factory=torch.get_num_threads)
+    default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
+    load_truncated: bool = field(default_factory=lambda: ImageFile.LOAD_TRUNCATED_IMAGES)
+    most_pixels: int | None = field(default_factory=lambda: Image.MAX_IMAGE_PIXELS)
 
 
 _setup: Setup
@@ -46,6 +50,8 @@ def ready(beat: Beat) -> None:
 def install(beat: Beat, pickled: bytes) -> None:
     global _setup
     _setup = cloudpickle.loads(pickled)
+    torch.set_default_dtype(_setup.default_dtype)
+    ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS = _setup.load_truncated, _setup.most_pixels
     gc.freeze()  # else each trial's first full collection copies every page that holds an object
 
 

@@ -11,14 +11,14 @@ from functools import cached_property
 from pathlib import Path
 
 import cloudpickle
-import torch
 
 from speedtune.config import Config
 from speedtune.data.files import FileSource
 from speedtune.data.source import ImageSource
 from speedtune.errors import InputError, SpeedtuneError, UnsupportedError, one_line
 from speedtune.libraries.job import Job
-from speedtune.libraries.registry import get_library
+from speedtune.libraries.registry import get_library, pixel_route
+from speedtune.libraries.torch import is_per_sample
 from speedtune.loading.copies import Copy
 from speedtune.loading.footprint import known_sample_bytes
 from speedtune.measure import inside
@@ -47,7 +47,7 @@ def pack_setup(job: Job, training: Training) -> bytes:
     if isinstance(job.source, ImageSource):
         _ = job.survey, job.digest, job.decoded_sizes, job.output_sizes  # computed here once, not in every trial
     try:
-        return cloudpickle.dumps(inside.Setup(job, training.portable(), torch.get_num_threads()))
+        return cloudpickle.dumps(inside.Setup(job, training.portable()))
     except Exception as error:
         raise InputError(
             f"The data, transform or model cannot be copied to a trial's process ({one_line(error)}). "
@@ -102,9 +102,8 @@ class Lab:
         """Get a library and layout ready; give its pixel difference. Raises `UnsupportedError` to leave it out."""
         try:
             host = self._warm_host(config)
-            knobs = {name: config.options.get(name) for name in get_library(config.library).pixel_knobs}
-            key = config.library, config.layout, *knobs.values()
-            if not isinstance(self._job.source, ImageSource) or knobs.get("transform") == "sample":
+            key = pixel_route(config)
+            if not isinstance(self._job.source, ImageSource) or is_per_sample(config):
                 return 0.0  # the user's own code, run as it is
             if key not in self._differences:
                 small = replace(config, num_workers=min(config.num_workers, 1), prefetch=1)

@@ -67,7 +67,8 @@ def _read(name: PathLike, cores: int) -> dict[str, Any]:
         text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise InputError(f"Cannot read {path} as UTF-8 text: {error}") from None
-    return parse_space(text, str(path), cores)
+    # Old line ends and the no-break spaces of text pasted from a page can mean nothing else.
+    return parse_space(re.sub(r"\r\n?", "\n", text).replace("\xa0", " "), str(path), cores)
 
 
 def parse_space(text: str, origin: str, cores: int) -> dict[str, Any]:

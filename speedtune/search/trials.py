@@ -6,6 +6,7 @@ from dataclasses import replace
 from speedtune.config import Config
 from speedtune.errors import SpeedtuneError, UnsupportedError
 from speedtune.libraries.job import Job
+from speedtune.libraries.registry import pixel_route
 from speedtune.loading.footprint import why_too_big
 from speedtune.measure.lab import Lab
 from speedtune.measure.process import Fault
@@ -51,11 +52,11 @@ class Search:
             self._lab.admit(config)
             return True
         except UnsupportedError as error:
-            kind = config.library, config.layout
+            kind = pixel_route(config)
             if kind not in self._field.left_out:
-                say(f"Leaving out {config.library} ({config.layout}): {error}")
+                say(f"Leaving out {config.library} ({kind[1]}): {error}")
             self._field.left_out[kind] = str(error)
-            self._untried = [each for each in self._untried if (each.library, each.layout) != kind]
+            self._untried = [each for each in self._untried if each.library != kind[0] or pixel_route(each) != kind]
             return False
 
     def _proposals(self, earlier_winners: Sequence[Config]) -> Iterator[tuple[Config, str]]:

@@ -132,7 +132,7 @@ class EpochContract(Contract):
             threads = [torch.get_num_threads()]
             (later := threading.Thread(target=lambda: threads.append(torch.get_num_threads()))).start()
             later.join()
-            return threads, torch.get_rng_state().tolist(), np.random.get_state()[1].tolist(), random.getstate()  # type: ignore[index,union-attr]
+            return threads, torch.get_rng_state().tolist(), np.random.get_state()[1].tolist(), random.getstate()  # type: ignore[index]
 
         before = state()
         for workers in (0, 1):

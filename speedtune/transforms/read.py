@@ -69,7 +69,7 @@ def _convert(name: str, original: Any, stage: Stage) -> Stage:
     is_pil, to_float = stage.gives == "pil", stage.to_float
     if name == "Identity":
         return stage
-    if name == "ToTensor" and is_pil:
+    if name == "ToTensor" and is_pil and torch.get_default_dtype() == torch.float32:
         return replace(stage, gives="tensor", to_float=ToFloat((1 / 255,)))
     if (name == "PILToTensor" and is_pil) or (name == "ToPureTensor" and not is_pil):
         return replace(stage, gives="tensor")

@@ -10,7 +10,6 @@ import torch
 from speedtune.config import Config
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Chunk, Format, Library, Reader
-from speedtune.machine import allowed_cpus
 
 HEADERS = "apt-get install --no-install-recommends g++ libopencv-dev libturbojpeg0-dev pkg-config libgl1 libglib2.0-0"
 _LARGEST_SIDE = 65535
@@ -60,18 +59,12 @@ class FFCV(Library):
         return None
 
     def workers(self, wanted: int) -> int:
-        """Its workers are Numba's threads, of which there is one a core."""
-        return min(max(1, wanted), len(allowed_cpus()))
+        return max(1, wanted)
 
     def uses_processes(self, config: Config) -> bool:
         return False
 
     def load(self) -> None:
-        import numba
-
-        # With GNU OpenMP, a forked process aborts when it runs compiled code.
-        if numba.config.THREADING_LAYER == "default":
-            numba.config.THREADING_LAYER = "forksafe"
         threads = torch.get_num_threads()
         try:
             import_module("speedtune.libraries.ffcv.reader")

@@ -1,18 +1,22 @@
-"""Read a .beton file through FFCV's loader, in a planned order and into buffers that the caller may keep."""
+"""Read a .beton file through FFCV's loader, in a planned order and into buffers that the caller may keep.
+
+Each worker is one of FFCV's iterator threads, making whole batches. Numba's parallel loops are not used, because each
+of its thread pools breaks a training job in some way: TBB complains at every fork, GNU OpenMP aborts in a forked
+process, and the work queue aborts when two threads enter it.
+"""
 
 import copy
 import ctypes
 import inspect
 import queue
-import threading
 from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from ffcv.fields.decoders import IntDecoder, SimpleRGBImageDecoder
@@ -28,10 +32,6 @@ from speedtune.libraries.ffcv.kernels import encode_moves, render
 from speedtune.libraries.ffcv.writer import FILE, JPEG, VerbatimImageField
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Reader, Task
-
-# Numba's fallback thread pool aborts the process when two threads enter it, as two live loaders would.
-_POOL = threading.Lock()
-
 
 _ADDRESS, _INT = ctypes.c_size_t, ctypes.c_int
 _new_decoder = ctypes.CFUNCTYPE(_ADDRESS)(("tjInitDecompress", lib))
@@ -51,7 +51,7 @@ def _decode_jpeg(data: np.ndarray, image: np.ndarray) -> int:
 
 
 class _RecipeDecoder(SimpleRGBImageDecoder):
-    """Decodes, moves and normalises in one pass. `_Epoch` supplies its buffers."""
+    """Decodes, moves and normalises in one pass. `_Lane` supplies its buffers."""
 
     def declare_state_and_memory(self, previous_state: Any) -> tuple[Any, None]:
         return replace(previous_state, jit_mode=True), None
@@ -61,7 +61,7 @@ class _RecipeDecoder(SimpleRGBImageDecoder):
 
         def decode(indices: Any, buffers: Any, metadata: Any, storage: Any) -> Any:
             out, programs, tables, status = buffers
-            for row in numba.prange(len(indices)):
+            for row in range(len(indices)):
                 field = metadata[indices[row]]
                 data = read(field["data_ptr"], storage)
                 height, width = np.int64(field["height"]), np.int64(field["width"])
@@ -73,7 +73,6 @@ class _RecipeDecoder(SimpleRGBImageDecoder):
                     render(data.reshape(height, width, out.shape[1]), programs[row], tables[0], out[row])
             return out
 
-        decode.is_parallel = True  # type: ignore[attr-defined]
         return decode
 
 
@@ -95,9 +94,6 @@ def _loader(path: Path, written: int) -> Any:
             custom_fields={"image": VerbatimImageField},
         )
         if not _compiled:
-            # FFCV fixes at compile time whether there are several threads. How many is set for each epoch.
-            Compiler.num_threads = 2
-            loader.generate_code()
             _compiled.update(graph=loader.graph, code=loader.code)
         vars(loader).update(_compiled)
         return loader
@@ -109,8 +105,8 @@ class BetonReader(Reader):
     def __init__(self, job: Job, config: Config, folder: Path) -> None:
         self.loader = copy.copy(_loader(folder / FILE, (folder / FILE).stat().st_mtime_ns))
         self.loader.batch_size = config.batch_size
-        self.loader.num_workers = min(config.num_workers, numba.config.NUMBA_NUM_THREADS)
-        self.loader.batches_ahead = config.num_workers * config.prefetch
+        self.loader.batches_ahead = config.prefetch
+        self._workers = config.num_workers
         self.image_node, self.label_node = (self.loader.graph.leaf_nodes[name].id for name in ("image", "label"))
         self._job = job
         self._stage = job.recipe_for(config.layout).first
@@ -137,21 +133,23 @@ class BetonReader(Reader):
         return Images(torch.from_numpy(images), labels[:, 0].copy(), self._still_to_do)
 
     def epoch(self, tasks: Sequence[Task]) -> Generator[Any, None, None]:
-        if not tasks:
-            return
-        threads = torch.get_num_threads()
-        epoch = _Epoch(self, tasks)
+        threads, count = torch.get_num_threads(), min(self._workers, len(tasks))
+        lanes: list[_Lane] = []
         try:
-            yield from epoch
-            if epoch.error is not None:
-                raise epoch.error
+            lanes.extend(_Lane(self, tasks[number::count]) for number in range(count))
+            for lane in islice(cycle(lanes), len(tasks)):
+                batch = next(lane, None)
+                if batch is None:
+                    raise lane.error or SpeedtuneError("FFCV ended an epoch early.")
+                yield batch
         finally:
-            epoch.stop()
+            for lane in lanes:
+                lane.stop()
             if torch.get_num_threads() == threads:
                 torch.set_num_threads(threads)  # else threads started later inherit FFCV's count
 
 
-class _Epoch(EpochIterator):
+class _Lane(EpochIterator):
     """FFCV's prefetching thread, with fresh buffers for each batch in place of its ring, and errors carried over."""
 
     def __init__(self, reader: BetonReader, tasks: Sequence[Task]) -> None:
@@ -174,8 +172,7 @@ class _Epoch(EpochIterator):
             raise SpeedtuneError("FFCV can serve a short batch only at the end of an epoch.")
         buffers = self._reader.buffers(task)
         self.memory_allocations["operation"][self._reader.image_node] = tuple({slot: each} for each in buffers)
-        with _POOL:
-            images, labels = super().run_pipeline(number, indices, slot, event)
+        images, labels = super().run_pipeline(number, indices, slot, event)
         return self._reader.batch(task, images, labels, buffers[-1])
 
     def stop(self) -> None:
