@@ -68,11 +68,12 @@ def rate(loader: Iterable[Any], files: Path, seconds: float, step: Step | None =
     read_through(files)
     batches = (batch for _ in itertools.count() for batch in loader)
     try:
-        first = next(batches)
-        if step:
-            step(first)
-        for _ in range(11):
+        for _ in range(12):
             next(batches)
+        # A loader that outruns the step now refills its queue, and that one-off work is not to be timed.
+        settled = time.perf_counter() + 1
+        while step and time.perf_counter() < settled:
+            step(next(batches))
         samples, began = 0, time.perf_counter()
         for number, batch in enumerate(batches, 1):
             if step:

@@ -66,12 +66,12 @@ def compare(workload: Workload, arguments: argparse.Namespace) -> list[str]:
         return {name: ratio(rates[name], rates[fastest]) for name in ours}
 
     alone = run(plain | ours, None, arguments.rounds)
-    # The runs with a step are slow, so only the two faster worker counts go on.
-    plain = dict(sorted(plain.items(), key=lambda item: -statistics.median(alone[item[0]]))[:2])
+    # ResNet-18 is slow and wants the cores itself, so it gets only two worker counts.
+    frugal = {name: loader for name, loader in plain.items() if loader.num_workers in (0, 2)}
     columns = [
         against_fastest(alone),
         against_fastest(run(plain | ours, lambda batch: time.sleep(0.01), 3)),
-        against_fastest(run(plain | ours, resnet18_step(), 3)),
+        against_fastest(run(frugal | ours, resnet18_step(), 3)),
     ]
     row(workload.name, "Winner", "Disk", "samples/s", "Reported", "Loader alone", "10 ms step", "ResNet-18")
     for name, best in winners.items():

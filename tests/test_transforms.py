@@ -46,6 +46,7 @@ KNOWN = {
     "short side": lambda T: [T.Resize(24), T.CenterCrop(21)],
     "max size": lambda T: [T.Resize(30, max_size=33), T.CenterCrop((37, 18))],
     "pad and crop": lambda T: [T.RandomCrop(28, 4), T.RandomHorizontalFlip()],
+    "flip of whole words": lambda T: [T.RandomCrop(24), T.RandomHorizontalFlip()],
     "uneven padding": lambda T: [T.RandomCrop((30, 25), (1, 2, 3, 4), fill=(1, 100, 200))],
     "pad if needed": lambda T: [T.RandomCrop(64, (3, 1), pad_if_needed=True, fill=7)],
     "reflect": lambda T: [T.RandomCrop(30, 5, padding_mode="reflect")],

@@ -30,9 +30,18 @@ def collate(images: Pixels, to_float: ToFloat | None) -> torch.Tensor:
         else:
             # Reordering as uint8 and then converting is a third faster than both in one strided pass.
             part[...] = np.ascontiguousarray(given.transpose(0, 3, 1, 2))
-            part *= scale
-            part += bias
+            _scale_in_place(part, scale, bias)
     return torch.from_numpy(batch)
+
+
+def _scale_in_place(values: np.ndarray, scale: np.ndarray, bias: np.ndarray) -> None:
+    # NumPy copies rows shorter than its buffer through it, which doubles the cost for small images.
+    usual = np.setbufsize(16)
+    try:
+        values *= scale
+        values += bias
+    finally:
+        np.setbufsize(usual)
 
 
 def convert(images: torch.Tensor, to_float: ToFloat) -> torch.Tensor:

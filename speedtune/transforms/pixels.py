@@ -44,7 +44,11 @@ def _move_all(images: np.ndarray, move: Move) -> np.ndarray:
     if isinstance(move, Mirror):
         # Channels first, where a row reverses quickly and where the batch has to end up anyway.
         planes = np.array(images.transpose(0, 3, 1, 2), order="C")
-        planes[move.chosen] = np.flip(planes[move.chosen], move.axis + 2)
+        if move.axis == 1 and planes.shape[3] % 8 == 0:  # eight pixels at a time, by swapping a word's bytes
+            words = planes.view(np.uint64)
+            words[move.chosen] = words[move.chosen].byteswap(inplace=True)[..., ::-1]
+        else:
+            planes[move.chosen] = np.flip(planes[move.chosen], move.axis + 2)
         return planes.transpose(0, 2, 3, 1)
     if isinstance(move, Scale):
         return _scale(images, move.sizes[0].tolist(), move.filter)

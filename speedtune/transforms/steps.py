@@ -21,6 +21,11 @@ def _each(size: Size, sizes: np.ndarray) -> np.ndarray:
     return np.full(sizes.shape, size, np.int64)
 
 
+def _up_to(most: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Uniform whole numbers from 0 to `most`. `rng.integers` takes several times as long with an array of bounds."""
+    return (rng.random(most.shape) * (most + 1)).astype(np.int64)
+
+
 class Step(ABC):
     random: ClassVar[bool] = False
 
@@ -90,7 +95,7 @@ class RandomCrop(Step):
             small = padded[spare.min(axis=1).argmin()].tolist()
             raise InputError(f"RandomCrop{self.size} is larger than an image of {small[0]}x{small[1]}.")
         border = self.border if any(self.margins) or self.pad_if_needed else None
-        return [Window(rng.integers(spare + 1) - start, _each(self.size, sizes), border)]
+        return [Window(_up_to(spare, rng) - start, _each(self.size, sizes), border)]
 
 
 @dataclass(frozen=True)
@@ -112,7 +117,7 @@ class RandomResizedCrop(Step):
         heights, widths = sizes.T
         central = np.minimum(sizes, np.rint(np.stack([widths / self.ratio[0], heights * self.ratio[1]], 1)))
         crops = np.where(found, tried[np.arange(len(sizes)), fits.argmax(axis=1)], central.astype(np.int64))
-        corners = np.where(found, rng.integers(sizes - crops + 1), (sizes - crops) // 2)
+        corners = np.where(found, _up_to(sizes - crops, rng), (sizes - crops) // 2)
         return [Window(corners, crops), Scale(_each(self.size, sizes), self.filter)]
 
 
