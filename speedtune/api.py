@@ -2,15 +2,16 @@
 
 import os
 import warnings
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from speedtune.best import Best
 from speedtune.config import Config
 from speedtune.data.cache import Cache
-from speedtune.data.resolve import anchored, open_source
-from speedtune.data.source import Transform
+from speedtune.data.resolve import Opener, anchored
+from speedtune.data.source import Source, Transform
+from speedtune.data.tars import SORTED
 from speedtune.errors import InputError
 from speedtune.libraries.job import Job
 from speedtune.libraries.registry import library_names, usable_versions
@@ -21,27 +22,37 @@ from speedtune.machine import usable_cores
 from speedtune.measure.lab import Limits
 from speedtune.measure.meter import Bound
 from speedtune.measure.steps import Training
-from speedtune.places import PathLike, user_path
+from speedtune.places import PathLike
 from speedtune.progress import say
+from speedtune.saved import load_config
 from speedtune.search.request import Request
-from speedtune.search.space import load_space
+from speedtune.search.space import Space, load_space
 from speedtune.search.tuning import search_and_store, stored_result
 from speedtune.store.database import Store
 from speedtune.store.lookup import find, where_and_what
 from speedtune.store.record import Record
 from speedtune.units import parse_bytes, positive, whole
+from speedtune.user_code import absolute_spec, is_spec
 from speedtune.workload import Workload
 
 Numbers = int | Sequence[int]
+Classes = str | int | Sequence[str | int]
+
+_DETECTION_BATCHES = (1, 2, 4)
 
 
 def tune(
     data: Any,
     *,
-    transform: Transform | None = None,
+    transform: Transform | str | None = None,
+    classes: Classes | None = None,
     split: str | None = None,
     data_dir: PathLike | None = None,
+    skip_bad: bool = False,
+    convert: bool = False,
+    data_version: str | int | None = None,
     model: Any = None,
+    step: Callable[[Any], object] | str | None = None,
     step_time: float | None = None,
     device: Any = None,
     libraries: str | Sequence[str] | None = None,
@@ -54,6 +65,7 @@ def tune(
     cutoff_batches: int | None = None,
     hang_timeout: float = 60.0,
     tolerance: float = 2.0,
+    max_memory: int | str | None = None,
     max_disk: int | str | None = None,
     seed: int | None = None,
     storage: PathLike | None = None,
@@ -63,36 +75,42 @@ def tune(
 ) -> Best:
     """Find the fastest loader for `data` on this machine, and store it.
 
-    `data` is "cifar10", "random", an image folder or a map-style `Dataset`. For `libraries`, `batch_size`,
-    `num_workers` and `prefetch`, one value pins and a list is searched. The same call resumes an interrupted search,
-    and returns a finished one's result without measuring. docs/reference.md describes every argument.
+    `data` is "cifar10", "random", a path, a `Dataset` or a `DataLoader`. For `libraries`, `batch_size`, `num_workers`
+    and `prefetch`, one value pins and a list is searched. The same call resumes an interrupted search, and returns a
+    finished one's result without measuring. docs/reference.md describes every argument.
     """
     pins = {"libraries": libraries, "batch_size": batch_size, "num_workers": num_workers, "prefetch": prefetch}
     values = load_space(space, pins, usable_cores())
-    training = Training.of(model, step_time)
-    if step_time is not None and len(values.batch_size) > 1:
-        raise InputError("step_time is seconds per batch, so it needs one batch size: add batch_size (--batch-size).")
+    training = Training.of(model, step_time, step)
+    if isinstance(data, str | os.PathLike) and not is_spec(data):
+        _check_step_time(training, values)  # before any work; an object may bring its own batch size
     trials, seed = whole("trials", trials, 1), None if seed is None else whole("seed", seed, 0)
+    batches = None if cutoff_batches is None else whole("cutoff_batches", cutoff_batches, 1)
     limits = Limits(
-        Bound(
-            positive("cutoff", cutoff), None if cutoff_batches is None else whole("cutoff_batches", cutoff_batches, 1)
-        ),
+        Bound(positive("cutoff", cutoff), batches),
         positive("hang_timeout", hang_timeout),
         positive("tolerance", tolerance, or_zero=True),
         None if max_disk is None else parse_bytes("max_disk", max_disk),
+        None if max_memory is None else parse_bytes("max_memory", max_memory),
     )
     store, cache = Store(storage), Cache(cache_dir)
-    reopen = partial(open_source, anchored(data), cache, split=split, data_dir=data_dir and user_path(data_dir))
+    opener = Opener.of(data, cache, classes, split, data_dir, skip_bad, convert, data_version)
     device = device_name((training.device or "cpu") if device is None else device)
-    job = make_job(reopen(), transform, device, cache)
+    job = make_job(opener.open(), transform, device, cache)
+    job.max_disk = limits.max_disk
+    values = _for_the_source(values, job.source, pinned=batch_size is not None, has_boxes=job.has_boxes)
+    _check_step_time(training, values)
+    training.check(job.source)
     if job.source.stand_in:
         say(f"Using stand-in data: generated pixels, good for timing only. {job.source.stand_in}")
+    if SORTED in job.source.notes:
+        warnings.warn(SORTED, stacklevel=2)
     arguments = _load_best_arguments(
+        job.source,
         data,
         transform,
-        split=split,
-        data_dir=data_dir and str(user_path(data_dir)),
-        model=model if isinstance(model, str) else None,
+        **opener.keywords(),
+        model=(absolute_spec(model) if is_spec(model) else model) if isinstance(model, str) else None,
         step_time=step_time,
         batch_size=values.batch_size[0] if len(values.batch_size) == 1 else None,
         storage=storage and str(store.path),
@@ -106,16 +124,21 @@ def tune(
         _warn_if_stale(record, values.libraries)
     else:
         record = search_and_store(request, store)
-    return Best(record, job, partial(reopen, may_download=False))
+    return Best(record, job, opener)
 
 
 def load_best(
     data: Any,
     *,
-    transform: Transform | None = None,
+    transform: Transform | str | None = None,
+    classes: Classes | None = None,
     split: str | None = None,
     data_dir: PathLike | None = None,
+    skip_bad: bool = False,
+    convert: bool = False,
+    data_version: str | int | None = None,
     model: Any = None,
+    step: Callable[[Any], object] | str | None = None,
     step_time: float | None = None,
     device: Any = None,
     batch_size: int | None = None,
@@ -125,48 +148,75 @@ def load_best(
 ) -> Best:
     """The newest stored result for this job on this kind of machine. It never measures or downloads.
 
-    A model, step time, device, batch size or name that is left out matches any. Raises `NotTunedError`.
+    A model, step, step time, device, batch size or name that is left out matches any, except that a `DataLoader` keeps
+    its batch size. Raises `NotTunedError`.
     """
-    training, store, cache = Training.of(model, step_time), Store(storage), Cache(cache_dir)
-    folder = data_dir and user_path(data_dir)
-    reopen = partial(open_source, anchored(data), cache, split=split, data_dir=folder, may_download=False)
+    training, store, cache = Training.of(model, step_time, step), Store(storage), Cache(cache_dir)
+    opener = Opener.of(data, cache, classes, split, data_dir, skip_bad, convert, data_version)
     device = training.device if device is None else device
-    job = make_job(reopen(), transform, device, cache)
+    job = make_job(opener.open(may_download=False), transform, device, cache)
     wanted = {field: value for field, value in _workload_fields(job, training).items() if value is not None}
     if device is None:
         del wanted["device"]
-    size = None if batch_size is None else whole("batch_size", batch_size, 1)
+    size = job.habits.batch_size if batch_size is None else whole("batch_size", batch_size, 1)
     record = find(store, wanted, batch_size=size, name=name)
     _warn_if_stale(record, ())
     if device is None:
         job.device = record.workload.device
-    return Best(record, job, reopen)
+    return Best(record, job, opener)
 
 
 def make_loader(
     data: Any,
-    config: Config,
+    config: Config | PathLike,
     *,
-    transform: Transform | None = None,
+    transform: Transform | str | None = None,
+    classes: Classes | None = None,
     split: str | None = None,
     data_dir: PathLike | None = None,
+    skip_bad: bool = False,
+    convert: bool = False,
+    data_version: str | int | None = None,
     cache_dir: PathLike | None = None,
-    shuffle: bool = True,
-    drop_last: bool = False,
+    shuffle: bool | None = None,
+    drop_last: bool | None = None,
     seed: int | None = None,
     device: Any = None,
     shard: bool = True,
     pad: bool = True,
     prepare: bool = True,
 ) -> Loader:
-    """A loader with the given setting, with no store involved. Raises `UnsupportedError` if it cannot serve the job."""
+    """A loader with the setting in a `Config` or in a file from `best.save`, with no store involved.
+
+    Raises `UnsupportedError` if that cannot serve the job.
+    """
+    if isinstance(config, str | os.PathLike):
+        config, tuned_on = load_config(config)
+        device = tuned_on if device is None else device
     if not isinstance(config, Config):
-        raise InputError(f"config must be a speedtune.Config, such as best.config, not a {type(config).__name__}.")
+        raise InputError(f"config must be a speedtune.Config or a file's path, not a {type(config).__name__}.")
     cache = Cache(cache_dir)
-    job = make_job(open_source(data, cache, split=split, data_dir=data_dir), transform, device, cache)
+    source = Opener.of(data, cache, classes, split, data_dir, skip_bad, convert, data_version).open()
+    job = make_job(source, transform, device, cache)
     return build_loader(
         job, config, shuffle=shuffle, drop_last=drop_last, seed=seed, shard=shard, pad=pad, prepare=prepare
     )
+
+
+def _check_step_time(training: Training, values: Space) -> None:
+    if training.step_time is not None and len(values.batch_size) > 1:
+        raise InputError("step_time is seconds per batch, so it needs one batch size: add batch_size (--batch-size).")
+
+
+def _for_the_source(values: Space, source: Source, *, pinned: bool, has_boxes: bool) -> Space:
+    own = source.habits.batch_size
+    if own is not None and source.habits.sets_own_batches and pinned and values.batch_size != (own,):
+        raise InputError("Your DataLoader makes its own batches, so batch_size cannot be searched.")
+    if own is not None and ("batch_size" not in values.chosen or source.habits.sets_own_batches):
+        return replace(values, batch_size=(own,))
+    if "batch_size" not in values.chosen and (has_boxes or getattr(source, "detection", False)):
+        return replace(values, batch_size=_DETECTION_BATCHES)
+    return values
 
 
 def _workload_fields(job: Job, training: Training) -> dict[str, Any]:
@@ -179,10 +229,11 @@ def _workload_fields(job: Job, training: Training) -> dict[str, Any]:
     }
 
 
-def _load_best_arguments(data: Any, transform: Transform | None, **plain: object) -> dict[str, str]:
-    arguments = {"": repr(anchored(data)) if isinstance(data, str | os.PathLike) else "dataset"}
+def _load_best_arguments(source: Source, data: Any, transform: object, **plain: object) -> dict[str, str]:
+    variable = "dataloader" if source.habits.given else "dataset"
+    arguments = {"": repr(anchored(data)) if isinstance(data, str | os.PathLike) else variable}
     if transform is not None:
-        arguments["transform"] = "transform"
+        arguments["transform"] = repr(absolute_spec(transform)) if isinstance(transform, str) else "transform"
     return arguments | {name: repr(value) for name, value in plain.items() if value is not None}
 
 

@@ -1,13 +1,13 @@
 """A tuned result, and the loaders made from it."""
 
 import warnings
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from speedtune.config import Config
-from speedtune.data.resolve import open_source
-from speedtune.data.source import ImageSource, Source, Transform
+from speedtune.data.opaque import StreamSource
+from speedtune.data.resolve import Opener
+from speedtune.data.source import ImageSource, Transform
 from speedtune.errors import InputError, UnsupportedError
 from speedtune.libraries.job import Job
 from speedtune.libraries.registry import load_library, settle
@@ -15,7 +15,10 @@ from speedtune.libraries.torch import plain_loader
 from speedtune.loading.build import build_loader, make_job
 from speedtune.loading.footprint import why_too_big
 from speedtune.loading.loader import Loader
+from speedtune.places import PathLike
+from speedtune.report.html import as_html
 from speedtune.report.summary import summary
+from speedtune.saved import save_config
 from speedtune.store.record import Record
 from speedtune.units import show_rate
 
@@ -23,8 +26,8 @@ from speedtune.units import show_rate
 class Best:
     """What `tune` and `load_best` return. Printing it gives the summary."""
 
-    def __init__(self, record: Record, job: Job, reopen: Callable[[], Source]) -> None:
-        self._record, self._job, self._reopen = record, job, reopen
+    def __init__(self, record: Record, job: Job, opener: Opener) -> None:
+        self._record, self._job, self._opener = record, job, opener
 
     @property
     def config(self) -> Config:
@@ -53,16 +56,16 @@ class Best:
 
     @property
     def speedup(self) -> float | None:
-        """Over a plain `DataLoader` at the same batch size. None if that could not be measured."""
+        """Over your `DataLoader`, or a plain one, at the same batch size. None if that could not be measured."""
         return self._record.speedup
 
     def loader(
         self,
         *,
         data: Any = None,
-        transform: Transform | None = None,
-        shuffle: bool = True,
-        drop_last: bool = False,
+        transform: Transform | str | None = None,
+        shuffle: bool | None = None,
+        drop_last: bool | None = None,
         seed: int | None = None,
         device: Any = None,
         shard: bool = True,
@@ -71,6 +74,7 @@ class Best:
     ) -> Loader:
         """The loader that was measured, or the same setting on other `data` or with another `transform`.
 
+        `shuffle` and `drop_last` default to those of your `DataLoader`, and otherwise to true and false.
         Under `torch.distributed`, `shard` gives each rank its own share, and `pad` gives all the same number of steps.
         A converted copy that is missing is made first; with `prepare=False` that is an error.
         """
@@ -79,8 +83,10 @@ class Best:
                 f"This result was measured on stand-in data, which must not be trained on. {self._record.stand_in} "
                 "Then tune again, which starts from this result."
             )
-        # The source is read again, so that a changed file is never served from an old copy.
-        source = self._reopen() if data is None else open_source(data, self._job.cache)
+        if data is None:
+            source = self._opener.open(may_download=False)
+        else:
+            source = self._opener.for_other_data(data).open(like=self._job.source)
         as_tuned = data is None and transform is None
         if data is None and transform is not None:
             source.transform = None
@@ -89,20 +95,29 @@ class Best:
         if transform is None and source.transform is None and takes_it:
             transform = self._job.transform
         job = make_job(source, transform, self._job.device if device is None else device, self._job.cache)
-        config = self._config_for(job)
+        job.max_disk = self._job.max_disk
+        config = self._config_for(job, self.batch_size if data is None else source.habits.batch_size or self.batch_size)
+        if data is not None and isinstance(source, StreamSource):
+            # Only the tuned dataset is known to split itself among that many workers.
+            own = source.habits.num_workers
+            config = replace(config, num_workers=min(config.num_workers, 1) if own is None else own, prefetch=2)
         if as_tuned and (reason := why_too_big(job, config, self._record.sample_bytes)):
             raise UnsupportedError(f"The tuned setting ({config}) does not fit here now: {reason}.")
         return build_loader(
             job, config, shuffle=shuffle, drop_last=drop_last, seed=seed, shard=shard, pad=pad, prepare=prepare
         )
 
-    def _config_for(self, job: Job) -> Config:
+    def save(self, path: PathLike) -> None:
+        """Write the setting as a small JSON file, for `make_loader(data, path)`."""
+        save_config(path, self.config, self._record.workload.device)
+
+    def _config_for(self, job: Job, batch_size: int) -> Config:
         """The winner, or where it cannot be used the next best that can, at the same batch size."""
         ranked = [self.config, *(score.config for score in self._record.by_library)]
         problem = None
-        for config in [*ranked, plain_loader(job, self.batch_size, self.num_workers)]:
+        for config in [*ranked, plain_loader(job, batch_size, self.num_workers)]:
             try:
-                config = settle(load_library(config.library), job, replace(config, batch_size=self.batch_size))
+                config = settle(load_library(config.library), job, replace(config, batch_size=batch_size))
             except (UnsupportedError, InputError) as error:
                 problem = problem or f"The winner's library, {self.library}, cannot be used: {error}"
                 continue
@@ -113,6 +128,12 @@ class Best:
 
     def __str__(self) -> str:
         return summary(self._record)
+
+    def _repr_html_(self) -> str:
+        return as_html(self._record)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
 
     def __repr__(self) -> str:
         mark = " on stand-in data" if self._record.stand_in else ""

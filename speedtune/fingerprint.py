@@ -1,5 +1,6 @@
 """A digest of the user's objects that is the same in every process, and changes with their code or settings."""
 
+import bisect
 import dis
 import enum
 import functools
@@ -14,7 +15,8 @@ from speedtune.workload import key_of
 
 _DEPTH = 10
 _LONGEST = 64
-"""A longer container is data, not a setting, and only its length counts."""
+"""A longer container is data, not a setting, and only its length and bulk count."""
+_PLAIN = (int, float, str, tuple)
 _FRAMEWORKS = {"torch", "torchvision", "numpy", "PIL", "speedtune"}
 
 
@@ -41,7 +43,7 @@ def _describe(value: Any, above: tuple[int, ...]) -> object:
     inner = functools.partial(_describe, above=(*above, id(value)))
     if isinstance(value, bytes | list | tuple | set | frozenset | Mapping):
         if len(value) > _LONGEST:
-            return len(value)
+            return [len(value), _bulk(value)]
         parts = [inner(part) for part in (value.items() if isinstance(value, Mapping) else value)]
         return parts if isinstance(value, bytes | list | tuple) else sorted(parts, key=repr)
     if _is_array(value):
@@ -61,27 +63,54 @@ def _describe(value: Any, above: tuple[int, ...]) -> object:
             [name, inner(member)]
             for base in value.__mro__
             if _is_users(base)
-            for name, member in sorted(vars(base).items())
-            if isinstance(member, types.FunctionType)
+            for name, member in sorted((name, _unwrapped(member)) for name, member in vars(base).items())
+            if isinstance(member, types.FunctionType) or (not name.startswith("_") and isinstance(member, _PLAIN))
         ]
         return [value.__name__, methods]
     if isinstance(value, types.FunctionType | types.BuiltinFunctionType):
         return value.__qualname__
     if _package(type(value)) == "torch" and type(value).__name__ == "dtype":
         return str(value)
+    if any(base.__module__.startswith("torch.optim") for base in type(value).__mro__):
+        return type(value).__name__  # an optimiser's or a schedule's attributes change as it trains
     return [inner(type(value)), [[name, inner(part)] for name, part in sorted(_settings(value).items())]]
+
+
+def _unwrapped(member: Any) -> Any:
+    return member.fget if isinstance(member, property) else getattr(member, "__func__", member)
+
+
+def _bulk(values: Any) -> int:
+    """The sum of its parts' sizes. Paths count for nothing, since they change when data is copied."""
+    total = 0
+    for part in values.values() if isinstance(values, Mapping) else () if isinstance(values, bytes) else values:
+        for piece in part if type(part) is tuple else (part,):
+            if isinstance(piece, str):
+                total += 0 if (os.sep in piece and " " not in piece) or piece.startswith(os.sep) else len(piece)
+            elif isinstance(piece, list | bytes | dict):
+                total += len(piece)
+            elif isinstance(size := getattr(piece, "nbytes", None), int):
+                total += size
+    return total
 
 
 def _settings(value: object) -> dict[str, object]:
     """Attributes, less those that are a library's own bookkeeping and change with its version or state."""
-    attributes = dict(getattr(value, "__dict__", {}))
+    slots = [name for base in type(value).__mro__ if _is_users(base) for name in getattr(base, "__slots__", ())]
+    attributes = {name: getattr(value, name, None) for name in slots} | dict(getattr(value, "__dict__", {}))
     if _package(type(value)) in sys.stdlib_module_names and not isinstance(value, types.SimpleNamespace):
         return {}
     return {
         name: part
         for name, part in attributes.items()
-        if name == "_modules" or not (name.startswith("_") or name == "training")
+        if name == "_modules" or (_is_private_setting(value, part) if name.startswith("_") else name != "training")
     }
+
+
+def _is_private_setting(owner: object, part: object) -> bool:
+    """Private containers and handles are taken for caches, which fill with use."""
+    fixed = isinstance(part, (*_PLAIN, types.FunctionType)) and not isinstance(part, bool)
+    return _is_users(type(owner)) and (fixed or _is_array(part) or _package(type(part)) == "torchvision")
 
 
 def _is_array(value: object) -> bool:
@@ -98,12 +127,17 @@ def _is_users(value: object) -> bool:
 
 def _instructions(code: types.CodeType) -> Iterator[object]:
     """What the code does, without its file, line numbers or docstring."""
-    for instruction in dis.get_instructions(code):
+    # Python compiles `module.function()` in another way when the import is in the same file or notebook cell.
+    kept = [each for each in dis.get_instructions(code) if each.opname not in ("PUSH_NULL", "EXTENDED_ARG", "NOP")]
+    offsets = [each.offset for each in kept]
+    for instruction in kept:
         argument = instruction.argval
         if isinstance(argument, types.CodeType):
             yield from _instructions(argument)
+        elif instruction.opcode in dis.hasjrel:
+            yield [instruction.opname, bisect.bisect_left(offsets, argument)]
         else:
-            yield [instruction.opname, _describe(argument, ())]
+            yield [instruction.opname.replace("LOAD_METHOD", "LOAD_ATTR"), _describe(argument, ())]
 
 
 def _captured(function: types.FunctionType) -> Iterator[object]:

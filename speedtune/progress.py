@@ -27,12 +27,12 @@ def printable(text: str) -> str:
 
 
 @contextmanager
-def progress(title: str, total: int, *, plain: bool = True) -> Iterator[Advance]:
+def progress(title: str, total: int, *, plain: bool = True, quiet_below: int = 0) -> Iterator[Advance]:
     """Show progress towards `total`. Turn `plain` off where the caller says a line for each item itself."""
     if getattr(sys.stderr, "rich_proxied_file", sys.stderr).isatty():
         with _bar(printable(title), total) as show:
             yield _throttled(show, _BAR_INTERVAL)
-    elif plain:
+    elif plain and total >= quiet_below:
         say(f"{title} ({total:,})")
         yield _throttled(lambda done: say(f"{title}: {done:,} of {total:,}"), _PLAIN_INTERVAL)
     else:

@@ -4,6 +4,7 @@ os.environ.update(SPEEDTUNE_OFFLINE="1", AWS_EC2_METADATA_DISABLED="true", OTEL_
 
 import pytest
 
+from speedtune.measure import lab
 from speedtune.testing.pictures import write_numbered
 
 
@@ -12,6 +13,18 @@ def home(tmp_path, monkeypatch):
     """Every test has a store and a cache of its own."""
     monkeypatch.setenv("SPEEDTUNE_HOME", str(tmp_path / "home"))
     return tmp_path / "home"
+
+
+@pytest.fixture(scope="session")
+def warm_host():
+    with lab.start_host() as host:
+        yield host
+
+
+@pytest.fixture
+def quick_start(warm_host, monkeypatch):
+    """Searches fork their first process from one that has imported torch already, which saves seconds each."""
+    monkeypatch.setattr(lab, "start_host", warm_host.fork)
 
 
 @pytest.fixture(scope="session")

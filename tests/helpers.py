@@ -10,9 +10,13 @@ from pathlib import Path
 
 import optuna
 import psutil
+import pytest
 import torch
 
+from speedtune import Config
 from speedtune.store.database import Store
+from speedtune.testing.base import require
+from speedtune.testing.pictures import numbers_in
 
 BIN = Path(sys.executable).parent
 SMALL = {"libraries": "torch", "batch_size": 8, "num_workers": [0, 1], "prefetch": 2, "cutoff": 0.05, "trials": 3}
@@ -40,6 +44,21 @@ class Numbers(torch.utils.data.Dataset):
                 os.kill(os.getpid(), signal.SIGKILL)
             raise ValueError(f"sample {index} is unreadable")
         return torch.full((4,), float(index)), index % 3
+
+
+LIBRARIES = [
+    name if name == "torch" else pytest.param(name, marks=pytest.mark.slow)
+    for name in ("torch", "torchdata", "webdataset", "deeplake", "squirrel", "ffcv", "dali")
+]
+
+
+def config_for(library, batch_size=8, num_workers=2, **more):
+    require(library)
+    return Config(library=library, batch_size=batch_size, num_workers=num_workers, **more)
+
+
+def numbers_of(batches):
+    return [number for images, _ in batches for number in numbers_in(images)]
 
 
 def command(*arguments, **options):

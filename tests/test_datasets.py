@@ -153,8 +153,8 @@ def test_mistakes_are_named(numbered):
     config = Config(library="torch", batch_size=4)
     with pytest.raises(InputError, match="Keep one"):
         make_loader(datasets.ImageFolder(numbered, TRANSFORM), config, transform=T.ToTensor())
-    with pytest.raises(InputError, match=r"\.dataset"):
-        make_loader(DataLoader(Numbers()), config)
+    with pytest.raises(InputError, match="not a generator"):
+        make_loader((number for number in range(3)), config)
     with pytest.raises(InputError, match="no samples"):
         make_loader(Numbers(count=0), config)
     with pytest.raises(InputError, match="persistent"):
@@ -166,7 +166,7 @@ def test_mistakes_are_named(numbered):
     loader = make_loader(numbered, config)
     next(iter(loader))
     with pytest.raises(InputError, match="mid-epoch"):
-        make_loader(numbered, Config(library="torch", batch_size=5)).load_state_dict(loader.state_dict())
+        make_loader(numbered, config, shuffle=False).load_state_dict(loader.state_dict())
     loader.close()
     with pytest.raises(SpeedtuneError, match="closed"):
         iter(loader)

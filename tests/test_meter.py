@@ -17,7 +17,7 @@ class Simulated:
     def __init__(self, seconds, workers, prefetch, batches=100_000, spin_up=0.0):
         self.seconds, self.workers, self.prefetch = seconds, workers, prefetch
         self.batches, self.spin_up = batches, spin_up
-        self.now, self.start = 0.0, 0
+        self.now, self.start, self.delivered = 0.0, 0, 0
 
     def __len__(self):
         return self.batches
@@ -49,6 +49,7 @@ class Simulated:
                 order()
             else:
                 self.now += self.seconds
+            self.delivered += BATCH
             yield number
 
     def read(self, step_time=0.0, first_step=0.0, bound=None, **more):
@@ -59,7 +60,7 @@ class Simulated:
 
         return Meter(
             self,
-            self.batches * BATCH,
+            lambda: self.delivered,
             self.workers,
             self.workers * self.prefetch,
             bound or Bound(2.0),

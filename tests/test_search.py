@@ -33,10 +33,11 @@ def field_for(job, **keywords):
 
 
 class MadeUpLab:
-    sample_bytes = 0
-
     def __init__(self, rate):
         self.rate = rate
+
+    def why_too_big(self, config):
+        return None
 
     def admit(self, config):
         return 0.0
@@ -49,7 +50,7 @@ def search(job, field, rate, trials):
     with quiet_optuna():
         choices = choices_in([field.baseline, *field.settings])
         journal = Journal(optuna.storages.InMemoryStorage(), "key", "title", choices, fresh=False, about={})
-        Search(job, field, MadeUpLab(rate), journal, seed=0).run(trials, [])
+        Search(field, MadeUpLab(rate), journal, seed=0).run(trials, [])
     return journal.trials
 
 

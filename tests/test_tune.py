@@ -18,7 +18,7 @@ from speedtune.search import tuning
 from speedtune.testing.base import require
 from speedtune.testing.pictures import COUNT, numbers_in
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_start")]
 
 
 @pytest.fixture(scope="module")

@@ -26,7 +26,7 @@ class Table(Format):
         with closing(sqlite3.connect(folder / "samples.db")) as database, database:
             database.execute("CREATE TABLE samples (id INTEGER PRIMARY KEY, data BLOB, label INTEGER)")
             for chunk in chunks:
-                blobs = chunk.items if layout == "encoded" else map(_blob, chunk.items)
+                blobs = map(_blob, chunk.items) if job.holds_pixels(layout) else chunk.items
                 rows = zip(chunk.indices.tolist(), blobs, chunk.labels.tolist(), strict=True)
                 database.executemany("INSERT INTO samples VALUES (?, ?, ?)", rows)
 
@@ -34,7 +34,7 @@ class Table(Format):
 class Rows(Reader):
     def __init__(self, job: Job, config: Config, copy: Path) -> None:
         self._database = sqlite3.connect(copy / "samples.db")
-        self._decoded = config.layout == "decoded"
+        self._decoded = job.holds_pixels(config.layout)
         self._batcher = Batcher(job, config.layout, in_process=True)
 
     def epoch(self, tasks: Sequence[Task]) -> Generator[Images, None, None]:

@@ -11,9 +11,15 @@ from speedtune.progress import say
 
 def optimize(
     dataset: Annotated[str, Option(help=flags.DATASET_HELP)],
+    transform: Annotated[str | None, Option(metavar="FILE.py:NAME", help="Your own pipeline.")] = None,
+    classes: flags.Classes = None,
     split: flags.Split = None,
     data_dir: flags.DataDir = None,
+    skip_bad: flags.SkipBad = False,
+    convert: flags.Convert = False,
+    data_version: flags.DataVersion = None,
     model: flags.Model = None,
+    step: Annotated[str | None, Option(metavar="FILE.py:NAME", help="Or your own step(batch).")] = None,
     step_time: flags.StepTime = None,
     device: Annotated[str | None, Option(help="Where batches are delivered: cpu (the default) or cuda.")] = None,
     libraries: Annotated[str | None, Option(metavar="A,B", help="Default: all that are installed.")] = None,
@@ -28,6 +34,9 @@ def optimize(
         float, Option(metavar="SECONDS", help="End a trial that gives no batch for this long.")
     ] = 60.0,
     tolerance: Annotated[float, Option(help="The mean pixel difference, of 255, that a library may have.")] = 2.0,
+    max_memory: Annotated[
+        str | None, Option(metavar="SIZE", help="For a trial's process and its workers together, such as 8GB.")
+    ] = None,
     max_disk: Annotated[
         str | None, Option(metavar="SIZE", help="For all copies, such as 20GB. Default: half of what is free.")
     ] = None,

@@ -1,4 +1,4 @@
-"""`speedtune best` and `speedtune list`. Neither imports torch."""
+"""`speedtune best` and `speedtune list`. Neither imports torch, unless it is given the user's code."""
 
 from typing import TYPE_CHECKING, Annotated
 
@@ -8,6 +8,7 @@ from speedtune.cli import flags
 from speedtune.machine import machine_identity
 from speedtune.progress import say
 from speedtune.units import show_rate
+from speedtune.user_code import is_spec
 
 if TYPE_CHECKING:
     from speedtune.store.database import Store
@@ -26,8 +27,12 @@ def show(record: "Record", store: "Store", json: bool) -> None:
 
 def best(
     dataset: Annotated[str | None, Option(help=f"{flags.DATASET_HELP} Default: any.")] = None,
+    classes: flags.Classes = None,
     split: flags.Split = None,
     data_dir: flags.DataDir = None,
+    skip_bad: flags.SkipBad = False,
+    convert: flags.Convert = False,
+    data_version: flags.DataVersion = None,
     model: flags.Model = None,
     step_time: flags.StepTime = None,
     batch_size: Annotated[int | None, Option(help="Only a result with this batch size.")] = None,
@@ -38,7 +43,7 @@ def best(
 ) -> None:
     """Show the newest stored result that matches. It never measures."""
     from speedtune.data.cache import Cache
-    from speedtune.data.resolve import open_source
+    from speedtune.data.resolve import Opener
     from speedtune.store.database import Store
     from speedtune.store.lookup import find, where_and_what
 
@@ -46,8 +51,12 @@ def best(
     given = {"model": model and model.lower(), "step_time": step_time}
     wanted = {field: value for field, value in given.items() if value is not None}
     if dataset is not None:
-        source = open_source(dataset, Cache(cache_dir), split=split, data_dir=data_dir, may_download=False)
-        wanted |= where_and_what(source)
+        opener = Opener.of(dataset, Cache(cache_dir), classes, split, data_dir, skip_bad, convert, data_version)
+        wanted |= where_and_what(opener.open(may_download=False))
+    if is_spec(model):
+        from speedtune.measure.steps import Training
+
+        wanted["model"] = Training.of(model, None).model_identity()
     record = find(store, wanted, batch_size=batch_size, name=name)
     if not machine_identity().items() <= record.workload.machine.items():
         say("This result is from another kind of machine, and a training job here will not use it.")

@@ -4,10 +4,12 @@ import json
 import os
 import re
 import shutil
+import zipfile
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from speedtune.errors import InputError, SpeedtuneError, UnsupportedError
 from speedtune.locks import Lock
@@ -114,18 +116,24 @@ class Cache:
             lock.release()
         return True
 
-    def remember(self, name: str, compute: Callable[[], bytes]) -> bytes:
-        """A small result that is kept where the cache can be written, and computed again where it cannot."""
+    def keep(self, name: str, content: bytes) -> None:
+        """Keep a result that can be computed again, if the cache can be written."""
         path = self.root / (name + _NOTE)
-        with suppress(OSError):
-            return path.read_bytes()
-        content = compute()
+        partial = path.with_name(f"{os.getpid()}-{path.name}")
         with suppress(OSError):
             self.root.mkdir(parents=True, exist_ok=True)
-            partial = path.with_name(f"{os.getpid()}-{path.name}")
-            partial.write_bytes(content)
-            partial.replace(path)
-        return content
+            try:
+                partial.write_bytes(content)
+                partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
+
+    def recall_arrays(self, name: str) -> dict[str, Any] | None:
+        import numpy as np
+
+        with suppress(OSError, ValueError, EOFError, zipfile.BadZipFile), np.load(self.root / (name + _NOTE)) as saved:
+            return dict(saved)
+        return None
 
     def forget(self) -> None:
         for path in self.root.glob("*" + _NOTE):

@@ -9,6 +9,8 @@ from typing import IO, Any
 import numpy as np
 from PIL import Image
 
+UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
+
 _JPEG = b"\xff\xd8\xff"
 
 

@@ -21,7 +21,7 @@ def open_folder(path: Path, split: str | None) -> FileSource:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
     if not len(source):
         raise InputError(f"No images in class folders under {root}. Expected files such as {root}/cat/001.jpg.")
-    source.classes = classes
+    source.classes, source.classes_from_folders = classes, True
     if scan.ignored:
         source.notes = [f"Ignored {counted(scan.ignored, 'item')} in the folder: hidden, or not an image in a class."]
     return source
@@ -29,21 +29,21 @@ def open_folder(path: Path, split: str | None) -> FileSource:
 
 def subfolders(path: Path) -> list[str]:
     with os.scandir(path) as entries:
-        return sorted(entry.name for entry in entries if entry.is_dir() and not _is_junk(entry.name))
+        return sorted(entry.name for entry in entries if entry.is_dir() and not is_junk(entry.name))
 
 
-def _is_junk(name: str) -> bool:
+def is_junk(name: str) -> bool:
     return name.startswith(".") or name == "__MACOSX"
 
 
-def _is_image(name: str) -> bool:
-    return name.lower().endswith(_EXTENSIONS) and not _is_junk(name)
+def is_image(name: str) -> bool:
+    return name.lower().endswith(_EXTENSIONS) and not is_junk(name)
 
 
 def _has_splits(path: Path) -> bool:
     """A `train` that holds images itself is the class of that name."""
     train = path / "train"
-    return train.is_dir() and bool(subfolders(train)) and not any(map(_is_image, os.listdir(train)))
+    return train.is_dir() and bool(subfolders(train)) and not any(map(is_image, os.listdir(train)))
 
 
 def _split_folder(path: Path, split: str | None) -> Path:
@@ -88,9 +88,9 @@ class _Scan:
         files, folders = [], []
         with os.scandir(real) as entries:
             for entry in entries:
-                if entry.is_dir() and not _is_junk(entry.name):
+                if entry.is_dir() and not is_junk(entry.name):
                     folders.append(entry.name)
-                elif _is_image(entry.name):
+                elif is_image(entry.name):
                     files.append(entry.name)
                 else:
                     self.ignored += 1

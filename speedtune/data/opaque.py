@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import default_collate
 
 from speedtune.data.source import Source, Transform
 from speedtune.fingerprint import fingerprint
@@ -20,24 +19,39 @@ def transform_first(sample: Any, transform: Transform | None) -> Any:
 
 
 class OpaqueSource(Source):
+    detection: bool = False
+    """Whether it is a `CocoDetection`, whose samples are batched as lists."""
+
     def __init__(self, dataset: Any, why: str) -> None:
         self.dataset = dataset
         self.why = why
         """Why speedtune cannot read it by itself."""
 
     def __len__(self) -> int:
-        return len(self.dataset)
+        return self.count or 0
+
+    @property
+    def count(self) -> int | None:
+        try:
+            return len(self.dataset)
+        except (TypeError, NotImplementedError):
+            return None
 
     def identity(self) -> dict[str, Any]:
-        return {"kind": type(self.dataset).__name__, "count": len(self), "code": fingerprint(self.dataset)}
+        return {"kind": type(self.dataset).__name__, "count": self.count, "code": fingerprint(self.dataset)}
 
-    def samples(self, indices: np.ndarray, transform: Transform | None) -> Any:
-        """A batch, fetched and collated as `DataLoader` would."""
-        if getattr(self.dataset, "__getitems__", None):
-            samples = self.dataset.__getitems__(indices.tolist())
-        else:
-            samples = [self.dataset[index] for index in indices.tolist()]
-        return default_collate([transform_first(sample, transform) for sample in samples] if transform else samples)
+    def samples(self, indices: np.ndarray) -> Any:
+        """Fetched as `DataLoader` would."""
+        if self.habits.batched and getattr(self.dataset, "__getitems__", None):
+            return self.dataset.__getitems__(indices.tolist())
+        return [self.dataset[index] for index in indices.tolist()]
+
+
+class StreamSource(OpaqueSource):
+    """An `IterableDataset`."""
+
+    def __init__(self, dataset: Any) -> None:
+        super().__init__(dataset, "an IterableDataset gives its samples in its own order")
 
 
 class TensorSource(OpaqueSource):

@@ -1,7 +1,7 @@
 """What every source offers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from speedtune.data.cache import Cache
+from speedtune.data.habits import Habits
 
 Transform = Callable[[Any], Any]
 
@@ -34,6 +35,14 @@ class Source(ABC):
     """What the user called it."""
     location: Path | None = None
     classes: Sequence[str] = ()
+    classes_from_folders: bool = False
+    """Whether speedtune gave the classes their numbers, and so may give others."""
+    habits: Habits = Habits()
+    marks: Mapping[str, Any] = {}
+    """The keywords that shaped it, as part of a result's key."""
+    thread_safe: bool = True
+    opened_in: float = 0.0
+    """Seconds that indexing and filtering took."""
     transform: Transform | None = None
     """The transform that a recognised Dataset came with."""
     target_transform: Transform | None = None
@@ -43,10 +52,19 @@ class Source(ABC):
     """Set for generated data that stands in for a named dataset: why, and how to get the real one."""
     notes: Sequence[str] = ()
     unpacked_from: Any = None
-    """The recognised Dataset behind this source. It stays in the user's process."""
+    """The Dataset behind this source. It stays in the user's process, unless a `worker_init_fn` may look for it."""
+    own_loader: Any = None
+    """The user's `DataLoader`, which stays there too."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "unpacked_from"}
+        stay = {"own_loader", "_original", *(() if self.habits.worker_init else ("unpacked_from",))}
+        return {name: value for name, value in vars(self).items() if name not in stay}
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        twin._original = self  # type: ignore[attr-defined]  # which may hold files for as long as it lives
+        return twin
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -83,3 +101,13 @@ class ImageSource(Source):
     @abstractmethod
     def take(self, indices: np.ndarray) -> Self:
         """The same source, cut down to these samples in this order."""
+
+    def problems(self, cache: Cache) -> dict[int, str]:
+        """The images that cannot be read, by index: where each is, and what is wrong."""
+        return {}
+
+    def has_class(self, label: int) -> bool:
+        return 0 <= label < len(self.classes) or label in self.labels
+
+    def only(self, labels: Sequence[int]) -> Self:
+        return self.take(np.flatnonzero(np.isin(self.labels, labels)))

@@ -10,10 +10,14 @@ import torchvision
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 from torchvision import datasets
 from torchvision.datasets.folder import default_loader, pil_loader
+from torchvision.datasets.vision import StandardTransform
+from torchvision.transforms import v2
 
 from speedtune.data.arrays import ArraySource
+from speedtune.data.coco import unpack_coco
 from speedtune.data.files import FileSource
-from speedtune.data.opaque import OpaqueSource, TensorSource
+from speedtune.data.habits import Habits, habits_of
+from speedtune.data.opaque import OpaqueSource, StreamSource, TensorSource
 from speedtune.data.source import ImageSource, Source
 from speedtune.errors import InputError
 from speedtune.places import user_path
@@ -25,14 +29,26 @@ class _Opaque(Exception):
     """Says why a dataset cannot be taken apart."""
 
 
-def unpack(dataset: Any) -> Source:
+def unpack(data: Any, habits: Habits) -> Source:
+    """`habits` are those that a dataset gets if it does not come in a `DataLoader`."""
+    is_loader = isinstance(data, DataLoader)
+    dataset, habits = (data.dataset, habits_of(data)) if is_loader else (data, habits)
+    source: Source
+    if isinstance(dataset, IterableDataset):
+        source = StreamSource(dataset)
+    elif not hasattr(dataset, "__getitem__") or not (hasattr(dataset, "__len__") or habits.order is not None):
+        raise InputError(f"data must be a name, a path, a Dataset or a DataLoader, not a {type(dataset).__name__}.")
+    elif not hasattr(dataset, "__len__"):
+        source = OpaqueSource(dataset, "it has no length")
+    else:
+        source = _indexed(dataset, habits)
+    source.label, source.unpacked_from = type(dataset).__name__, dataset
+    source.habits, source.own_loader = habits, data if is_loader else None
+    return source
+
+
+def _indexed(dataset: Any, habits: Habits) -> Source:
     name = type(dataset).__name__
-    if isinstance(dataset, DataLoader):
-        raise InputError(
-            "A DataLoader cannot be tuned. If it has no sampler or collate_fn of its own, pass its `.dataset`."
-        )
-    if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
-        raise InputError(f"data must be a dataset's name, an image folder or a map-style Dataset, not a {name}.")
     if len(dataset) == 0:
         raise InputError(f"The {name} has no samples.")
     inner, rows = dataset, np.arange(len(dataset))
@@ -40,15 +56,19 @@ def unpack(dataset: Any) -> Source:
         inner, rows = inner.dataset, np.asarray(inner.indices)[rows]
     source: Source
     try:
+        if not habits.batched:
+            raise _Opaque("its DataLoader has batch_size=None")
         if rows.dtype.kind not in "iu":
             raise _Opaque("its indices are not whole numbers")
         if rows.max() >= len(inner) or rows.min() < -len(inner):
             raise InputError(f"The {name} has indices outside its dataset of {len(inner):,} samples.")
         rows = rows.astype(np.int64) % len(inner)
+        if _reads_as(inner, datasets.CocoDetection):
+            return _detection(inner, rows, habits)
         source = _tensors(dataset, inner, rows) if _reads_as(inner, TensorDataset) else _images(inner, rows)
     except _Opaque as reason:
         source = OpaqueSource(dataset, str(reason))
-    source.label, source.unpacked_from = name, dataset
+        source.detection = isinstance(inner, datasets.CocoDetection) and not habits.given
     classes = getattr(inner, "classes", ())
     source.classes = tuple(map(str, classes)) if isinstance(classes, list | tuple) else ()
     return source
@@ -78,6 +98,19 @@ def _images(dataset: Any, rows: np.ndarray) -> ImageSource:
     else:
         raise _Opaque(f"{type(dataset).__name__} reads its samples with its own code")
     source.transform, source.target_transform = dataset.transform, dataset.target_transform
+    return source
+
+
+def _detection(dataset: Any, rows: np.ndarray, habits: Habits) -> ImageSource:
+    """Its raw annotations become boxes only where none of the user's code is waiting for them."""
+    kind, base = type(dataset), datasets.CocoDetection
+    if (kind._load_image, kind._load_target) != (base._load_image, base._load_target):
+        raise _Opaque(f"{kind.__name__} reads its samples with its own code")
+    joint = None if type(dataset.transforms) is StandardTransform else dataset.transforms
+    if habits.given or habits.collate or dataset.target_transform or not (joint is None or type(joint) is v2.Compose):
+        raise _Opaque("your DataLoader or transforms take its annotations as they are")
+    source = unpack_coco(dataset, rows)
+    source.transform = joint or getattr(dataset.transforms, "transform", None)
     return source
 
 

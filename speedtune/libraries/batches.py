@@ -1,19 +1,26 @@
 """From stored samples to a batch, in the same way for every library that runs Python."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import default_collate
+from torch.utils.data import default_collate, default_convert
+from torchvision.transforms.v2.functional import get_size
 
-from speedtune.data.opaque import OpaqueSource, TensorSource
+from speedtune.data.arrays import as_form
+from speedtune.data.coco import CocoSource
+from speedtune.data.frozen import FrozenSamples
+from speedtune.data.opaque import OpaqueSource, TensorSource, transform_first
+from speedtune.data.packing import unpack_sample
 from speedtune.libraries.job import Job
 from speedtune.libraries.pack import Pack
 from speedtune.libraries.protocol import Task
+from speedtune.transforms import floats
+from speedtune.transforms.boxes import as_lists, joint, make_target, tidy
 from speedtune.transforms.recipe import ToFloat
-from speedtune.transforms.run import run_recipe
+from speedtune.transforms.run import run_each, run_recipe, run_stage
 from speedtune.transforms.seeding import seeded
 
 Fetch = Callable[[Task], Any]
@@ -22,7 +29,7 @@ Fetch = Callable[[Task], Any]
 class Images(NamedTuple):
     """A batch on its way to the caller."""
 
-    images: torch.Tensor
+    images: torch.Tensor | list[torch.Tensor]
     labels: np.ndarray
     to_float: ToFloat | None = None
     """What the receiver still has to do. uint8 is a quarter of the bytes to pass on."""
@@ -31,30 +38,55 @@ class Images(NamedTuple):
 class Batcher:
     def __init__(self, job: Job, layout: str | None, *, in_process: bool) -> None:
         """`in_process` says that batches are made in the caller's process, and so need not travel as uint8."""
-        self._files = job.files if layout == "encoded" else None
+        self._job, self._layout = job, layout
         self._recipe = job.recipe_for(layout)
         self._finish = in_process and job.device == "cpu"
 
-    def __call__(self, task: Task, items: Any, labels: np.ndarray) -> Images:
+    def __call__(self, task: Task, items: Any, labels: np.ndarray) -> Any:
         """`items` are the task's samples, as in `Chunk`."""
-        pixels = items if self._files is None else self._files.decode(task.indices, items)
-        images, to_float = run_recipe(self._recipe, pixels, task.seed, finish=self._finish)
-        return Images(images, labels, to_float)
+        if isinstance(self._job.source, FrozenSamples):
+            with seeded(task.seed):
+                return collate_samples(self._job, list(map(unpack_sample, items)))
+        is_pixels = self._job.holds_pixels(self._layout)
+        return self.from_pixels(task, items if is_pixels else self._job.files.decode(task.indices, items), labels)
+
+    def from_pixels(self, task: Task, pixels: Any, labels: np.ndarray) -> Any:
+        job, stage = self._job, self._recipe.first
+        if job.transforms_pairs:
+            with seeded(task.seed):
+                return _with_boxes(job, task, (as_form(image, "pil") for image in pixels))
+        if job.has_boxes:  # the receiver moves the boxes
+            now, later = (stage.to_float, None) if self._finish else (None, stage.to_float)
+            images = [floats.collate([image], now)[0] for image in run_stage(stage, pixels, task.seed)]
+            return Images(images, labels, later)
+        if job.collate:
+            images = run_each(self._recipe, pixels, task.seed)
+            with seeded(task.seed ^ (1 << 61)):
+                return job.collate(_labelled(job, images, labels))
+        batch, to_float = run_recipe(self._recipe, pixels, task.seed, finish=self._finish)
+        return Images(batch, labels, to_float)
 
 
 def per_batch(job: Job, layout: str | None, copy: Path | None, *, in_process: bool) -> Fetch:
     """Read the source or a pack, and transform a batch at a time."""
     source = job.source
-    if isinstance(source, TensorSource) and job.transform is None:
-        return lambda task: source.batch(task.indices)
-    if isinstance(source, OpaqueSource):
+    if not reads_in_batches(job):
         return per_sample(job)
+    if isinstance(source, TensorSource):
+        return lambda task: source.batch(task.indices)
     batcher = Batcher(job, layout, in_process=in_process)
     if copy is None:
         images = job.images
-        return lambda task: batcher(task, images.pixels(task.indices), images.labels[task.indices])
+        return lambda task: batcher.from_pixels(task, images.pixels(task.indices), images.labels[task.indices])
     pack = Pack(copy)
     return lambda task: batcher(task, pack.items(task.indices), pack.labels[task.indices])
+
+
+def reads_in_batches(job: Job) -> bool:
+    """Whether `per_batch` differs from `per_sample`."""
+    if isinstance(job.source, TensorSource):
+        return job.transform is None and job.collate is None
+    return not isinstance(job.source, OpaqueSource)
 
 
 def per_sample(job: Job) -> Fetch:
@@ -64,9 +96,35 @@ def per_sample(job: Job) -> Fetch:
     def fetch(task: Task) -> Any:
         with seeded(task.seed):
             if isinstance(source, OpaqueSource):
-                return source.samples(task.indices, transform)
+                return collate_samples(job, source.samples(task.indices))
             images = map(job.images.load, task.indices.tolist())
-            batch = default_collate(list(map(transform, images) if transform else images))
-            return Images(batch, job.images.labels[task.indices])
+            if job.has_boxes:
+                return _with_boxes(job, task, images)
+            done, labels = list(map(transform, images) if transform else images), job.images.labels[task.indices]
+            return job.collate(_labelled(job, done, labels)) if job.collate else Images(default_collate(done), labels)
 
     return fetch
+
+
+def collate_samples(job: Job, samples: Any) -> Any:
+    """A batch of an opaque dataset's samples."""
+    if job.transform is not None:
+        samples = [transform_first(sample, job.transform) for sample in samples]
+    if not job.habits.batched:
+        return (job.collate or default_convert)(samples[0])
+    return (job.collate or default_collate)(samples)
+
+
+def sample_with_boxes(source: CocoSource, transform: Any, index: int, image: Any) -> tuple[Any, Any]:
+    return tidy(*transform(image, make_target(*source.target(index), get_size(image))))
+
+
+def _with_boxes(job: Job, task: Task, images: Iterable[Any]) -> Any:
+    assert isinstance(job.source, CocoSource)
+    transform, pairs = joint(job.transform), zip(task.indices.tolist(), images, strict=True)
+    return (job.collate or as_lists)([sample_with_boxes(job.source, transform, *pair) for pair in pairs])
+
+
+def _labelled(job: Job, images: list[Any], labels: np.ndarray) -> list[tuple[Any, Any]]:
+    change = job.source.target_transform or int
+    return list(zip(images, map(change, labels.tolist()), strict=True))

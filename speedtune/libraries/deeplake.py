@@ -11,7 +11,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from speedtune.config import Config
-from speedtune.libraries.batches import Batcher, Images
+from speedtune.data.lake import LakeSource
+from speedtune.libraries.batches import Batcher, Images, per_batch
 from speedtune.libraries.job import Job
 from speedtune.libraries.pack import raw_bytes
 from speedtune.libraries.protocol import Chunk, Format, Knobs, Library, Reader, Task
@@ -38,7 +39,7 @@ class _Fetch:
     def __init__(self, job: Job, config: Config, copy: Path) -> None:
         self._path = str(copy / "dataset")
         self._batcher = Batcher(job, config.layout, in_process=not config.num_workers)
-        self._sizes = job.decoded_sizes if config.layout == "decoded" else None
+        self._sizes = job.decoded_sizes if job.holds_pixels(config.layout) else None
         self._columns: dict[int, tuple[Any, ...]] = {}
 
     def __call__(self, task: Task) -> Images:
@@ -64,11 +65,14 @@ class DeepLake(Library):
     install = "pip install 'deeplake>=4,<5'"
     layouts = ("encoded", "decoded")
     format = _Columns()
+    native = (LakeSource,)
+    runs_worker_init = True
     knobs: ClassVar[Knobs] = KNOBS
 
     def knobs_for(self, job: Job, layout: str, workers: int) -> Knobs:
         return pool_knobs(job, workers)
 
     def open(self, job: Job, config: Config, copy: Path | None) -> Reader:
-        assert copy is not None
+        if copy is None:
+            return PoolReader(per_batch(job, "source", None, in_process=not config.num_workers), job, config)
         return PoolReader(_Fetch(job, config, copy), job, config)

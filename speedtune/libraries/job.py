@@ -1,16 +1,23 @@
 """What a library is asked to load."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
+import torch
 
 from speedtune.data.cache import Cache
-from speedtune.data.files import FileSource
-from speedtune.data.opaque import OpaqueSource
+from speedtune.data.coco import CocoSource
+from speedtune.data.encoded import EncodedSource
+from speedtune.data.frozen import FrozenSamples, freeze
+from speedtune.data.habits import Habits
+from speedtune.data.opaque import OpaqueSource, StreamSource
 from speedtune.data.source import ImageSource, Source, Survey, Transform
 from speedtune.errors import UnsupportedError
 from speedtune.fingerprint import fingerprint, name_of
+from speedtune.transforms.boxes import as_lists
 from speedtune.transforms.read import read_pipeline
 from speedtune.transforms.recipe import Recipe, Stage
 
@@ -21,22 +28,41 @@ class Job:
     transform: Transform | None
     device: str
     cache: Cache
+    max_disk: int | None = None
 
     @property
     def on_cuda(self) -> bool:
         return self.device.startswith("cuda")
 
     @property
+    def habits(self) -> Habits:
+        return self.source.habits
+
+    @property
+    def pins_for_the_user(self) -> bool:
+        """Their loader pinned its batches, and their own code sends those to the GPU."""
+        return self.habits.pin_memory and not self.on_cuda and torch.cuda.is_available()
+
+    @property
     def images(self) -> ImageSource:
         if not isinstance(self.source, ImageSource):
-            raise UnsupportedError(self.why_not("decoded"))
+            raise UnsupportedError(self.why_not_native())
         return self.source
 
     @property
-    def files(self) -> FileSource:
-        if not isinstance(self.source, FileSource):
+    def files(self) -> EncodedSource:
+        if not isinstance(self.source, EncodedSource):
             raise UnsupportedError(self.why_not("encoded"))
         return self.source
+
+    @property
+    def has_boxes(self) -> bool:
+        return isinstance(self.source, CocoSource)
+
+    @cached_property
+    def collate(self) -> Callable[[Any], Any] | None:
+        """What makes a batch of a list of samples, where that is not torch's default."""
+        return self.habits.collate or (as_lists if getattr(self.source, "detection", False) else None)
 
     @cached_property
     def recipe(self) -> Recipe:
@@ -44,12 +70,48 @@ class Job:
 
     def pipeline_identity(self) -> list[str]:
         targets = self.source.target_transform
-        return self.recipe.identity() + ([f"labels: {name_of(targets)} {fingerprint(targets)}"] if targets else [])
+        labels = [f"labels: {name_of(targets)} {fingerprint(targets)}"] if targets else []
+        return self.recipe.identity() + labels + self.habits.identity()
 
     @property
     def runs_user_code(self) -> bool:
         """Such code draws from global generators and may not be thread-safe, so it never runs in threads."""
-        return isinstance(self.source, OpaqueSource) or bool(self.recipe.unknown)
+        return not isinstance(self.source, ImageSource) or bool(self.recipe.unknown) or self.collate is not None
+
+    @property
+    def transforms_pairs(self) -> bool:
+        """Whether the whole pipeline runs on each image with its boxes, which an unknown step may want to see."""
+        return self.has_boxes and self.runs_user_code
+
+    def at(self, layout: str | None) -> "Job":
+        """The job as a library sees it in this layout. Copies of an opaque dataset hold its frozen samples."""
+        if layout in (None, "source") or not isinstance(self.source, OpaqueSource):
+            return self
+        if isinstance(self._frozen, str):
+            raise UnsupportedError(self._frozen)
+        return self._frozen
+
+    @property
+    def is_frozen(self) -> bool:
+        return isinstance(vars(self).get("_frozen"), Job)
+
+    @cached_property
+    def _frozen(self) -> "Job | str":
+        source = self.source
+        assert isinstance(source, OpaqueSource)
+        if isinstance(source, StreamSource) or source.count is None or not self.habits.batched:
+            return f"it needs a copy, and the Dataset can only be read in place: {source.why}"
+        if not source.marks.get("convert"):
+            return (
+                f"it needs a copy, and the Dataset can only be read in place: {source.why}. "
+                "convert=True copies it, and freezes any augmentation inside it"
+            )
+        try:
+            job = Job(freeze(source, self.cache, self.max_disk), self.transform, self.device, self.cache)
+        except UnsupportedError as error:
+            return str(error)
+        job.collate = self.collate
+        return job
 
     @cached_property
     def survey(self) -> Survey:
@@ -57,10 +119,12 @@ class Job:
 
     @cached_property
     def digest(self) -> str:
-        return self.images.digest()
+        return (self.source if isinstance(self.source, FrozenSamples) else self.images).digest()
 
     @cached_property
     def _split(self) -> tuple[Stage, Recipe]:
+        if self.transforms_pairs or not isinstance(self.source, ImageSource):
+            return Stage(self.recipe.first.takes, self.recipe.first.takes), self.recipe
         return self.recipe.split(np.unique(self.survey.sizes, axis=0))
 
     @property
@@ -79,9 +143,15 @@ class Job:
     def sizes_in(self, layout: str | None) -> np.ndarray:
         return self.decoded_sizes if layout == "decoded" else self.survey.sizes
 
+    def holds_pixels(self, layout: str | None) -> bool:
+        """Whether a sample in this layout is an array. If not, it is bytes."""
+        return layout == "decoded" and isinstance(self.source, ImageSource)
+
     def bytes_in(self, layout: str | None) -> np.ndarray:
         """How much each sample takes in this layout."""
-        return self.decoded_sizes.prod(axis=1) * self.images.channels if layout == "decoded" else self.files.file_sizes
+        if self.holds_pixels(layout):
+            return self.decoded_sizes.prod(axis=1) * self.images.channels
+        return (self.source if isinstance(self.source, FrozenSamples) else self.files).file_sizes
 
     @cached_property
     def output_sizes(self) -> np.ndarray:
@@ -90,9 +160,9 @@ class Job:
 
     def why_not(self, layout: str) -> str | None:
         """Why no library can have this source in this layout."""
-        if layout != "source" and isinstance(self.source, OpaqueSource):
-            return f"it needs a copy, and the Dataset can only be read in place: {self.source.why}"
-        if layout == "encoded" and not isinstance(self.source, FileSource):
+        if layout != "source" and isinstance(self.source, OpaqueSource) and isinstance(self._frozen, str):
+            return self._frozen
+        if layout == "encoded" and not isinstance(self.source, EncodedSource):
             return "the source is pixels in memory, with no files to keep encoded"
         return None
 
@@ -100,10 +170,14 @@ class Job:
         """Why a library that runs no Python cannot run this pipeline."""
         if isinstance(self.source, OpaqueSource):
             return f"it cannot run the Dataset's code: {self.source.why}"
-        if unknown := self.recipe.unknown:
+        if isinstance(self.source, FrozenSamples):
+            return self.source.why
+        if unknown := [*self.recipe.unknown, *(["your collate_fn"] if self.collate else [])]:
             return f"it cannot run {', '.join(unknown)}, which only your own Python can"
+        if self.habits.batch_sampler is not None:
+            return "its batches have one size, and your batch_sampler's may not"
         if self.recipe.first.gives == "pil":
             return "the transform does not end in a tensor"
         if len(self.output_sizes) > 1:
-            return "the transform does not give images of one size"
+            return "it stacks a batch, and the transform does not give images of one size"
         return None

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from speedtune.config import Config, Option
-from speedtune.data.source import Pixels
+from speedtune.data.source import Pixels, Source
 from speedtune.libraries.job import Job
 
 Knobs = Mapping[str, tuple[Option, ...]]
@@ -24,7 +24,7 @@ class Task(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    """Samples to write: file bytes for the `encoded` layout, and pixels for `decoded`."""
+    """Samples to write: pixels where `job.holds_pixels(layout)`, and otherwise bytes."""
 
     indices: np.ndarray
     items: Sequence[bytes] | Pixels
@@ -66,7 +66,7 @@ class Reader(ABC):
 
     @abstractmethod
     def epoch(self, tasks: Sequence[Task]) -> Generator[Any, None, None]:
-        """One batch a task, in order: `Images`, or for an opaque Dataset whatever it collates to."""
+        """One batch a task, in order: `Images`, or whatever a `Batcher` gives."""
 
     def close(self) -> None:  # noqa: B027
         """Free workers, threads and files."""
@@ -84,6 +84,10 @@ class Library(ABC):
     layouts: ClassVar[tuple[str, ...]]
     """The usual one first."""
     format: ClassVar[Format]
+    native: ClassVar[tuple[type[Source], ...]] = ()
+    """Sources that are in its own format already, and so get the `source` layout."""
+    runs_worker_init: ClassVar[bool] = False
+    """Whether its workers are a `DataLoader`'s, which call the user's `worker_init_fn`."""
     knobs: ClassVar[Knobs] = {}
     cuda_knobs: ClassVar[tuple[str, ...]] = ("pin_memory",)
     """Knobs that apply only when batches go to a GPU."""
@@ -93,6 +97,10 @@ class Library(ABC):
     def refusal(self, job: Job, layout: str) -> str | None:
         """Why this library cannot serve the job from this layout."""
         return None
+
+    def layouts_for(self, job: Job) -> tuple[str, ...]:
+        is_native = isinstance(job.source, self.native) and "source" not in self.layouts
+        return ("source", *self.layouts) if is_native else self.layouts
 
     def workers(self, wanted: int) -> int:
         """The nearest worker count that the library can run with."""

@@ -8,6 +8,7 @@ from importlib import metadata
 from packaging.specifiers import SpecifierSet
 
 from speedtune.config import Config
+from speedtune.data.opaque import StreamSource
 from speedtune.errors import InputError, UnsupportedError, one_line, unknown
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Knobs, Library
@@ -82,9 +83,15 @@ def load_library(name: str) -> Library:
 
 
 def refusal(library: Library, job: Job, layout: str) -> str | None:
-    if layout not in library.layouts:
+    if layout not in library.layouts_for(job):
         return f"it has no {layout} layout, only {' and '.join(library.layouts)}"
-    return job.why_not(layout) or library.refusal(job, layout)
+    if isinstance(job.source, StreamSource) and not isinstance(job.source, library.native):
+        return "only a DataLoader can read an IterableDataset"
+    if job.habits.worker_init and not library.runs_worker_init:
+        return "its workers cannot run your worker_init_fn"
+    if job.habits.order is not None and library.format.sequential:
+        return "it reads shards from front to back, and cannot follow your sampler"
+    return job.why_not(layout) or library.refusal(job.at(layout), layout)
 
 
 def pixel_route(config: Config) -> tuple[str, str]:
@@ -94,7 +101,7 @@ def pixel_route(config: Config) -> tuple[str, str]:
 
 
 def live_knobs(library: Library, job: Job, layout: str, workers: int) -> Knobs:
-    knobs = library.knobs_for(job, layout, workers)
+    knobs = library.knobs_for(job.at(layout), layout, workers)
     return {name: choices for name, choices in knobs.items() if job.on_cuda or name not in library.cuda_knobs}
 
 
@@ -105,7 +112,7 @@ def settle(library: Library, job: Job, config: Config) -> Config:
             raise unknown(f"option of {library.name}:", name, library.knobs)
         if value not in library.knobs[name]:
             raise unknown(f"value of {name}:", value, map(str, library.knobs[name]))
-    layouts = [config.layout] if config.layout else library.layouts
+    layouts = [config.layout] if config.layout else library.layouts_for(job)
     layout = next((layout for layout in layouts if not refusal(library, job, layout)), None)
     if layout is None:
         raise UnsupportedError(refusal(library, job, layouts[0]))

@@ -102,14 +102,21 @@ def gather(tasks: Sequence[Task], shard_of: np.ndarray, read: ReadShard) -> Gene
             stream.close()
 
 
+def written_shards(copy: Path) -> list[np.ndarray]:
+    """The samples in each shard of a copy, in their order."""
+    with np.load(copy / "shards.npz") as saved:
+        order, size = saved["order"], int(saved["size"])
+    return np.split(order, range(size, len(order), size))
+
+
 class ShardReader(Reader):
     """Workers start anew each epoch, since that is how they come by its plan."""
 
-    def __init__(self, job: Job, config: Config, copy: Path, read: ReadShard, loader: Callable[[Lanes], Any]) -> None:
-        with np.load(copy / "shards.npz") as saved:
-            order, size = saved["order"], int(saved["size"])
-        self._shard_of = np.argsort(order) // size
-        shards = np.split(order, range(size, len(order), size))
+    def __init__(
+        self, job: Job, config: Config, shards: list[np.ndarray], read: ReadShard, loader: Callable[[Lanes], Any]
+    ) -> None:
+        self._shard_of = np.zeros(len(job.source), np.int64)
+        self._shard_of[np.concatenate(shards)] = np.repeat(np.arange(len(shards)), list(map(len, shards)))
         self.streams = Streams(shards, max(1, config.num_workers), _samples_in(_BUFFER_BYTES, job, config.layout))
         self._batcher = Batcher(job, config.layout, in_process=not config.num_workers)
         self._read, self._loader = read, loader

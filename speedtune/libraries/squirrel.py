@@ -11,7 +11,7 @@ from speedtune.config import Config
 from speedtune.libraries.job import Job
 from speedtune.libraries.pack import raw_bytes
 from speedtune.libraries.protocol import Knobs, Library, Reader
-from speedtune.libraries.shards import Record, ShardFormat, ShardReader
+from speedtune.libraries.shards import Record, ShardFormat, ShardReader, written_shards
 from speedtune.libraries.workers import PINNING, data_loader
 
 
@@ -38,6 +38,7 @@ class Squirrel(Library):
     install = "pip install 'squirrel-core>=0.20,<0.21'"
     layouts = ("encoded", "decoded")
     format = _Store()
+    runs_worker_init = True
     knobs: ClassVar[Knobs] = PINNING
 
     def open(self, job: Job, config: Config, copy: Path | None) -> Reader:
@@ -52,4 +53,4 @@ class Squirrel(Library):
                 shape, data = sample["shape"], sample["data"]
                 yield Record(sample["index"], sample["label"], np.ndarray(shape, np.uint8, data) if shape else data)
 
-        return ShardReader(job, config, copy, read, lambda lanes: data_loader(lanes, job, config))
+        return ShardReader(job, config, written_shards(copy), read, lambda lanes: data_loader(lanes, job, config))

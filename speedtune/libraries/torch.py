@@ -1,15 +1,17 @@
 """torch's `DataLoader`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar
 
 from speedtune.config import Config
-from speedtune.data.opaque import OpaqueSource, TensorSource
-from speedtune.libraries.batches import per_batch, per_sample
+from speedtune.data.opaque import StreamSource
+from speedtune.libraries.batches import per_batch, per_sample, reads_in_batches
 from speedtune.libraries.job import Job
 from speedtune.libraries.pack import PackFormat
 from speedtune.libraries.protocol import Knobs, Library, Reader
 from speedtune.libraries.registry import settle
+from speedtune.libraries.streams import StreamReader
 from speedtune.libraries.workers import KNOBS, PoolReader, pool_knobs
 
 
@@ -22,15 +24,16 @@ class Torch(Library):
     format = PackFormat()
     knobs: ClassVar[Knobs] = {"transform": ("batch", "sample"), **KNOBS}
     pixel_knobs = ("transform",)
+    native = (StreamSource,)
+    runs_worker_init = True
 
     def knobs_for(self, job: Job, layout: str, workers: int) -> Knobs:
-        batched = not isinstance(job.source, OpaqueSource) or (
-            isinstance(job.source, TensorSource) and not job.transform
-        )
-        choice = {"transform": self.knobs["transform"]} if batched and layout == "source" else {}
+        choice = {"transform": self.knobs["transform"]} if reads_in_batches(job) and layout == "source" else {}
         return {**choice, **pool_knobs(job, workers)}
 
     def open(self, job: Job, config: Config, copy: Path | None) -> Reader:
+        if isinstance(job.source, StreamSource):
+            return StreamReader(job, config)
         if is_per_sample(config):
             return PoolReader(per_sample(job), job, config)
         return PoolReader(per_batch(job, config.layout, copy, in_process=not config.num_workers), job, config)
@@ -42,7 +45,9 @@ def is_per_sample(config: Config) -> bool:
 
 
 def plain_loader(job: Job, batch_size: int, workers: int) -> Config:
-    """What people write: a `DataLoader` on the source, with the transform run per sample."""
-    options: dict[str, str | bool] = {"transform": "sample", "persistent": False}
+    """The user's `DataLoader`, or what people write: one on the source, with the transform run per sample."""
+    habits = job.habits
+    options: dict[str, str | bool] = {"transform": "sample", "persistent": habits.persistent}
+    options |= {"pin_memory": habits.pin_memory} if habits.given else {}
     plain = Config(library=Torch.name, layout="source", batch_size=batch_size, num_workers=workers, options=options)
-    return settle(Torch(), job, plain)
+    return settle(Torch(), job, replace(plain, prefetch=habits.prefetch))

@@ -32,7 +32,9 @@ class TorchData(Library):
     def knobs_for(self, job: Job, layout: str, workers: int) -> Knobs:
         if not workers:
             return {}
-        return {**self.knobs, "method": ("process",)} if job.runs_user_code else self.knobs
+        return (
+            {**self.knobs, "method": ("process",)} if job.runs_user_code or not job.source.thread_safe else self.knobs
+        )
 
     def uses_processes(self, config: Config) -> bool:
         return config.options.get("method") == "process"

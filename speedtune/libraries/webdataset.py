@@ -8,10 +8,11 @@ from typing import ClassVar
 import numpy as np
 
 from speedtune.config import Config
+from speedtune.data.tars import TarSource, is_sample_image
 from speedtune.libraries.job import Job
 from speedtune.libraries.pack import raw_bytes
 from speedtune.libraries.protocol import Knobs, Library, Reader
-from speedtune.libraries.shards import Record, ShardFormat, ShardReader
+from speedtune.libraries.shards import Record, ShardFormat, ShardReader, written_shards
 from speedtune.libraries.workers import PINNING, data_loader
 
 
@@ -44,6 +45,17 @@ def _read(folder: Path, number: int) -> Generator[Record, None, None]:
             yield Record(index, label, np.ndarray(shape, np.uint8, sample["bin"]) if shape else sample["bin"])
 
 
+def _read_in_place(source: TarSource, shards: list[np.ndarray], number: int) -> Generator[Record, None, None]:
+    from webdataset.tariterators import tar_file_iterator
+
+    # Samples that are filtered out are read past, and labels come from the index.
+    wanted = dict(zip(source.places[shards[number], 1].tolist(), shards[number].tolist(), strict=True))
+    with source.shards[number].open() as file:
+        for place, member in enumerate(tar_file_iterator(file, select_files=is_sample_image)):
+            if place in wanted:
+                yield Record(wanted[place], int(source.labels[wanted[place]]), member["data"])
+
+
 class WebDataset(Library):
     name = "webdataset"
     module = "webdataset"
@@ -52,12 +64,17 @@ class WebDataset(Library):
     install = "pip install 'webdataset>=1,<2'"
     layouts = ("encoded", "decoded")
     format = _Tars()
+    native = (TarSource,)
+    runs_worker_init = True
     knobs: ClassVar[Knobs] = PINNING
 
     def open(self, job: Job, config: Config, copy: Path | None) -> Reader:
         from webdataset import DataPipeline
 
-        assert copy is not None
-        return ShardReader(
-            job, config, copy, partial(_read, copy), lambda lanes: data_loader(DataPipeline(lanes), job, config)
-        )
+        if copy is None:
+            assert isinstance(job.source, TarSource)
+            shards = job.source.by_shard()
+            read = partial(_read_in_place, job.source, shards)
+        else:
+            shards, read = written_shards(copy), partial(_read, copy)
+        return ShardReader(job, config, shards, read, lambda lanes: data_loader(DataPipeline(lanes), job, config))

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 from threadpoolctl import ThreadpoolController
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from speedtune.config import Config
+from speedtune.data.opaque import OpaqueSource
 from speedtune.libraries.batches import Fetch
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Knobs, Reader, Task
@@ -25,7 +26,7 @@ KNOBS: Knobs = {"persistent": (True, False), **PINNING}
 
 def pool_knobs(job: Job, workers: int) -> Knobs:
     """Workers that stay would miss what the user changes between epochs, as with `dataset.set_epoch`."""
-    return KNOBS if workers and not job.runs_user_code else PINNING
+    return KNOBS if workers and (job.habits.persistent or not job.runs_user_code) else PINNING
 
 
 def thread_limiter(job: Job) -> Callable[..., None]:
@@ -42,6 +43,25 @@ def thread_limiter(job: Job) -> Callable[..., None]:
     return limit
 
 
+def _worker_start(job: Job) -> Callable[[int], None]:
+    limit = thread_limiter(job)
+    own = job.source.dataset if isinstance(job.source, OpaqueSource) else job.source.unpacked_from
+
+    def begin(number: int) -> None:
+        limit()
+        if own is not None:
+            show_in_worker_info(own)
+        if job.habits.worker_init:
+            job.habits.worker_init(number)
+
+    return begin
+
+
+def show_in_worker_info(dataset: Any) -> None:
+    """The user's code looks there for its own dataset, not for our wrapper. torch makes the object read-only."""
+    object.__setattr__(get_worker_info(), "dataset", dataset)
+
+
 @cache
 def _thread_pools(module_count: int) -> ThreadpoolController:
     """Finding them is slow, so it is done before the fork, and again only after new imports."""
@@ -55,7 +75,7 @@ def data_loader(dataset: Any, job: Job, config: Config, kind: Any = DataLoader, 
             prefetch_factor=config.prefetch,
             persistent_workers=bool(config.options.get("persistent")),
             multiprocessing_context=START_METHOD,
-            worker_init_fn=thread_limiter(job),
+            worker_init_fn=_worker_start(job),
         )
     with _any_worker_count():
         return kind(
@@ -63,7 +83,7 @@ def data_loader(dataset: Any, job: Job, config: Config, kind: Any = DataLoader, 
             batch_size=None,
             collate_fn=lambda batch: batch,
             num_workers=config.num_workers,
-            pin_memory=bool(config.options.get("pin_memory")),
+            pin_memory=bool(config.options.get("pin_memory")) or job.pins_for_the_user,
             generator=torch.Generator(),  # else it draws from the user's
             **more,
         )

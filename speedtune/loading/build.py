@@ -1,71 +1,116 @@
 """The one way that a loader is built, for trials and for training alike."""
 
+import warnings
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
 from speedtune.config import Config
 from speedtune.data.cache import Cache
-from speedtune.data.source import Source, Transform
+from speedtune.data.frozen import frozen_name
+from speedtune.data.opaque import OpaqueSource, StreamSource
+from speedtune.data.source import ImageSource, Source, Transform
+from speedtune.data.tars import SORTED
 from speedtune.errors import InputError, SpeedtuneError, UnsupportedError
 from speedtune.libraries.job import Job
 from speedtune.libraries.registry import load_library, settle
 from speedtune.loading.copies import Copy
 from speedtune.loading.device import device_name
-from speedtune.loading.loader import Loader
+from speedtune.loading.loader import Loader, StreamLoader
 from speedtune.loading.plan import Plan
+from speedtune.loading.readers import Readers
+from speedtune.transforms.boxes import joint
 from speedtune.transforms.usual import usual_transform
 from speedtune.units import whole
+from speedtune.user_code import load_object
 
 
-def make_job(source: Source, transform: Transform | None, device: Any, cache: Cache) -> Job:
+def make_job(source: Source, transform: Transform | str | None, device: Any, cache: Cache) -> Job:
+    transform = load_object(transform)
     if transform is not None and not callable(transform):
-        raise InputError(
-            f"transform must be callable, such as a torchvision Compose, not a {type(transform).__name__}."
-        )
+        given = repr(transform) if isinstance(transform, str) else f"a {type(transform).__name__}"
+        raise InputError(f"transform must be a callable, such as a torchvision Compose, or file.py:name, not {given}.")
     if transform is not None and source.transform is not None:
         raise InputError(f"The {source.label} has a transform of its own, and transform= gives another. Keep one.")
     if transform is None:
         transform = usual_transform(source, cache) if source.transform is None else source.transform
-    return Job(source, transform, device_name("cpu" if device is None else device), cache)
+    job = Job(source, transform, device_name("cpu" if device is None else device), cache)
+    if job.has_boxes:
+        joint(transform)  # which refuses a step that boxes cannot follow
+    return job
 
 
 def build_loader(
     job: Job,
     config: Config,
     *,
-    shuffle: bool = True,
-    drop_last: bool = False,
+    shuffle: bool | None = None,
+    drop_last: bool | None = None,
     seed: int | None = None,
     shard: bool = True,
     pad: bool = True,
     prepare: bool = True,
     for_timing: bool = False,
 ) -> Loader:
+    habits = job.habits
     if job.source.stand_in and not for_timing:
         raise InputError(job.source.stand_in)
-    # Unseeded, it draws from torch as DataLoader does, so that torch.manual_seed makes a run repeat.
-    own_seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else whole("seed", seed, 0)
+    if shuffle is not None and habits.order is not None:
+        raise InputError(f"Your {type(habits.order).__name__} sets the order, so shuffle does not apply.")
+    if shuffle and isinstance(job.source, StreamSource):
+        raise InputError("An IterableDataset sets its own order, so shuffle does not apply.")
+    if habits.sets_own_batches:
+        if drop_last:
+            raise InputError("Your DataLoader makes its own batches, so drop_last does not apply.")
+        config = replace(config, batch_size=habits.batch_size or 1)
+    if isinstance(job.source, ImageSource):
+        _ = job.survey  # so that a bad image is named now, and not hours into training
+    plan = Plan(
+        len(job.source),
+        config.batch_size,
+        habits.shuffle if shuffle is None else bool(shuffle),
+        habits.drop_last if drop_last is None else bool(drop_last),
+        _drawn_seed(habits.generator) if seed is None else whole("seed", seed, 0),
+        pad=bool(pad),
+    )
+    kind = StreamLoader if isinstance(job.source, StreamSource) else Loader
+    engage = partial(_engage, job, shuffle=plan.shuffle, prepare=prepare)
+    return kind(job, config, plan, shard=shard, seeded=seed is not None, engage=engage)
+
+
+def _drawn_seed(generator: torch.Generator | None) -> int:
+    """From torch, as `DataLoader` does, so that `torch.manual_seed` makes a run repeat."""
+    return int(torch.randint(2**62, (), generator=generator, device=generator.device if generator else "cpu"))
+
+
+def _engage(job: Job, config: Config, *, shuffle: bool, prepare: bool) -> Readers:
+    missing = SpeedtuneError(
+        f"There is no {config.layout or 'converted'} copy of this data for {config.library} in {job.cache.root}, or "
+        "the data has changed since it was made. Build the loader once with prepare=True."
+    )
     try:
         library = load_library(config.library)
+        in_place = (config.layout or library.layouts_for(job)[0]) == "source"
+        if not (prepare or in_place) and _would_freeze(job):
+            raise missing
         config = settle(library, job, config)
     except UnsupportedError as error:
         raise UnsupportedError(f"{config.library} cannot be used: {error}") from error
-    held = None
-    if config.layout and config.layout != "source":
-        copy = Copy(job, library.format, config.layout, shuffle)
-        if not prepare and copy.size is None:
-            raise SpeedtuneError(
-                f"There is no {config.layout} copy of this data for {library.name} in {job.cache.root}, or the data "
-                "has changed since it was made. Build the loader once with prepare=True."
-            )
-        held = copy.hold()
-    return Loader(
-        job,
-        config,
-        Plan(len(job.source), config.batch_size, bool(shuffle), bool(drop_last), own_seed, pad=bool(pad)),
-        shard=shard,
-        seeded=seed is not None,
-        open_reader=lambda: library.open(job, config, held.path if held else None),
-        release=held.release if held else lambda: None,
-    )
+    served = job.at(config.layout)
+    if config.layout == "source":
+        if shuffle and library.format.sequential and SORTED in job.source.notes:
+            warnings.warn(SORTED, stacklevel=5)
+        return Readers(config, lambda: library.open(served, config, None), lambda: None)
+    copy = Copy(served, library.format, str(config.layout), shuffle)
+    if not prepare and copy.size is None:
+        raise missing
+    held = copy.hold()
+    return Readers(config, lambda: library.open(served, config, held.path), held.release)
+
+
+def _would_freeze(job: Job) -> bool:
+    if not (isinstance(job.source, OpaqueSource) and job.source.marks.get("convert")) or job.is_frozen:
+        return False
+    return job.cache.entry(frozen_name(job.source)) is None

@@ -6,6 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -26,6 +27,7 @@ Watch = Callable[[str, int], AbstractContextManager[Advance]]
 @dataclass(frozen=True)
 class Copy:
     job: Job
+    """As at the layout."""
     format: Format
     layout: str
     for_shuffling: bool = True
@@ -69,8 +71,10 @@ class Copy:
         """Threads read ahead of the writer. Decoding and resizing release the interpreter's lock."""
         count = len(self.job.source)
         order = np.random.default_rng(0).permutation(count) if self._mixed else np.arange(count)
-        size = int(np.clip(_CHUNK_BYTES // (3 * self.job.survey.sizes.prod(axis=1).mean()), 1, _CHUNK_SAMPLES))
-        threads = min(usable_cores(), 16)
+        pixels = self.job.holds_pixels(self.layout)
+        each = 3 * self.job.survey.sizes.prod(axis=1) if pixels else self.job.bytes_in(self.layout)
+        size = int(np.clip(_CHUNK_BYTES // each.mean(), 1, _CHUNK_SAMPLES))
+        threads = min(usable_cores(), 16) if self.job.source.thread_safe else 1
         ahead: deque[Future[Chunk]] = deque()
         with ThreadPoolExecutor(threads) as pool:
             for start in range(0, count + threads * size, size):
@@ -81,7 +85,8 @@ class Copy:
                     advance(min(count, start - (threads - 1) * size))
 
     def _read(self, indices: np.ndarray) -> Chunk:
-        labels = self.job.images.labels[indices]
-        if self.layout == "encoded":
-            return Chunk(indices, self.job.files.read(indices), labels)
+        source: Any = self.job.source
+        labels = source.labels[indices]
+        if not self.job.holds_pixels(self.layout):
+            return Chunk(indices, source.read(indices), labels)
         return Chunk(indices, run_stage(self.job.applied_once, self.job.images.pixels(indices), 0), labels)

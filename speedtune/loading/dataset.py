@@ -4,22 +4,27 @@ from typing import Any
 
 from torch.utils.data import Dataset, Subset
 
-from speedtune.data.opaque import OpaqueSource, transform_first
+from speedtune.data.coco import CocoSource
+from speedtune.data.opaque import OpaqueSource, StreamSource, transform_first
 from speedtune.data.source import ImageSource
 from speedtune.errors import InputError
+from speedtune.libraries.batches import sample_with_boxes
 from speedtune.libraries.job import Job
+from speedtune.transforms.boxes import joint
 from speedtune.transforms.read import read_pipeline
 
 
 def dataset_of(job: Job) -> Any:
     """The user's own object where there is one and it gives the same samples, since scripts read its attributes."""
     own = job.source.dataset if isinstance(job.source, OpaqueSource) else job.source.unpacked_from
-    return own if own is not None and job.transform is job.source.transform else _Samples(job)
+    if isinstance(job.source, StreamSource) or (own is not None and job.transform is job.source.transform):
+        return own
+    return _Samples(job)
 
 
 def check_unchanged(dataset: Any, job: Job) -> None:
     """A `DataLoader` would follow an edit of its dataset's transform. A recipe cannot, and must not ignore it."""
-    if not isinstance(job.source, ImageSource):
+    if not isinstance(job.source, ImageSource) or job.has_boxes:
         return
     while isinstance(dataset, Subset):
         dataset = dataset.dataset
@@ -35,7 +40,7 @@ class _Samples(Dataset[Any]):
     def __init__(self, job: Job) -> None:
         self._source, self.transform = job.source, job.transform
         self.classes = list(job.source.classes)
-        self.class_to_idx = {name: label for label, name in enumerate(self.classes)}
+        self.class_to_idx = {name: label for label, name in enumerate(self.classes) if name}
 
     def __len__(self) -> int:
         return len(self._source)
@@ -44,5 +49,7 @@ class _Samples(Dataset[Any]):
         source: Any = self._source
         if isinstance(source, OpaqueSource):
             return transform_first(source.dataset[index], self.transform)
+        if isinstance(source, CocoSource):
+            return sample_with_boxes(source, joint(self.transform), index, source.load(index))
         label, targets = int(source.labels[index]), source.target_transform
         return transform_first((source.load(index), targets(label) if targets else label), self.transform)

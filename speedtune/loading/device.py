@@ -1,15 +1,18 @@
 """The last stretch of a batch's way: to the device, and there to float."""
 
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+import copy
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import torch
 from torch.utils.data import default_collate
 
-from speedtune.data.source import Transform
+from speedtune.data.coco import CocoSource
 from speedtune.errors import InputError
 from speedtune.libraries.batches import Images
+from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Task
+from speedtune.transforms.boxes import moved_target
 from speedtune.transforms.floats import convert
 from speedtune.transforms.recipe import ToFloat
 from speedtune.transforms.seeding import seeded
@@ -30,10 +33,16 @@ def device_name(device: object) -> str:
     return "cpu" if parsed.type == "cpu" else str(parsed)
 
 
-def parcel(batch: Any, task: Task, target_transform: Transform | None) -> Parcel:
+def parcel(batch: Any, task: Task, job: Job) -> Parcel:
     if not isinstance(batch, Images):
         return batch, None
-    if target_transform is None:
+    if isinstance(job.source, CocoSource):
+        sizes = job.survey.sizes[task.indices]
+        moves = job.recipe.first.moves(sizes, task.seed)
+        rows = enumerate(zip(task.indices.tolist(), sizes.tolist(), strict=True))
+        targets = [moved_target(*job.source.target(index), size, moves, row) for row, (index, size) in rows]
+        return [list(batch.images), targets], batch.to_float
+    if (target_transform := job.source.target_transform) is None:
         return [batch.images, torch.from_numpy(batch.labels)], batch.to_float
     # Each epoch and not once, since it may be random.
     with seeded(task.seed ^ (1 << 62)):
@@ -41,14 +50,18 @@ def parcel(batch: Any, task: Task, target_transform: Transform | None) -> Parcel
     return [batch.images, labels], batch.to_float
 
 
-def deliver(parcels: Iterable[Parcel], device: str) -> Generator[Any, None, None]:
-    if device == "cpu":
+def deliver(parcels: Iterable[Parcel], device: str, *, pin: bool = False) -> Generator[Any, None, None]:
+    if pin:
+        yield from (map_tensors(_finish(*each), torch.Tensor.pin_memory) for each in parcels)
+    elif device == "cpu":
         yield from (_finish(*each) for each in parcels)
     else:
         yield from _through_cuda(parcels, torch.device(device))
 
 
 def _finish(batch: Any, to_float: ToFloat | None) -> Any:
+    if to_float and isinstance(batch[0], list):
+        return [[convert(image[None], to_float)[0] for image in batch[0]], *batch[1:]]
     return [convert(batch[0], to_float), *batch[1:]] if to_float else batch
 
 
@@ -81,7 +94,10 @@ def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
     if isinstance(value, torch.Tensor):
         return change(value)
     if isinstance(value, Mapping):
-        return {name: map_tensors(part, change) for name, part in value.items()}
+        changed = copy.copy(value) if isinstance(value, MutableMapping) else {}
+        for name, part in value.items():
+            changed[name] = map_tensors(part, change)
+        return changed
     if isinstance(value, list | tuple):
         parts = [map_tensors(part, change) for part in value]
         return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)

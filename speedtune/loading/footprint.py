@@ -1,7 +1,10 @@
 """Whether a setting's queue of batches fits in memory, judged before it is started."""
 
+import sys
+
 from speedtune import machine
 from speedtune.config import Config
+from speedtune.data.source import ImageSource
 from speedtune.libraries.job import Job
 from speedtune.libraries.registry import get_library
 from speedtune.libraries.torch import is_per_sample
@@ -16,12 +19,13 @@ def known_sample_bytes(job: Job) -> int:
     return int(job.output_sizes.prod(axis=1).max()) * job.images.channels * (4 if job.recipe.first.to_float else 1)
 
 
-def why_too_big(job: Job, config: Config, sample_bytes: int) -> str | None:
-    batch = min(config.batch_size, len(job.source))
-    queued = min(config.num_workers * config.prefetch + 1, -(-len(job.source) // batch))
+def why_too_big(job: Job, config: Config, sample_bytes: int, budget: int | None = None) -> str | None:
+    job, count = job.at(config.layout), len(job.source) or sys.maxsize
+    batch = min(config.batch_size, count)
+    queued = min(config.num_workers * config.prefetch + 1, -(-count // batch))
     if get_library(config.library).uses_processes(config) and (shared := machine.shared_memory()):
         last = job.recipe.last
-        as_uint8 = job.why_not("decoded") is None and isinstance(last, Stage) and last.to_float
+        as_uint8 = isinstance(job.source, ImageSource) and not job.collate and isinstance(last, Stage) and last.to_float
         needed = queued * batch * sample_bytes // (4 if as_uint8 and not is_per_sample(config) else 1)
         if needed > shared[1]:
             return (
@@ -30,4 +34,6 @@ def why_too_big(job: Job, config: Config, sample_bytes: int) -> str | None:
             )
     elif (needed := queued * batch * sample_bytes) > machine.free_memory():
         return f"its queue needs {show_bytes(needed)} of memory, and {show_bytes(machine.free_memory())} is free"
+    if budget is not None and needed > budget:
+        return f"its queue alone needs {show_bytes(needed)}, and max_memory is {show_bytes(budget)}"
     return None

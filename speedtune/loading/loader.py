@@ -1,156 +1,202 @@
 """The loader that users hold."""
 
-import os
+import warnings
 import weakref
+from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
 
 from speedtune.config import Config, as_dict
-from speedtune.errors import InputError, SpeedtuneError
+from speedtune.errors import InputError, SpeedtuneError, UnsupportedError
 from speedtune.libraries.job import Job
-from speedtune.libraries.protocol import Reader
+from speedtune.libraries.protocol import Reader, Task
 from speedtune.loading.dataset import check_unchanged, dataset_of
 from speedtune.loading.device import deliver, parcel
 from speedtune.loading.plan import Plan
+from speedtune.loading.readers import Readers
+from speedtune.loading.sampled import Sampled, order_digest, restore_sampler, sampler_state, set_sampler_epoch
+from speedtune.progress import say
 from speedtune.units import whole
 
 _STATE_VERSION = 1
+_THEIRS = ("sampler", "batch_sampler", "collate_fn", "worker_init_fn", "generator", "pin_memory")
+"""What scripts and frameworks read from a `DataLoader`, and still find on its replacement."""
 
 
 @dataclass
 class _Position:
     epoch: int
     batch: int = 0
-
-
-class _Readers:
-    """Keeps one reader between epochs. It does not refer to its loader, and so can clean up after it."""
-
-    def __init__(self, open_reader: Callable[[], Reader], release: Callable[[], None]) -> None:
-        self._open, self._release = open_reader, release
-        self._idle: list[Reader] = []
-        self._owner = os.getpid()
-        self.closed = False
-        self.passes: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
-
-    def take(self) -> Reader:
-        return self._idle.pop() if self._idle else self._open()
-
-    def give_back(self, reader: Reader) -> None:
-        if self._idle or self.closed or not reader.reusable:
-            reader.close()
-        else:
-            self._idle.append(reader)
-
-    def close(self) -> None:
-        if not self.closed and os.getpid() == self._owner:
-            self.closed = True
-            for running in list(self.passes):
-                with suppress(ValueError):  # another thread is inside it
-                    running.close()
-            while self._idle:
-                self._idle.pop().close()
-            self._release()
+    sampler: list[dict[str, Any]] | None = None
+    """The state of the user's sampler when the epoch began."""
+    order: str | None = None
+    """A digest of what that sampler gave."""
+    ended: bool = False
 
 
 class Loader:
     """Iterate it once an epoch. Each pass has its own order and augmentation, with no call to `set_epoch`."""
 
     def __init__(
-        self,
-        job: Job,
-        config: Config,
-        plan: Plan,
-        *,
-        shard: bool,
-        seeded: bool,
-        open_reader: Callable[[], Reader],
-        release: Callable[[], None],
+        self, job: Job, config: Config, plan: Plan, *, shard: bool, seeded: bool, engage: Callable[[Config], Readers]
     ) -> None:
-        self.config = config
-        self.batch_size = config.batch_size
+        self._job, self._base_plan, self._shard, self._seeded, self._engage = job, plan, shard, seeded, engage
         self.dataset: Any = dataset_of(job)
-        self._job, self._base_plan, self._shard, self._seeded = job, plan, shard, seeded
+        self.drop_last = plan.drop_last
         self._next = _Position(0)
         self._latest: _Position | None = None
-        self._readers = _Readers(open_reader, release)
+        self._delivered = 0
+        """Samples, over all passes."""
+        self._use(engage(config))
+
+    def _use(self, readers: Readers) -> None:
+        self._readers, self.config, self.num_workers = readers, readers.config, readers.config.num_workers
+        self.batch_size = None if self._job.habits.sets_own_batches else self.config.batch_size
+        self._base_plan = replace(self._base_plan, batch_size=self.config.batch_size)
         # This also runs at exit, where a thread that is still in native code would abort the process.
-        weakref.finalize(self, self._readers.close)
+        weakref.finalize(self, readers.close)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _THEIRS and self._job.source.own_loader is not None:
+            return getattr(self._job.source.own_loader, name)
+        raise AttributeError(f"A speedtune loader has no attribute {name!r}.")
 
     def _plan(self) -> Plan:
         """The rank is looked up late, since a framework may start its process group after the loader is made."""
-        plan = replace(self._base_plan, count=len(self._job.source))  # an opaque dataset may grow
+        plan = replace(self._base_plan, count=len(self._job.at(self.config.layout).source))  # a dataset may grow
         if not (self._shard and torch.distributed.is_available() and torch.distributed.is_initialized()):
             return plan
         # Ranks must shuffle alike for their shares to be disjoint, and unseeded ones have drawn different seeds.
         seed = plan.seed if self._seeded else 0
         return replace(plan, seed=seed, rank=torch.distributed.get_rank(), ranks=torch.distributed.get_world_size())
 
+    def __bool__(self) -> bool:
+        return True
+
     def __len__(self) -> int:
-        return self._plan().batches
+        habits = self._job.habits
+        return (self._plan() if habits.order is None else Sampled(habits, self._plan())).batches
+
+    @property
+    def _seekable(self) -> bool:
+        """Whether a pass can start at any batch without working through those before it."""
+        return self._job.habits.order is None or Sampled(self._job.habits, self._plan()).in_one_leg
 
     def __iter__(self) -> Iterator[Any]:
         if self._readers.closed:
             raise SpeedtuneError("This loader is closed.")
         check_unchanged(self.dataset, self._job)
-        self._latest, self._next = self._next, _Position(self._next.epoch + 1)
-        iterator = self._epoch(self._plan(), self._latest)
+        iterator = self._pass(self._readers)
         self._readers.passes.add(iterator)
         return iterator
 
-    def _epoch(self, plan: Plan, position: _Position) -> Generator[Any, None, None]:
-        reader = self._readers.take()
-        reusable, owner = False, os.getpid()
+    def _pass(self, readers: Readers) -> Generator[Any, None, None]:
+        # Only now does it count as an epoch: frameworks make iterators that they never use.
+        position = self._latest = self._next
+        self._next = _Position(position.epoch + 1)
+        reader = readers.take()
         try:
-            tasks = plan.tasks(position.epoch, reader.streams)[position.batch :]
-            with closing(reader.epoch(tasks)) as batches:
-                targets = self._job.source.target_transform
-                parcels = (parcel(batch, task, targets) for task, batch in zip(tasks, batches, strict=False))
-                for batch in deliver(parcels, self._job.device):
+            with closing(self._batches(reader, self._plan(), position)) as batches:
+                for batch, samples in batches:
                     position.batch += 1
-                    # Counted as done before it is handed over, for callers that never ask past the last batch.
-                    reusable = position.batch == plan.batches
+                    self._delivered += samples
                     yield batch
-                if not (reusable or not tasks) or next(batches, None) is not None:
-                    reusable = False
-                    raise SpeedtuneError(f"{self.config.library} did not deliver the {plan.batches} batches planned.")
+            position.ended = True
         finally:
-            if os.getpid() == owner:  # a forked worker may collect its copy of an abandoned iterator
-                self._readers.give_back(reader) if reusable else reader.close()
+            readers.give_back(reader, finished=position.ended)
+
+    def _batches(self, reader: Reader, plan: Plan, position: _Position) -> Generator[tuple[Any, int], None, None]:
+        job, skip = self._job.at(self.config.layout), position.batch
+        for leg, last in self._legs(reader, plan, position):
+            tasks, skip, done = leg[skip:], max(0, skip - len(leg)), 0
+            with closing(reader.epoch(tasks)) as batches:
+                parcels = (parcel(batch, task, job) for task, batch in zip(tasks, batches, strict=False))
+                for done, batch in enumerate(deliver(parcels, job.device, pin=job.pins_for_the_user), 1):
+                    # Counted as over before it is handed out, for callers that never ask past the last batch.
+                    position.ended = last and done == len(tasks)
+                    yield batch, len(tasks[done - 1].indices)
+                if done < len(tasks) or next(batches, None) is not None:
+                    position.ended = False
+                    raise SpeedtuneError(f"{self.config.library} did not deliver the {len(tasks)} batches planned.")
+
+    def _legs(self, reader: Reader, plan: Plan, position: _Position) -> Iterator[tuple[list[Task], bool]]:
+        habits = self._job.habits
+        if habits.order is None:
+            yield plan.tasks(position.epoch, reader.streams), True
+            return
+        if position.sampler is not None:
+            restore_sampler(habits.order, position.sampler)
+        position.sampler = sampler_state(habits.order)
+        for number, (tasks, last) in enumerate(Sampled(habits, plan).legs(position.epoch)):
+            # One rank's checkpoint is loaded by all, so with several there is nothing to compare with.
+            if not number and plan.ranks == 1:
+                if position.batch and position.order not in (None, order_digest(tasks)):
+                    warnings.warn(
+                        f"Your {type(habits.order).__name__} gave another order than before the checkpoint, so the "
+                        "rest of this epoch differs. Restore its own random state before iterating.",
+                        stacklevel=4,
+                    )
+                position.order = order_digest(tasks)
+            yield tasks, last
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next pass this epoch. A position just loaded for the same epoch is kept."""
+        """Make the next pass this epoch, also for your own sampler. A position just loaded for it is kept."""
         if whole("epoch", epoch, 0) != self._next.epoch:
             self._next = _Position(int(epoch))
         self._latest = None
+        set_sampler_epoch(self._job.habits.order, int(epoch))
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loader is, as plain values."""
-        position = self._latest if self._latest and self._latest.batch < len(self) else self._next
-        return {"version": _STATE_VERSION, **vars(position), "seed": self._plan().seed, **self._order()}
+        position = self._latest if self._latest and not self._latest.ended else self._next
+        return {
+            "version": _STATE_VERSION,
+            "epoch": position.epoch,
+            "batch": position.batch,
+            "seed": self._plan().seed,
+            "config": as_dict(self.config),
+            "sampler": position.sampler or sampler_state(self._job.habits.order),
+            "order": position.order,
+            **self._shape(),
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass go on from `state`, with the batches that an unbroken run would have had."""
+        """Make the next pass go on from `state`, with the setting and the batches of an unbroken run."""
         if not isinstance(state, Mapping) or state.get("version") != _STATE_VERSION or self.state_dict().keys() - state:
             raise InputError("This is not the state of a speedtune loader, or it is from a newer speedtune.")
-        if state["batch"]:
-            for name, here in self._order().items():
-                if state[name] != here:
-                    fix = " Build it with make_loader(data, Config(**state['config']))." if name == "config" else ""
-                    raise InputError(
-                        f"The state is from mid-epoch with {name}={state[name]}; this loader has {here}.{fix}"
-                    )
+        for name, here in self._shape().items():
+            if state["batch"] and state[name] != here:
+                raise InputError(f"The state is from mid-epoch with {name}={state[name]}; this loader has {here}.")
+        if (config := Config(**state["config"])) != self.config:
+            self._switch_to(config, must=bool(state["batch"]))
         self._base_plan, self._seeded = replace(self._base_plan, seed=state["seed"]), True
         self._next, self._latest = _Position(state["epoch"], state["batch"]), None
+        if state["batch"]:
+            self._next.sampler, self._next.order = state["sampler"], state["order"]
+        restore_sampler(self._job.habits.order, state["sampler"])
 
-    def _order(self) -> dict[str, Any]:
-        """All that decides which samples a position in an epoch stands for."""
+    def _switch_to(self, config: Config, *, must: bool) -> None:
+        try:
+            readers = self._engage(config)
+        except (UnsupportedError, InputError) as error:
+            if must:
+                raise UnsupportedError(f"The state is from mid-epoch with {config}. {error}") from error
+            warnings.warn(f"The state was saved with {config}. {error}. Going on with {self.config}.", stacklevel=3)
+            return
+        say(f"Resuming with the checkpoint's setting, {readers.config}, in place of {self.config}.")
+        self._readers.close()
+        self._use(readers)
+
+    def _shape(self) -> dict[str, Any]:
+        """With the config, all that decides which samples a position in an epoch stands for."""
         plan = self._plan()
-        return {"config": as_dict(self.config), "count": plan.count, "shuffle": plan.shuffle, "ranks": plan.ranks}
+        return {"count": plan.count, "shuffle": plan.shuffle, "ranks": plan.ranks}
 
     def close(self) -> None:
         """End every pass, and free the workers and the converted copy."""
@@ -164,3 +210,27 @@ class Loader:
 
     def __repr__(self) -> str:
         return f"<speedtune loader: {self.config}>"
+
+
+class StreamLoader(Loader):
+    """For an `IterableDataset`, which has its own order, and splits itself among ranks or does not."""
+
+    _seekable = False
+
+    def __len__(self) -> int:
+        """Raises `TypeError` for a dataset with no length, as `DataLoader` does."""
+        return replace(self._base_plan, count=len(self.dataset)).batches
+
+    def _batches(self, reader: Reader, plan: Plan, position: _Position) -> Generator[tuple[Any, int], None, None]:
+        seed = int(np.random.default_rng([plan.seed, position.epoch, plan.rank]).integers(2**62))
+        with closing(reader.epoch([Task(np.zeros(0, np.int64), seed)])) as stream:
+            kept = (each for each in stream if not plan.drop_last or each.samples == plan.batch_size)
+            counts: deque[int] = deque()
+
+            def parcels() -> Iterator[Any]:
+                for batch, samples in islice(kept, position.batch, None):
+                    counts.append(samples)
+                    yield batch, None
+
+            for batch in deliver(parcels(), self._job.device, pin=self._job.pins_for_the_user):
+                yield batch, counts.popleft()

@@ -1,49 +1,58 @@
 """Whether a library and layout deliver what the user's own pipeline does."""
 
+import copy
+from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch.utils.data import default_collate
+from torchvision.transforms.v2.functional import get_size, pil_to_tensor
 
 from speedtune.config import Config
+from speedtune.data.coco import CocoSource
+from speedtune.data.frozen import FrozenSamples
+from speedtune.data.packing import pack_sample
 from speedtune.errors import UnsupportedError
+from speedtune.libraries.batches import per_sample
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Library, Task
 from speedtune.loading.device import deliver, parcel
+from speedtune.transforms.boxes import as_lists, make_target
 from speedtune.transforms.recipe import Stage
-from speedtune.transforms.reference import run_reference
+from speedtune.transforms.reference import run_reference, run_reference_with_boxes
 
 _SAMPLES = 32
 _WORST_IMAGE = 3
 """One image may differ by this many times the tolerance."""
+_BOX_PIXELS = 1.01
+"""torchvision itself rounds a centre crop's padding one way for an image, and another for its boxes."""
 
 
 def telling_sample(job: Job) -> np.ndarray:
     """The extremes of size and shape, a few files that are not plain JPEGs, and others at random."""
-    heights, widths = job.survey.sizes.T
-    measures = (heights, widths, heights * widths, heights / widths)
-    chosen = [int(pick(values)) for values in measures for pick in (np.argmin, np.argmax)]
-    chosen += np.flatnonzero(~job.survey.plain)[:8].tolist()
-    chosen += np.random.default_rng(0).permutation(len(heights))[:_SAMPLES].tolist()
+    chosen = []
+    if not isinstance(job.source, FrozenSamples):
+        heights, widths = job.survey.sizes.T
+        measures = (heights, widths, heights * widths, heights / widths)
+        chosen = [int(pick(values)) for values in measures for pick in (np.argmin, np.argmax)]
+        chosen += np.flatnonzero(~job.survey.plain)[:8].tolist()
+    chosen += np.random.default_rng(0).permutation(len(job.source))[:_SAMPLES].tolist()
     return np.array(list(dict.fromkeys(chosen))[:_SAMPLES])
 
 
-def pixel_difference(library: Library, job: Job, config: Config, copy: Path | None, tolerance: float) -> float:
+def pixel_difference(library: Library, job: Job, config: Config, folder: Path | None, tolerance: float) -> float:
     """The mean absolute difference, of 255, with the same random choices on both sides. Raises if it is too large."""
-    indices = telling_sample(job)
-    size = config.batch_size
+    job, indices, size = _bare(job), telling_sample(job), config.batch_size
     tasks = [Task(indices[start : start + size], seed=start) for start in range(0, len(indices), size)]
-    differences = []
-    with closing(library.open(job, config, copy)) as reader, closing(reader.epoch(tasks)) as batches:
-        parcels = (parcel(batch, task, None) for task, batch in zip(tasks, batches, strict=True))
-        for task, (images, labels) in zip(tasks, deliver(parcels, job.device), strict=True):
-            if labels.dtype != torch.int64 or labels.tolist() != job.images.labels[task.indices].tolist():
-                raise UnsupportedError("its labels differ from the source's")
-            originals = [job.images.load(index) for index in task.indices.tolist()]
-            expected = default_collate(run_reference(job.recipe, originals, task.seed))
-            differences += _differences(images, expected, job)
+    differences: list[float] = []
+    with closing(library.open(job, config, folder)) as reader, closing(reader.epoch(tasks)) as batches:
+        parcels = (parcel(batch, task, job) for task, batch in zip(tasks, batches, strict=True))
+        for task, batch in zip(tasks, deliver(parcels, job.device if job.collate is None else "cpu"), strict=True):
+            differences += _compare(job, task, batch)
     mean, worst = float(np.mean(differences)), float(np.max(differences))
     if not (mean <= tolerance + 1e-3 and worst <= _WORST_IMAGE * tolerance + 1e-3):  # written so that NaN fails
         raise UnsupportedError(
@@ -51,6 +60,67 @@ def pixel_difference(library: Library, job: Job, config: Config, copy: Path | No
             f"tolerance={tolerance:g} allows {tolerance:g} and {_WORST_IMAGE * tolerance:g}"
         )
     return mean
+
+
+def _bare(job: Job) -> Job:
+    """Without the user's code that comes after a library's part, and would hide what that delivered."""
+    bare = copy.copy(job)
+    bare.source = copy.copy(job.source)
+    bare.source.target_transform = None
+    if isinstance(job.source, FrozenSamples):
+        bare.transform, bare.collate = None, list
+    elif job.collate:
+        bare.collate = as_lists
+    return bare
+
+
+def _compare(job: Job, task: Task, batch: Any) -> Iterator[float]:
+    source = job.source
+    if isinstance(source, FrozenSamples):
+        if list(map(pack_sample, batch)) != source.read(task.indices):
+            raise UnsupportedError("its samples differ from the Dataset's")
+        yield 0.0
+        return
+    images, labels = batch
+    originals = [job.images.load(index) for index in task.indices.tolist()]
+    if isinstance(source, CocoSource):
+        pairs = zip(task.indices.tolist(), originals, strict=True)
+        samples = [(image, make_target(*source.target(index), get_size(image))) for index, image in pairs]
+        if job.transforms_pairs:
+            expected, targets = per_sample(job)(task)
+        else:
+            expected, targets = as_lists(run_reference_with_boxes(job.recipe.first, samples, task.seed))
+        if not all(map(_same_boxes, labels, targets)):
+            raise UnsupportedError("its boxes differ from your pipeline's")
+    else:
+        labels = torch.as_tensor(labels)
+        if labels.dtype != torch.int64 or labels.tolist() != job.images.labels[task.indices].tolist():
+            raise UnsupportedError("its labels differ from the source's")
+        expected = run_reference(job.recipe, originals, task.seed)
+    if job.collate or job.has_boxes:
+        for one, other in zip(images, expected, strict=True):
+            yield from _differences(_alone(one), _alone(other), job)
+    else:
+        yield from _differences(images, default_collate(expected), job)
+
+
+def _same_boxes(given: Any, expected: Any) -> bool:
+    if not (isinstance(expected, dict) and "boxes" in expected):
+        return True  # the user's code has made something else of them, on both sides alike
+    if given["labels"].tolist() != expected["labels"].tolist():
+        return False
+    return torch.allclose(given["boxes"].cpu(), expected["boxes"], rtol=0, atol=_BOX_PIXELS)
+
+
+def _alone(image: Any) -> Any:
+    """As a batch of one."""
+    if isinstance(image, dict):
+        return {name: _alone(part) for name, part in image.items()}
+    if isinstance(image, list | tuple):
+        return list(map(_alone, image))
+    if isinstance(image, Image.Image):
+        return pil_to_tensor(image)[None]
+    return torch.as_tensor(image)[None] if isinstance(image, np.ndarray | torch.Tensor) else image
 
 
 def _differences(given: object, expected: object, job: Job) -> list[float]:

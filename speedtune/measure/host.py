@@ -7,6 +7,7 @@ import ctypes
 import multiprocessing
 import os
 import pickle
+import re
 import shutil
 import signal
 import sys
@@ -27,6 +28,9 @@ Beat = Callable[..., None]
 
 _SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
 _BEAT_SECONDS = 0.1
+_NO_MEMORY = re.compile(
+    r"MemoryError|out of memory|can(no|')t allocate memory|ALLOC_FAILED|signal: Killed", re.IGNORECASE
+)
 
 
 def _serve(connection: Connection, on_parent_death: int) -> None:
@@ -66,6 +70,8 @@ def _call(connection: Connection, payload: bytes) -> tuple[str, Any]:
         function, arguments = pickle.loads(payload)
         return "done", function(beat, *arguments)
     except Exception as error:
+        if isinstance(error, MemoryError) or _NO_MEMORY.search(one_line(error)):
+            return "out of memory", one_line(error)
         return "bad input" if isinstance(error, InputError) else "error", one_line(error)
 
 

@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,6 +12,7 @@ import torch
 from PIL import Image, ImageFile
 
 from speedtune.config import Config
+from speedtune.data.opaque import StreamSource
 from speedtune.libraries.batches import per_sample
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Task
@@ -22,6 +23,7 @@ from speedtune.loading.device import map_tensors
 from speedtune.measure.equivalence import pixel_difference
 from speedtune.measure.host import Beat
 from speedtune.measure.meter import Bound, Meter, Reading
+from speedtune.measure.splitting import Pass, probe
 from speedtune.measure.steps import Training
 from speedtune.progress import Advance
 
@@ -64,26 +66,30 @@ def convert(beat: Beat, library: str, layout: str) -> None:
     def watch(title: str, total: int) -> Iterator[Advance]:
         yield beat
 
-    Copy(_setup.job, get_library(library).format, layout).hold(watch).release()
+    Copy(_setup.job.at(layout), get_library(library).format, layout).hold(watch).release()
 
 
 def warm(beat: Beat, library: str, layout: str, copy: Path | None) -> None:
-    get_library(library).warm(_setup.job, layout, copy)
+    get_library(library).warm(_setup.job.at(layout), layout, copy)
     gc.freeze()
 
 
 def check(beat: Beat, config: Config, copy: Path | None, tolerance: float) -> float:
-    return pixel_difference(get_library(config.library), _setup.job, config, copy, tolerance)
+    return pixel_difference(get_library(config.library), _setup.job.at(config.layout), config, copy, tolerance)
 
 
 def measure(beat: Beat, config: Config, bound: Bound, floor: float, seed: int) -> Reading:
     job = _setup.job
+    with suppress(OSError):  # if memory runs out, the kernel is to end the trial and not the user's job
+        Path("/proc/self/oom_score_adj").write_text("1000")
     torch.set_num_threads(_setup.torch_threads)
     step = _setup.training.build(job.source, job.device)
     beat()
+    loader = build_loader(job, config, seed=seed, prepare=False, for_timing=True)
     meter = Meter(
-        build_loader(job, config, seed=seed, prepare=False, for_timing=True),
-        samples=len(job.source),
+        loader,
+        delivered=lambda: loader._delivered,
+        seekable=loader._seekable,
         workers=config.num_workers,
         queue=config.num_workers * config.prefetch + job.on_cuda,
         bound=bound,
@@ -94,6 +100,11 @@ def measure(beat: Beat, config: Config, bound: Bound, floor: float, seed: int) -
     )
     _kept.append(meter)
     return meter.read()
+
+
+def read_stream(beat: Beat, workers: int, seed: int, known: int | None) -> Pass:
+    assert isinstance(_setup.job.source, StreamSource)
+    return probe(_setup.job.source, workers, seed, known, beat)
 
 
 def weigh(beat: Beat) -> int:

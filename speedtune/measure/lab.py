@@ -14,17 +14,20 @@ import cloudpickle
 
 from speedtune.config import Config
 from speedtune.data.files import FileSource
+from speedtune.data.opaque import OpaqueSource, StreamSource
 from speedtune.data.source import ImageSource
+from speedtune.data.tars import TarSource
 from speedtune.errors import InputError, SpeedtuneError, UnsupportedError, one_line
 from speedtune.libraries.job import Job
 from speedtune.libraries.registry import get_library, pixel_route
 from speedtune.libraries.torch import is_per_sample
 from speedtune.loading.copies import Copy
-from speedtune.loading.footprint import known_sample_bytes
+from speedtune.loading.footprint import known_sample_bytes, why_too_big
 from speedtune.measure import inside
 from speedtune.measure.meter import Bound, Reading
 from speedtune.measure.page_cache import PageCache
 from speedtune.measure.process import Fault, Host
+from speedtune.measure.splitting import Pass
 from speedtune.measure.steps import Training
 from speedtune.measure.tree import Gauge, Usage
 from speedtune.progress import progress
@@ -40,12 +43,18 @@ class Limits:
     hang_timeout: float
     tolerance: float
     max_disk: int | None
+    max_memory: int | None = None
+
+
+class OverBudget(Fault):
+    """A trial was ended for using more than `max_memory`."""
 
 
 def pack_setup(job: Job, training: Training) -> bytes:
     """The job by value, so that lambdas and classes from a script or a notebook cell reach the trials."""
-    if isinstance(job.source, ImageSource):
-        _ = job.survey, job.digest, job.decoded_sizes, job.output_sizes  # computed here once, not in every trial
+    served = job.at("decoded") if job.is_frozen else job
+    if isinstance(served.source, ImageSource):
+        _ = served.survey, served.digest, served.decoded_sizes, served.output_sizes  # once, not in every trial
     try:
         return cloudpickle.dumps(inside.Setup(job, training.portable()))
     except Exception as error:
@@ -80,6 +89,8 @@ class Lab:
     def __init__(self, job: Job, setup: bytes, limits: Limits) -> None:
         self._job, self._setup, self._limits = job, setup, limits
         self._disk = job.cache.free_bytes() // 2 if limits.max_disk is None else limits.max_disk
+        if job.is_frozen and limits.max_disk is not None:
+            self._disk -= job.at("decoded").source.stored_bytes  # type: ignore[attr-defined]
         self._root: Host | None = None
         self._hosts: dict[str, tuple[Host, set[str]]] = {}
         self._held = ExitStack()
@@ -98,13 +109,13 @@ class Lab:
             if self._root:
                 self._root.close()
 
-    def admit(self, config: Config) -> float:
+    def admit(self, config: Config) -> float | None:
         """Get a library and layout ready; give its pixel difference. Raises `UnsupportedError` to leave it out."""
         try:
             host = self._warm_host(config)
             key = pixel_route(config)
-            if not isinstance(self._job.source, ImageSource) or is_per_sample(config):
-                return 0.0  # the user's own code, run as it is
+            if isinstance(self._job.at(config.layout).source, OpaqueSource) or is_per_sample(config):
+                return None  # the user's own code, run as it is
             if key not in self._differences:
                 small = replace(config, num_workers=min(config.num_workers, 1), prefetch=1)
                 arguments = small, self._copy_path(config), self._limits.tolerance
@@ -121,14 +132,32 @@ class Lab:
         self._warm_files(config)
         with host.fork() as trial:
             gauge = Gauge(trial.process)
+            budget = self._limits.max_memory
+
+            def watch() -> Usage:
+                usage = gauge.sample()
+                if budget is not None and usage.memory > budget:
+                    raise OverBudget(f"it reached {show_bytes(usage.memory)} of the {show_bytes(budget)} allowed")
+                return usage
+
             arguments = config, self._limits.bound, floor, self._count
-            reading = trial.call(inside.measure, *arguments, patience=self._limits.hang_timeout, on_tick=gauge.sample)
-            return reading, gauge.sample()
+            tick = 0.5 if budget is None else 0.15
+            reading = trial.call(
+                inside.measure, *arguments, patience=self._limits.hang_timeout, on_tick=watch, tick=tick
+            )
+            return reading, watch()
+
+    def why_too_big(self, config: Config) -> str | None:
+        return why_too_big(self._job, config, self.sample_bytes, self._limits.max_memory)
+
+    def read_stream(self, workers: int, seed: int, known: int | None) -> Pass:
+        with self._first_host().fork() as trial:
+            return trial.call(inside.read_stream, workers, seed, known, patience=self._limits.hang_timeout)
 
     @cached_property
     def sample_bytes(self) -> int:
         """0 if it cannot be told."""
-        if self._job.runs_user_code:
+        if self._job.runs_user_code and not isinstance(self._job.source, StreamSource):
             with suppress(Fault), self._first_host().fork() as trial:
                 return trial.call(inside.weigh, patience=self._limits.hang_timeout)
         return known_sample_bytes(self._job)
@@ -136,7 +165,7 @@ class Lab:
     def copy_of(self, config: Config) -> Copy | None:
         if config.layout in (None, "source"):
             return None
-        return Copy(self._job, get_library(config.library).format, str(config.layout))
+        return Copy(self._job.at(config.layout), get_library(config.library).format, str(config.layout))
 
     def _warm_files(self, config: Config) -> None:
         source = self._job.source
@@ -145,6 +174,10 @@ class Lab:
             self._page_cache.warm(copy.name, files, self.copies[copy.name])
         elif isinstance(source, FileSource):
             self._page_cache.warm("source", map(source.path, range(len(source))), int(source.file_sizes.sum()))
+        elif isinstance(source, TarSource):
+            self._page_cache.warm(
+                "source", (each.path for each in source.shards), sum(each.size for each in source.shards)
+            )
 
     def _first_host(self) -> Host:
         if self._root is None or not self._root.alive:

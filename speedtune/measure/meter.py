@@ -7,8 +7,11 @@ too high. The meter empties the queue first, and divides total samples by total 
 import math
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
+
+from speedtune.errors import InputError
 
 _STRETCH_CUTOFFS = 5
 _STRETCH_STEPS = 3
@@ -42,6 +45,7 @@ class Reading:
 @dataclass
 class _Window:
     batches: int = 0
+    samples: int = 0
     seconds: float = 0.0
     waited: float = 0.0
     cut_short: bool = False
@@ -55,8 +59,8 @@ class _EpochEnded(Exception):
 @dataclass
 class Meter:
     loader: Any
-    samples: int
-    """In one epoch."""
+    delivered: Callable[[], int]
+    """How many samples the loader has given so far."""
     workers: int
     queue: int
     """The most batches that can be ready and waiting."""
@@ -64,16 +68,22 @@ class Meter:
     step: Callable[[Any], object] | None = None
     floor: float = 0.0
     """A rate below which the trial is given up early."""
+    seekable: bool = True
+    """Whether the loader's length is exact, and it can jump to its last batch."""
     synchronize: Callable[[], object] = lambda: None
     """Waits for the accelerator. It is called at the ends of a window, never inside."""
     beat: Callable[[], object] = lambda: None
     clock: Callable[[], float] = time.perf_counter
 
     def read(self) -> Reading:
-        self._cycle, self._length, self._position = max(1, self.workers), len(self.loader), 0
+        self._cycle, self._position = max(1, self.workers), 0
+        self._length = len(self.loader) if self.seekable else None
         began = self._now()
         self._iterator: Iterator[Any] = iter(self.loader)
-        startup = self._take(self.step, _Window()).waited
+        try:
+            startup = self._take(self.step, _Window()).waited
+        except _EpochEnded:
+            raise InputError("an epoch has no batch: the data is empty, or drop_last drops all of it") from None
         warm_up = self._now() - began
         step_seconds = warm_up - startup
         self._limit = math.inf
@@ -91,10 +101,15 @@ class Meter:
     def _take(self, step: Callable[[Any], object] | None, window: _Window) -> _Window:
         if self._position == self._length:
             raise _EpochEnded
-        asked = self.clock()
-        batch = next(self._iterator)
-        window.waited += self.clock() - asked
+        asked, before = self.clock(), self.delivered()
+        try:
+            batch = next(self._iterator)
+        except StopIteration:
+            raise _EpochEnded from None
+        finally:
+            window.waited += self.clock() - asked
         window.batches += 1
+        window.samples += self.delivered() - before
         self._position += 1
         if step:
             step(batch)
@@ -109,17 +124,22 @@ class Meter:
             while settling.batches < self.queue and not self.bound.reached(settling.seconds, settling.batches, 0.25):
                 self._take(self.step, settling).seconds = self.clock() - began
         window = self._time(self.step)
-        rate = window.batches * self.loader.batch_size / window.seconds
+        rate = window.samples / window.seconds
         reading = Reading(rate, startup, window.waited / window.seconds, pruned=window.pruned)
         if window.pruned:
             return reading
         if window.cut_short:
             self._empty_queue(window.seconds)
             alone = self._time(None, may_cut=False)
-            rate = min(rate, alone.batches * self.loader.batch_size / alone.seconds)
-            reading = replace(reading, flag="the window was shorter than a cycle of the workers")
-        pause = max(0.0, self._gap_between_epochs() - self._cycle * window.waited / window.batches)
-        return replace(reading, rate=self.samples / (self.samples / rate + pause), pause=pause)
+            rate = min(rate, alone.samples / alone.seconds)
+            reading = replace(reading, rate=rate, flag="the window was shorter than a cycle of the workers")
+        try:
+            samples = len(self.loader) * window.samples / window.batches
+        except (TypeError, NotImplementedError):  # an epoch of unknown length, which may have no end
+            return reading
+        gap = self._gap_between_epochs() if self.seekable else startup
+        pause = max(0.0, gap - self._cycle * window.waited / window.batches)
+        return replace(reading, rate=samples / (samples / rate + pause), pause=pause)
 
     def _empty_queue(self, idle: float) -> None:
         """Read flat out, with no step. What piled up in `idle` seconds is gone after twice as long, if not sooner."""
@@ -137,7 +157,7 @@ class Meter:
             if window.batches % self._cycle == 0:
                 if self.bound.reached(seconds, window.batches):
                     break
-                if may_cut and self._is_losing(seconds, window.batches, window.batches * self.loader.batch_size):
+                if may_cut and self._is_losing(seconds, window):
                     window.pruned = True
                     break
             elif may_cut and step and seconds >= self._limit:
@@ -146,16 +166,16 @@ class Meter:
         window.seconds = self._now() - began
         return window
 
-    def _is_losing(self, seconds: float, batches: int, samples: int) -> bool:
-        return self.bound.reached(seconds, batches, 0.25) and samples < self.floor * seconds
+    def _is_losing(self, seconds: float, window: _Window) -> bool:
+        return self.bound.reached(seconds, window.batches, 0.25) and window.samples < self.floor * seconds
 
     def _gap_between_epochs(self) -> float:
         """Jump to the epoch's last batch, and time the way from there to the next epoch's first."""
         state = self.loader.state_dict()
         self._iterator.close()  # type: ignore[attr-defined]
-        self.loader.load_state_dict({**state, "batch": self._length - 1})
+        self.loader.load_state_dict({**state, "batch": len(self.loader) - 1})
         self._iterator = iter(self.loader)
-        next(self._iterator)
+        next(self._iterator, None)
         self.beat()
         began = self._now()
         self._next_epoch()
@@ -168,20 +188,22 @@ class Meter:
 
     def _whole_epochs(self, startup: float, spent: float) -> Reading:
         """For epochs shorter than the window. Each starts with an empty queue, so the count cannot run ahead."""
-        began, window, samples = self._now(), _Window(), 0
+        began, window = self._now(), _Window()
         while not (window.cut_short or window.pruned):
             asked = self.clock()
             self._next_epoch()
             window.waited += self.clock() - asked
-            while self._position < self._length and not window.cut_short:
-                self._take(self.step, window)
-                window.cut_short = self._position < self._length and self.clock() - began >= self._limit
-            samples += min(self.samples, self._position * self.loader.batch_size)
+            with suppress(_EpochEnded):
+                while not window.cut_short:
+                    self._take(self.step, window)
+                    window.cut_short = self._position != self._length and self.clock() - began >= self._limit
+            if not self._position:
+                raise InputError("a second epoch gave no batch: the dataset or sampler can be read only once")
             seconds = self.clock() - began
             # Time spent in the first epoch counts for up to half of the cutoff.
             if self.bound.reached(seconds + min(spent, seconds), window.batches):
                 break
-            window.pruned = self._is_losing(seconds, window.batches, samples)
+            window.pruned = self._is_losing(seconds, window)
         seconds = self._now() - began
         flag = "the window ended in mid-epoch" if window.cut_short else None
-        return Reading(samples / seconds, startup, window.waited / seconds, pruned=window.pruned, flag=flag)
+        return Reading(window.samples / seconds, startup, window.waited / seconds, pruned=window.pruned, flag=flag)

@@ -21,6 +21,9 @@ import psutil
 from speedtune.errors import SpeedtuneError
 from speedtune.measure.tree import family, kill
 
+OUT_OF_MEMORY = "out of memory"
+"""How the reason for such a fault begins."""
+
 _TICK_SECONDS = 0.5
 _ANSWER_SECONDS = 60.0
 """For a fork or a kill, which run none of the user's code."""
@@ -95,13 +98,14 @@ class Host:
         patience: float,
         on_beat: Callable[[int], None] | None = None,
         on_tick: Callable[[], object] | None = None,
+        tick: float = _TICK_SECONDS,
     ) -> Any:
         """Run `function(beat, *arguments)` there. It is killed after `patience` seconds with no beat."""
         payload = cloudpickle.dumps((function, arguments))
         with suppress(OSError):
             os.truncate(self._log, 0)
         self._send("call", payload)
-        return self._answer(patience, on_beat, on_tick)
+        return self._answer(patience, on_beat, on_tick, tick)
 
     @property
     def alive(self) -> bool:
@@ -125,12 +129,16 @@ class Host:
             raise self._crash() from None
 
     def _answer(
-        self, patience: float, on_beat: Callable[[int], None] | None = None, on_tick: Callable[[], object] | None = None
+        self,
+        patience: float,
+        on_beat: Callable[[int], None] | None = None,
+        on_tick: Callable[[], object] | None = None,
+        tick: float = _TICK_SECONDS,
     ) -> Any:
         heard = ticked = time.monotonic()
         while True:
             try:
-                kind, value = self._connection.recv() if self._connection.poll(_TICK_SECONDS / 2) else (None, None)
+                kind, value = self._connection.recv() if self._connection.poll(tick / 2) else (None, None)
             except (EOFError, OSError):
                 raise self._crash() from None
             except BaseException:
@@ -139,6 +147,8 @@ class Host:
             now = time.monotonic()
             if kind == "done":
                 return value
+            if kind == OUT_OF_MEMORY:
+                raise Fault(f"{OUT_OF_MEMORY}: {value}")
             if kind in ("error", "bad input"):
                 raise Fault(str(value), bad_input=kind == "bad input")
             if kind == "beat":
@@ -150,7 +160,7 @@ class Host:
             elif now - heard > patience:
                 self.close()
                 raise Fault(f"it hung: no progress for {patience:g} s")
-            if on_tick and now - ticked >= _TICK_SECONDS:
+            if on_tick and now - ticked >= tick:
                 ticked = now
                 on_tick()
 
@@ -162,8 +172,9 @@ class Host:
         code = self.close()
         if code is None or code >= 0:
             return Fault(f"its process ended early, with exit status {code}{last_words}")
-        hint = " (out of memory?)" if code == -signal.SIGKILL else ""
-        return Fault(f"it crashed: {signal.strsignal(-code)}{hint}{last_words}")
+        if code == -signal.SIGKILL:
+            return Fault(f"{OUT_OF_MEMORY}, it seems: the process was killed{last_words}")
+        return Fault(f"it crashed: {signal.strsignal(-code)}{last_words}")
 
     def __enter__(self) -> "Host":
         return self

@@ -32,9 +32,19 @@ def kill(processes: Iterable[psutil.Process]) -> None:
 @dataclass(frozen=True)
 class Usage:
     memory: int = 0
-    """Peak proportional set size, in bytes."""
+    """Peak proportional set size with shared memory, in bytes. Mapped files are left out: the kernel can drop them."""
     shared_memory: int = 0
     cores: float = 0.0
+
+
+def _proportional(process: psutil.Process) -> tuple[int, int]:
+    """Its share of anonymous memory, and of shared memory."""
+    with suppress(OSError, KeyError):
+        lines = Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines()[1:]
+        sizes = {line.split()[0]: 1024 * int(line.split()[1]) for line in lines}
+        return sizes["Pss_Anon:"], sizes["Pss_Shmem:"]
+    info = process.memory_full_info()
+    return getattr(info, "pss", info.rss), 0
 
 
 class Gauge:
@@ -52,12 +62,14 @@ class Gauge:
         return (machine.shared_memory() or (0, 0))[0]
 
     def sample(self) -> Usage:
-        memory, cpu = 0, 0.0
+        private, mapped, cpu = 0, 0, 0.0
         for process in family(self._process):
             with suppress(psutil.Error):
                 cpu += sum(process.cpu_times()[:4])  # its own and its ended children's
-                info = process.memory_full_info()
-                memory += getattr(info, "pss", info.rss)
-        self._memory, self._cpu = max(self._memory, memory), max(self._cpu, cpu)
-        self._shared = max(self._shared, self._shared_now() - self._shared_before)
+                own, shared = _proportional(process)
+                private, mapped = private + own, mapped + shared
+        # A batch in the queue is in shared memory, but mapped by nobody.
+        queued = self._shared_now() - self._shared_before
+        self._memory, self._cpu = max(self._memory, private + max(mapped, queued)), max(self._cpu, cpu)
+        self._shared = max(self._shared, queued)
         return Usage(self._memory, self._shared, self._cpu / (time.monotonic() - self._began))

@@ -1,15 +1,18 @@
 """Every distinct setting that can run for a job, and the reason for each that cannot."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import product
 
 from speedtune.config import LAYOUTS, Config
+from speedtune.data.opaque import OpaqueSource
 from speedtune.errors import InputError, UnsupportedError
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Library
 from speedtune.libraries.registry import get_library, library_names, live_knobs, refusal, settle
 from speedtune.libraries.torch import plain_loader
 from speedtune.search.space import Space
+from speedtune.units import counted
 
 _USUAL_WORKERS = 4
 
@@ -22,6 +25,8 @@ class Field:
     """A sensible setting for each library, then for each of its other layouts."""
     left_out: dict[tuple[str, str | None], str]
     """By library and layout; no layout stands for all."""
+    barred_workers: dict[int, str]
+    """The worker counts that would change the samples, and how."""
 
     def baseline_at(self, batch_size: int) -> Config:
         return replace(self.baseline, batch_size=batch_size)
@@ -37,12 +42,27 @@ class Field:
         return {
             library if None in some else f"{library} ({', '.join(map(str, some))})": reason
             for (library, reason), some in layouts.items()
-        }
+        } | {counted(count, "worker"): reason for count, reason in self.barred_workers.items()}
 
 
-def draw_up(job: Job, space: Space, cores: int) -> Field:
-    batch_size = space.batch_size[len(space.batch_size) // 2]
-    field = Field([], plain_loader(job, batch_size, min(_USUAL_WORKERS, cores)), [], {})
+def baseline_workers(job: Job, cores: int) -> int:
+    return min(_USUAL_WORKERS, cores) if job.habits.num_workers is None else job.habits.num_workers
+
+
+def draw_up(job: Job, space: Space, cores: int, barred_workers: Mapping[int, str] = {}) -> Field:
+    own = job.habits.batch_size
+    batch_size = own if own is not None and own in space.batch_size else space.batch_size[len(space.batch_size) // 2]
+    barred = dict(barred_workers)
+    if job.habits.worker_init and job.habits.num_workers and isinstance(job.source, OpaqueSource):
+        barred.setdefault(0, "your worker_init_fn, which the Dataset may rely on, would not run")
+    usual = baseline_workers(job, cores)
+    field = Field([], plain_loader(job, batch_size, 1 if usual in barred else usual), [], {}, {})
+    field.barred_workers = {count: barred[count] for count in sorted(barred) if count in (*space.num_workers, usual)}
+    allowed = tuple(count for count in space.num_workers if count not in barred)
+    if not allowed:
+        reasons = "".join(f"\n  {what}: {why}" for what, why in field.reasons().items())
+        raise InputError(f"None of the chosen worker counts leaves the samples as they are:{reasons}")
+    space = replace(space, num_workers=allowed)
     libraries = []
     for name in space.libraries or library_names():
         try:
@@ -79,7 +99,7 @@ def _worker_counts(library: Library, space: Space) -> list[int]:
 
 def _layouts(library: Library, job: Job, space: Space, field: Field) -> list[str]:
     """Those that it can serve, the likely fastest first."""
-    wanted = [layout for layout in reversed(LAYOUTS) if layout in library.layouts and layout in space.layouts]
+    wanted = [layout for layout in reversed(LAYOUTS) if layout in library.layouts_for(job) and layout in space.layouts]
     if not wanted:
         field.left_out[library.name, None] = f"it has only the layouts {' and '.join(library.layouts)}"
         return []
@@ -88,7 +108,7 @@ def _layouts(library: Library, job: Job, space: Space, field: Field) -> list[str
         return []
     refusals = {layout: refusal(library, job, layout) for layout in wanted}
     if all(refusals.values()):
-        field.left_out[library.name, None] = str(refusals[wanted[0]])
+        field.left_out[library.name, None] = str(refusals["source" if "source" in wanted else wanted[0]])
         return []
     for layout, reason in refusals.items():
         if reason and not job.why_not(layout):  # a layout that no library can have is no news

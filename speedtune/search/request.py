@@ -25,7 +25,9 @@ class Request:
     @property
     def study_key(self) -> str:
         """Without `trials`, so that asking for more goes on with the same study."""
-        return key_of([self.workload.key, asdict(self.space), asdict(self.limits), self.seed, self.name])
+        habits = self.job.habits
+        baseline = [habits.num_workers, habits.prefetch, habits.persistent, habits.pin_memory]
+        return key_of([self.workload.key, asdict(self.space), asdict(self.limits), self.seed, self.name, baseline])
 
     @property
     def key(self) -> str:

@@ -7,12 +7,14 @@ import tomllib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from importlib import resources
+from itertools import islice
 from typing import Any
 
 from speedtune.config import LAYOUTS, Config
 from speedtune.errors import InputError, unknown
 from speedtune.libraries.registry import canonical_name
 from speedtune.places import PathLike, user_path
+from speedtune.typed_files import SMALL, plain_key, read_text
 from speedtune.units import whole
 
 PRESETS = ("default", "quick", "thorough")
@@ -62,11 +64,7 @@ def _read(name: PathLike, cores: int) -> dict[str, Any]:
     path = user_path(name)
     if not path.is_file():
         raise InputError(f"{unknown('search space', os.fspath(name), PRESETS)} Or give the path of a TOML file.")
-    try:
-        content = path.read_bytes()
-        text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise InputError(f"Cannot read {path} as UTF-8 text: {error}") from None
+    text = read_text(path, SMALL)
     # Old line ends and the no-break spaces of text pasted from a page can mean nothing else.
     return parse_space(re.sub(r"\r\n?", "\n", text).replace("\xa0", " "), str(path), cores)
 
@@ -80,7 +78,7 @@ def parse_space(text: str, origin: str, cores: int) -> dict[str, Any]:
         raise InputError(f"{origin} is not valid TOML. {error}{shown}") from None
     values: dict[str, Any] = {}
     for written, value in table.items():
-        key = re.sub(r"[- ]", "_", written.strip().lower())
+        key = plain_key(written)
         if key not in _KEYS:
             raise InputError(f"In {origin}: {unknown('key', written, _KEYS)}")
         if key in values:
@@ -93,7 +91,10 @@ def _values(key: str, where: str, value: Any, cores: int) -> tuple[Any, ...]:
     """Sorted and without repeats, so that the same choices make the same study in any order."""
     if isinstance(value, str):
         value = value.split(",")
-    given = list(value) if isinstance(value, Iterable) and not isinstance(value, Mapping) else [value]
+    several = isinstance(value, Iterable) and not isinstance(value, Mapping)
+    given = list(islice(value, MOST_COMBINATIONS + 1)) if several else [value]
+    if len(given) > MOST_COMBINATIONS:
+        raise InputError(f"{where} has too many values: a search can have {MOST_COMBINATIONS:,} combinations.")
     if not given:
         raise InputError(f"{where} needs at least one value.")
     if key in _RANGES:

@@ -5,14 +5,13 @@ from dataclasses import replace
 
 from speedtune.config import Config
 from speedtune.errors import SpeedtuneError, UnsupportedError
-from speedtune.libraries.job import Job
 from speedtune.libraries.registry import pixel_route
-from speedtune.loading.footprint import why_too_big
-from speedtune.measure.lab import Lab
+from speedtune.measure.lab import Lab, OverBudget
 from speedtune.measure.process import Fault
 from speedtune.progress import progress, say
 from speedtune.search.field import Field
 from speedtune.search.journal import Journal, Trial
+from speedtune.search.memory import OVER_BUDGET, is_ruled_out
 from speedtune.search.proposer import Proposer, nearest, parameters
 from speedtune.units import show_rate
 
@@ -21,14 +20,16 @@ _CLEAR_LOSER = 0.5
 
 
 class Search:
-    def __init__(self, job: Job, field: Field, lab: Lab, journal: Journal, seed: int | None) -> None:
-        self._job, self._field, self._lab, self._journal = job, field, lab, journal
+    def __init__(self, field: Field, lab: Lab, journal: Journal, seed: int | None) -> None:
+        self._field, self._lab, self._journal = field, lab, journal
         self._proposer = Proposer([*field.settings, field.baseline], seed)
         for trial in journal.trials:
             self._proposer.tell(trial.config, trial.rate)
         tried = {trial.config for trial in journal.trials}
+        self._sizes = sorted({config.batch_size for config in field.settings})
         everything = dict.fromkeys([field.baseline, *field.settings])
         self._untried = [config for config in everything if config not in tried and journal.can_hold(config)]
+        self._drop_what_cannot_fit()
 
     def run(self, total: int, earlier_winners: Sequence[Config]) -> None:
         trials = self._journal.trials
@@ -69,22 +70,33 @@ class Search:
             *((nearest(parameters(config), field.settings), "earlier winner") for config in related),
             *((probe, "probe") for probe in field.probes[first_of_each:]),
         ]
-        for config, origin in planned:
-            if config in self._untried:
-                yield config, origin
         trials = self._journal.trials
+        for config, origin in planned:
+            for size in [config.batch_size, *(size for size in reversed(self._sizes) if size < config.batch_size)]:
+                smaller = replace(config, batch_size=size)
+                if origin == "baseline" and smaller not in [*self._untried, *(trial.config for trial in trials)]:
+                    self._untried += [] if is_ruled_out(smaller, trials) else [smaller]
+                if smaller in self._untried:
+                    yield smaller, origin
+                if not is_ruled_out(smaller, trials):
+                    break
         if not any(trial.rate or trial.state == "pruned" for trial in trials):
             return  # the job itself is at fault, and more trials would only wait out more hangs
         # The summary shows the best at each batch size, so the leader so far tries them all.
         leader = max(trials, key=lambda trial: trial.rate or 0.0).config
-        for size in sorted({config.batch_size for config in field.settings}):
+        for size in self._sizes:
             if (config := replace(leader, batch_size=size)) in self._untried:
                 yield config, "probe"
         while self._untried:
             yield self._proposer.ask(self._untried), "sampler"
 
+    def _drop_what_cannot_fit(self) -> None:
+        trials = self._journal.trials
+        if not all(trial.rate for trial in trials):
+            self._untried = [config for config in self._untried if not is_ruled_out(config, trials)]
+
     def _try(self, config: Config, origin: str) -> Trial:
-        too_big = why_too_big(self._job, config, self._lab.sample_bytes)
+        too_big = self._lab.why_too_big(config)
         number = self._journal.begin(config, origin)
         details: dict[str, object] = {}
         try:
@@ -93,6 +105,8 @@ class Search:
                 if too_big
                 else self._measure(config, origin, details)
             )
+        except OverBudget as fault:
+            trial = Trial(config, "pruned", reason=f"{OVER_BUDGET}: {fault}")
         except Fault as fault:
             trial = Trial(config, "failed", reason=str(fault))
         except (KeyboardInterrupt, SpeedtuneError):
@@ -100,6 +114,8 @@ class Search:
             raise
         self._journal.end(number, trial, details)
         self._untried.remove(config)
+        if not trial.rate:
+            self._drop_what_cannot_fit()
         self._proposer.tell(config, trial.rate)
         return trial
 
@@ -113,7 +129,7 @@ class Search:
             memory_mb=round(usage.memory / 1e6),
             shared_memory_mb=round(usage.shared_memory / 1e6),
             cores_used=round(usage.cores, 2),
-            pixel_difference=round(self._lab.admit(config), 3),
+            pixel_difference=round(self._lab.admit(config) or 0.0, 3),
         )
         if reading.pause is not None:
             details["epoch_pause_s"] = round(reading.pause, 3)

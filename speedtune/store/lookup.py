@@ -12,7 +12,8 @@ from speedtune.store.record import Record
 
 def where_and_what(source: Source) -> dict[str, Any]:
     """The parts of a workload that can be told without torch."""
-    return {"data": source.identity(), "machine": {**machine_identity(), "storage": storage_kind(source.location)}}
+    machine = {**machine_identity(), "storage": storage_kind(source.location)}
+    return {"data": {**source.identity(), **source.marks}, "machine": machine}
 
 
 def find(store: Store, wanted: Mapping[str, Any], *, batch_size: int | None, name: str | None) -> Record:

@@ -53,13 +53,20 @@ class Record:
     left_out: dict[str, str]
     trials: dict[str, int]
     """How many ended in each way."""
-    pixel_difference: float
+    pixel_difference: float | None
+    """None where the winner runs the user's own code as it is."""
     sample_bytes: int
     copy: str | None
     copy_bytes: int
     versions: dict[str, str]
     """Of the libraries that were usable then."""
     notes: list[str] = field(default_factory=list)
+    own_baseline: bool = False
+    """Whether the baseline is the user's own `DataLoader`."""
+    opened_in: float = 0.0
+    """Seconds to index and filter the data."""
+    first_batch: float = 0.0
+    """The winner's seconds from there to its first batch."""
 
     @property
     def speedup(self) -> float | None:

@@ -7,6 +7,7 @@ import numpy as np
 from torchvision.transforms import v2
 from torchvision.transforms.v2.functional import get_size
 
+from speedtune.transforms.boxes import Target, joint, tidy, twin
 from speedtune.transforms.moves import Mirror, Move, Window
 from speedtune.transforms.recipe import Recipe, Stage
 from speedtune.transforms.run import have_form, run_python
@@ -22,6 +23,19 @@ def run_reference(recipe: Recipe, images: list[Any], seed: int) -> list[Any]:
         else:
             images = run_python(part, images, seed + place)
     return images
+
+
+def run_reference_with_boxes(stage: Stage, pairs: list[tuple[Any, Target]], seed: int) -> list[tuple[Any, Target]]:
+    """For a pipeline that is one stage."""
+    drawn = stage.draw(np.array([get_size(image) for image, _ in pairs]), seed)
+    results = []
+    for row, (image, target) in enumerate(pairs):
+        moves = iter(drawn)
+        for original, step in stage.originals:
+            move, own = next(moves)[0] if step else None, twin(original)
+            image, target = joint(_forced(own, step, move, row, image) if step and step.random else own)(image, target)
+        results.append(tidy(image, target))
+    return results
 
 
 def _run_one(stage: Stage, drawn: list[list[Move]], image: Any, row: int) -> Any:

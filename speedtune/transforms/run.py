@@ -19,6 +19,22 @@ from speedtune.transforms.seeding import seeded
 
 def run_recipe(recipe: Recipe, images: Pixels, seed: int, *, finish: bool) -> tuple[Any, ToFloat | None]:
     """The collated images, and the conversion that they still need. With `finish` they need none."""
+    stage, images, objects = _run(recipe, images, seed)
+    if stage is None or stage.gives == "pil":  # for PIL images, this raises what DataLoader would
+        return default_collate(objects if stage is None else _to_objects(images, stage)), None
+    if finish:
+        return collate(images, stage.to_float), None
+    return collate(images, None), stage.to_float
+
+
+def run_each(recipe: Recipe, images: Pixels, seed: int) -> list[Any]:
+    """The images one by one, as the user's pipeline gives them."""
+    stage, images, objects = _run(recipe, images, seed)
+    return objects if stage is None else _to_objects(images, stage)
+
+
+def _run(recipe: Recipe, images: Pixels, seed: int) -> tuple[Stage | None, Pixels, list[Any]]:
+    """The last stage and its pixels, or no stage and the objects that the user's code gave."""
     stage: Stage | None = recipe.first
     images = run_stage(recipe.first, images, seed)
     objects: list[Any] = []
@@ -29,11 +45,7 @@ def run_recipe(recipe: Recipe, images: Pixels, seed: int, *, finish: bool) -> tu
             images, stage = run_stage(part, [_to_pixels(each) for each in objects], seed + place), part
         else:
             objects = run_python(part, objects, seed + place)
-    if stage is None or stage.gives == "pil":  # for PIL images, this raises what DataLoader would
-        return default_collate(objects if stage is None else _to_objects(images, stage)), None
-    if finish:
-        return collate(images, stage.to_float), None
-    return collate(images, None), stage.to_float
+    return stage, images, objects
 
 
 def run_stage(stage: Stage, images: Pixels, seed: int) -> Pixels:

@@ -3,17 +3,20 @@
 from torchvision import transforms as T
 
 from speedtune.data.cache import Cache
+from speedtune.data.coco import CocoSource
 from speedtune.data.source import ImageSource, Source, Transform
 from speedtune.fingerprint import name_of
 from speedtune.transforms.read import flatten
 
 
 def usual_transform(source: Source, cache: Cache) -> Transform | None:
-    if not isinstance(source, ImageSource) or source.form != "pil":
-        return None
+    if not isinstance(source, ImageSource) or source.form != "pil" or source.habits.collate:
+        return None  # a collate_fn may be waiting for PIL images
     if source.usual_pipeline == "cifar10":
         augment = [T.RandomCrop(32, padding=4), T.RandomHorizontalFlip()]
         return T.Compose([*augment, T.ToTensor(), T.Normalize((0.4914, 0.4822, 0.4465), (0.2470, 0.2435, 0.2616))])
+    if isinstance(source, CocoSource):
+        return T.Compose([T.RandomHorizontalFlip(), T.ToTensor()])
     sizes = source.survey(cache).sizes
     if source.usual_pipeline == "random":
         crop = max(1, int(sizes[0, 0]) * 7 // 8)

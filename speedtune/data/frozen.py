@@ -1,0 +1,160 @@
+"""What `convert=True` makes of an opaque dataset: one reading of every sample, from which all copies are written."""
+
+import hashlib
+import os
+import uuid
+import warnings
+import weakref
+from copy import copy
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.utils.data import DataLoader
+
+from speedtune.data.cache import Cache, Held
+from speedtune.data.opaque import OpaqueSource
+from speedtune.data.packing import pack_sample, unpack_sample
+from speedtune.data.source import ImageSource, Source, Survey
+from speedtune.errors import UnsupportedError, one_line
+from speedtune.machine import usable_cores
+from speedtune.progress import progress
+from speedtune.units import show_bytes
+from speedtune.workload import key_of
+
+_PATIENCE = 600.0
+_BATCH = 32
+_NO_IMAGE = (0, 0, 0, 0, 0)
+
+
+class _Stored(Source):
+    def __init__(self, folder: Path) -> None:
+        self.location = self._folder = folder
+        with np.load(folder / "index.npz") as saved:
+            self._rows, self._digest = saved["rows"], str(saved["digest"])
+        self._offsets = np.cumsum(self._rows[:, 0]) - self._rows[:, 0]
+        self.labels = self._rows[:, 1].copy()
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @property
+    def stored_bytes(self) -> int:
+        return int(self._rows[:, 0].sum())
+
+    def read(self, indices: np.ndarray) -> list[bytes]:
+        with open(self._folder / "samples.bin", "rb", buffering=0) as file:
+            return [os.pread(file.fileno(), self._rows[index, 0], self._offsets[index]) for index in indices.tolist()]
+
+    def identity(self) -> dict[str, Any]:
+        return {"kind": "frozen", "count": len(self)}
+
+    def digest(self) -> str:
+        return hashlib.sha256(self._digest.encode() + self._offsets.tobytes()).hexdigest()
+
+    def take(self, indices: np.ndarray) -> Self:
+        part = copy(self)
+        part._rows, part._offsets, part.labels = self._rows[indices], self._offsets[indices], self.labels[indices]
+        return part
+
+
+class FrozenSamples(_Stored):
+    """Samples of any kind, which libraries store as bytes."""
+
+    why = "its samples are not uint8 images with a whole number as the label"
+
+    @property
+    def file_sizes(self) -> np.ndarray:
+        return self._rows[:, 0]
+
+
+class FrozenImages(_Stored, ImageSource):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self.channels, self.form = int(self._rows[0, 4]), "pil" if self._rows[0, 5] else "tensor"
+
+    def load(self, index: int) -> Any:
+        return unpack_sample(self.read(np.array([index]))[0])[0]
+
+    def pixels(self, indices: np.ndarray) -> list[np.ndarray]:
+        images = (unpack_sample(data)[0] for data in self.read(indices))
+        return [np.atleast_3d(each) if self.form == "pil" else each.numpy().transpose(1, 2, 0) for each in images]
+
+    def survey(self, cache: Cache) -> Survey:
+        return Survey(sizes=self._rows[:, 2:4], plain=np.zeros(len(self), bool))
+
+
+def frozen_name(source: OpaqueSource) -> str:
+    """With no `data_version`, nothing says that the dataset is as it was, and the name is new each time."""
+    return f"samples-{key_of([source.identity(), source.marks.get('data_version') or uuid.uuid4().hex])[:16]}"
+
+
+def freeze(source: OpaqueSource, cache: Cache, max_disk: int | None) -> Source:
+    name = frozen_name(source)
+    budget = cache.free_bytes() // 2 if max_disk is None else min(max_disk, cache.free_bytes())
+    about = f"{source.label}, {len(source):,} samples"
+    held = cache.hold(name, lambda folder: _write(source, folder, budget), about=about, expected_bytes=0)
+    rows = _Stored(held.path)._rows
+    frozen = (FrozenImages if rows[0, 4] and (rows[:, 4:] == rows[0, 4:]).all() else FrozenSamples)(held.path)
+    frozen.label, frozen.classes, frozen.habits = source.label, source.classes, source.habits
+    weakref.finalize(frozen, _let_go, held, os.getpid(), None if "data_version" in source.marks else (cache, name))
+    return frozen
+
+
+def _let_go(held: Held, owner: int, unwanted: tuple[Cache, str] | None) -> None:
+    held.release()
+    if unwanted and os.getpid() == owner:
+        unwanted[0].remove(unwanted[1])
+
+
+def _write(source: OpaqueSource, folder: Path, budget: int) -> None:
+    rows: list[np.ndarray] = []
+    digest, done = hashlib.sha256(), 0
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        # In workers, so that a hang or a crash is not the caller's. Their seeds are fixed, and so is the content.
+        loader = DataLoader(
+            source.dataset,
+            _BATCH,
+            num_workers=min(usable_cores(), 16),
+            collate_fn=lambda samples: [(pack_sample(sample), _as_image(sample)) for sample in samples],
+            worker_init_fn=source.habits.worker_init,
+            generator=torch.Generator().manual_seed(0),
+            multiprocessing_context="fork",
+            timeout=_PATIENCE,
+        )
+        batches: Any = iter(loader)
+    try:
+        with (folder / "samples.bin").open("wb") as file, progress("Reading every sample", len(source)) as advance:
+            while batch := _next(batches):
+                rows.append(np.array([(file.write(content), *image) for content, image in batch], np.int64))
+                digest.update(b"".join(content for content, _ in batch))
+                advance(done := done + len(batch))
+                if (expected := file.tell() * len(source) // done) > budget:
+                    raise UnsupportedError(
+                        f"its samples need about {show_bytes(expected)}, and the disk budget (max_disk) is "
+                        f"{show_bytes(budget)}"
+                    )
+    finally:
+        batches._shutdown_workers()
+    np.savez(folder / "index.npz", rows=np.concatenate(rows), digest=digest.hexdigest())
+
+
+def _next(batches: Any) -> Any:
+    try:
+        return next(batches, None)
+    except Exception as error:
+        raise UnsupportedError(f"the Dataset cannot be copied: {one_line(error)}") from error
+
+
+def _as_image(sample: Any) -> tuple[int, ...]:
+    """The label, height, width, channels and whether it is PIL's, for a sample that is a labelled uint8 image."""
+    if not (type(sample) in (tuple, list) and len(sample) == 2 and type(sample[1]) in (int, np.int64)):
+        return _NO_IMAGE
+    image, label = sample
+    if isinstance(image, Image.Image) and image.mode in ("RGB", "L"):
+        return label, image.height, image.width, len(image.mode), 1
+    if type(image) is torch.Tensor and image.dtype == torch.uint8 and image.ndim == 3 and len(image) in (1, 3):
+        return label, *image.shape[1:], len(image), 0
+    return _NO_IMAGE

@@ -1,0 +1,127 @@
+"""Which worker counts leave an `IterableDataset`'s samples as they are."""
+
+import hashlib
+import pickle
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data._utils import worker as torch_worker
+
+from speedtune.data.opaque import StreamSource
+from speedtune.libraries.workers import START_METHOD, show_in_worker_info, start
+from speedtune.transforms.seeding import seeded
+
+_SECONDS = 5.0
+_MOST_SAMPLES = 200_000
+_CHANCE = 0.01
+
+
+@dataclass(frozen=True)
+class Pass:
+    """What a stream gave until it ended, or until the probe did."""
+
+    digests: list[list[int]]
+    """A list a worker."""
+    ended: bool
+    asked: bool
+    """Whether the dataset looked up the number of workers, without which it cannot split itself."""
+
+    @property
+    def samples(self) -> Counter[int]:
+        return Counter(digest for lane in self.digests for digest in lane)
+
+
+def why_changed(workers: int, given: Pass, one: Pass, repeatable: bool, *, is_theirs: bool) -> str | None:
+    """`one` is the pass with one worker, and `repeatable` whether another seed gives the same samples."""
+    count, expected = given.samples.total(), one.samples.total()
+    if one.ended:
+        if count != expected or not given.ended:
+            return f"the dataset gives {'more than ' * (not given.ended)}{count:,} samples in place of {expected:,}"
+        return "the dataset gives other samples" if repeatable and given.samples != one.samples else None
+    if workers < 2:
+        return None
+    first, *others = (set(lane) for lane in given.digests)
+    half = expected // 2
+    usual = len(set(one.digests[0][:half]) & set(one.digests[0][half:])) / max(1, len(set(one.digests[0][:half])))
+    if len(first.intersection(set().union(*others))) > (workers * usual + _CHANCE) * len(first):
+        return "the workers give the same samples"
+    return None if given.asked or is_theirs else "the dataset does not split itself among workers"
+
+
+def probe(source: StreamSource, workers: int, seed: int, known: int | None, beat: Callable[[], object]) -> Pass:
+    """`known` is how many samples there should be. Reading then goes on to one more, however long that takes."""
+    spy = _Spy()
+
+    def begin(number: int) -> None:
+        show_in_worker_info(source.dataset)
+        spy.info, torch_worker._worker_info = get_worker_info(), spy  # type: ignore[assignment]
+        if source.habits.worker_init:
+            source.habits.worker_init(number)
+
+    loader = DataLoader(
+        _Digests(source.dataset, spy, known),
+        batch_size=None,
+        collate_fn=lambda item: item,
+        num_workers=workers,
+        worker_init_fn=begin,
+        generator=torch.Generator().manual_seed(seed),
+        multiprocessing_context=START_METHOD if workers else None,
+    )
+    digests: list[list[int]] = [[] for _ in range(max(1, workers))]
+    ends, asked = 0, False
+    with seeded(seed):
+        for worker, more, ended, has_asked in start(loader):
+            digests[worker] += more
+            ends, asked = ends + ended, asked or has_asked
+            beat()
+    return Pass(digests, ends == len(digests), asked)
+
+
+class _Spy:
+    """Stands in for the worker's info."""
+
+    info: Any = None
+    asked = False
+
+    def __getattr__(self, name: str) -> Any:
+        self.asked = self.asked or name == "num_workers"
+        return getattr(self.info, name)
+
+
+class _Digests(IterableDataset[Any]):
+    def __init__(self, dataset: Any, spy: _Spy, known: int | None) -> None:
+        self._dataset, self._spy, self._known = dataset, spy, known
+
+    def __iter__(self) -> Iterator[tuple[int, list[int], bool, bool]]:
+        worker = self._spy.info.id if self._spy.info else 0
+        began = sent = time.monotonic()
+        digests, ended = [], True
+        for count, sample in enumerate(self._dataset, 1):
+            digests.append(int.from_bytes(hashlib.blake2b(_content(sample), digest_size=8).digest()))
+            now = time.monotonic()
+            if count > (self._known or _MOST_SAMPLES) or (self._known is None and now - began > _SECONDS):
+                ended = False
+                break
+            if now - sent > 0.5:
+                yield worker, digests, False, self._spy.asked
+                digests, sent = [], now
+        yield worker, digests, ended, self._spy.asked
+
+
+def _content(value: Any) -> bytes:
+    if isinstance(value, torch.Tensor) and value.layout == torch.strided:
+        return value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
+    if isinstance(value, Mapping | list | tuple):
+        return b"|".join(map(_content, value.items() if isinstance(value, Mapping) else value))
+    if hasattr(value, "tobytes") and not (isinstance(value, np.ndarray) and value.dtype == object):
+        return value.tobytes()
+    try:
+        return pickle.dumps(value)
+    except Exception:
+        return repr(value).encode()

@@ -1,0 +1,41 @@
+"""Before an `IterableDataset` is searched: find the worker counts under which it gives other samples."""
+
+from speedtune.errors import SpeedtuneError
+from speedtune.libraries.job import Job
+from speedtune.measure.lab import Lab
+from speedtune.measure.process import Fault
+from speedtune.measure.splitting import why_changed
+from speedtune.progress import progress, say
+from speedtune.search.field import baseline_workers
+from speedtune.search.space import Space
+from speedtune.units import counted
+
+
+def barred_workers(job: Job, space: Space, cores: int, lab: Lab) -> dict[int, str]:
+    counts = sorted({*space.num_workers, baseline_workers(job, cores)} - {1})
+    barred: dict[int, str] = {}
+    with progress("Checking how the dataset splits among workers", len(counts)) as advance:
+        try:
+            one = lab.read_stream(1, 0, None)
+            known = one.samples.total() if one.ended else None
+            repeatable = one.ended and lab.read_stream(1, 1, known).samples == one.samples
+        except Fault as fault:
+            say(f"The dataset cannot be read in a worker: {fault}")
+            if job.habits.num_workers or 0 not in space.num_workers:
+                raise SpeedtuneError(f"The dataset cannot be read: {fault}") from None
+            return {count: f"it fails in a worker: {fault}" for count in (1, *counts) if count}
+        for done, count in enumerate(counts, 1):
+            try:
+                theirs = count == job.habits.num_workers
+                reason = why_changed(count, lab.read_stream(count, 0, known), one, repeatable, is_theirs=theirs)
+            except Fault as fault:
+                reason = str(fault)
+            if reason:
+                barred[count] = reason
+            advance(done)
+    if (own := job.habits.num_workers) is not None and own in barred:
+        say(f"Warning: with your DataLoader's {counted(own, 'worker')}, {barred[own]}. The baseline has one worker.")
+    if not one.ended:
+        start = counted(one.samples.total(), "sample")
+        job.source.notes = [*job.source.notes, f"Worker counts were checked on the dataset's first {start} only."]
+    return barred

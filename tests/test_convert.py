@@ -1,0 +1,105 @@
+"""convert=True: copies of an opaque Dataset."""
+
+import gc
+import random
+
+import numpy as np
+import pytest
+import torch
+from helpers import LIBRARIES, SMALL, Numbers, config_for, studies
+from PIL import Image
+from torch.utils.data import DataLoader, Dataset
+from torchvision import transforms as T
+
+import speedtune
+from speedtune import UnsupportedError, make_loader
+from speedtune.data.cache import Cache
+from speedtune.data.packing import pack_sample, unpack_sample
+
+
+class Drawn(Dataset):
+    def __len__(self):
+        return 21
+
+    def __getitem__(self, index):
+        return Image.new("RGB", (20 + index, 16), (index, 9, 200)), index % 4
+
+
+class Noisy(Dataset):
+    def __init__(self, log=None):
+        self._log = [log]
+
+    def __len__(self):
+        return 21
+
+    def __getitem__(self, index):
+        if self._log[0]:
+            self._log[0].touch()
+        return {"wave": torch.ones(index), "text": "é" * index, "noise": random.random()}
+
+
+def test_a_sample_comes_back_as_it_was():
+    sample = {
+        "tensors": (torch.rand(2, 3).T, torch.tensor(True), torch.zeros(0, 4), torch.ones(3, dtype=torch.bfloat16)),
+        "arrays": [np.arange(6, dtype=np.int16).reshape(2, 3).T, np.float32(0.5), np.array(["ab"]), np.zeros((0, 2))],
+        7: ["tuple", None, 1, 1.0, float("inf"), b"\x00\xff", "\ud800"],
+    }
+    assert repr(unpack_sample(pack_sample(sample))) == repr(sample)
+    with pytest.raises(UnsupportedError, match="hold a set"):
+        pack_sample([{1}])
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+def test_images_from_an_opaque_dataset_reach_every_library(library):
+    transform = T.Compose([T.CenterCrop(12), T.ToTensor()])
+    config = config_for(library, 32, layout="decoded")
+    with pytest.raises(UnsupportedError, match="convert=True"):
+        make_loader(Drawn(), config, transform=transform)
+    ((images, labels),) = make_loader(Drawn(), config, transform=transform, convert=True, shuffle=False)
+    torch.testing.assert_close(images, torch.stack([transform(Drawn()[index][0]) for index in range(21)]))
+    assert labels.tolist() == [index % 4 for index in range(21)]
+
+
+@pytest.mark.parametrize("library", LIBRARIES[:5])
+def test_other_samples_are_frozen_as_they_came(library):
+    own = DataLoader(Noisy(), 8, collate_fn=lambda samples: samples)
+    with make_loader(own, config_for(library, layout="decoded"), convert=True) as loader:
+        first, second = ([sample for batch in loader for sample in batch] for _ in range(2))
+    assert [(len(sample["wave"]), sample["text"]) for sample in first] == [(n, "é" * n) for n in range(21)]
+    assert [sample["noise"] for sample in first] == [sample["noise"] for sample in second]
+
+
+def test_only_data_version_lets_a_copy_be_reused(tmp_path):
+    def reads(**keywords):
+        (log := tmp_path / "read").unlink(missing_ok=True)
+        make_loader(Noisy(log), config_for("torch", 1, layout="decoded"), convert=True, **keywords).close()
+        gc.collect()
+        return log.exists()
+
+    assert [reads(), reads()] == [True, True]
+    assert not any(entry.name.startswith("samples") for entry in Cache().entries())
+    assert [reads(data_version=1), reads(data_version="1", prepare=False), reads(data_version=2)] == [True, False, True]
+    with pytest.raises(speedtune.SpeedtuneError, match="prepare=True"):
+        reads(data_version=3, prepare=False)
+
+
+@pytest.mark.parametrize("fault", ["raise", "die"])
+def test_a_dataset_that_fails_leaves_no_copy(fault):
+    with pytest.raises(UnsupportedError, match="cannot be copied"):
+        make_loader(Numbers(fault), config_for("webdataset"), convert=True)
+    assert Cache().entries() == []
+
+
+@pytest.mark.slow
+def test_tuning_tries_copies_only_when_told_to_and_within_the_disk_budget(quick_start):
+    search = {**SMALL, "libraries": "torch,webdataset", "num_workers": 0, "trials": 4}
+    best = speedtune.tune(Numbers(), convert=True, **search)
+    assert {"torch", "webdataset"} == {
+        t.params["library"] for t in studies()[0].trials if t.params["layout"] == "decoded" and t.value
+    }
+    assert "frozen" in str(best)
+    assert "convert=True" in str(best).splitlines()[-2]
+    assert sum(len(labels) for _, labels in best.loader()) == 40
+    with pytest.raises(speedtune.NotTunedError, match="convert"):
+        speedtune.load_best(Numbers())
+    assert "max_disk" in speedtune.tune(Numbers(), convert=True, max_disk=100, **search)._record.left_out["webdataset"]

@@ -1,0 +1,109 @@
+"""The user's model or step in trials, and running out of memory."""
+
+import copy
+import os
+import random
+import signal
+
+import numpy as np
+import pytest
+import torch
+from helpers import SMALL, Numbers, studies
+from torch import nn
+from torch.utils.data import get_worker_info
+
+import speedtune
+from speedtune.measure.steps import Training
+
+
+class Text(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(9, 3)
+
+    def forward(self, ids, mask, labels=None):
+        scores = self.table(ids) * mask[..., None]
+        return scores if labels is None else {"loss": scores.square().mean(), "unused": None}
+
+
+IDS, MASK = torch.ones(2, 5, dtype=torch.int64), torch.ones(2, 5)
+
+
+@pytest.mark.parametrize(
+    ("model", "batch"),
+    [
+        (nn.Linear(4, 3), [torch.ones(2, 4), torch.tensor([0, 7])]),
+        (nn.Linear(4, 1), [torch.ones(2, 4), torch.ones(2)]),
+        (nn.Linear(4, 4), torch.ones(2, 4)),
+        (nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 2)).eval(), [torch.ones(1, 4), torch.tensor([0])]),
+        (nn.Linear(4, 3), {"name": ["a", "b"], "x": torch.ones(2, 4), "y": torch.tensor([0, 1])}),
+        (Text(), {"text": ["a", "b"], "mask": MASK, "ids": IDS, "labels": IDS}),
+        (Text(), [IDS, MASK, torch.ones(2)]),
+    ],
+)
+def test_a_model_gets_a_gradient_from_batches_of_many_shapes(model, batch):
+    Training(model).build(None, "cpu")(batch)
+    assert list(model.parameters())[-1].grad.abs().sum() > 0
+
+
+@pytest.mark.slow
+def test_a_step_runs_on_a_copy_and_its_outside_effects_happen(tmp_path, quick_start):
+    model = nn.Linear(4, 3)
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def step(batch):
+        torch.set_num_threads(7)
+        torch.manual_seed(random.getrandbits(20) + np.random.randint(9))
+        model(batch[0]).sum().backward()
+        optimizer.step()
+        (tmp_path / "log").write_text("stepped")
+
+    def state():
+        generators = torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1].tolist()
+        return copy.deepcopy((repr(model.state_dict()), optimizer.state_dict(), generators, torch.get_num_threads()))
+
+    before = state()
+    best = speedtune.tune(Numbers(), step=step, **SMALL)
+    assert (state(), model.weight.grad, (tmp_path / "log").read_text()) == (before, None, "stepped")
+    model(torch.ones(4)).sum().backward()
+    optimizer.step()
+    assert speedtune.load_best(Numbers(), step=step).config == best.config  # also once it has trained
+    with pytest.raises(speedtune.NotTunedError, match="model"):
+        speedtune.load_best(Numbers(), step=lambda batch: None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["allocation", "kill"])
+def test_a_batch_size_that_runs_out_of_memory_costs_one_trial_and_rules_out_larger_ones(quick_start, how):
+    def step(batch):
+        if len(batch[0]) >= 16:
+            torch.empty(2**60, dtype=torch.uint8) if how == "allocation" else os.kill(os.getpid(), signal.SIGKILL)
+
+    best = speedtune.tune(Numbers(), step=step, **{**SMALL, "batch_size": [4, 8, 16, 32], "trials": 6})
+    first, *others = studies()[0].trials
+    assert (first.params["batch_size"], first.user_attrs["reason"][:13]) == (16, "out of memory")
+    assert {(trial.params["batch_size"], trial.state.name) for trial in others} == {(4, "COMPLETE"), (8, "COMPLETE")}
+    assert best.speedup is not None
+    assert "batch 16 and up" in str(best)
+
+
+class Greedy(Numbers):
+    """Each worker holds 150 MB."""
+
+    def __getitem__(self, index):
+        if get_worker_info() and not hasattr(self, "ballast"):
+            self.ballast = np.ones(150_000_000, np.uint8)
+        return super().__getitem__(index)
+
+
+@pytest.mark.slow
+def test_max_memory_bounds_the_workers_together(quick_start):
+    search = {**SMALL, "num_workers": [1, 4, 5], "trials": 9, "cutoff": 0.5}
+    best = speedtune.tune(Greedy(count=10**6), max_memory="550MB", **search)
+    assert best.num_workers == 1
+    for trial in studies()[0].trials:
+        if trial.params["num_workers"] < 4 and trial.value:
+            assert 150 < trial.user_attrs["memory_mb"] <= 550
+        else:
+            assert (trial.state.name, trial.user_attrs["reason"][:15]) == ("PRUNED", "over max_memory")
+    assert "over max_memory" in str(best)
