@@ -27,9 +27,12 @@ class Workload:
     root: Path
     batch_size: int
 
-    def dataset(self) -> ImageFolder:
+    def transform(self) -> T.Compose:
         crop = T.RandomCrop(32, padding=4) if self.name == "cifar10" else T.RandomResizedCrop(224)
-        return ImageFolder(self.root, T.Compose([crop, T.RandomHorizontalFlip(), T.ToTensor(), T.Normalize(MEAN, STD)]))
+        return T.Compose([crop, T.RandomHorizontalFlip(), T.ToTensor(), T.Normalize(MEAN, STD)])
+
+    def dataset(self) -> ImageFolder:
+        return ImageFolder(self.root, self.transform())
 
 
 def parse_workloads(description: str | None) -> tuple[list[Workload], argparse.Namespace]:
@@ -59,7 +62,7 @@ def files_of(loader: Any, workload: Workload) -> Path:
     config = loader.config
     if config.layout == "source":
         return workload.root
-    with Copy(loader._job, get_library(config.library).format, config.layout).hold() as copy:
+    with Copy.of(loader._job, get_library(config.library), config.layout).hold() as copy:
         return copy.path
 
 

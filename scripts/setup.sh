@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Makes .venv with speedtune and every optional library that can be had here. Safe to run again.
-# With "test", it also installs the development tools and a browser.
+# With "test", it also installs the development tools, a browser, and the MinIO and PostgreSQL servers.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -36,10 +36,22 @@ has_browser() {
     [ -n "${CHROMIUM:-}" ] || [ -n "$(type -P chromium chromium-browser google-chrome)" ]
 }
 
+has_postgres() {
+    command -v initdb >/dev/null || compgen -G "/usr/lib/postgresql/*/bin/initdb" >/dev/null
+}
+
+has_minio() {
+    command -v minio >/dev/null || [ -x .venv/minio/bin/minio ]
+}
+
+install_minio() {
+    command -v micromamba >/dev/null && micromamba create -qy -p "$PWD/.venv/minio" -c conda-forge minio-server
+}
+
 [ -x .venv/bin/pip ] || "${PYTHON:-python3}" -m venv .venv
 [ -e .venv/.installed-base ] || echo "Installing into .venv. The first time takes several minutes." >&2
 install ""
-for extra in deeplake dali squirrel; do
+for extra in deeplake dali squirrel s3 postgres; do
     optional "$extra"
 done
 # shellcheck disable=SC2086
@@ -50,4 +62,6 @@ fi
 if [ "${1:-}" = test ]; then
     install dev
     has_browser || system_install "the browser tests" chromium || true
+    has_postgres || system_install "the PostgreSQL tests" postgresql || true
+    has_minio || install_minio || echo "Going on without the S3 tests. They need minio on PATH, or micromamba." >&2
 fi

@@ -1,5 +1,6 @@
 """`tune`, `load_best` and `make_loader`."""
 
+import functools
 import os
 import warnings
 from collections.abc import Callable, Sequence
@@ -13,6 +14,7 @@ from speedtune.data.resolve import Opener, anchored
 from speedtune.data.source import Source, Transform
 from speedtune.data.tars import SORTED
 from speedtune.errors import InputError
+from speedtune.launch import from_rank_zero, ranks_on_this_node
 from speedtune.libraries.job import Job
 from speedtune.libraries.registry import library_names, usable_versions
 from speedtune.loading.build import build_loader, make_job
@@ -39,6 +41,7 @@ Numbers = int | Sequence[int]
 Classes = str | int | Sequence[str | int]
 
 _DETECTION_BATCHES = (1, 2, 4)
+_MOST_RANKS = 128
 
 
 def tune(
@@ -55,6 +58,7 @@ def tune(
     step: Callable[[Any], object] | str | None = None,
     step_time: float | None = None,
     device: Any = None,
+    ranks: int | None = None,
     libraries: str | Sequence[str] | None = None,
     batch_size: Numbers | None = None,
     num_workers: Numbers | None = None,
@@ -80,7 +84,8 @@ def tune(
     finished one's result without measuring. docs/reference.md describes every argument.
     """
     pins = {"libraries": libraries, "batch_size": batch_size, "num_workers": num_workers, "prefetch": prefetch}
-    values = load_space(space, pins, usable_cores())
+    ranks = _ranks(ranks)
+    values = load_space(space, pins, usable_cores(ranks=ranks))
     training = Training.of(model, step_time, step)
     if isinstance(data, str | os.PathLike) and not is_spec(data):
         _check_step_time(training, values)  # before any work; an object may bring its own batch size
@@ -93,38 +98,41 @@ def tune(
         None if max_disk is None else parse_bytes("max_disk", max_disk),
         None if max_memory is None else parse_bytes("max_memory", max_memory),
     )
-    store, cache = Store(storage), Cache(cache_dir)
-    opener = Opener.of(data, cache, classes, split, data_dir, skip_bad, convert, data_version)
-    device = device_name((training.device or "cpu") if device is None else device)
-    job = make_job(opener.open(), transform, device, cache)
-    job.max_disk = limits.max_disk
-    values = _for_the_source(values, job.source, pinned=batch_size is not None, has_boxes=job.has_boxes)
-    _check_step_time(training, values)
-    training.check(job.source)
-    if job.source.stand_in:
-        say(f"Using stand-in data: generated pixels, good for timing only. {job.source.stand_in}")
-    if SORTED in job.source.notes:
-        warnings.warn(SORTED, stacklevel=2)
-    arguments = _load_best_arguments(
-        job.source,
-        data,
-        transform,
-        **opener.keywords(),
-        model=(absolute_spec(model) if is_spec(model) else model) if isinstance(model, str) else None,
-        step_time=step_time,
-        batch_size=values.batch_size[0] if len(values.batch_size) == 1 else None,
-        storage=storage and str(store.path),
-        cache_dir=cache_dir and str(cache.root),
-        name=name,
-    )
-    workload = Workload(**_workload_fields(job, training))
-    request = Request(job, training, workload, values, limits, trials, seed, name, fresh, arguments)
-    if record := stored_result(request, store):
-        say(f"Using the result stored on {record.created[:10]}. To measure again: fresh=True (--fresh).")
-        _warn_if_stale(record, values.libraries)
-    else:
-        record = search_and_store(request, store)
-    return Best(record, job, opener)
+    device = device_name((training.device or "cpu") if device is None else device, ranks)
+
+    @functools.cache
+    def opened() -> tuple[Job, Opener]:
+        cache = Cache(cache_dir)
+        opener = Opener.of(data, cache, classes, split, data_dir, skip_bad, convert, data_version)
+        return replace(make_job(opener.open(), transform, device, cache), max_disk=limits.max_disk), opener
+
+    def find_or_search() -> dict[str, Any]:
+        store = Store(storage)
+        job, opener = opened()
+        settings = _for_the_source(values, job.source, pinned=batch_size is not None, has_boxes=job.has_boxes)
+        _check_job(job, training, settings)
+        arguments = _load_best_arguments(
+            job.source,
+            data,
+            transform,
+            **opener.keywords(),
+            model=(absolute_spec(model) if is_spec(model) else model) if isinstance(model, str) else None,
+            step_time=step_time,
+            ranks=ranks if ranks > 1 else None,
+            batch_size=settings.batch_size[0] if len(settings.batch_size) == 1 else None,
+            storage=storage and store.name,
+            cache_dir=cache_dir and str(job.cache),
+            name=name,
+        )
+        workload = Workload(**_workload_fields(job, training, ranks))
+        request = Request(job, training, workload, settings, limits, trials, seed, name, fresh, arguments)
+        if record := stored_result(request, store):
+            say(f"Using the result stored on {record.created[:10]}. To measure again: fresh=True (--fresh).")
+            _warn_if_stale(record, settings.libraries)
+        return (record or search_and_store(request, store)).to_json()
+
+    # The other ranks open the data only afterwards, and so find it downloaded and indexed.
+    return Best(Record.from_json(from_rank_zero(find_or_search)), *opened())
 
 
 def load_best(
@@ -141,6 +149,7 @@ def load_best(
     step: Callable[[Any], object] | str | None = None,
     step_time: float | None = None,
     device: Any = None,
+    ranks: int | None = None,
     batch_size: int | None = None,
     storage: PathLike | None = None,
     cache_dir: PathLike | None = None,
@@ -155,7 +164,9 @@ def load_best(
     opener = Opener.of(data, cache, classes, split, data_dir, skip_bad, convert, data_version)
     device = training.device if device is None else device
     job = make_job(opener.open(may_download=False), transform, device, cache)
-    wanted = {field: value for field, value in _workload_fields(job, training).items() if value is not None}
+    wanted = {
+        field: value for field, value in _workload_fields(job, training, _ranks(ranks)).items() if value is not None
+    }
     if device is None:
         del wanted["device"]
     size = job.habits.batch_size if batch_size is None else whole("batch_size", batch_size, 1)
@@ -203,6 +214,22 @@ def make_loader(
     )
 
 
+def _ranks(given: object) -> int:
+    ranks = ranks_on_this_node() if given is None else whole("ranks", given, 1)
+    if ranks > _MOST_RANKS:
+        raise InputError(f"ranks counts those on one node, and can be at most {_MOST_RANKS}, not {ranks:,}.")
+    return ranks
+
+
+def _check_job(job: Job, training: Training, values: Space) -> None:
+    _check_step_time(training, values)
+    training.check(job.source)
+    if job.source.stand_in:
+        say(f"Using stand-in data: generated pixels, good for timing only. {job.source.stand_in}")
+    if SORTED in job.source.notes:
+        warnings.warn(SORTED, stacklevel=5)
+
+
 def _check_step_time(training: Training, values: Space) -> None:
     if training.step_time is not None and len(values.batch_size) > 1:
         raise InputError("step_time is seconds per batch, so it needs one batch size: add batch_size (--batch-size).")
@@ -219,13 +246,14 @@ def _for_the_source(values: Space, source: Source, *, pinned: bool, has_boxes: b
     return values
 
 
-def _workload_fields(job: Job, training: Training) -> dict[str, Any]:
+def _workload_fields(job: Job, training: Training, ranks: int) -> dict[str, Any]:
     return {
-        **where_and_what(job.source),
+        **where_and_what(job.source, job.cache),
         "transform": job.pipeline_identity(),
         "model": training.model_identity(),
         "step_time": training.step_time,
         "device": job.device.partition(":")[0],
+        "ranks": ranks,
     }
 
 

@@ -1,7 +1,10 @@
 """The errors that speedtune raises."""
 
 import difflib
+import re
 from collections.abc import Iterable
+
+_secrets: set[str] = set()
 
 
 class SpeedtuneError(Exception):
@@ -29,9 +32,20 @@ def unknown(what: str, name: object, known: Iterable[str]) -> InputError:
     return InputError(f"Unknown {what} {name!r}.{guess}{listed}")
 
 
+def keep_secret(*secrets: str | None) -> None:
+    """Very short ones are left alone: blanking them would garble messages, and give them away by their place."""
+    _secrets.update(secret for secret in secrets if secret and len(secret) >= 6)
+
+
+def without_secrets(text: str) -> str:
+    for secret in list(_secrets):
+        text = text.replace(secret, "***")
+    return re.sub(r"(://[^/\s:]*):[^/\s]*@", r"\1:***@", text)
+
+
 def one_line(error: BaseException) -> str:
     """An error as a table cell. Worker errors arrive with a traceback in their text, whose last line is the cause."""
-    text = str(error).strip()
+    text = without_secrets(str(error).strip())
     if "Traceback (most recent call last)" in text:
         return text.splitlines()[-1].removeprefix("speedtune.errors.")
     text = " ".join(text.split())[:600]

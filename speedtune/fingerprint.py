@@ -32,6 +32,8 @@ def name_of(value: object) -> str:
 
 
 def _describe(value: Any, above: tuple[int, ...]) -> object:
+    if type(value).__name__ == "DistributedDataParallel":
+        value = value.module  # the wrapper differs from rank to rank
     if isinstance(value, enum.Enum):
         return value.name
     if value is None or isinstance(value, bool | int | float):

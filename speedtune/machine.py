@@ -44,11 +44,15 @@ def core_limits(environ: Mapping[str, str] = os.environ, cgroups: Path = _CGROUP
     return limits
 
 
-def usable_cores(environ: Mapping[str, str] = os.environ, cgroups: Path = _CGROUPS) -> int:
-    """The smallest limit, shared among this node's ranks."""
-    ranks = environ.get("LOCAL_WORLD_SIZE", "")
-    share = min(core_limits(environ, cgroups).values()) / (max(1, int(ranks)) if ranks.isdigit() else 1)
-    return max(1, math.floor(share))
+def node_cores(environ: Mapping[str, str] = os.environ, cgroups: Path = _CGROUPS) -> int:
+    """The smallest limit."""
+    return max(1, math.floor(min(core_limits(environ, cgroups).values())))
+
+
+def usable_cores(environ: Mapping[str, str] = os.environ, cgroups: Path = _CGROUPS, ranks: int | None = None) -> int:
+    """One rank's share of them."""
+    launched = environ.get("LOCAL_WORLD_SIZE", "")
+    return max(1, node_cores(environ, cgroups) // max(1, ranks or (int(launched) if launched.isdigit() else 1)))
 
 
 def memory_limit(cgroups: Path = _CGROUPS) -> int:
@@ -105,7 +109,7 @@ def machine_identity() -> dict[str, Any]:
     """The kind of machine that a result holds for. Memory is rounded, since like nodes differ by a little."""
     return {
         "cpu": cpu_model(),
-        "cores": usable_cores(),
+        "cores": node_cores(),
         "memory_gib": round(2 ** (round(2 * math.log2(memory_limit() / 2**30)) / 2)),
         "accelerator": accelerator(),
     }

@@ -39,11 +39,11 @@ def load_config(source: PathLike) -> tuple[Config, str | None]:
             raise InputError("it was written by a newer speedtune. Upgrade to read it.")
         for key in content.keys() - _KEYS if "study" not in content else ():
             raise unknown("key", key, _KEYS)
-        for key in {"library", "batch_size"} - content.keys():
-            raise InputError(f"{key} is missing. Write the file with best.save().")
         values = {key: _plain(content[key]) for key in _KEYS if content.get(key) is not None}
+        for key in {"library", "batch_size"} - values.keys():
+            raise InputError(f"{key} is missing. Write the file with best.save().")
         device = values.pop("device", None)
-        return Config(**{"library": None, "batch_size": None} | values), device
+        return Config(**values), device
     except InputError as error:
         raise InputError(f"In {path}: {error}") from None
 

@@ -24,6 +24,8 @@ class Workload:
     model: str | None
     step_time: float | None
     device: str
+    ranks: int = 1
+    """On one node."""
 
     @property
     def key(self) -> str:

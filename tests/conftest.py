@@ -1,10 +1,12 @@
 import os
+from contextlib import nullcontext
 
 os.environ.update(SPEEDTUNE_OFFLINE="1", AWS_EC2_METADATA_DISABLED="true", OTEL_SDK_DISABLED="true")
 
 import pytest
 
 from speedtune.measure import lab
+from speedtune.search import tuning
 from speedtune.testing.pictures import write_numbered
 
 
@@ -23,8 +25,9 @@ def warm_host():
 
 @pytest.fixture
 def quick_start(warm_host, monkeypatch):
-    """Searches fork their first process from one that has imported torch already, which saves seconds each."""
+    """Searches fork their first process from one that has imported torch already, and wait for no other test."""
     monkeypatch.setattr(lab, "start_host", warm_host.fork)
+    monkeypatch.setattr(tuning, "exclusive_turn", lambda key: nullcontext())
 
 
 @pytest.fixture(scope="session")

@@ -16,7 +16,7 @@ import torch
 from speedtune import Config
 from speedtune.store.database import Store
 from speedtune.testing.base import require
-from speedtune.testing.pictures import numbers_in
+from speedtune.testing.pictures import COUNT, label_of, numbers_in
 
 BIN = Path(sys.executable).parent
 SMALL = {"libraries": "torch", "batch_size": 8, "num_workers": [0, 1], "prefetch": 2, "cutoff": 0.05, "trials": 3}
@@ -59,6 +59,20 @@ def config_for(library, batch_size=8, num_workers=2, **more):
 
 def numbers_of(batches):
     return [number for images, _ in batches for number in numbers_in(images)]
+
+
+def assert_one_epoch(loader, classes=range(5)):
+    batches = list(loader)
+    assert len(batches) == len(loader)
+    assert {len(labels) for _, labels in batches[:-1]} == {8}
+    assert sorted(numbers_of(batches)) == [number for number in range(COUNT) if label_of(number) in classes]
+    assert all(labels.tolist() == list(map(label_of, numbers_in(images))) for images, labels in batches)
+    return numbers_of(batches)
+
+
+def needs(present, what):
+    if not present:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what}: see scripts/setup.sh")
 
 
 def command(*arguments, **options):

@@ -9,12 +9,12 @@ from speedtune import Config, SpeedtuneError, UnsupportedError, make_loader
 from speedtune.data.cache import Cache
 
 
-def hold(cache, write=lambda folder: (folder / "x").write_text("whole"), expected_bytes=5):
+def hold(cache, write=lambda folder, send: (folder / "x").write_text("whole"), expected_bytes=5):
     return cache.hold("copy", write, about="test", expected_bytes=expected_bytes)
 
 
 def test_a_killed_conversion_is_never_read():
-    def die(folder):
+    def die(folder, send):
         (folder / "x").write_text("ha")
         os.kill(os.getpid(), signal.SIGKILL)
 
@@ -29,7 +29,7 @@ def test_a_killed_conversion_is_never_read():
 def test_two_at_once_convert_once():
     calls = []
 
-    def write(folder):
+    def write(folder, send):
         calls.append(folder)
         time.sleep(0.2)
 
@@ -52,7 +52,7 @@ def test_a_full_disk_is_named_and_leaves_nothing():
     with pytest.raises(UnsupportedError, match="needs about"):
         hold(Cache(), expected_bytes=10**18)
 
-    def overflow(folder):
+    def overflow(folder, send):
         with open("/dev/full", "w") as full:
             full.write("x")
 

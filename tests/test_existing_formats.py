@@ -1,23 +1,14 @@
 """WebDataset shards and Deep Lake datasets as sources."""
 
 import pytest
-from helpers import LIBRARIES, SMALL, config_for, numbers_of, snapshot, studies
+from helpers import LIBRARIES, SMALL, assert_one_epoch, config_for, numbers_of, snapshot, studies
 from samples import labelled_files, write_lake, write_shards, write_tar
 
 import speedtune
 from speedtune import InputError, make_loader
 from speedtune.data.cache import Cache
 from speedtune.data.resolve import open_source
-from speedtune.testing.pictures import COUNT, label_of, numbers_in
-
-
-def assert_one_epoch(loader, classes=range(5)):
-    batches = list(loader)
-    assert len(batches) == len(loader)
-    assert {len(labels) for _, labels in batches[:-1]} == {8}
-    assert sorted(numbers_of(batches)) == [number for number in range(COUNT) if label_of(number) in classes]
-    assert all(labels.tolist() == list(map(label_of, numbers_in(images))) for images, labels in batches)
-    return numbers_of(batches)
+from speedtune.testing.pictures import COUNT, numbers_in
 
 
 @pytest.mark.parametrize("workers", [0, 2, 5])

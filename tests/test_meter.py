@@ -135,7 +135,14 @@ def test_the_accelerator_is_awaited_at_the_ends_of_the_window_only():
         owed.clear()
 
     meter = Meter(
-        loader, 10**6, 0, 0, Bound(2.0), lambda batch: owed.append(0.009), 0, synchronize, clock=lambda: loader.now
+        loader,
+        lambda: loader.delivered,
+        0,
+        0,
+        Bound(2.0),
+        lambda batch: owed.append(0.009),
+        synchronize=synchronize,
+        clock=lambda: loader.now,
     )
     assert meter.read().rate == pytest.approx(1000, rel=0.01)
     assert len(waits) < 10

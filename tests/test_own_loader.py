@@ -246,5 +246,5 @@ def test_batches_of_their_own_are_counted_by_their_samples(quick_start):
     own = DataLoader(Clips(), batch_sampler=Buckets(), collate_fn=padded)
     with pytest.raises(InputError, match="makes its own batches"):
         speedtune.tune(own, batch_size=[2, 4])
-    best = speedtune.tune(own, step_time=0.05, trials=1, cutoff=0.05)
+    best = speedtune.tune(own, step_time=0.05, trials=1, cutoff_batches=3)
     assert 20 < best.samples_per_second <= 3 / 0.05  # counting batches would give 20 at most

@@ -107,7 +107,7 @@ def test_a_queue_that_overflows_shared_memory_is_not_started(numbered, monkeypat
     job = job_for(numbered, T.Compose([T.Resize(224), T.ToTensor()]))
     field = field_for(job, libraries="torch", batch_size=16)
     assert "67 MB of shared memory" in why_too_big(job, field.baseline, known_sample_bytes(job))
-    monkeypatch.setattr(MadeUpLab, "sample_bytes", known_sample_bytes(job))
+    monkeypatch.setattr(MadeUpLab, "why_too_big", lambda _, config: why_too_big(job, config, known_sample_bytes(job)))
     first, second = search(job, field, lambda config: 1, 2)
     assert (first.state, first.rate, second.state) == ("pruned", None, "complete")
 

@@ -61,7 +61,7 @@ def test_only_new_and_changed_files_are_checked_again(damaged, numbered, monkeyp
     open_source(damaged, Cache(), skip_bad=True)
     shutil.copy(numbered / "class0" / "000.jpg", damaged / "class0" / "001.jpg")
     checked, check = [], inspection._inspect
-    monkeypatch.setattr(inspection, "_inspect", lambda source, index: checked.append(index) or check(source, index))
+    monkeypatch.setattr(inspection, "_inspect", lambda *arguments: checked.append(arguments) or check(*arguments))
     assert len(open_source(damaged, Cache(), skip_bad=True)) == 101
     assert len(checked) == 1 + 4
 

@@ -5,6 +5,7 @@ import tempfile
 import threading
 from contextlib import closing
 from importlib import resources
+from pathlib import Path
 
 import pytest
 import sqlalchemy as sa
@@ -47,16 +48,16 @@ def test_reading_needs_no_write_access():
     with tempfile.TemporaryDirectory() as folder:
         store = create(f"{folder}/s.db")
         store.results()  # imports what reading needs, which another user may not be able to
-        store.path.chmod(0o444)
+        Path(store.name).chmod(0o444)
         os.chmod(folder, 0o555)
-        (reader := multiprocessing.get_context("fork").Process(target=read, args=(store.path,))).start()
+        (reader := multiprocessing.get_context("fork").Process(target=read, args=(Path(store.name),))).start()
         reader.join()
     assert reader.exitcode == 0
 
 
 def test_any_path_works_also_as_a_url(tmp_path):
     path = tmp_path / "a {x} é?%41#" / "s.db"
-    assert Store(create(path).url).path == path
+    assert Store(create(path).url).name == str(path)
     assert Store(path).has_studies()
 
 
@@ -74,7 +75,7 @@ def test_eight_processes_can_create_it_at_once(tmp_path):
 @pytest.mark.slow
 def test_a_lock_held_past_sqlites_default_patience_is_waited_for(tmp_path):
     store = create(tmp_path / "s.db")
-    with closing(sqlite3.connect(store.path, check_same_thread=False)) as other:
+    with closing(sqlite3.connect(Path(store.name), check_same_thread=False)) as other:
         other.execute("BEGIN EXCLUSIVE")
         threading.Timer(6, other.rollback).start()
         assert store.results() == []
@@ -85,7 +86,7 @@ def test_a_lock_held_past_sqlites_default_patience_is_waited_for(tmp_path):
     [("UPDATE speedtune_version SET version_num = '9999'", "newer speedtune"), (None, "other program's")],
 )
 def test_a_database_that_is_not_ours_to_read_is_refused_untouched(tmp_path, change, message):
-    path = create(tmp_path / "s.db").path if change else tmp_path / "s.db"
+    path = Path(create(tmp_path / "s.db").name) if change else tmp_path / "s.db"
     with closing(sqlite3.connect(path)) as connection, connection:
         connection.execute(change or "CREATE TABLE invoices (id)")
     before = path.read_bytes()

@@ -82,7 +82,7 @@ def test_a_batch_size_that_runs_out_of_memory_costs_one_trial_and_rules_out_larg
     best = speedtune.tune(Numbers(), step=step, **{**SMALL, "batch_size": [4, 8, 16, 32], "trials": 6})
     first, *others = studies()[0].trials
     assert (first.params["batch_size"], first.user_attrs["reason"][:13]) == (16, "out of memory")
-    assert {(trial.params["batch_size"], trial.state.name) for trial in others} == {(4, "COMPLETE"), (8, "COMPLETE")}
+    assert {(trial.params["batch_size"], bool(trial.value)) for trial in others} == {(4, True), (8, True)}
     assert best.speedup is not None
     assert "batch 16 and up" in str(best)
 

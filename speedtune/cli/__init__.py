@@ -7,7 +7,7 @@ from typing import NoReturn
 
 import typer
 
-from speedtune.cli import cache, dashboard, doctor, optimize, results
+from speedtune.cli import cache, dashboard, doctor, optimize, prepare, results
 from speedtune.errors import InputError, SpeedtuneError
 from speedtune.progress import say
 
@@ -21,6 +21,7 @@ app = typer.Typer(
 app.command()(optimize.optimize)
 app.command()(results.best)
 app.command("list")(results.list_results)
+app.command()(prepare.prepare)
 app.command()(dashboard.dashboard)
 app.command()(doctor.doctor)
 app.add_typer(cache.app, name="cache")

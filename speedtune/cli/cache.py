@@ -18,7 +18,7 @@ def default(context: typer.Context) -> None:
 
 
 @app.command()
-def show(cache_dir: flags.CacheDir = None, json: flags.Json = False) -> None:
+def show(cache_dir: flags.CacheDir = None, endpoint_url: flags.EndpointUrl = None, json: flags.Json = False) -> None:
     """List the copies and their sizes."""
     from speedtune.data.cache import Cache
     from speedtune.report.as_json import FORMAT_VERSION
@@ -28,9 +28,9 @@ def show(cache_dir: flags.CacheDir = None, json: flags.Json = False) -> None:
     entries = cache.entries()
     if json:
         copies = [{"name": entry.name, "bytes": entry.size, "about": entry.about} for entry in entries]
-        flags.print_json({"format_version": FORMAT_VERSION, "cache": str(cache.root), "copies": copies})
+        flags.print_json({"format_version": FORMAT_VERSION, "cache": str(cache), "copies": copies})
         return
-    print(f"{cache.root} holds {show_bytes(sum(entry.size for entry in entries))}.")
+    print(f"{cache} holds {show_bytes(sum(entry.size for entry in entries))}.")
     for line in table([(entry.name, show_bytes(entry.size), entry.about) for entry in entries], right=[1]):
         print(line)
 
@@ -39,8 +39,9 @@ def show(cache_dir: flags.CacheDir = None, json: flags.Json = False) -> None:
 def clear(
     names: Annotated[list[str] | None, typer.Argument(help="Copies to remove. Default: all.")] = None,
     cache_dir: flags.CacheDir = None,
+    endpoint_url: flags.EndpointUrl = None,
 ) -> None:
-    """Remove copies, except those that a running job holds. Results and downloaded datasets stay."""
+    """Remove copies, except those that a job on this machine holds. Results and downloaded datasets stay."""
     from speedtune.data.cache import Cache
 
     cache = Cache(cache_dir)
@@ -50,7 +51,7 @@ def clear(
             raise unknown("copy", name, sizes)
     freed = 0
     for name in names or sizes:
-        if cache.remove(name):
+        if cache.remove(name, remote=cache.bucket is not None):
             freed += sizes[name]
         else:
             print(f"Kept {name}: it is in use.")

@@ -33,7 +33,7 @@ def dashboard(
 
     store = Store(storage)
     if not store.has_studies():
-        raise InputError(f"There are no studies in {store.path}. Run `speedtune optimize` first.")
+        raise InputError(f"There are no studies in {store.name}. Run `speedtune optimize` first.")
     with store.studies(create=False) as studies:
         try:
             server = make_server(_HOST, port, optuna_dashboard.wsgi(studies), _Server, _QuietHandler)

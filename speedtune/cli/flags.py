@@ -1,15 +1,34 @@
 """Flags that several commands share."""
 
 import json
+import os
 from typing import Annotated, Any
 
 from typer import Option
 
+from speedtune.errors import InputError
+
 DATASET_HELP = (
     "cifar10, random, random:count=500,size=64, an image folder, COCO's .json, 'shard-{000..127}.tar', "
-    "a Deep Lake dataset, or file.py:name for a Dataset or DataLoader."
+    "a Deep Lake dataset, s3://bucket/prefix, or file.py:name for a Dataset or DataLoader."
 )
 
+DATA_KEYWORDS = ("classes", "split", "data_dir", "skip_bad", "convert", "data_version")
+
+
+def _use_endpoint(url: str | None) -> None:
+    """Through the environment, which is how it reaches trials and workers."""
+    if url is not None:
+        if not url.lower().startswith(("http://", "https://")):
+            raise InputError("--endpoint-url must start with http:// or https://.")
+        os.environ.update(AWS_ENDPOINT_URL=url, AWS_ENDPOINT_URL_S3=url)
+
+
+EndpointUrl = Annotated[
+    str | None, Option(metavar="URL", callback=_use_endpoint, help="The S3 server. Default: AWS_ENDPOINT_URL.")
+]
+Transform = Annotated[str | None, Option(metavar="FILE.py:NAME", help="Your own pipeline.")]
+Ranks = Annotated[int | None, Option(help="The torch.distributed ranks on one node. Default: 1.")]
 Split = Annotated[str | None, Option(help="The split of a named dataset or folder. Default: train.")]
 DataDir = Annotated[
     str | None, Option("--data-dir", "--images", metavar="DIR", help="Where cifar10 is, or COCO's images are.")
@@ -20,8 +39,12 @@ Convert = Annotated[bool, Option("--convert", help="Allow copies of an opaque Da
 DataVersion = Annotated[str | None, Option(metavar="TEXT", help="Such a copy is reused for as long as this stays.")]
 Model = Annotated[str | None, Option(help="Trains on each batch: resnet18, fasterrcnn, ..., or file.py:name.")]
 StepTime = Annotated[float | None, Option(metavar="SECONDS", help="Simulated accelerator time per batch.")]
-Storage = Annotated[str | None, Option(metavar="FILE", help="The store: a path or a sqlite:/// URL.")]
-CacheDir = Annotated[str | None, Option(metavar="DIR", help="Where converted copies are kept.")]
+Storage = Annotated[
+    str | None, Option(metavar="FILE|URL", help="The store: a path, or a sqlite:/// or postgresql:// URL.")
+]
+CacheDir = Annotated[
+    str | None, Option(metavar="DIR", help="Where converted copies are kept: a folder or s3://bucket/prefix.")
+]
 Name = Annotated[str | None, Option(help="A name for the result.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 

@@ -11,7 +11,7 @@ from speedtune.progress import say
 
 def optimize(
     dataset: Annotated[str, Option(help=flags.DATASET_HELP)],
-    transform: Annotated[str | None, Option(metavar="FILE.py:NAME", help="Your own pipeline.")] = None,
+    transform: flags.Transform = None,
     classes: flags.Classes = None,
     split: flags.Split = None,
     data_dir: flags.DataDir = None,
@@ -22,6 +22,7 @@ def optimize(
     step: Annotated[str | None, Option(metavar="FILE.py:NAME", help="Or your own step(batch).")] = None,
     step_time: flags.StepTime = None,
     device: Annotated[str | None, Option(help="Where batches are delivered: cpu (the default) or cuda.")] = None,
+    ranks: flags.Ranks = None,
     libraries: Annotated[str | None, Option(metavar="A,B", help="Default: all that are installed.")] = None,
     batch_size: Annotated[str | None, Option(metavar="N,M", help="One value pins it; a list is searched.")] = None,
     num_workers: Annotated[str | None, Option(metavar="N,M", help="Worker processes or threads.")] = None,
@@ -43,19 +44,24 @@ def optimize(
     seed: Annotated[int | None, Option(help="Seeds the sampler.")] = None,
     storage: flags.Storage = None,
     cache_dir: flags.CacheDir = None,
+    endpoint_url: flags.EndpointUrl = None,
     name: flags.Name = None,
     fresh: Annotated[bool, Option("--fresh", help="Measure again, even if a result is stored.")] = False,
     json: flags.Json = False,
 ) -> None:
     """Search for the fastest loader, and store it."""
-    keywords = {keyword: value for keyword, value in locals().items() if keyword not in ("dataset", "json")}
+    keywords = {
+        keyword: value for keyword, value in locals().items() if keyword not in ("dataset", "endpoint_url", "json")
+    }
     try:
         from speedtune.api import tune
         from speedtune.cli.results import show
+        from speedtune.launch import rank_and_world
         from speedtune.store.database import Store
 
         best = tune(dataset, **keywords)
     except KeyboardInterrupt:
         say("Interrupted. Finished trials are kept, and the same command resumes.")
         raise typer.Exit(130) from None
-    show(best._record, Store(storage), json)
+    if rank_and_world()[0] == 0:
+        show(best._record, Store(storage), json)

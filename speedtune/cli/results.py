@@ -35,9 +35,11 @@ def best(
     data_version: flags.DataVersion = None,
     model: flags.Model = None,
     step_time: flags.StepTime = None,
+    ranks: Annotated[int | None, Option(help="Only a result for this many ranks on a node.")] = None,
     batch_size: Annotated[int | None, Option(help="Only a result with this batch size.")] = None,
     storage: flags.Storage = None,
     cache_dir: flags.CacheDir = None,
+    endpoint_url: flags.EndpointUrl = None,
     name: flags.Name = None,
     json: flags.Json = False,
 ) -> None:
@@ -48,11 +50,11 @@ def best(
     from speedtune.store.lookup import find, where_and_what
 
     store = Store(storage)
-    given = {"model": model and model.lower(), "step_time": step_time}
-    wanted = {field: value for field, value in given.items() if value is not None}
+    given = {"model": model and model.lower(), "step_time": step_time, "ranks": ranks}
+    wanted: dict[str, object] = {field: value for field, value in given.items() if value is not None}
     if dataset is not None:
         opener = Opener.of(dataset, Cache(cache_dir), classes, split, data_dir, skip_bad, convert, data_version)
-        wanted |= where_and_what(opener.open(may_download=False))
+        wanted |= where_and_what(opener.open(may_download=False), opener.cache)
     if is_spec(model):
         from speedtune.measure.steps import Training
 
@@ -74,7 +76,7 @@ def list_results(storage: flags.Storage = None, json: flags.Json = False) -> Non
     if json:
         flags.print_json({"format_version": FORMAT_VERSION, "results": [as_json(each, store.url) for each in records]})
     elif not records:
-        print(f"{store.path} holds no results.")
+        print(f"{store.name} holds no results.")
     else:
         rows = [("Date (UTC)", "Study", "samples/s", "Gain", "Winner")]
         for record in records:

@@ -64,7 +64,7 @@ def tabulate(content: Mapping[str, Any], origin: str) -> Annotations:
         crowd = _whole(entry, "iscrowd") if entry.get("iscrowd") else 0
         return rows.get(image_id, -1), category, crowd, *(_number(side, "bbox") for side in bbox or [0] * 4)
 
-    table = np.fromiter(each("annotations", box), np.dtype((np.float64, 7)))
+    table: np.ndarray = np.fromiter(each("annotations", box), np.dtype((np.float64, 7)))
     table = table[np.argsort(table[:, 0], kind="stable")]
     owners = table[:, 0].astype(np.int64)
     corners = np.hstack([table[:, 3:5], table[:, 3:5] + table[:, 5:]])

@@ -54,6 +54,12 @@ class ArraySource(ImageSource):
             digest.update(np.ascontiguousarray(self._images[self._rows[start : start + 256]]).data)
         return digest.hexdigest()
 
+    def sample(self, count: int) -> Self:
+        """With pixels of its own, so that trials are not sent the rest."""
+        part = super().sample(count)
+        part._images, part._rows = self._images[part._rows], np.arange(count)
+        return part
+
     def take(self, indices: np.ndarray) -> Self:
         part = copy.copy(self)
         part._rows, part.labels = self._rows[indices], self.labels[indices]

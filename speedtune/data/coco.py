@@ -1,6 +1,5 @@
 """Images with boxes, from a COCO annotation file or from torchvision's `CocoDetection`."""
 
-import io
 import os
 import re
 from collections.abc import Sequence
@@ -61,8 +60,7 @@ def open_coco(path: Path, images: Path | None, cache: Cache) -> CocoSource:
     else:
         annotations = tabulate(read_json(path, MOST_BYTES, USED_KEYS.__contains__), str(path))
         if status.st_size > _WORTH_KEEPING:
-            np.savez(content := io.BytesIO(), **annotations._asdict())
-            cache.keep(name, content.getvalue())
+            cache.keep_arrays(name, **annotations._asdict())
     return CocoSource(_image_folder(path, images, annotations), annotations, scale_16_bit=True)
 
 

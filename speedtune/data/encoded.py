@@ -60,6 +60,10 @@ class EncodedSource(ImageSource):
             "largest": int(self.file_sizes.max()),
         }
 
+    @property
+    def is_large(self) -> bool:
+        return len(self) > 75_000 or self.file_sizes.sum() > 2_000_000_000
+
     def problems(self, cache: Cache) -> dict[int, str]:
         return problems_in(self, inspect_images(self, cache))
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import tempfile
 import uuid
 import warnings
 import weakref
@@ -17,15 +18,17 @@ from torch.utils.data import DataLoader
 from speedtune.data.cache import Cache, Held
 from speedtune.data.opaque import OpaqueSource
 from speedtune.data.packing import pack_sample, unpack_sample
-from speedtune.data.source import ImageSource, Source, Survey
+from speedtune.data.parallel import end_with_parent
+from speedtune.data.source import ImageSource, SampleBound, Source, Survey
 from speedtune.errors import UnsupportedError, one_line
-from speedtune.machine import usable_cores
+from speedtune.machine import node_cores
 from speedtune.progress import progress
 from speedtune.units import show_bytes
 from speedtune.workload import key_of
 
 _PATIENCE = 600.0
 _BATCH = 32
+_MANY = 200
 _NO_IMAGE = (0, 0, 0, 0, 0)
 
 
@@ -91,11 +94,18 @@ def frozen_name(source: OpaqueSource) -> str:
     return f"samples-{key_of([source.identity(), source.marks.get('data_version') or uuid.uuid4().hex])[:16]}"
 
 
-def freeze(source: OpaqueSource, cache: Cache, max_disk: int | None) -> Source:
-    name = frozen_name(source)
+def freeze(source: OpaqueSource, cache: Cache, max_disk: int | None, bound: SampleBound | None) -> Source:
+    """With a `bound`, of a large dataset only a random part."""
+    name, count = frozen_name(source), len(source)
     budget = cache.free_bytes() // 2 if max_disk is None else min(max_disk, cache.free_bytes())
-    about = f"{source.label}, {len(source):,} samples"
-    held = cache.hold(name, lambda folder: _write(source, folder, budget), about=about, expected_bytes=0)
+    order = np.random.default_rng(0).permutation(count)
+    if bound and count > _MANY and cache.entry(name) is None:
+        with tempfile.TemporaryDirectory() as scratch:
+            _write(source, order[:_BATCH], Path(scratch), budget)
+            count = bound.count_for(count, _Stored(Path(scratch)).stored_bytes / _BATCH)
+        name += f"-{count}" if count < len(source) else ""
+    about, indices = f"{source.label}, {count:,} samples", np.sort(order[:count])
+    held = cache.hold(name, lambda folder, send: _write(source, indices, folder, budget), about=about, expected_bytes=0)
     rows = _Stored(held.path)._rows
     frozen = (FrozenImages if rows[0, 4] and (rows[:, 4:] == rows[0, 4:]).all() else FrozenSamples)(held.path)
     frozen.label, frozen.classes, frozen.habits = source.label, source.classes, source.habits
@@ -109,24 +119,34 @@ def _let_go(held: Held, owner: int, unwanted: tuple[Cache, str] | None) -> None:
         unwanted[0].remove(unwanted[1])
 
 
-def _write(source: OpaqueSource, folder: Path, budget: int) -> None:
+def _write(source: OpaqueSource, indices: np.ndarray, folder: Path, budget: int) -> None:
     rows: list[np.ndarray] = []
     digest, done = hashlib.sha256(), 0
+
+    def begin(worker: int) -> None:
+        end_with_parent()
+        if source.habits.worker_init:
+            source.habits.worker_init(worker)
+
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         # In workers, so that a hang or a crash is not the caller's. Their seeds are fixed, and so is the content.
         loader = DataLoader(
             source.dataset,
             _BATCH,
-            num_workers=min(usable_cores(), 16),
+            sampler=indices.tolist(),
+            num_workers=min(node_cores(), 16),
             collate_fn=lambda samples: [(pack_sample(sample), _as_image(sample)) for sample in samples],
-            worker_init_fn=source.habits.worker_init,
+            worker_init_fn=begin,
             generator=torch.Generator().manual_seed(0),
             multiprocessing_context="fork",
             timeout=_PATIENCE,
         )
         batches: Any = iter(loader)
     try:
-        with (folder / "samples.bin").open("wb") as file, progress("Reading every sample", len(source)) as advance:
+        with (
+            (folder / "samples.bin").open("wb") as file,
+            progress("Reading samples", len(indices), quiet_below=_MANY) as advance,
+        ):
             while batch := _next(batches):
                 rows.append(np.array([(file.write(content), *image) for content, image in batch], np.int64))
                 digest.update(b"".join(content for content, _ in batch))

@@ -2,7 +2,6 @@
 
 import io
 import os
-from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,9 +9,10 @@ from PIL import Image, ImageFile, UnidentifiedImageError
 
 from speedtune.data.cache import Cache
 from speedtune.data.decode import UNREADABLE
+from speedtune.data.parallel import in_order
 from speedtune.errors import InputError
-from speedtune.machine import usable_cores
 from speedtune.progress import progress
+from speedtune.s3 import Missing
 from speedtune.units import counted
 from speedtune.workload import key_of
 
@@ -20,9 +20,8 @@ if TYPE_CHECKING:
     from speedtune.data.encoded import EncodedSource
 
 _BAD = (0, 0, 0)
-_CHUNK = 64
-_WORTH_THREADS = 20_000
-"""Below this many bytes a file, the work is in Python, and threads only get in each other's way."""
+_CHUNK = 128
+_WORTH_PROCESSES = 5_000
 _LISTED = 20
 
 
@@ -32,7 +31,7 @@ def inspect_images(source: "EncodedSource", cache: Cache) -> np.ndarray:
     Good rows are remembered by their stamps, so only new and changed files are read again.
     """
     rules = [ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS]
-    name = f"images-{key_of([str(source.location), rules])[:24]}.npz"
+    name = f"images-{key_of([source.remote or str(source.location), rules])[:24]}.npz"
     known, rows = _recall(cache, name)
     stamps = source.stamps()
     table = np.zeros((len(source), 3), np.int32)
@@ -44,9 +43,7 @@ def inspect_images(source: "EncodedSource", cache: Cache) -> np.ndarray:
         table[todo] = _inspect_all(source, todo)
         if len(good := todo[table[todo, 0] > 0]):
             known, order = np.unique(np.concatenate([known, stamps[good]]), return_index=True)
-            saved = io.BytesIO()
-            np.savez(saved, stamps=known, rows=np.concatenate([rows, table[good]])[order])
-            cache.keep(name, saved.getvalue())
+            cache.keep_arrays(name, stamps=known, rows=np.concatenate([rows, table[good]])[order])
     return table
 
 
@@ -57,31 +54,33 @@ def _recall(cache: Cache, name: str) -> tuple[np.ndarray, np.ndarray]:
 
 def _inspect_all(source: "EncodedSource", indices: np.ndarray) -> np.ndarray:
     def inspect(chunk: np.ndarray) -> np.ndarray:
-        return np.array([_inspect(source, index) for index in chunk.tolist()], np.int32)
+        try:
+            files: list[bytes | None] = list(source.read(chunk))
+        except UNREADABLE:
+            files = [None] * len(chunk)  # each is then read alone, to tell which
+        return np.array([_inspect(source, *each) for each in zip(chunk.tolist(), files, strict=True)], np.int32)
 
-    threads = min(usable_cores(), 16) if source.file_sizes.mean() > _WORTH_THREADS and source.thread_safe else 1
     chunks = np.array_split(indices, -(-len(indices) // _CHUNK))
+    much = len(indices) > _WORTH_PROCESSES or source.file_sizes[indices].sum() > _WORTH_PROCESSES * 10_000
     parts: list[np.ndarray] = []
-    pool = ThreadPoolExecutor(threads)
-    try:
-        with progress("Checking images", len(indices), quiet_below=500) as advance:
-            for part in (pool.map if threads > 1 else map)(inspect, chunks):
-                parts.append(part)
-                advance(min(len(indices), len(parts) * _CHUNK))
-    finally:
-        pool.shutdown(cancel_futures=True)
+    with progress("Checking images", len(indices), quiet_below=500) as advance:
+        for part in in_order(inspect, chunks, worth_it=much):
+            parts.append(part)
+            advance(min(len(indices), len(parts) * _CHUNK))
     return np.concatenate(parts)
 
 
-def _inspect(source: "EncodedSource", index: int) -> tuple[int, int, int]:
+def _inspect(source: "EncodedSource", index: int, content: bytes | None) -> tuple[int, int, int]:
     try:
-        return _decode_cheaply(source, index)
-    except UNREADABLE:
+        return _decode_cheaply(source, index, content)
+    except UNREADABLE as error:
+        if isinstance(error, InputError) and not isinstance(error, Missing):
+            raise  # a refusal by the server says nothing about the image
         return _BAD
 
 
-def _decode_cheaply(source: "EncodedSource", index: int) -> tuple[int, int, int]:
-    with Image.open(io.BytesIO(source.read(np.array([index]))[0])) as image:
+def _decode_cheaply(source: "EncodedSource", index: int, content: bytes | None = None) -> tuple[int, int, int]:
+    with Image.open(io.BytesIO(source.read(np.array([index]))[0] if content is None else content)) as image:
         row = image.height, image.width, image.format == "JPEG" and image.mode in ("RGB", "L")
         image.draft(None, (1, 1))  # a JPEG is still read to its end, at an eighth of its size
         image.load()

@@ -2,7 +2,6 @@
 
 import copy
 import hashlib
-import io
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -30,7 +29,7 @@ def is_lake(path: Path) -> bool:
 class LakeSource(EncodedSource):
     thread_safe = False
 
-    def __init__(self, url: str, cache: Cache, credentials: Callable[[], dict[str, str] | None] = lambda: None) -> None:
+    def __init__(self, url: str, cache: Cache, credentials: Callable[[], dict[str, str]] = dict) -> None:
         self._url, self._credentials = url, credentials
         self._columns: dict[int, Any] = {}
         dataset = self._open()
@@ -52,13 +51,16 @@ class LakeSource(EncodedSource):
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_columns": {}}
 
+    def forget(self) -> None:
+        self._columns.clear()
+
     def _open(self) -> Any:
         try:
             import deeplake
         except ImportError:
             raise InputError(f"{self._url} is a Deep Lake dataset. Run: pip install 'deeplake>=4,<5'") from None
         try:
-            return deeplake.open_read_only(self._url, creds=self._credentials())
+            return deeplake.open_read_only(self._url, creds=self._credentials() or None)
         except Exception as error:
             raise InputError(f"Deep Lake cannot open {self._url}: {one_line(error)}") from None
 
@@ -71,8 +73,7 @@ class LakeSource(EncodedSource):
             for start in range(0, len(self), _BLOCK):
                 sizes[start : start + _BLOCK] = list(map(len, self.read(self._rows[start : start + _BLOCK])))
                 advance(min(len(self), start + _BLOCK))
-        np.savez(content := io.BytesIO(), sizes=sizes)
-        cache.keep(name, content.getvalue())
+        cache.keep_arrays(name, sizes=sizes)
         return sizes
 
     @property

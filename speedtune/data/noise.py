@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from speedtune.data.cache import Cache
+from speedtune.data.cache import Cache, Send
 from speedtune.data.files import FileSource
 from speedtune.data.folder import open_folder
 from speedtune.errors import InputError, unknown
@@ -25,7 +25,7 @@ def open_random(settings: str, split: str | None, cache: Cache) -> FileSource:
     if split not in _SPLITS:
         raise unknown("split", split, _SPLITS)
 
-    def write(folder: Path) -> None:
+    def write(folder: Path, send: Send) -> None:
         with progress("Generating noise images", count) as advance:
             for index in range(count):
                 rng = np.random.default_rng([_SPLITS.index(split), index])

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from speedtune.data.bucket import open_bucket
 from speedtune.data.cache import Cache
 from speedtune.data.cifar10 import open_cifar10
 from speedtune.data.coco import open_coco
@@ -19,6 +20,7 @@ from speedtune.data.source import ImageSource, Source
 from speedtune.data.tars import is_shard, open_tars
 from speedtune.errors import InputError, unknown
 from speedtune.places import PathLike, default_data_dir, user_path
+from speedtune.s3 import is_s3
 from speedtune.user_code import absolute_spec, is_spec, load_object
 
 NAMES = ("cifar10", "random")
@@ -123,8 +125,10 @@ def _open_named(data: PathLike, cache: Cache, split: str | None, data_dir: PathL
 
 def _open_path(data: PathLike, cache: Cache, split: str | None, images: Path | None) -> Source:
     text, path = os.fspath(data), user_path(data)
+    if is_s3(text):
+        return open_bucket(text, split, cache)
     if "://" in text:
-        raise InputError("Only data on this machine's disks can be read, not a URL. Copy it to a folder first.")
+        raise InputError("Of URLs, only s3://bucket/prefix can be read. Copy other data to a folder first.")
     is_folder = bool(text) and os.path.isdir(path)
     if is_folder and not is_lake(path) and not _holds_shards(path):
         return open_folder(path, split)

@@ -69,7 +69,7 @@ def _composed(name: str) -> str:
 
 def _labels_for(classes: Any, source: ImageSource) -> list[int]:
     if isinstance(classes, str):
-        classes = [classes] if classes in source.classes else [name for name in classes.split(",") if name.strip()]
+        classes = [classes] if classes in source.classes else list(filter(None, map(str.strip, classes.split(","))))
     wanted = list(classes) if isinstance(classes, Iterable) else [classes]
     if not wanted:
         raise InputError("classes needs at least one class.")

@@ -30,10 +30,26 @@ class Survey:
     """True for the RGB and gray JPEGs, which every decoder reads alike."""
 
 
+@dataclass(frozen=True)
+class SampleBound:
+    """How much of a dataset trials may convert."""
+
+    samples: int
+    size: int
+    least: int
+
+    def count_for(self, total: int, bytes_each: float) -> int:
+        """All of it, unless that is so much more that it is worth converting twice."""
+        count = max(self.least, min(self.samples, int(self.size // max(1.0, bytes_each))))
+        return total if total <= 1.5 * count else count
+
+
 class Source(ABC):
     label: str = ""
     """What the user called it."""
     location: Path | None = None
+    remote: str | None = None
+    """Its URL, if it is in a bucket."""
     classes: Sequence[str] = ()
     classes_from_folders: bool = False
     """Whether speedtune gave the classes their numbers, and so may give others."""
@@ -65,6 +81,9 @@ class Source(ABC):
         vars(twin).update(vars(self))
         twin._original = self  # type: ignore[attr-defined]  # which may hold files for as long as it lives
         return twin
+
+    def forget(self) -> None:  # noqa: B027
+        """Drop whatever reading it has left in this process's memory."""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -105,6 +124,15 @@ class ImageSource(Source):
     def problems(self, cache: Cache) -> dict[int, str]:
         """The images that cannot be read, by index: where each is, and what is wrong."""
         return {}
+
+    @property
+    def is_large(self) -> bool:
+        """Whether reading all of it takes too long to do in passing."""
+        return False
+
+    def sample(self, count: int) -> Self:
+        """About this many samples, the same each time."""
+        return self.take(np.sort(np.random.default_rng(0).choice(len(self), count, replace=False)))
 
     def has_class(self, label: int) -> bool:
         return 0 <= label < len(self.classes) or label in self.labels

@@ -3,7 +3,6 @@
 import copy
 import glob
 import hashlib
-import io
 import json
 import os
 import re
@@ -19,8 +18,10 @@ from speedtune.data.cache import Cache
 from speedtune.data.encoded import EncodedSource
 from speedtune.data.files import stamp_of
 from speedtune.data.folder import is_image
+from speedtune.data.parallel import in_order
 from speedtune.errors import InputError
 from speedtune.progress import progress
+from speedtune.s3 import concurrently
 from speedtune.workload import key_of
 
 MOST_SHARDS = 1_000_000
@@ -55,13 +56,12 @@ class Shard:
 class TarSource(EncodedSource):
     """Indexed once, so that an epoch has a known length, and any library can convert the samples."""
 
-    def __init__(self, shards: Sequence[Shard], cache: Cache) -> None:
-        self.shards = shards
+    def __init__(self, shards: Sequence[Shard], cache: Cache, *, remote: bool = False) -> None:
+        self.shards, self._in_bucket = shards, remote
         name = f"shards-{key_of([[shard.path, shard.size, shard.version] for shard in shards])[:24]}.npz"
         saved = cache.recall_arrays(name)
         if saved is None:
-            np.savez(content := io.BytesIO(), **(saved := {"index": _index_all(shards)}))
-            cache.keep(name, content.getvalue())
+            cache.keep_arrays(name, **(saved := {"index": _index_all(shards)}))
         self._index = saved["index"]
         self.labels = self._index[:, 4].copy()
         if not len(self):
@@ -93,7 +93,19 @@ class TarSource(EncodedSource):
         return f"{self.shards[number].path}, image {place + 1}"
 
     def read(self, indices: np.ndarray) -> list[bytes]:
-        return [self.shards[number].read(offset, size) for number, _, offset, size, _ in self._index[indices].tolist()]
+        def read(row: list[int]) -> bytes:
+            return self.shards[row[0]].read(row[2], row[3])
+
+        rows = self._index[indices].tolist()
+        return concurrently(read, rows) if self._in_bucket else list(map(read, rows))
+
+    def sample(self, count: int) -> Self:
+        """The starts of a few shards, since a streaming reader would have to read past the gaps in anything else."""
+        shards = self.by_shard()
+        chosen = np.concatenate(
+            [shards[each][: -(-count // 4)] for each in np.random.default_rng(0).permutation(len(shards))]
+        )
+        return self.take(np.sort(chosen[:count] if len(chosen) >= count else np.arange(count)))
 
     def stamps(self) -> np.ndarray:
         each = np.array([stamp_of(os.path.basename(shard.path), shard.size, shard.version) for shard in self.shards])
@@ -112,11 +124,11 @@ class TarSource(EncodedSource):
 
 
 def expand(pattern: str) -> list[str]:
-    from braceexpand import UnbalancedBracesError, braceexpand
+    from braceexpand import braceexpand
 
     try:
         names = list(islice(braceexpand(pattern, escape=False), MOST_SHARDS + 1))
-    except UnbalancedBracesError:
+    except ValueError:
         raise InputError(f"The braces in {pattern} do not match. Write it as shard-{{000..127}}.tar.") from None
     if len(names) > MOST_SHARDS:
         raise InputError(f"{pattern} names over {MOST_SHARDS:,} shards, the limit.")
@@ -152,17 +164,21 @@ def _counts(member: str) -> bool:
 
 
 def _index_all(shards: Sequence[Shard]) -> np.ndarray:
+    def index(number: int) -> np.ndarray:
+        shard = shards[number]
+        rows = ((number, place, *sample) for place, sample in enumerate(_samples(shard)))
+        try:
+            return np.fromiter(rows, np.dtype((np.int64, 5)))
+        except (tarfile.TarError, OSError) as error:
+            packed = not shard.path.lower().endswith(".tar")
+            why = "it is compressed. Unpack it to a plain .tar" if packed else f"it is damaged ({error})"
+            raise InputError(f"Cannot read the shard {shard.path}: {why}.") from None
+
     parts = []
     with progress("Indexing shards", len(shards)) as advance:
-        for number, shard in enumerate(shards):
-            rows = ((number, place, *sample) for place, sample in enumerate(_samples(shard)))
-            try:
-                parts.append(np.fromiter(rows, np.dtype((np.int64, 5))))
-            except (tarfile.TarError, OSError) as error:
-                packed = not shard.path.lower().endswith(".tar")
-                why = "it is compressed. Unpack it to a plain .tar" if packed else f"it is damaged ({error})"
-                raise InputError(f"Cannot read the shard {shard.path}: {why}.") from None
-            advance(number + 1)
+        for part in in_order(index, range(len(shards)), worth_it=sum(shard.size for shard in shards) > 200_000_000):
+            parts.append(part)
+            advance(len(parts))
     return np.concatenate(parts)
 
 

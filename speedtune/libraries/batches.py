@@ -1,7 +1,6 @@
 """From stored samples to a batch, in the same way for every library that runs Python."""
 
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +15,7 @@ from speedtune.data.opaque import OpaqueSource, TensorSource, transform_first
 from speedtune.data.packing import unpack_sample
 from speedtune.libraries.job import Job
 from speedtune.libraries.pack import Pack
-from speedtune.libraries.protocol import Task
+from speedtune.libraries.protocol import Folder, Task
 from speedtune.transforms import floats
 from speedtune.transforms.boxes import as_lists, joint, make_target, tidy
 from speedtune.transforms.recipe import ToFloat
@@ -67,7 +66,7 @@ class Batcher:
         return Images(batch, labels, to_float)
 
 
-def per_batch(job: Job, layout: str | None, copy: Path | None, *, in_process: bool) -> Fetch:
+def per_batch(job: Job, layout: str | None, copy: Folder | None, *, in_process: bool) -> Fetch:
     """Read the source or a pack, and transform a batch at a time."""
     source = job.source
     if not reads_in_batches(job):

@@ -37,7 +37,7 @@ class DALI(Library):
         if layout != "decoded" and ImageFile.LOAD_TRUNCATED_IMAGES:
             return "it cannot decode the truncated files that Pillow's LOAD_TRUNCATED_IMAGES allows"
         if layout == "source" and not (isinstance(job.source, FileSource) and job.survey.plain.all()):
-            return "in place it reads only RGB and gray JPEG files the way that Pillow does"
+            return "in place it reads only RGB and gray JPEG files on a disk the way that Pillow does"
         return None
 
     def workers(self, wanted: int) -> int:

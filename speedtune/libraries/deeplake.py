@@ -4,7 +4,10 @@ Never in threads: a fork while another thread reads, as when a second loader sta
 """
 
 import os
+import shutil
+import time
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -15,28 +18,50 @@ from speedtune.data.lake import LakeSource
 from speedtune.libraries.batches import Batcher, Images, per_batch
 from speedtune.libraries.job import Job
 from speedtune.libraries.pack import raw_bytes
-from speedtune.libraries.protocol import Chunk, Format, Knobs, Library, Reader, Task
+from speedtune.libraries.protocol import CHECKPOINT_SECONDS, Chunk, Folder, Format, Knobs, Library, Reader, Task
 from speedtune.libraries.workers import KNOBS, PoolReader, pool_knobs
+from speedtune.s3 import deeplake_credentials, is_s3
+
+_COMMITTED = "committed"
 
 
 class _Columns(Format):
     name = "deeplake"
 
+    def resume(self, folder: Path, job: Job, layout: str) -> int:
+        import deeplake
+
+        with suppress(Exception):  # Deep Lake's errors have no common base
+            if (folder / _COMMITTED).exists():
+                return len(deeplake.open_read_only(str(folder / "dataset")))
+        shutil.rmtree(folder)
+        folder.mkdir()
+        return 0
+
     def write(self, folder: Path, job: Job, layout: str, chunks: Iterator[Chunk]) -> None:
         import deeplake
 
-        dataset = deeplake.create(str(folder / "dataset"))
-        # Bytes for pixels too: they read as fast as arrays do, whatever the mix of sizes.
-        dataset.add_column("data", deeplake.types.Bytes())
-        dataset.add_column("label", deeplake.types.Int64())
+        if (folder / _COMMITTED).exists():
+            dataset = deeplake.open(str(folder / "dataset"))
+        else:
+            dataset = deeplake.create(str(folder / "dataset"))
+            # Bytes for pixels too: they read as fast as arrays do, whatever the mix of sizes.
+            dataset.add_column("data", deeplake.types.Bytes())
+            dataset.add_column("label", deeplake.types.Int64())
+        dataset.auto_commit_enabled = False
+        saved = time.monotonic()
         for chunk in chunks:
-            data = [raw_bytes(item) for item in chunk.items]
-            dataset.append({"data": data, "label": chunk.labels})
+            dataset.append({"data": [raw_bytes(item) for item in chunk.items], "label": chunk.labels})
+            if time.monotonic() - saved >= CHECKPOINT_SECONDS:
+                dataset.commit()
+                (folder / _COMMITTED).touch()
+                saved = time.monotonic()
         dataset.commit()
+        (folder / _COMMITTED).unlink(missing_ok=True)
 
 
 class _Fetch:
-    def __init__(self, job: Job, config: Config, copy: Path) -> None:
+    def __init__(self, job: Job, config: Config, copy: Folder) -> None:
         self._path = str(copy / "dataset")
         self._batcher = Batcher(job, config.layout, in_process=not config.num_workers)
         self._sizes = job.decoded_sizes if job.holds_pixels(config.layout) else None
@@ -47,7 +72,7 @@ class _Fetch:
 
         # Each process opens its own, and keeps the columns: they hold the cache, and read ten times slower afresh.
         if os.getpid() not in self._columns:
-            dataset = deeplake.open_read_only(self._path)
+            dataset = deeplake.open_read_only(self._path, creds=deeplake_credentials() if is_s3(self._path) else None)
             self._columns[os.getpid()] = dataset["data"], np.array(dataset["label"][:], np.int64), dataset
         data, labels, _ = self._columns[os.getpid()]
         items = data[task.indices.tolist()]
@@ -67,12 +92,13 @@ class DeepLake(Library):
     format = _Columns()
     native = (LakeSource,)
     runs_worker_init = True
+    reads_s3 = True
     knobs: ClassVar[Knobs] = KNOBS
 
     def knobs_for(self, job: Job, layout: str, workers: int) -> Knobs:
         return pool_knobs(job, workers)
 
-    def open(self, job: Job, config: Config, copy: Path | None) -> Reader:
+    def open(self, job: Job, config: Config, copy: Folder | None) -> Reader:
         if copy is None:
             return PoolReader(per_batch(job, "source", None, in_process=not config.num_workers), job, config)
         return PoolReader(_Fetch(job, config, copy), job, config)

@@ -1,7 +1,7 @@
 """What a library is asked to load."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -14,7 +14,7 @@ from speedtune.data.encoded import EncodedSource
 from speedtune.data.frozen import FrozenSamples, freeze
 from speedtune.data.habits import Habits
 from speedtune.data.opaque import OpaqueSource, StreamSource
-from speedtune.data.source import ImageSource, Source, Survey, Transform
+from speedtune.data.source import ImageSource, SampleBound, Source, Survey, Transform
 from speedtune.errors import UnsupportedError
 from speedtune.fingerprint import fingerprint, name_of
 from speedtune.transforms.boxes import as_lists
@@ -29,6 +29,9 @@ class Job:
     device: str
     cache: Cache
     max_disk: int | None = None
+    full_count: int | None = None
+    """In trials on a sample of a large dataset: that dataset's size."""
+    sample_bound: SampleBound | None = None
 
     @property
     def on_cuda(self) -> bool:
@@ -83,6 +86,17 @@ class Job:
         """Whether the whole pipeline runs on each image with its boxes, which an unknown step may want to see."""
         return self.has_boxes and self.runs_user_code
 
+    def part(self, indices: np.ndarray) -> "Job":
+        """The same job on some of its samples, with the same steps applied at conversion if those are settled."""
+        part = replace(self, source=self.source.take(indices))  # type: ignore[attr-defined]
+        vars(part).update({name: value for name, value in vars(self).items() if name == "_split"})
+        return part
+
+    @property
+    def scale(self) -> float:
+        """How many times larger the whole dataset is."""
+        return (self.full_count or 1) / len(self.source) if self.full_count else 1.0
+
     def at(self, layout: str | None) -> "Job":
         """The job as a library sees it in this layout. Copies of an opaque dataset hold its frozen samples."""
         if layout in (None, "source") or not isinstance(self.source, OpaqueSource):
@@ -107,7 +121,7 @@ class Job:
                 "convert=True copies it, and freezes any augmentation inside it"
             )
         try:
-            job = Job(freeze(source, self.cache, self.max_disk), self.transform, self.device, self.cache)
+            job = replace(self, source=freeze(source, self.cache, self.max_disk, self.sample_bound))
         except UnsupportedError as error:
             return str(error)
         job.collate = self.collate

@@ -1,13 +1,16 @@
-"""One flat, memory-mapped file of samples: the format of the libraries that have none of their own."""
+"""One flat file of samples, mapped or read by ranges: the format of the libraries that have none of their own."""
 
+import io
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from speedtune.errors import InputError
 from speedtune.libraries.job import Job
-from speedtune.libraries.protocol import Chunk, Format
+from speedtune.libraries.protocol import Chunk, Folder, Format
+from speedtune.s3 import concurrently
 from speedtune.transforms.pixels import SMALL_BYTES
 
 
@@ -18,34 +21,48 @@ def raw_bytes(item: bytes | np.ndarray) -> bytes:
 class PackFormat(Format):
     name = "pack"
 
+    def resume(self, folder: Path, job: Job, layout: str) -> int:
+        ends = np.cumsum(job.bytes_in(layout))
+        with (folder / "samples.bin").open("ab") as file:
+            done = int(np.searchsorted(ends, file.tell(), "right"))
+            file.truncate(ends[done - 1] if done else 0)
+        return done
+
     def write(self, folder: Path, job: Job, layout: str, chunks: Iterator[Chunk]) -> None:
-        lengths, shapes, labels = [0], [], []
-        with (folder / "samples.bin").open("wb") as file:
+        lengths = job.bytes_in(layout)
+        with (folder / "samples.bin").open("ab") as file:
             for chunk in chunks:
-                lengths += [file.write(raw_bytes(item)) for item in chunk.items]
-                shapes.append(np.array([getattr(item, "shape", (-1,)) for item in chunk.items], np.int32))
-                labels.append(chunk.labels)
-        np.savez(
-            folder / "index.npz",
-            offsets=np.cumsum(lengths),
-            shapes=np.concatenate(shapes),
-            labels=np.concatenate(labels),
-        )
+                if [file.write(raw_bytes(item)) for item in chunk.items] != lengths[chunk.indices].tolist():
+                    raise InputError(f"{job.source.label} changed while it was being converted. Try again.")
+        shapes = np.full((len(lengths), 1), -1, np.int32)
+        if job.holds_pixels(layout):
+            shapes = np.column_stack([job.decoded_sizes, np.full(len(lengths), job.images.channels)]).astype(np.int32)
+        labels = job.source.labels  # type: ignore[attr-defined]
+        np.savez(folder / "index.npz", offsets=np.cumsum(np.insert(lengths, 0, 0)), shapes=shapes, labels=labels)
 
 
 class Pack:
-    def __init__(self, folder: Path) -> None:
-        with np.load(folder / "index.npz") as index:
+    def __init__(self, folder: Folder) -> None:
+        with np.load(io.BytesIO((folder / "index.npz").read_bytes())) as index:
             self._offsets, self._shapes, self.labels = index["offsets"], index["shapes"], index["labels"]
-        self._bytes = np.asarray(np.memmap(folder / "samples.bin", np.uint8, "r"))
-        shape = self._shapes[0]
-        gather = len(shape) == 3 and shape.prod() <= SMALL_BYTES and (self._shapes == shape).all()
-        self._array = self._bytes.reshape(-1, *shape) if gather else None
+        self._file: Any = folder / "samples.bin"
+        self._bytes = self._array = None
+        if isinstance(self._file, Path):
+            self._bytes = np.asarray(np.memmap(self._file, np.uint8, "r"))
+            shape = self._shapes[0]
+            if len(shape) == 3 and shape.prod() <= SMALL_BYTES and (self._shapes == shape).all():
+                self._array = self._bytes.reshape(-1, *shape)
 
     def items(self, indices: np.ndarray) -> Any:
         """Small images of one size come as one array, and all else as views of the file."""
         if self._array is not None:
             return self._array[indices]
-        spans = zip(self._offsets[indices].tolist(), self._offsets[indices + 1].tolist(), strict=True)
-        shapes = self._shapes[indices].tolist()
-        return [self._bytes[start:stop].reshape(shape) for (start, stop), shape in zip(spans, shapes, strict=True)]
+        spans = list(zip(self._offsets[indices].tolist(), self._offsets[indices + 1].tolist(), strict=True))
+        if self._bytes is None:
+            flat = concurrently(self._fetch, spans)
+        else:
+            flat = [self._bytes[start:stop] for start, stop in spans]
+        return [each.reshape(shape) for each, shape in zip(flat, self._shapes[indices].tolist(), strict=True)]
+
+    def _fetch(self, span: tuple[int, int]) -> np.ndarray:
+        return np.frombuffer(self._file.read_bytes(span[0], span[1] - span[0]), np.uint8)

@@ -11,6 +11,13 @@ import numpy as np
 from speedtune.config import Config, Option
 from speedtune.data.source import Pixels, Source
 from speedtune.libraries.job import Job
+from speedtune.s3 import S3Path
+
+Folder = Path | S3Path
+"""Where a copy is. Only a library with `reads_s3` is given one in a bucket."""
+
+CHECKPOINT_SECONDS = 10.0
+"""How often a format that must save its progress does so."""
 
 Knobs = Mapping[str, tuple[Option, ...]]
 """A library's own options and their choices, the default first."""
@@ -21,6 +28,8 @@ class Task(NamedTuple):
 
     indices: np.ndarray
     seed: int
+    lap: int = 0
+    """In a trial on a sample of a large dataset: how often it has been gone through."""
 
 
 class Chunk(NamedTuple):
@@ -52,6 +61,13 @@ class Format(ABC):
 
     def estimate(self, job: Job, layout: str) -> int:
         return int(job.bytes_in(layout).sum()) + self.overhead * len(job.source)
+
+    def resume(self, folder: Path, job: Job, layout: str) -> int:
+        """How many samples a killed `write` left safely in the folder. The next one gets only the rest.
+
+        A format that does not override this starts again in an empty folder.
+        """
+        return 0
 
     @abstractmethod
     def write(self, folder: Path, job: Job, layout: str, chunks: Iterator[Chunk]) -> None: ...
@@ -86,6 +102,8 @@ class Library(ABC):
     format: ClassVar[Format]
     native: ClassVar[tuple[type[Source], ...]] = ()
     """Sources that are in its own format already, and so get the `source` layout."""
+    reads_s3: ClassVar[bool] = False
+    """Whether it streams its copy from a bucket. Others get theirs on the local disk."""
     runs_worker_init: ClassVar[bool] = False
     """Whether its workers are a `DataLoader`'s, which call the user's `worker_init_fn`."""
     knobs: ClassVar[Knobs] = {}
@@ -117,9 +135,9 @@ class Library(ABC):
     def load(self) -> None:
         import_module(self.module)
 
-    def warm(self, job: Job, layout: str, copy: Path | None) -> None:  # noqa: B027
+    def warm(self, job: Job, layout: str, copy: Any) -> None:  # noqa: B027
         """Do slow one-off work, such as compiling, in a process that trials fork from. It must not start CUDA."""
 
     @abstractmethod
-    def open(self, job: Job, config: Config, copy: Path | None) -> Reader:
-        """`copy` is the folder that `format.write` filled, or None for the `source` layout."""
+    def open(self, job: Job, config: Config, copy: Any) -> Reader:
+        """`copy` is the `Folder` that `format.write` filled, or None for the `source` layout."""

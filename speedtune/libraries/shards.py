@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
-from itertools import islice
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,10 +14,12 @@ from speedtune.config import Config
 from speedtune.errors import SpeedtuneError
 from speedtune.libraries.batches import Batcher, Images
 from speedtune.libraries.job import Job
-from speedtune.libraries.protocol import Chunk, Format, Reader, Streams, Task
+from speedtune.libraries.protocol import Chunk, Folder, Format, Reader, Streams, Task
 from speedtune.libraries.workers import start, stop
 
-_SHARD_BYTES = 32 << 20
+ORDER = "order.bin"
+"""The samples of the shards that are whole, in their order."""
+SHARD_BYTES = 32 << 20
 _BUFFER_BYTES = 64 << 20
 _MOST_SAMPLES = 1000
 
@@ -38,18 +40,25 @@ def _samples_in(budget: int, job: Job, layout: str | None) -> int:
 class ShardFormat(Format):
     sequential = True
 
+    def resume(self, folder: Path, job: Job, layout: str) -> int:
+        size = _samples_in(SHARD_BYTES, job, layout)
+        with (folder / ORDER).open("ab") as order:
+            done = order.tell() // 8 // size * size
+            order.truncate(8 * done)
+        return done
+
     def write(self, folder: Path, job: Job, layout: str, chunks: Iterator[Chunk]) -> None:
-        size = _samples_in(_SHARD_BYTES, job, layout)
+        size = _samples_in(SHARD_BYTES, job, layout)
         records = (
             Record(*parts)
             for chunk in chunks
             for parts in zip(chunk.indices.tolist(), chunk.labels.tolist(), chunk.items, strict=True)
         )
-        order: list[np.ndarray] = []
-        while shard := list(islice(records, size)):
-            self.write_shard(folder, len(order), shard)
-            order.append(np.array([record.sample for record in shard]))
-        np.savez(folder / "shards.npz", order=np.concatenate(order), size=size)
+        with (folder / ORDER).open("ab", buffering=0) as order:
+            while shard := list(islice(records, size)):
+                self.write_shard(folder, order.tell() // 8 // size, shard)
+                order.write(np.array([record.sample for record in shard], "<i8").tobytes())
+        (folder / "shard-size").write_text(str(size))
 
     @abstractmethod
     def write_shard(self, folder: Path, number: int, records: list[Record]) -> None: ...
@@ -64,10 +73,16 @@ class Lanes(IterableDataset[Images]):
     def __iter__(self) -> Iterator[Images]:
         worker = get_worker_info()
         tasks = self._tasks[worker.id :: worker.num_workers] if worker else self._tasks
-        with closing(gather(tasks, self._shard_of, self._read)) as gathered:
-            for task, records in zip(tasks, gathered, strict=True):
-                _, labels, items = zip(*records, strict=True)
-                yield self._batcher(task, items, np.array(labels, np.int64))
+        for lap in _laps(tasks):
+            with closing(gather(lap, self._shard_of, self._read)) as gathered:
+                for task, records in zip(lap, gathered, strict=True):
+                    _, labels, items = zip(*records, strict=True)
+                    yield self._batcher(task, items, np.array(labels, np.int64))
+
+
+def _laps(tasks: Sequence[Task]) -> Iterator[list[Task]]:
+    """A trial goes over its sample many times, and must read it again each time."""
+    return (list(lap) for _, lap in groupby(tasks, lambda task: task.lap))
 
 
 def gather(tasks: Sequence[Task], shard_of: np.ndarray, read: ReadShard) -> Generator[list[Record], None, None]:
@@ -102,10 +117,9 @@ def gather(tasks: Sequence[Task], shard_of: np.ndarray, read: ReadShard) -> Gene
             stream.close()
 
 
-def written_shards(copy: Path) -> list[np.ndarray]:
+def written_shards(copy: Folder) -> list[np.ndarray]:
     """The samples in each shard of a copy, in their order."""
-    with np.load(copy / "shards.npz") as saved:
-        order, size = saved["order"], int(saved["size"])
+    order, size = np.frombuffer((copy / ORDER).read_bytes(), "<i8"), int((copy / "shard-size").read_bytes())
     return np.split(order, range(size, len(order), size))
 
 

@@ -1,7 +1,6 @@
 """torch's `DataLoader`."""
 
 from dataclasses import replace
-from pathlib import Path
 from typing import ClassVar
 
 from speedtune.config import Config
@@ -9,7 +8,7 @@ from speedtune.data.opaque import StreamSource
 from speedtune.libraries.batches import per_batch, per_sample, reads_in_batches
 from speedtune.libraries.job import Job
 from speedtune.libraries.pack import PackFormat
-from speedtune.libraries.protocol import Knobs, Library, Reader
+from speedtune.libraries.protocol import Folder, Knobs, Library, Reader
 from speedtune.libraries.registry import settle
 from speedtune.libraries.streams import StreamReader
 from speedtune.libraries.workers import KNOBS, PoolReader, pool_knobs
@@ -22,6 +21,7 @@ class Torch(Library):
     install = "pip install torch"
     layouts = ("source", "decoded", "encoded")
     format = PackFormat()
+    reads_s3 = True
     knobs: ClassVar[Knobs] = {"transform": ("batch", "sample"), **KNOBS}
     pixel_knobs = ("transform",)
     native = (StreamSource,)
@@ -31,7 +31,7 @@ class Torch(Library):
         choice = {"transform": self.knobs["transform"]} if reads_in_batches(job) and layout == "source" else {}
         return {**choice, **pool_knobs(job, workers)}
 
-    def open(self, job: Job, config: Config, copy: Path | None) -> Reader:
+    def open(self, job: Job, config: Config, copy: Folder | None) -> Reader:
         if isinstance(job.source, StreamSource):
             return StreamReader(job, config)
         if is_per_sample(config):

@@ -5,7 +5,6 @@ import threading
 from collections.abc import Generator, Iterator, Sequence
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
-from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
@@ -15,8 +14,8 @@ from speedtune.errors import SpeedtuneError
 from speedtune.libraries.batches import Fetch, per_batch
 from speedtune.libraries.job import Job
 from speedtune.libraries.pack import PackFormat
-from speedtune.libraries.protocol import Knobs, Library, Reader, Task
-from speedtune.libraries.workers import PINNING, START_METHOD, thread_limiter
+from speedtune.libraries.protocol import Folder, Knobs, Library, Reader, Task
+from speedtune.libraries.workers import PINNING, START_METHOD, worker_setup
 
 
 class TorchData(Library):
@@ -27,6 +26,7 @@ class TorchData(Library):
     install = "pip install 'torchdata>=0.11,<0.12'"
     layouts = ("source", "decoded", "encoded")
     format = PackFormat()
+    reads_s3 = True
     knobs: ClassVar[Knobs] = {"method": ("thread", "process"), **PINNING}
 
     def knobs_for(self, job: Job, layout: str, workers: int) -> Knobs:
@@ -39,7 +39,7 @@ class TorchData(Library):
     def uses_processes(self, config: Config) -> bool:
         return config.options.get("method") == "process"
 
-    def open(self, job: Job, config: Config, copy: Path | None) -> Reader:
+    def open(self, job: Job, config: Config, copy: Folder | None) -> Reader:
         fetch = per_batch(job, config.layout, copy, in_process=not self.uses_processes(config))
         graph = _Graph(_limited(fetch, job) if self.uses_processes(config) else fetch, config)
         graph.reusable = not job.runs_user_code  # whose state may change between epochs
@@ -48,7 +48,7 @@ class TorchData(Library):
 
 def _limited(fetch: Fetch, job: Job) -> Fetch:
     """The mapper has no hook for a worker's start, so its first task does that."""
-    pending = [thread_limiter(job)]
+    pending = [worker_setup(job)]
 
     def limited(task: Task) -> Any:
         while pending:

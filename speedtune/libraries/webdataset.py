@@ -3,7 +3,7 @@
 from collections.abc import Generator
 from functools import partial
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -11,12 +11,12 @@ from speedtune.config import Config
 from speedtune.data.tars import TarSource, is_sample_image
 from speedtune.libraries.job import Job
 from speedtune.libraries.pack import raw_bytes
-from speedtune.libraries.protocol import Knobs, Library, Reader
+from speedtune.libraries.protocol import Folder, Knobs, Library, Reader
 from speedtune.libraries.shards import Record, ShardFormat, ShardReader, written_shards
 from speedtune.libraries.workers import PINNING, data_loader
 
 
-def _shard(folder: Path, number: int) -> Path:
+def _shard(folder: Any, number: int) -> Any:
     return folder / f"shard-{number:06}.tar"
 
 
@@ -35,12 +35,12 @@ class _Tars(ShardFormat):
                 tar.write({"__key__": key, "bin": raw_bytes(item)})
 
 
-def _read(folder: Path, number: int) -> Generator[Record, None, None]:
+def _read(folder: Folder, number: int) -> Generator[Record, None, None]:
     from webdataset.tariterators import group_by_keys, tar_file_expander
 
     # Opened here, because WebDataset would read the path as a URL and expand braces in it.
     with _shard(folder, number).open("rb") as file:
-        for sample in group_by_keys(tar_file_expander([{"url": file.name, "stream": file}])):
+        for sample in group_by_keys(tar_file_expander([{"url": str(folder), "stream": file}])):
             index, label, *shape = map(int, sample["__key__"].split("_"))
             yield Record(index, label, np.ndarray(shape, np.uint8, sample["bin"]) if shape else sample["bin"])
 
@@ -66,9 +66,10 @@ class WebDataset(Library):
     format = _Tars()
     native = (TarSource,)
     runs_worker_init = True
+    reads_s3 = True
     knobs: ClassVar[Knobs] = PINNING
 
-    def open(self, job: Job, config: Config, copy: Path | None) -> Reader:
+    def open(self, job: Job, config: Config, copy: Folder | None) -> Reader:
         from webdataset import DataPipeline
 
         if copy is None:

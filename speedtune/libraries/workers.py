@@ -4,21 +4,27 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import suppress
 from functools import cache
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
 from threadpoolctl import ThreadpoolController
+from torch.multiprocessing.reductions import reduce_tensor
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from speedtune.config import Config
 from speedtune.data.opaque import OpaqueSource
+from speedtune.data.parallel import end_with_parent
 from speedtune.libraries.batches import Fetch
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Knobs, Reader, Task
 
 START_METHOD = "fork"
 """Whatever the user's default: trials and training then start alike, and no dataset has to be picklable."""
+
+_SMALL_TENSOR = 64 << 10
 
 PINNING: Knobs = {"pin_memory": (True, False)}
 KNOBS: Knobs = {"persistent": (True, False), **PINNING}
@@ -29,13 +35,17 @@ def pool_knobs(job: Job, workers: int) -> Knobs:
     return KNOBS if workers and (job.habits.persistent or not job.runs_user_code) else PINNING
 
 
-def thread_limiter(job: Job) -> Callable[..., None]:
-    """What a worker process calls first, so that the user's code does not start a full thread pool in each."""
+def worker_setup(job: Job) -> Callable[..., None]:
+    """What a worker process calls first. The user's code is not to start a full thread pool in each."""
     pools = _thread_pools(len(sys.modules)) if job.runs_user_code else None
     parent = os.getpid()
 
     def limit(*_: object) -> None:
-        if pools is not None and os.getpid() != parent:
+        if os.getpid() == parent:
+            return
+        end_with_parent()
+        ForkingPickler.register(torch.Tensor, _reduce_tensor)
+        if pools is not None:
             pools.limit(limits=1)
             if "cv2" in sys.modules:
                 sys.modules["cv2"].setNumThreads(0)
@@ -43,8 +53,20 @@ def thread_limiter(job: Job) -> Callable[..., None]:
     return limit
 
 
+def _reduce_tensor(tensor: torch.Tensor) -> Any:
+    """Shared memory costs a millisecond a tensor, for passing its descriptor. A small one goes through the pipe."""
+    if tensor.layout == torch.strided and tensor.nbytes <= _SMALL_TENSOR:
+        with suppress(TypeError, RuntimeError):  # NumPy has nothing like it
+            return _rebuild_tensor, (tensor.numpy(),)
+    return reduce_tensor(tensor)
+
+
+def _rebuild_tensor(values: Any) -> torch.Tensor:
+    return torch.from_numpy(values)
+
+
 def _worker_start(job: Job) -> Callable[[int], None]:
-    limit = thread_limiter(job)
+    limit = worker_setup(job)
     own = job.source.dataset if isinstance(job.source, OpaqueSource) else job.source.unpacked_from
 
     def begin(number: int) -> None:

@@ -65,8 +65,9 @@ def build_loader(
         if drop_last:
             raise InputError("Your DataLoader makes its own batches, so drop_last does not apply.")
         config = replace(config, batch_size=habits.batch_size or 1)
-    if isinstance(job.source, ImageSource):
+    if isinstance(job.source, ImageSource) and not for_timing and not (job.source.remote and job.source.is_large):
         _ = job.survey  # so that a bad image is named now, and not hours into training
+        check_batchable(job, config.batch_size)
     plan = Plan(
         len(job.source),
         config.batch_size,
@@ -80,6 +81,19 @@ def build_loader(
     return kind(job, config, plan, shard=shard, seeded=seed is not None, engage=engage)
 
 
+def check_batchable(job: Job, batch_size: int) -> None:
+    """Mistakes that would fail a batch, and can be told without running the user's code."""
+    if job.runs_user_code:
+        return
+    if job.recipe.first.gives == "pil":
+        raise InputError("The transform gives PIL images, which cannot be batched. End it with ToTensor().")
+    if len(job.output_sizes) > 1 and batch_size > 1 and not (job.has_boxes or job.habits.order is not None):
+        sizes = " and ".join(f"{height}x{width}" for height, width in job.output_sizes[:2])
+        raise InputError(
+            f"The transform gives images of {sizes}, which cannot be batched. Add a crop or Resize((h, w))."
+        )
+
+
 def _drawn_seed(generator: torch.Generator | None) -> int:
     """From torch, as `DataLoader` does, so that `torch.manual_seed` makes a run repeat."""
     return int(torch.randint(2**62, (), generator=generator, device=generator.device if generator else "cpu"))
@@ -87,8 +101,8 @@ def _drawn_seed(generator: torch.Generator | None) -> int:
 
 def _engage(job: Job, config: Config, *, shuffle: bool, prepare: bool) -> Readers:
     missing = SpeedtuneError(
-        f"There is no {config.layout or 'converted'} copy of this data for {config.library} in {job.cache.root}, or "
-        "the data has changed since it was made. Build the loader once with prepare=True."
+        f"There is no {config.layout or 'converted'} copy of this data for {config.library} in {job.cache}, or "
+        "the data has changed since it was made. Run `speedtune prepare`, or build a loader with prepare=True."
     )
     try:
         library = load_library(config.library)
@@ -103,8 +117,8 @@ def _engage(job: Job, config: Config, *, shuffle: bool, prepare: bool) -> Reader
         if shuffle and library.format.sequential and SORTED in job.source.notes:
             warnings.warn(SORTED, stacklevel=5)
         return Readers(config, lambda: library.open(served, config, None), lambda: None)
-    copy = Copy(served, library.format, str(config.layout), shuffle)
-    if not prepare and copy.size is None:
+    copy = Copy.of(job, library, config.layout, shuffle)
+    if not prepare and copy.entry is None:
         raise missing
     held = copy.hold()
     return Readers(config, lambda: library.open(served, config, held.path), held.release)

@@ -21,7 +21,7 @@ Parcel = tuple[Any, ToFloat | None]
 """A batch, and the conversion that its first tensor still needs."""
 
 
-def device_name(device: object) -> str:
+def device_name(device: object, ranks: int = 1) -> str:
     try:
         parsed = torch.device(device)  # type: ignore[call-overload]
     except (RuntimeError, TypeError):
@@ -30,6 +30,8 @@ def device_name(device: object) -> str:
         raise InputError(f"device must be 'cpu' or a CUDA device, not {device!r}.")
     if parsed.type == "cuda" and (parsed.index or 0) >= torch.cuda.device_count():
         raise InputError(f"device is {device!r}, but torch finds {torch.cuda.device_count()} CUDA devices here.")
+    if parsed.type == "cuda" and ranks > torch.cuda.device_count():
+        raise InputError(f"{ranks} ranks need a GPU each, and torch finds {torch.cuda.device_count()} here.")
     return "cpu" if parsed.type == "cpu" else str(parsed)
 
 

@@ -19,10 +19,10 @@ def known_sample_bytes(job: Job) -> int:
     return int(job.output_sizes.prod(axis=1).max()) * job.images.channels * (4 if job.recipe.first.to_float else 1)
 
 
-def why_too_big(job: Job, config: Config, sample_bytes: int, budget: int | None = None) -> str | None:
-    job, count = job.at(config.layout), len(job.source) or sys.maxsize
+def why_too_big(job: Job, config: Config, sample_bytes: int, budget: int | None = None, ranks: int = 1) -> str | None:
+    job, count = job.at(config.layout), job.full_count or len(job.source) or sys.maxsize
     batch = min(config.batch_size, count)
-    queued = min(config.num_workers * config.prefetch + 1, -(-count // batch))
+    queued = min(ranks * (config.num_workers * config.prefetch + 1), -(-count // batch))
     if get_library(config.library).uses_processes(config) and (shared := machine.shared_memory()):
         last = job.recipe.last
         as_uint8 = isinstance(job.source, ImageSource) and not job.collate and isinstance(last, Stage) and last.to_float

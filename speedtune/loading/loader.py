@@ -24,6 +24,8 @@ from speedtune.loading.sampled import Sampled, order_digest, restore_sampler, sa
 from speedtune.progress import say
 from speedtune.units import whole
 
+LONGEST_TRIAL_EPOCH = 500_000
+
 _STATE_VERSION = 1
 _THEIRS = ("sampler", "batch_sampler", "collate_fn", "worker_init_fn", "generator", "pin_memory")
 """What scripts and frameworks read from a `DataLoader`, and still find on its replacement."""
@@ -69,7 +71,10 @@ class Loader:
 
     def _plan(self) -> Plan:
         """The rank is looked up late, since a framework may start its process group after the loader is made."""
-        plan = replace(self._base_plan, count=len(self._job.at(self.config.layout).source))  # a dataset may grow
+        job = self._job.at(self.config.layout)
+        plan = replace(self._base_plan, count=len(job.source))  # an opaque dataset may grow
+        if job.full_count and job.scale > 1:
+            plan = replace(plan, count=min(job.full_count, LONGEST_TRIAL_EPOCH), sample=plan.count)
         if not (self._shard and torch.distributed.is_available() and torch.distributed.is_initialized()):
             return plan
         # Ranks must shuffle alike for their shares to be disjoint, and unseeded ones have drawn different seeds.
@@ -197,6 +202,11 @@ class Loader:
         """With the config, all that decides which samples a position in an epoch stands for."""
         plan = self._plan()
         return {"count": plan.count, "shuffle": plan.shuffle, "ranks": plan.ranks}
+
+    def _forget(self) -> None:
+        """Between epochs: drop the mappings and caches that the readers hold."""
+        self._readers.drop_idle()
+        self._job.source.forget()
 
     def close(self) -> None:
         """End every pass, and free the workers and the converted copy."""

@@ -1,6 +1,6 @@
 """Which samples make up each batch of an epoch, planned once for every library."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -17,6 +17,8 @@ class Plan:
     rank: int = 0
     ranks: int = 1
     pad: bool = True
+    sample: int | None = None
+    """In a trial on a large dataset: the samples at hand, which it goes over again and again."""
 
     @property
     def share(self) -> int:
@@ -28,6 +30,8 @@ class Plan:
         return self.share // self.batch_size if self.drop_last else -(-self.share // self.batch_size)
 
     def tasks(self, epoch: int, streams: Streams | None = None) -> list[Task]:
+        if self.sample is not None:
+            return self._laps(self.sample, epoch, streams)
         common = np.random.default_rng([self.seed, epoch, 0])
         own = np.random.default_rng([self.seed, epoch, 1, self.rank])
         if self.shuffle and streams:
@@ -37,6 +41,18 @@ class Plan:
             batches = self._cut(self._padded(order)[self.rank :: self.ranks].copy())
         seeds = own.integers(2**62, size=len(batches)).tolist()
         return list(map(Task, batches[: self.batches], seeds))
+
+    def _laps(self, sample: int, epoch: int, streams: Streams | None) -> list[Task]:
+        """As many batches as the whole dataset has, so that workers stay busy and an epoch's end is as rare."""
+        lap = replace(self, count=sample, sample=None, drop_last=True)
+        lap = lap if lap.batches else replace(lap, rank=0, ranks=1, drop_last=False)
+        lanes = min(lap.batches, streams.lanes) if streams else 1
+        length = lap.batches // lanes * lanes  # so that each lane's batches stay its own
+        tasks: list[Task] = []
+        for number in range(-(-self.batches // length)):
+            planned = lap.tasks(epoch << 32 | number, streams and streams._replace(lanes=lanes))
+            tasks += [Task(task.indices, task.seed, number) for task in planned[:length]]
+        return tasks[: self.batches]
 
     def _padded(self, order: np.ndarray) -> np.ndarray:
         """Repeat the first samples until every rank has as many, as `DistributedSampler` does."""

@@ -32,12 +32,15 @@ class Readers:
         else:
             self._idle.append(reader)
 
+    def drop_idle(self) -> None:
+        while self._idle:
+            self._idle.pop().close()
+
     def close(self) -> None:
         if not self.closed and os.getpid() == self._owner:
             self.closed = True
             for running in list(self.passes):
                 with suppress(ValueError):  # another thread is inside it
                     running.close()
-            while self._idle:
-                self._idle.pop().close()
+            self.drop_idle()
             self._release()

@@ -34,7 +34,7 @@ class Sampled:
 
     def _share(self, items: int) -> Plan:
         """Whole batches are dealt out like samples in batches of one."""
-        return replace(self._plan, count=items, **({"batch_size": 1} if self._in_batches else {}))  # type: ignore[arg-type]
+        return replace(self._plan, count=items, sample=None, **({"batch_size": 1} if self._in_batches else {}))  # type: ignore[arg-type]
 
     @property
     def batches(self) -> int:
@@ -66,6 +66,8 @@ class Sampled:
             else:
                 indices = _as_indices(items)
                 batches = [indices[row.indices] for row in rows]
+            if plan.sample is not None:
+                batches = [batch % plan.sample for batch in batches]
             last = self.in_one_leg or len(items) < size
             yield list(map(Task, batches, own.integers(2**62, size=len(batches)).tolist())), last
             if last:
@@ -87,6 +89,13 @@ def _nested(order: Any) -> Iterator[Any]:
 
 def _splits_itself(order: Any) -> bool:
     return any(hasattr(each, name) for each in _nested(order) for name in ("num_replicas", "world_size", "rank"))
+
+
+def take_rank(order: Any, rank: int) -> None:
+    """Each of a trial's ranks has a copy of rank 0's sampler."""
+    for each in _nested(order):
+        if hasattr(each, "num_replicas") and hasattr(each, "rank"):
+            each.rank = rank % each.num_replicas
 
 
 def set_sampler_epoch(order: Any, epoch: int) -> None:

@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Iterator
 from contextlib import closing
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,7 @@ from speedtune.data.packing import pack_sample
 from speedtune.errors import UnsupportedError
 from speedtune.libraries.batches import per_sample
 from speedtune.libraries.job import Job
-from speedtune.libraries.protocol import Library, Task
+from speedtune.libraries.protocol import Folder, Library, Task
 from speedtune.loading.device import deliver, parcel
 from speedtune.transforms.boxes import as_lists, make_target
 from speedtune.transforms.recipe import Stage
@@ -44,7 +43,7 @@ def telling_sample(job: Job) -> np.ndarray:
     return np.array(list(dict.fromkeys(chosen))[:_SAMPLES])
 
 
-def pixel_difference(library: Library, job: Job, config: Config, folder: Path | None, tolerance: float) -> float:
+def pixel_difference(library: Library, job: Job, config: Config, folder: Folder | None, tolerance: float) -> float:
     """The mean absolute difference, of 255, with the same random choices on both sides. Raises if it is too large."""
     job, indices, size = _bare(job), telling_sample(job), config.batch_size
     tasks = [Task(indices[start : start + size], seed=start) for start in range(0, len(indices), size)]

@@ -2,8 +2,9 @@
 
 import gc
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import cloudpickle
@@ -13,18 +14,23 @@ from PIL import Image, ImageFile
 
 from speedtune.config import Config
 from speedtune.data.opaque import StreamSource
+from speedtune.launch import in_a_group
 from speedtune.libraries.batches import per_sample
 from speedtune.libraries.job import Job
-from speedtune.libraries.protocol import Task
+from speedtune.libraries.protocol import Folder, Task
 from speedtune.libraries.registry import get_library, load_library
 from speedtune.loading.build import build_loader
 from speedtune.loading.copies import Copy
 from speedtune.loading.device import map_tensors
+from speedtune.loading.loader import LONGEST_TRIAL_EPOCH, Loader
+from speedtune.loading.sampled import take_rank
 from speedtune.measure.equivalence import pixel_difference
 from speedtune.measure.host import Beat
 from speedtune.measure.meter import Bound, Meter, Reading
+from speedtune.measure.page_cache import Cold, evict
+from speedtune.measure.ranks import Team, wait_for_device
 from speedtune.measure.splitting import Pass, probe
-from speedtune.measure.steps import Training
+from speedtune.measure.steps import Step, Training
 from speedtune.progress import Advance
 
 
@@ -34,6 +40,7 @@ class Setup:
     training: Training
     # As in the user's process, where the loader will run:
     torch_threads: int = field(default_factory=torch.get_num_threads)
+    in_a_group: bool = field(default_factory=in_a_group)
     default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
     load_truncated: bool = field(default_factory=lambda: ImageFile.LOAD_TRUNCATED_IMAGES)
     most_pixels: int | None = field(default_factory=lambda: Image.MAX_IMAGE_PIXELS)
@@ -66,40 +73,65 @@ def convert(beat: Beat, library: str, layout: str) -> None:
     def watch(title: str, total: int) -> Iterator[Advance]:
         yield beat
 
-    Copy(_setup.job.at(layout), get_library(library).format, layout).hold(watch).release()
+    Copy.of(_setup.job, get_library(library), layout).hold(watch).release()
 
 
-def warm(beat: Beat, library: str, layout: str, copy: Path | None) -> None:
+def warm(beat: Beat, library: str, layout: str, copy: Folder | None) -> None:
     get_library(library).warm(_setup.job.at(layout), layout, copy)
     gc.freeze()
 
 
-def check(beat: Beat, config: Config, copy: Path | None, tolerance: float) -> float:
+def check(beat: Beat, config: Config, copy: Folder | None, tolerance: float) -> float:
     return pixel_difference(get_library(config.library), _setup.job.at(config.layout), config, copy, tolerance)
 
 
-def measure(beat: Beat, config: Config, bound: Bound, floor: float, seed: int) -> Reading:
-    job = _setup.job
+def measure(
+    beat: Beat, config: Config, bound: Bound, floor: float, seed: int, ranks: int, cold: Cold | None
+) -> Reading:
     with suppress(OSError):  # if memory runs out, the kernel is to end the trial and not the user's job
         Path("/proc/self/oom_score_adj").write_text("1000")
-    torch.set_num_threads(_setup.torch_threads)
-    step = _setup.training.build(job.source, job.device)
+    job = _setup.job
+
+    def build(rank: int) -> tuple[Loader, Step | None]:
+        torch.set_num_threads(_setup.torch_threads)
+        if team_needed:
+            job.device = "cpu" if job.device == "cpu" else f"cuda:{rank}"
+            take_rank(job.habits.order, rank)
+        step = _setup.training.build(job.source, job.device)
+        loader = build_loader(job, config, seed=seed, prepare=False, for_timing=True)
+        return loader, step
+
+    team_needed = ranks > 1 or _setup.in_a_group
+    team = Team(ranks, job.device, build) if team_needed else None
+    loader, step = (team.loader, team.step) if team else build(0)
     beat()
-    loader = build_loader(job, config, seed=seed, prepare=False, for_timing=True)
+
+    def chill() -> None:
+        if cold:
+            (team.forget if team else loader._forget)()
+            evict(cold.paths)
+
+    served = job.at(config.layout)
     meter = Meter(
-        loader,
-        delivered=lambda: loader._delivered,
+        team or loader,
+        delivered=team.delivered if team else lambda: loader._delivered,
         seekable=loader._seekable,
         workers=config.num_workers,
         queue=config.num_workers * config.prefetch + job.on_cuda,
         bound=bound,
         step=step,
         floor=floor,
-        synchronize=(lambda: torch.cuda.synchronize(job.device)) if job.on_cuda else lambda: None,
+        scale=max(1.0, (served.full_count or 0) / LONGEST_TRIAL_EPOCH)
+        if served.scale > 1 and job.habits.order is None
+        else 1.0,
+        most_batches=max(1, len(served.source) // (ranks * config.batch_size)) if cold and served.scale > 1 else None,
+        between_epochs=chill,
+        synchronize=team.synchronize if team else partial(wait_for_device, job.device),
         beat=beat,
     )
     _kept.append(meter)
-    return meter.read()
+    with team.explained() if team else nullcontext():
+        return meter.read()
 
 
 def read_stream(beat: Beat, workers: int, seed: int, known: int | None) -> Pass:

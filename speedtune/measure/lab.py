@@ -4,31 +4,31 @@ Imports and compilation cost far more than a trial. So one process imports torch
 process a library imports and compiles that library; and from that, each trial is forked, and killed when it is done.
 """
 
+import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 
 import cloudpickle
 
 from speedtune.config import Config
-from speedtune.data.files import FileSource
 from speedtune.data.opaque import OpaqueSource, StreamSource
 from speedtune.data.source import ImageSource
-from speedtune.data.tars import TarSource
 from speedtune.errors import InputError, SpeedtuneError, UnsupportedError, one_line
+from speedtune.launch import rank_and_world
 from speedtune.libraries.job import Job
+from speedtune.libraries.protocol import Folder
 from speedtune.libraries.registry import get_library, pixel_route
 from speedtune.libraries.torch import is_per_sample
 from speedtune.loading.copies import Copy
 from speedtune.loading.footprint import known_sample_bytes, why_too_big
 from speedtune.measure import inside
 from speedtune.measure.meter import Bound, Reading
-from speedtune.measure.page_cache import PageCache
 from speedtune.measure.process import Fault, Host
 from speedtune.measure.splitting import Pass
 from speedtune.measure.steps import Training
+from speedtune.measure.stock import Stock
 from speedtune.measure.tree import Gauge, Usage
 from speedtune.progress import progress
 from speedtune.units import show_bytes
@@ -50,13 +50,16 @@ class OverBudget(Fault):
     """A trial was ended for using more than `max_memory`."""
 
 
-def pack_setup(job: Job, training: Training) -> bytes:
+def pack_setup(job: Job, training: Training, ranks: int = 1) -> bytes:
     """The job by value, so that lambdas and classes from a script or a notebook cell reach the trials."""
     served = job.at("decoded") if job.is_frozen else job
     if isinstance(served.source, ImageSource):
         _ = served.survey, served.digest, served.decoded_sizes, served.output_sizes  # once, not in every trial
     try:
-        return cloudpickle.dumps(inside.Setup(job, training.portable()))
+        setup = inside.Setup(job, training.portable())
+        if ranks > 1 and rank_and_world()[1] == 1 and "OMP_NUM_THREADS" not in os.environ:
+            setup = replace(setup, torch_threads=1)  # as torchrun would set it
+        return cloudpickle.dumps(setup)
     except Exception as error:
         raise InputError(
             f"The data, transform or model cannot be copied to a trial's process ({one_line(error)}). "
@@ -86,28 +89,24 @@ def host_for_library(root: Host, name: str) -> Host:
 
 
 class Lab:
-    def __init__(self, job: Job, setup: bytes, limits: Limits) -> None:
+    def __init__(self, job: Job, setup: bytes, limits: Limits, ranks: int = 1) -> None:
+        self._ranks = ranks
         self._job, self._setup, self._limits = job, setup, limits
-        self._disk = job.cache.free_bytes() // 2 if limits.max_disk is None else limits.max_disk
-        if job.is_frozen and limits.max_disk is not None:
-            self._disk -= job.at("decoded").source.stored_bytes  # type: ignore[attr-defined]
+        self.stock = Stock(job, limits.max_disk)
         self._root: Host | None = None
         self._hosts: dict[str, tuple[Host, set[str]]] = {}
-        self._held = ExitStack()
-        self._paths: dict[str, Path] = {}
         self._differences: dict[object, float] = {}
-        self.copies: dict[str, int] = {}
-        """The bytes of each copy used so far, by name."""
         self._count = 0
-        self._page_cache = PageCache()
 
     def __enter__(self) -> "Lab":
         return self
 
     def __exit__(self, *exception: object) -> None:
-        with self._held:
+        try:
             if self._root:
                 self._root.close()
+        finally:
+            self.stock.release()
 
     def admit(self, config: Config) -> float | None:
         """Get a library and layout ready; give its pixel difference. Raises `UnsupportedError` to leave it out."""
@@ -125,11 +124,11 @@ class Lab:
         except Fault as fault:
             raise UnsupportedError(str(fault)) from None
 
-    def measure(self, config: Config, floor: float = 0.0) -> tuple[Reading, Usage]:
+    def measure(self, config: Config, floor: float = 0.0, ranks: int | None = None) -> tuple[Reading, Usage]:
         """Raises `Fault` if the trial fails, hangs or crashes."""
         self._count += 1
         host = self._warm_host(config)
-        self._warm_files(config)
+        cold = self.stock.stage(config)
         with host.fork() as trial:
             gauge = Gauge(trial.process)
             budget = self._limits.max_memory
@@ -140,7 +139,7 @@ class Lab:
                     raise OverBudget(f"it reached {show_bytes(usage.memory)} of the {show_bytes(budget)} allowed")
                 return usage
 
-            arguments = config, self._limits.bound, floor, self._count
+            arguments = config, self._limits.bound, floor, self._count, ranks or self._ranks, cold
             tick = 0.5 if budget is None else 0.15
             reading = trial.call(
                 inside.measure, *arguments, patience=self._limits.hang_timeout, on_tick=watch, tick=tick
@@ -148,7 +147,7 @@ class Lab:
             return reading, watch()
 
     def why_too_big(self, config: Config) -> str | None:
-        return why_too_big(self._job, config, self.sample_bytes, self._limits.max_memory)
+        return why_too_big(self._job, config, self.sample_bytes, self._limits.max_memory, self._ranks)
 
     def read_stream(self, workers: int, seed: int, known: int | None) -> Pass:
         with self._first_host().fork() as trial:
@@ -161,23 +160,6 @@ class Lab:
             with suppress(Fault), self._first_host().fork() as trial:
                 return trial.call(inside.weigh, patience=self._limits.hang_timeout)
         return known_sample_bytes(self._job)
-
-    def copy_of(self, config: Config) -> Copy | None:
-        if config.layout in (None, "source"):
-            return None
-        return Copy(self._job.at(config.layout), get_library(config.library).format, str(config.layout))
-
-    def _warm_files(self, config: Config) -> None:
-        source = self._job.source
-        if copy := self.copy_of(config):
-            files = (path for path in self._paths[copy.name].rglob("*") if path.is_file())
-            self._page_cache.warm(copy.name, files, self.copies[copy.name])
-        elif isinstance(source, FileSource):
-            self._page_cache.warm("source", map(source.path, range(len(source))), int(source.file_sizes.sum()))
-        elif isinstance(source, TarSource):
-            self._page_cache.warm(
-                "source", (each.path for each in source.shards), sum(each.size for each in source.shards)
-            )
 
     def _first_host(self) -> Host:
         if self._root is None or not self._root.alive:
@@ -208,35 +190,18 @@ class Lab:
             warm.add(str(config.layout))
         return host
 
-    def _copy_path(self, config: Config) -> Path | None:
-        copy = self.copy_of(config)
-        if copy is None:
-            return None
-        if copy.name not in self._paths:
-            size = copy.size
-            if size is not None and self._limits.max_disk is None:
-                self._disk += size  # it is not taken from the free space again
-            needed, left = size or copy.expected_bytes, self._disk - sum(self.copies.values())
-            if needed > left:
-                raise UnsupportedError(
-                    f"its copy needs {show_bytes(needed)}, and {show_bytes(max(left, 0))} of the disk budget "
-                    f"(max_disk, {show_bytes(self._disk)}) is left"
-                )
-            if size is None:
-                self._convert(config, copy)
-            self._paths[copy.name] = self._held.enter_context(copy.hold()).path
-            self.copies[copy.name] = copy.size or 0
-        return self._paths[copy.name]
+    def _copy_path(self, config: Config) -> Folder | None:
+        return self.stock.folder(config, self._convert)
 
     def _convert(self, config: Config, copy: Copy) -> None:
         try:
             with (
                 self._library_host(config.library)[0].fork() as writer,
-                progress(copy.title, len(self._job.source)) as advance,
+                progress(copy.title, len(copy.job.source)) as advance,
             ):
                 writer.call(inside.convert, config.library, config.layout, patience=SETUP_SECONDS, on_beat=advance)
         except BaseException as error:
-            self._job.cache.remove(copy.name)
+            copy.remove()
             if isinstance(error, Fault) and error.bad_input:
                 raise InputError(str(error)) from None
             raise

@@ -70,6 +70,12 @@ class Meter:
     """A rate below which the trial is given up early."""
     seekable: bool = True
     """Whether the loader's length is exact, and it can jump to its last batch."""
+    scale: float = 1.0
+    """How many times longer than the loader's the real epoch is."""
+    most_batches: int | None = None
+    """Beyond these, the data comes from a cache that the real job would not have."""
+    between_epochs: Callable[[], object] = lambda: None
+    """Empties such a cache. It is not timed."""
     synchronize: Callable[[], object] = lambda: None
     """Waits for the accelerator. It is called at the ends of a window, never inside."""
     beat: Callable[[], object] = lambda: None
@@ -126,6 +132,8 @@ class Meter:
         window = self._time(self.step)
         rate = window.samples / window.seconds
         reading = Reading(rate, startup, window.waited / window.seconds, pruned=window.pruned)
+        if self.most_batches and self._position - window.batches >= self.most_batches:
+            reading = replace(reading, flag="the queue held the whole sample, so it was read from a cache")
         if window.pruned:
             return reading
         if window.cut_short:
@@ -134,7 +142,7 @@ class Meter:
             rate = min(rate, alone.samples / alone.seconds)
             reading = replace(reading, rate=rate, flag="the window was shorter than a cycle of the workers")
         try:
-            samples = len(self.loader) * window.samples / window.batches
+            samples = self.scale * len(self.loader) * window.samples / window.batches
         except (TypeError, NotImplementedError):  # an epoch of unknown length, which may have no end
             return reading
         gap = self._gap_between_epochs() if self.seekable else startup
@@ -155,7 +163,7 @@ class Meter:
                 raise _EpochEnded
             seconds = self.clock() - began
             if window.batches % self._cycle == 0:
-                if self.bound.reached(seconds, window.batches):
+                if self.bound.reached(seconds, window.batches) or self._position >= (self.most_batches or math.inf):
                     break
                 if may_cut and self._is_losing(seconds, window):
                     window.pruned = True
@@ -191,6 +199,11 @@ class Meter:
         began, window = self._now(), _Window()
         while not (window.cut_short or window.pruned):
             asked = self.clock()
+            next(self._iterator, None)
+            paused = self.clock()
+            self.between_epochs()
+            idle = self.clock() - paused
+            began, asked = began + idle, asked + idle
             self._next_epoch()
             window.waited += self.clock() - asked
             with suppress(_EpochEnded):

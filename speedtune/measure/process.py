@@ -18,7 +18,8 @@ from typing import Any
 import cloudpickle
 import psutil
 
-from speedtune.errors import SpeedtuneError
+from speedtune.errors import SpeedtuneError, without_secrets
+from speedtune.launch import without_rank_variables
 from speedtune.measure.tree import family, kill
 
 OUT_OF_MEMORY = "out of memory"
@@ -49,7 +50,7 @@ class Host:
         scratch = Path(tempfile.mkdtemp(prefix="speedtune-"))
         ours, theirs = Pipe()
         environment = {
-            **os.environ,
+            **without_rank_variables(os.environ),
             "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
             "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # asking whether there is a GPU must not start CUDA before a fork
         }
@@ -168,7 +169,9 @@ class Host:
         last_words = ""
         with suppress(OSError, IndexError), self._log.open("rb") as log:
             log.seek(max(0, self._log.stat().st_size - 300))
-            last_words = f"; its last output: {log.read().decode(errors='replace').strip().splitlines()[-1]}"
+            last_words = (
+                f"; its last output: {without_secrets(log.read().decode(errors='replace')).strip().splitlines()[-1]}"
+            )
         code = self.close()
         if code is None or code >= 0:
             return Fault(f"its process ended early, with exit status {code}{last_words}")

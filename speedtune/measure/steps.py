@@ -5,16 +5,19 @@ import inspect
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import cloudpickle
 import torch
 import torchvision
+from torch.nn.parallel import DistributedDataParallel
 
 from speedtune.data.coco import CocoSource
 from speedtune.data.source import ImageSource, Source
 from speedtune.errors import InputError, unknown
 from speedtune.fingerprint import fingerprint, name_of
+from speedtune.launch import in_a_group
 from speedtune.loading.device import map_tensors
 from speedtune.units import positive
 from speedtune.user_code import load_object
@@ -39,6 +42,8 @@ class Training:
         if len(given := [name for name, value in values.items() if value is not None]) > 1:
             raise InputError(f"Give {given[0]} or {given[1]}, not both: each stands for the training step.")
         model, step = load_object(model), load_object(step)
+        if isinstance(model, DistributedDataParallel):
+            model = model.module
         if isinstance(model, str):
             detectors = [name for name in torchvision.models.list_models() if name.startswith(_DETECTORS)]
             names = [*torchvision.models.list_models(torchvision.models), *_ALIASES, *detectors]
@@ -80,14 +85,14 @@ class Training:
         """In a form that can pass through processes that must not start CUDA."""
         if isinstance(self.model, torch.nn.Module) and self.device not in (None, torch.device("cpu")):
             return Training(copy.deepcopy(self.model).cpu())
-        if self.step is not None and torch.cuda.is_initialized():
+        if self.step is not None and (torch.cuda.is_initialized() or in_a_group()):
             return Training(step=_Sealed(cloudpickle.dumps(self.step)))
         return self
 
     def build(self, source: Source, device: str) -> Step | None:
         """Called in a trial's process, where the model and all that the step holds are copies."""
         if (seconds := self.step_time) is not None:
-            return lambda batch: time.sleep(seconds)
+            return partial(_simulated, seconds, device)
         if self.model is None:
             return cloudpickle.loads(self.step.pickled) if isinstance(self.step, _Sealed) else self.step
         model = _named(self.model, source) if isinstance(self.model, str) else self.model
@@ -96,12 +101,18 @@ class Training:
 
 @dataclass(frozen=True)
 class _Sealed:
-    """A step whose tensors may be on the GPU, and so is unpickled only in the trial."""
+    """A step that may hold tensors on the GPU or a DDP model, and so is unpickled only in the trial."""
 
     pickled: bytes
 
     def __call__(self, batch: Any) -> object:
         return cloudpickle.loads(self.pickled)(batch)
+
+
+def _simulated(seconds: float, device: str, batch: Any) -> None:
+    time.sleep(seconds)
+    if in_a_group():  # as DDP makes every step wait for the slowest rank
+        torch.distributed.all_reduce(torch.zeros(1, device=device))
 
 
 def _named(name: str, source: Source) -> torch.nn.Module:
@@ -117,6 +128,10 @@ def _training_step(model: torch.nn.Module) -> Step:
     optimizer = torch.optim.SGD([{"params": list(model.parameters())}], lr=0.0, momentum=0.9)
     parameters = inspect.signature(model.forward).parameters
     norms = [each for each in model.modules() if isinstance(each, torch.nn.modules.batchnorm._BatchNorm)]
+
+    trains = any(each.requires_grad for each in model.parameters())
+    if in_a_group() and trains:
+        model = DistributedDataParallel(model, static_graph=True)  # which also allows for unused parameters
 
     def step(batch: Any) -> None:
         arguments, keywords, targets = _arguments(batch, parameters)

@@ -1,11 +1,18 @@
 """A result as people read it: its sections, and those as plain text."""
 
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from speedtune.progress import printable
 from speedtune.store.record import Record, Score
-from speedtune.units import counted, show_bytes, show_rate
+from speedtune.units import counted, show_bytes, show_rate, show_seconds
+
+_CONDITIONS = {
+    "warm": "warm: the data fits in memory",
+    "cold": "cold: the data does not fit in memory, so it was evicted from the page cache",
+    "remote": "streaming from the bucket",
+}
 
 
 @dataclass(frozen=True)
@@ -48,8 +55,8 @@ def sections(record: Record) -> list[Section]:
         Section(lines=[stand_in, record.stand_in] if record.stand_in else []),
         _job(record),
         _verdict(record),
-        _scores("Best of each library (samples/s in one trial)", record.by_library),
-        _scores("Best at each batch size", record.by_batch_size),
+        _libraries(record),
+        Section("Best at each batch size", list(map(_score, record.by_batch_size)), right=[0]),
         Section("Left out", list(record.left_out.items())),
         Section("Notes", lines=record.notes),
         _usage(record),
@@ -62,11 +69,12 @@ def _job(record: Record) -> Section:
     step = f"{workload.step_time:g} s simulated" if workload.step_time else workload.model or "none, the loader alone"
     ends = ", ".join(f"{count} {state}" for state, count in sorted(record.trials.items()))
     cores = counted(workload.machine["cores"], "core")
+    ranks = f", {workload.ranks} ranks (rates are for all, settings for each)" if workload.ranks > 1 else ""
     rows = [
         ("Data", f"{record.dataset}, {'of unknown length' if count is None else counted(count, 'sample')}"),
         ("Pipeline", record.pipeline),
         ("Step", step),
-        ("Machine", f"{workload.machine['cpu']}, {cores}; batches on {workload.device}"),
+        ("Machine", f"{workload.machine['cpu']}, {cores}{ranks}; batches on {workload.device}"),
         ("Study", f"{record.study}: {counted(sum(record.trials.values()), 'trial')} ({ends})"),
     ]
     return Section(rows=rows)
@@ -98,14 +106,39 @@ def _verdict(record: Record) -> Section:
     rows.append(
         ("Start", f"{record.opened_in:.2f} s to index and filter, {record.first_batch:.2f} s to the first batch")
     )
+    if record.scaling:
+        spread = f"{min(record.scaling):.2f}x to {max(record.scaling):.2f}x between rounds"
+        gain = f"{statistics.median(record.scaling):.2f}x the rate of one rank with this setting ({spread})"
+        rows.append(("Ranks", f"{record.workload.ranks} together give {gain}"))
+    if record.condition:
+        on_sample = f", on a sample of {record.sample:,}" if record.sample else ""
+        rows.append(("Measured", _CONDITIONS[record.condition] + on_sample))
     if record.copy:
-        rows.append(("Disk", f"{show_bytes(record.copy_bytes)} for the {winner.config.layout} copy"))
+        size = f"{show_bytes(record.copy_bytes)} for the {winner.config.layout} copy"
+        later = f"about {size}, which `speedtune prepare` or the first loader makes in about"
+        text = f"{later if record.sample else f'{size}, made in'} {show_seconds(record.copy_seconds)}"
+        rows.append(("Bucket" if record.condition == "remote" else "Disk", text))
     caveat = "This is the loader's speed. Training gains only as far as it waits for data: see --model."
     return Section(rows=rows, lines=[] if record.workload.model or record.workload.step_time else [caveat])
 
 
-def _scores(title: str, scores: list[Score]) -> Section:
-    return Section(title, [(show_rate(score.rate), str(score.config)) for score in scores], right=[0])
+def _score(score: Score) -> tuple[str, str]:
+    return show_rate(score.rate), str(score.config)
+
+
+def _libraries(record: Record) -> Section:
+    """Where a bucket is involved, a library that streams is not to be compared with one that copies, unawares."""
+    machine = record.workload.machine
+    remote = machine["storage"] == "s3" or "copies" in machine
+
+    def way(library: str) -> str:
+        if (cost := record.costs.get(library)) is None:
+            return "streams in place" if machine["storage"] == "s3" else "reads in place"
+        price = f"{show_bytes(cost['bytes'])}, {show_seconds(cost['seconds'])}"
+        return f"streams a copy in the bucket ({price})" if cost["remote"] else f"copies to local disk first ({price})"
+
+    rows = [(*_score(score), way(score.config.library) if remote else "") for score in record.by_library]
+    return Section("Best of each library (samples/s in one trial)", rows, right=[0])
 
 
 def _usage(record: Record) -> Section:

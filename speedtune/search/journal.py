@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
@@ -63,8 +63,10 @@ class Journal:
         else:
             stem = re.sub(r"\s+", " ", title)[:100]
             taken = {study.study_name for study in studies}
-            name = next(name for number in count(1) if (name := f"{stem} #{number}") not in taken)
-            self._study = optuna.create_study(storage=storage, study_name=name, direction="maximize")
+            for name in (name for number in count(1) if (name := f"{stem} #{number}") not in taken):
+                with suppress(optuna.exceptions.DuplicatedStudyError):  # another machine has just taken it
+                    self._study = optuna.create_study(storage=storage, study_name=name, direction="maximize")
+                    break
             self._study.set_metric_names(["samples/s"])
             self._state = {"key": key, "fresh": fresh, "choices": dict(choices)}
             for attribute, value in about.items():

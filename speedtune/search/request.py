@@ -23,6 +23,11 @@ class Request:
     arguments: dict[str, str]
 
     @property
+    def cores(self) -> int:
+        """For each rank."""
+        return max(1, self.workload.machine["cores"] // self.workload.ranks)
+
+    @property
     def study_key(self) -> str:
         """Without `trials`, so that asking for more goes on with the same study."""
         habits = self.job.habits

@@ -3,22 +3,25 @@
 import os
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable
-from datetime import UTC, datetime
+from contextlib import suppress
+from dataclasses import replace
 
 from speedtune.config import LAYOUTS, Config
 from speedtune.data.opaque import StreamSource
-from speedtune.errors import InputError, SpeedtuneError
+from speedtune.errors import SpeedtuneError
 from speedtune.libraries.job import Job
-from speedtune.libraries.registry import library_names, usable_versions
+from speedtune.loading.build import check_batchable
+from speedtune.loading.sample import sampled
 from speedtune.measure.lab import Lab, pack_setup
 from speedtune.measure.process import Fault
+from speedtune.measure.stock import Stock
 from speedtune.measure.turns import exclusive_turn
 from speedtune.progress import progress, say
 from speedtune.search.field import Field, draw_up
 from speedtune.search.finals import LEADERS, ROUNDS, choose, run_finals
 from speedtune.search.journal import Journal, Trial, quiet_optuna
-from speedtune.search.memory import is_ruled_out, too_large_a_batch
+from speedtune.search.memory import is_ruled_out
+from speedtune.search.outcome import record_of
 from speedtune.search.proposer import choices_in
 from speedtune.search.request import Request
 from speedtune.search.streams import barred_workers
@@ -28,6 +31,7 @@ from speedtune.store.record import Record, Score
 from speedtune.transforms.usual import describe
 
 _EARLIER_WINNERS = 3
+_SCALING_ROUNDS = 3
 _LARGE_COPY = 100_000_000
 
 
@@ -36,17 +40,19 @@ def stored_result(request: Request, store: Store) -> Record | None:
 
 
 def search_and_store(request: Request, store: Store) -> Record:
-    job = request.job
-    _check_batchable(job, request.space.batch_size)
-    cores = request.workload.machine["cores"]
-    field = draw_up(job, request.space, cores)
-    setup = pack_setup(job, request.training)
-    with exclusive_turn(request.study_key):
+    space, cores, ranks = request.space, request.cores, request.workload.ranks
+    job = sampled(request.job, 2 * ranks * max(space.batch_size))
+    if job.scale > 1:
+        say(f"Tuning on a sample of {len(job.source):,} of the {job.full_count:,} samples")
+    check_batchable(job, max(space.batch_size))
+    field = draw_up(job, space, cores)
+    setup = pack_setup(job, request.training, ranks)
+    with store.turn(request.study_key), exclusive_turn(request.study_key):
         if record := stored_result(request, store):  # the process that we waited for was tuning the same
             return record
-        with quiet_optuna(), store.studies(create=True) as storage, Lab(job, setup, request.limits) as lab:
+        with quiet_optuna(), store.studies(create=True) as storage, Lab(job, setup, request.limits, ranks) as lab:
             if isinstance(job.source, StreamSource):
-                field = draw_up(job, request.space, cores, barred_workers(job, request.space, cores, lab))
+                field = draw_up(job, space, cores, barred_workers(job, space, cores, lab))
             choices = choices_in([field.baseline, *field.settings]) | {"layout": list(LAYOUTS)}
             journal = Journal(
                 storage, request.study_key, _title(request), choices, fresh=request.fresh, about=_about(job)
@@ -58,29 +64,20 @@ def search_and_store(request: Request, store: Store) -> Record:
             search.run(request.trials, earlier)
             startups: dict[Config, list[float]] = defaultdict(list)
             scores = _finals(request, field, lab, search, journal.trials, startups)
-            winner = choose(scores, field.baseline_at, request.space.honours)
+            winner = choose(scores, field.baseline_at, space.honours)
             if winner is None:
                 journal.set_status("abandoned")
                 raise _nothing_ran(journal.trials, field)
-            record = _record(request, field, lab, journal, winner, scores, startups[winner.config])
+            record = replace(
+                record_of(request, job, field, lab, journal, winner, scores),
+                first_batch=statistics.median(startups[winner.config]),
+                scaling=_scaling(winner.config, lab, ranks) if ranks > 1 else [],
+            )
             store.add(record)
             journal.note("winner", str(winner.config))
             journal.set_status("finished")
-    _remove_losers(job, lab.copies, store)
+    _remove_losers(lab.stock, store)
     return record
-
-
-def _check_batchable(job: Job, batch_sizes: tuple[int, ...]) -> None:
-    """Mistakes that would fail every trial, and can be told without running the user's code."""
-    if job.runs_user_code:
-        return
-    if job.recipe.first.gives == "pil":
-        raise InputError("The transform gives PIL images, which cannot be batched. End it with ToTensor().")
-    if len(job.output_sizes) > 1 and max(batch_sizes) > 1 and not (job.has_boxes or job.habits.batch_sampler):
-        sizes = " and ".join(f"{height}x{width}" for height, width in job.output_sizes[:2])
-        raise InputError(
-            f"The transform gives images of {sizes}, which cannot be batched. Add a crop or Resize((h, w))."
-        )
 
 
 def _title(request: Request) -> str:
@@ -149,74 +146,21 @@ def _nothing_ran(trials: list[Trial], field: Field) -> SpeedtuneError:
     return SpeedtuneError("\n  ".join(["No setting could be measured.", *lines]))
 
 
-def _best_of_each(trials: list[Trial], group: Callable[[Config], Hashable]) -> list[Score]:
-    best: dict[Hashable, Score] = {}
-    for trial in sorted(trials, key=lambda trial: -(trial.rate or 0)):
-        if trial.rate:
-            best.setdefault(group(trial.config), Score(trial.config, [trial.rate]))
-    return list(best.values())
+def _scaling(winner: Config, lab: Lab, ranks: int) -> list[float]:
+    """The winner's global rate over its rate with one rank, in alternating rounds."""
+    ratios = []
+    with suppress(Fault), progress("Scaling from one rank", _SCALING_ROUNDS) as advance:
+        for number in range(_SCALING_ROUNDS):
+            rates = {
+                count: lab.measure(winner, ranks=count)[0].rate for count in (1, ranks)[:: -1 if number % 2 else 1]
+            }
+            ratios.append(rates[ranks] / rates[1])
+            advance(number + 1)
+    return ratios
 
 
-def _record(
-    request: Request,
-    field: Field,
-    lab: Lab,
-    journal: Journal,
-    winner: Score,
-    scores: list[Score],
-    startups: list[float],
-) -> Record:
-    job, trials = request.job, journal.trials
-    baseline = field.baseline_at(winner.config.batch_size)
-    copy = lab.copy_of(winner.config)
-    notes = list(job.source.notes)
-    for reason, count in Counter(trial.reason for trial in trials if not trial.rate).most_common(3):
-        notes.append(f"{count} of {len(trials)} trials gave no rate: {reason}")
-    if job.is_frozen:
-        notes.append(
-            "convert=True: a copy holds each sample as it came once, so augmentation inside the Dataset is frozen."
-        )
-    if job.habits.sets_own_batches:
-        notes.append("Your DataLoader makes its own batches, which are kept as they are.")
-    left_out = field.reasons()
-    if limit := too_large_a_batch(trials):
-        left_out[f"batch {limit} and up"] = "that size ran out of memory"
-    for library in {probe.library for probe in field.probes} - {trial.config.library for trial in trials}:
-        if library != winner.config.library and not any(name == library for name, _ in field.left_out):
-            left_out[library] = "the trials ran out before its turn"
-    return Record(
-        workload=request.workload,
-        request_key=request.key,
-        name=request.name,
-        created=datetime.now(UTC).isoformat(timespec="seconds"),
-        study=journal.name,
-        dataset=job.source.label,
-        named=job.source.usual_pipeline,
-        stand_in=job.source.stand_in,
-        pipeline=describe(job.transform),
-        arguments=request.arguments,
-        winner=winner,
-        baseline=next((score for score in scores if score.config == baseline), None),
-        by_library=_best_of_each(trials, lambda config: config.library),
-        by_batch_size=sorted(
-            _best_of_each(trials, lambda config: config.batch_size), key=lambda s: s.config.batch_size
-        ),
-        left_out=dict(sorted(left_out.items())),
-        trials=dict(Counter(trial.state for trial in trials)),
-        pixel_difference=lab.admit(winner.config),
-        sample_bytes=lab.sample_bytes,
-        copy=copy.name if copy else None,
-        copy_bytes=lab.copies[copy.name] if copy else 0,
-        versions=usable_versions(library_names()),
-        notes=notes,
-        own_baseline=job.habits.num_workers == field.baseline.num_workers,
-        opened_in=job.source.opened_in,
-        first_batch=statistics.median(startups),
-    )
-
-
-def _remove_losers(job: Job, copies: dict[str, int], store: Store) -> None:
-    winners = {record.copy for record in store.results()}
-    for name, size in copies.items():
+def _remove_losers(stock: Stock, store: Store) -> None:
+    winners = {record.copy for record in store.results() if not record.sample}
+    for name, (copy, size, _) in stock.copies.items():
         if size >= _LARGE_COPY and name not in winners:
-            job.cache.remove(name)
+            copy.remove()

@@ -1,19 +1,16 @@
 """Open a store, and read and write its results."""
 
-import sqlite3
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib import resources
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import sqlalchemy as sa
 
-from speedtune.errors import InputError, SpeedtuneError
-from speedtune.locks import Lock
-from speedtune.machine import storage_kind
-from speedtune.places import PathLike, default_store, nearest_existing, user_path
+from speedtune.errors import InputError, SpeedtuneError, without_secrets
+from speedtune.places import PathLike
 from speedtune.progress import say
+from speedtune.store.engines import engine_for
 from speedtune.store.record import Record
 from speedtune.store.tables import REVISIONS, VERSION_TABLE, results
 from speedtune.workload import key_of
@@ -21,19 +18,16 @@ from speedtune.workload import key_of
 if TYPE_CHECKING:
     import optuna
 
-_BUSY_SECONDS = 120
-
 
 class Store:
-    """It keeps SQLite's rollback journal: with a write-ahead log, reading would need write access and a local disk."""
-
     def __init__(self, storage: PathLike | None) -> None:
-        """Refuses a file that is not a store. Nothing is created or changed."""
-        self.path = _path(storage)
-        self.url = sa.URL.create("sqlite", database=str(self.path)).render_as_string()
-        if not (self.path.is_file() or (not self.path.exists() and nearest_existing(self.path).is_dir())):
-            raise InputError(f"storage must be a file in a folder, and {self.path} cannot be one.")
-        self._revision()
+        """Refuses what is not a store, or cannot be reached. Nothing is created or changed."""
+        self._engine = engine_for(storage)
+        self.name, self.url = self._engine.name, self._engine.url
+        try:
+            self._revision()
+        except SpeedtuneError as error:
+            raise (InputError(str(error)) if self._engine.may_be_shared else error) from None
 
     def results(self, *, request_key: str | None = None, data: dict[str, Any] | None = None) -> list[Record]:
         """Newest first."""
@@ -44,33 +38,41 @@ class Store:
             query = query.where(results.c.request_key == request_key)
         if data is not None:
             query = query.where(results.c.data_key == key_of(data))
-        with self._connect("rw") as connection:
+        with self._connect() as connection:
             return [Record.from_json(stored) for stored in connection.scalars(query)]
 
     def has_studies(self) -> bool:
-        if not self.path.exists():
+        if not self._engine.exists():
             return False
-        with self._connect("rw") as connection:
+        with self._connect() as connection:
             return sa.inspect(connection).has_table("studies")
 
     def add(self, record: Record) -> None:
         row = {"request_key": record.request_key, "data_key": key_of(record.workload.data), "record": record.to_json()}
-        with self._connect("rwc") as connection:
+        with self._connect(create=True) as connection:
             connection.execute(results.insert().values(row))
 
     @contextmanager
+    def turn(self, study_key: str) -> Iterator[None]:
+        """One machine at a time works on a study."""
+        with ExitStack() as held:
+            with self._explained():
+                waiting = "Waiting for another machine, which is tuning the same job"
+                held.enter_context(self._engine.turn(study_key, lambda: say(waiting)))
+            yield
+
+    @contextmanager
     def studies(self, *, create: bool) -> Iterator["optuna.storages.RDBStorage"]:
-        """Optuna's view of the file. With `create`, both sets of tables are first made or brought up to date."""
-        with self._explained():
+        """Optuna's view of the store. With `create`, both sets of tables are first made or brought up to date."""
+        import optuna
+
+        url, options = self._engine.arguments(create=create)
+        with self._explained(), ExitStack() as held:
             if create:
-                if storage_kind(self.path) == "network":
-                    say(f"Warning: {self.path} is on a network file system, where SQLite's locks may not work.")
-                self.path.parent.mkdir(parents=True, exist_ok=True)
-                with Lock(self.path.with_name(f".{self.path.name}.lock")):
-                    self._migrate()
-                    storage = self._optuna(create=True)
-            else:
-                storage = self._optuna(create=False)
+                held.enter_context(self._engine.migrating())
+                self._migrate()
+            options |= {"poolclass": sa.QueuePool}
+            storage = optuna.storages.RDBStorage(url, engine_kwargs=options, skip_table_creation=not create)
         try:
             with self._explained(os_errors=False):
                 yield storage
@@ -78,47 +80,37 @@ class Store:
             storage.remove_session()
             storage.engine.dispose()
 
-    def _optuna(self, *, create: bool) -> "optuna.storages.RDBStorage":
-        import optuna
-
-        # The URL is only a name here: Optuna runs it through str.format, which a path with braces would break.
-        options = {"creator": lambda: self._open("rwc" if create else "rw"), "poolclass": sa.QueuePool}
-        return optuna.storages.RDBStorage("sqlite:///store", engine_kwargs=options, skip_table_creation=not create)
-
     def _migrate(self) -> None:
         from alembic import command
         from alembic.config import Config
 
         if self._revision() != REVISIONS[-1]:
-            with self._connect("rwc") as connection:
-                connection.exec_driver_sql("BEGIN IMMEDIATE")  # else SQLite commits each CREATE on its own
+            with self._connect(create=True) as connection:
+                if connection.dialect.name == "sqlite":
+                    connection.exec_driver_sql("BEGIN IMMEDIATE")  # else it commits each CREATE on its own
                 config = Config(attributes={"connection": connection})
                 config.set_main_option("script_location", str(resources.files("speedtune.storage")).replace("%", "%%"))
                 command.upgrade(config, "head")
 
     def _revision(self) -> str | None:
         """None where our tables are yet to be made."""
-        if not self.path.exists():
+        if not self._engine.exists():
             return None
-        with self._connect("rw") as connection:
+        with self._connect() as connection:
             tables = sa.inspect(connection).get_table_names()
             if VERSION_TABLE not in tables:
-                if tables and not {"studies", "trials", "version_info"} <= set(tables):
-                    raise InputError(f"{self.path} is not a speedtune store: it is some other program's database.")
+                if tables and not (self._engine.may_be_shared or {"studies", "trials", "version_info"} <= set(tables)):
+                    raise InputError(f"{self.name} is not a speedtune store: it is some other program's database.")
                 return None
             revision = connection.scalar(sa.select(sa.column("version_num")).select_from(sa.table(VERSION_TABLE)))
         if revision not in (None, *REVISIONS):
-            raise InputError(f"{self.path} was written by a newer speedtune (format {revision}). Upgrade to read it.")
+            raise InputError(f"{self.name} was written by a newer speedtune (format {revision}). Upgrade to read it.")
         return revision
 
-    def _open(self, mode: str) -> sqlite3.Connection:
-        """Readers use 'rw', to roll back what a killed writer left. SQLite falls back to reading where it must."""
-        return sqlite3.connect(f"{self.path.as_uri()}?mode={mode}", _BUSY_SECONDS, uri=True, check_same_thread=False)
-
     @contextmanager
-    def _connect(self, mode: str) -> Iterator[sa.Connection]:
-        engine = sa.create_engine("sqlite://", creator=lambda: self._open(mode), poolclass=sa.NullPool)
-        with self._explained(), engine.begin() as connection:
+    def _connect(self, *, create: bool = False) -> Iterator[sa.Connection]:
+        url, options = self._engine.arguments(create=create)
+        with self._explained(), sa.create_engine(url, poolclass=sa.NullPool, **options).begin() as connection:
             yield connection
 
     @contextmanager
@@ -132,15 +124,6 @@ class Store:
             if isinstance(error, SpeedtuneError) or (cause is error and not (os_errors and isinstance(error, OSError))):
                 raise
             if getattr(cause, "sqlite_errorname", "") in ("SQLITE_NOTADB", "SQLITE_CORRUPT"):
-                raise InputError(f"{self.path} is not a speedtune store: {cause}.") from None
-            raise SpeedtuneError(f"The store {self.path} cannot be used: {cause}.") from error
-
-
-def _path(storage: PathLike | None) -> Path:
-    if storage is None:
-        return default_store()
-    if isinstance(storage, str) and "://" in storage:
-        if not storage.startswith("sqlite:///") or storage.endswith((":///", ":memory:")):
-            raise InputError("storage must be a file's path or a URL of the form sqlite:///path.")
-        storage = str(sa.make_url(storage).database)
-    return user_path(storage)
+                raise InputError(f"{self.name} is not a speedtune store: {cause}.") from None
+            reason = without_secrets(str(cause).strip().partition("\n")[0])
+            raise SpeedtuneError(f"The store {self.name} cannot be used: {reason}.") from None

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from speedtune.data.cache import Cache
 from speedtune.data.source import Source
 from speedtune.errors import NotTunedError
 from speedtune.machine import machine_identity, storage_kind
@@ -10,9 +11,10 @@ from speedtune.store.database import Store
 from speedtune.store.record import Record
 
 
-def where_and_what(source: Source) -> dict[str, Any]:
+def where_and_what(source: Source, cache: Cache) -> dict[str, Any]:
     """The parts of a workload that can be told without torch."""
-    machine = {**machine_identity(), "storage": storage_kind(source.location)}
+    machine = {**machine_identity(), "storage": "s3" if source.remote else storage_kind(source.location)}
+    machine |= {"copies": "s3"} if cache.bucket else {}
     return {"data": {**source.identity(), **source.marks}, "machine": machine}
 
 
@@ -32,7 +34,7 @@ def find(store: Store, wanted: Mapping[str, Any], *, batch_size: int | None, nam
     same_data = store.results(data=wanted.get("data"))
     nearest = min(same_data or store.results(), key=lambda record: len(differences(record)), default=None)
     if nearest is None:
-        raise NotTunedError(f"{store.path} holds no results. Run `speedtune optimize` or speedtune.tune() first.")
+        raise NotTunedError(f"{store.name} holds no results. Run `speedtune optimize` or speedtune.tune() first.")
     if lines := differences(nearest):
         listed = "".join(f"\n  {line}" for line in lines)
         raise NotTunedError(

@@ -2,12 +2,20 @@
 
 import statistics
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypedDict
 
 from speedtune.config import Config, as_dict
 from speedtune.workload import Workload
 
 FORMAT_VERSION = 1
+
+
+class Cost(TypedDict):
+    """Of a full copy."""
+
+    bytes: int
+    seconds: float
+    remote: bool
 
 
 @dataclass(frozen=True)
@@ -67,6 +75,15 @@ class Record:
     """Seconds to index and filter the data."""
     first_batch: float = 0.0
     """The winner's seconds from there to its first batch."""
+    copy_seconds: float = 0.0
+    costs: dict[str, Cost] = field(default_factory=dict)
+    """For the entries of `by_library` that need a copy."""
+    sample: int | None = None
+    """How many samples the trials read, if not all. The copy's figures are then estimates, and it is yet to be made."""
+    condition: str | None = None
+    """Where the winner's data came from: the page cache ('warm'), the disk ('cold') or a bucket ('remote')."""
+    scaling: list[float] = field(default_factory=list)
+    """With several ranks: the winner's rate over its rate with one, round by round."""
 
     @property
     def speedup(self) -> float | None:

@@ -8,6 +8,8 @@ from speedtune.data.source import ImageSource, Source, Transform
 from speedtune.fingerprint import name_of
 from speedtune.transforms.read import flatten
 
+_LOOKED_AT = 500
+
 
 def usual_transform(source: Source, cache: Cache) -> Transform | None:
     if not isinstance(source, ImageSource) or source.form != "pil" or source.habits.collate:
@@ -17,7 +19,7 @@ def usual_transform(source: Source, cache: Cache) -> Transform | None:
         return T.Compose([*augment, T.ToTensor(), T.Normalize((0.4914, 0.4822, 0.4465), (0.2470, 0.2435, 0.2616))])
     if isinstance(source, CocoSource):
         return T.Compose([T.RandomHorizontalFlip(), T.ToTensor()])
-    sizes = source.survey(cache).sizes
+    sizes = (source.sample(min(len(source), _LOOKED_AT)) if source.is_large else source).survey(cache).sizes
     if source.usual_pipeline == "random":
         crop = max(1, int(sizes[0, 0]) * 7 // 8)
         augment = [T.RandomResizedCrop(crop), T.RandomHorizontalFlip()]

@@ -36,6 +36,11 @@ class _Beton(Format):
         wasted = (sizes**2).sum() / sizes.sum() / 2
         return int(sizes.sum() * page / (page - wasted)) + 2 * page + 48 * len(sizes)
 
+    def resume(self, folder: Path, job: Job, layout: str) -> int:
+        from speedtune.libraries.ffcv.writer import samples_saved
+
+        return samples_saved(folder)
+
     def write(self, folder: Path, job: Job, layout: str, chunks: Iterator[Chunk]) -> None:
         from speedtune.libraries.ffcv.writer import write_beton
 

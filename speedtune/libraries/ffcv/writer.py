@@ -1,5 +1,7 @@
 """Write a .beton file with the images exactly as they are."""
 
+import os
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -11,9 +13,10 @@ from ffcv.writer import DatasetWriter, handle_sample
 
 from speedtune.libraries.job import Job
 from speedtune.libraries.pack import raw_bytes
-from speedtune.libraries.protocol import Chunk
+from speedtune.libraries.protocol import CHECKPOINT_SECONDS, Chunk
 
 FILE = "samples.beton"
+CHECKPOINT = "checkpoint.npz"
 JPEG, PIXELS = 0, 1
 """FFCV's numbers for how an image is stored."""
 
@@ -33,13 +36,17 @@ class VerbatimImageField(RGBImageField):
 def write_beton(folder: Path, job: Job, layout: str, chunks: Iterator[Chunk], page_size: int) -> None:
     """Drives FFCV's writer in this process. Its own worker pool waits for ever when a sample fails."""
     fields = {"image": VerbatimImageField(), "label": IntField()}
-    writer = DatasetWriter(str(folder / FILE), fields, page_size=page_size)
+    resuming = (folder / CHECKPOINT).exists()
+    writer = DatasetWriter(os.devnull if resuming else str(folder / FILE), fields, page_size=page_size)
     writer.num_samples = len(job.source)
     writer.prepare()
+    writer.fname = str(folder / FILE)
     writer.metadata_sm.unlink()  # it stays mapped, and a killed conversion leaves nothing in /dev/shm
     metadata = np.zeros(writer.num_samples, writer.metadata_type)
     allocator = MemoryAllocator(writer.fname, writer.data_region_start, page_size)
-    sizes = job.sizes_in(layout)
+    if resuming:
+        _restore(folder, metadata, allocator)
+    sizes, saved = job.sizes_in(layout), time.monotonic()
     try:
         with allocator:
             for chunk in chunks:
@@ -48,7 +55,35 @@ def write_beton(folder: Path, job: Job, layout: str, chunks: Iterator[Chunk], pa
                         item = job.files.decode(chunk.indices[row : row + 1], [item])[0]
                     sample = (item, sizes[index]), chunk.labels[row]
                     handle_sample(sample, index, metadata.dtype.names, metadata, allocator, fields)
+                if time.monotonic() - saved >= CHECKPOINT_SECONDS:
+                    _save(folder, metadata, allocator)
+                    saved = time.monotonic()
         writer.metadata_sm.buf[: metadata.nbytes] = metadata.tobytes()
         writer.finalize(allocator.allocations)
+        (folder / CHECKPOINT).unlink(missing_ok=True)
     finally:
         writer.metadata_sm.close()
+
+
+def _save(folder: Path, metadata: np.ndarray, allocator: Any) -> None:
+    """Ends the page, so that all samples so far are in the file."""
+    allocator.flush_page()
+    allocator.my_page = -1
+    pages, allocations = allocator.next_page_written.value, np.array(allocator.allocations, np.uint64)
+    np.savez(folder / "next.npz", metadata=metadata.view(np.uint8), allocations=allocations, pages=pages)
+    (folder / "next.npz").replace(folder / CHECKPOINT)
+
+
+def _restore(folder: Path, metadata: np.ndarray, allocator: Any) -> None:
+    with np.load(folder / CHECKPOINT) as saved:
+        metadata.view(np.uint8)[:], pages = saved["metadata"], int(saved["pages"])
+        allocator.allocations = list(map(tuple, saved["allocations"].tolist()))
+    allocator.next_page_allocated.value = allocator.next_page_written.value = pages
+    os.truncate(folder / FILE, allocator.offset + pages * allocator.page_size)
+
+
+def samples_saved(folder: Path) -> int:
+    if not (folder / CHECKPOINT).exists():
+        return 0
+    with np.load(folder / CHECKPOINT) as saved:
+        return len(saved["allocations"])

@@ -1,0 +1,64 @@
+"""`speedtune prepare`."""
+
+from typing import Annotated, Any
+
+import typer
+from typer import Option
+
+from speedtune.cli import flags
+from speedtune.progress import printable, say
+from speedtune.units import show_bytes
+
+
+def prepare(
+    dataset: Annotated[str, Option(help=flags.DATASET_HELP)],
+    transform: flags.Transform = None,
+    classes: flags.Classes = None,
+    split: flags.Split = None,
+    data_dir: flags.DataDir = None,
+    skip_bad: flags.SkipBad = False,
+    convert: flags.Convert = False,
+    data_version: flags.DataVersion = None,
+    config: Annotated[str | None, Option(metavar="FILE", help="A loader.json, in place of a stored result.")] = None,
+    shuffle: Annotated[bool, Option(help="Shards for a loader with shuffle=False are a copy of their own.")] = True,
+    model: flags.Model = None,
+    step_time: flags.StepTime = None,
+    ranks: flags.Ranks = None,
+    batch_size: Annotated[int | None, Option(help="Only a result with this batch size.")] = None,
+    storage: flags.Storage = None,
+    cache_dir: flags.CacheDir = None,
+    endpoint_url: flags.EndpointUrl = None,
+    name: flags.Name = None,
+    json: flags.Json = False,
+) -> None:
+    """Check every image, and make the winner's full copy, ahead of a job. If it is killed, it resumes."""
+    given = dict(locals())
+    data: dict[str, Any] = {key: given[key] for key in (*flags.DATA_KEYWORDS, "transform", "cache_dir")}
+    lookup = {key: given[key] for key in ("model", "step_time", "ranks", "batch_size", "storage", "name")}
+    try:
+        from speedtune.api import load_best, make_loader
+        from speedtune.config import as_dict
+        from speedtune.data.source import ImageSource
+        from speedtune.libraries.registry import get_library
+        from speedtune.loading.copies import Copy
+        from speedtune.report.as_json import FORMAT_VERSION
+
+        order: dict[str, Any] = {} if shuffle else {"shuffle": False}
+        if config is None:
+            loader = load_best(dataset, **data, **lookup).loader(device="cpu", **order)
+        else:
+            loader = make_loader(dataset, config, **data, device="cpu", **order)
+        with loader:
+            job, setting, size = loader._job, loader.config, 0
+            if isinstance(job.source, ImageSource):
+                _ = job.survey
+            if setting.layout != "source":
+                entry = Copy.of(job, get_library(setting.library), setting.layout, loader._base_plan.shuffle).entry
+                size = entry.size if entry else 0
+    except KeyboardInterrupt:
+        say("Interrupted. The same command resumes.")
+        raise typer.Exit(130) from None
+    if json:
+        flags.print_json({"format_version": FORMAT_VERSION, **as_dict(setting), "copy_bytes": size})
+    else:
+        print(printable(f"Ready for {setting}: {f'a copy of {show_bytes(size)}' if size else 'it reads in place'}."))

@@ -1,0 +1,124 @@
+"""Under a launcher such as torchrun, every rank calls `tune()`. Rank 0 tunes, and the others wait for its word.
+
+They wait on the rendezvous store. In a collective they would time out, and spin on the cores being measured.
+"""
+
+import json
+import os
+import re
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from datetime import timedelta
+from functools import cache
+from itertools import count
+from typing import Any
+
+import torch
+
+from speedtune import errors
+from speedtune.errors import SpeedtuneError, one_line
+
+_RANK_VARIABLES = re.compile(
+    r"(LOCAL_|GROUP_|ROLE_|NODE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|ROLE_NAME|TORCHELASTIC_.*"
+    r"|SLURM_(PROCID|LOCALID|NTASKS)|OMPI_COMM_WORLD_.*|PMI_(RANK|SIZE)"
+)
+_POLL_SECONDS = 0.25
+_SILENCE_SECONDS = 600.0
+
+_calls = count()
+
+
+def without_rank_variables(environment: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in environment.items() if not _RANK_VARIABLES.fullmatch(name)}
+
+
+def in_a_group() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def rank_and_world() -> tuple[int, int]:
+    if in_a_group():
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    rank, world = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    launched = rank.isdigit() and world.isdigit() and {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys()
+    return (int(rank), int(world)) if launched else (0, 1)
+
+
+def ranks_on_this_node() -> int:
+    world = rank_and_world()[1]
+    for name in ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE"):
+        if os.environ.get(name, "").isdigit():
+            return max(1, min(world, int(os.environ[name])))
+    return min(world, torch.cuda.device_count() or world) if world > 1 else 1
+
+
+def from_rank_zero(work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """What `work` gives on rank 0, or its error, on every rank."""
+    rank, world = rank_and_world()
+    if world == 1:
+        return work()
+    store = torch.distributed.distributed_c10d._get_default_store() if in_a_group() else _rendezvous_store(rank)
+    key = f"speedtune/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_calls)}"
+    return _follow(store, key) if rank else _lead(store, key, work, world)
+
+
+@cache
+def _rendezvous_store(rank: int) -> Any:
+    """The one that `init_process_group` will use: torchrun's, or else one in rank 0, which it then shares."""
+    hosts = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    address, port, patience = (
+        os.environ["MASTER_ADDR"],
+        int(os.environ["MASTER_PORT"]),
+        timedelta(seconds=_SILENCE_SECONDS),
+    )
+    return torch.distributed.TCPStore(address, port, None, hosts, patience, wait_for_workers=False, multi_tenant=True)
+
+
+def _lead(store: Any, key: str, work: Callable[[], dict[str, Any]], world: int) -> dict[str, Any]:
+    done = threading.Event()
+
+    def beat() -> None:
+        with suppress(RuntimeError):
+            while not done.wait(5):
+                store.add(f"{key}/alive", 1)
+
+    (beating := threading.Thread(target=beat, daemon=True)).start()
+    word: dict[str, Any]
+    try:
+        word = {"result": (result := work())}
+    except BaseException as error:
+        word = {
+            "error": type(error).__name__,
+            "text": str(error) if isinstance(error, SpeedtuneError) else one_line(error),
+        }
+        raise
+    finally:
+        done.set()
+        beating.join()
+        store.set(key, json.dumps(word))
+        # The store may end with this process, and a launcher ends the others when it does.
+        deadline = time.monotonic() + 5
+        while store.add(f"{key}/heard", 0) < world - 1 and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS / 5)
+    return result
+
+
+def _follow(store: Any, key: str) -> dict[str, Any]:
+    beats, heard = 0, time.monotonic()
+    try:
+        while not store.check([key]):
+            time.sleep(_POLL_SECONDS)
+            if (now := store.add(f"{key}/alive", 0)) != beats:
+                beats, heard = now, time.monotonic()
+            elif time.monotonic() - heard > _SILENCE_SECONDS:
+                raise SpeedtuneError("Rank 0 has not been in tune() for ten minutes. Every rank must call it.")
+        word = json.loads(store.get(key))
+        store.add(f"{key}/heard", 1)
+    except RuntimeError as error:
+        raise SpeedtuneError(f"Lost rank 0 while it was tuning: {one_line(error)}") from None
+    if "error" in word:
+        kind = getattr(errors, word["error"], SpeedtuneError)
+        raise kind(f"On rank 0: {word['text']}")
+    return word["result"]

@@ -1,0 +1,162 @@
+"""One trial as several `torch.distributed` ranks.
+
+The trial's process is rank 0, and alone runs the meter. Whatever it asks of its loader and step, it first tells the
+other ranks to do too. So all take the same steps, and a batch counts when the slowest rank has its own.
+"""
+
+import multiprocessing.util
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection
+from typing import Any, NoReturn
+
+import torch
+
+from speedtune.errors import SpeedtuneError, one_line
+from speedtune.measure.steps import Step
+
+_END = object()
+
+Build = Callable[[int], tuple[Any, Step | None]]
+"""Gives a rank its loader and its step."""
+
+
+class Team:
+    """A loader's face, and a step's, over all ranks."""
+
+    def __init__(self, ranks: int, device: str, build: Build) -> None:
+        meeting = os.path.join(tempfile.mkdtemp(dir=multiprocessing.util.get_temp_dir()), "store")
+        device = "cpu" if device == "cpu" else "cuda"  # each rank's current one
+        self._device, self._pipes = device, list[Connection]()
+        self._theirs = 0
+        for rank in range(1, ranks):
+            ours, theirs = multiprocessing.Pipe()
+            if not os.fork():
+                _follow(theirs, lambda rank=rank: _join(meeting, rank, ranks, device, build), device)  # type: ignore[misc]
+            theirs.close()
+            self._pipes.append(ours)
+        with self.explained():
+            self.loader, self._step = _join(meeting, 0, ranks, device, build)
+        self.step = self._take_step if self._step else None
+
+    @contextmanager
+    def explained(self) -> Iterator[None]:
+        """When another rank fails, all that this one sees is a closed connection."""
+        try:
+            yield
+        except Exception:
+            for rank, pipe in enumerate(self._pipes, 1):
+                with suppress(OSError, EOFError):
+                    if pipe.poll(0.2) and isinstance(problem := pipe.recv(), str):
+                        raise SpeedtuneError(f"in rank {rank}: {problem}") from None
+            raise
+
+    def _tell(self, *order: Any) -> None:
+        for pipe in self._pipes:
+            pipe.send(order)
+
+    def synchronize(self) -> None:
+        self._tell("synchronize")
+        wait_for_device(self._device)
+        self._hear()
+
+    def _hear(self) -> None:
+        """A rank answers with the samples that it has delivered, or with what went wrong."""
+        answers = [pipe.recv() for pipe in self._pipes]
+        for rank, answer in enumerate(answers, 1):
+            if isinstance(answer, str):
+                raise SpeedtuneError(f"in rank {rank}: {answer}")
+        self._theirs = sum(answers)
+
+    def delivered(self) -> int:
+        return self.loader._delivered + self._theirs
+
+    def _take_step(self, batch: Any) -> None:
+        self._tell("step")
+        self._step(batch)  # type: ignore[misc]
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __iter__(self) -> "Team":
+        self._tell("iter")
+        self._batches = iter(self.loader)
+        return self
+
+    def __next__(self) -> Any:
+        self._tell("next")
+        batch = next(self._batches, _END)
+        self._hear()
+        if batch is _END:
+            raise StopIteration
+        return batch
+
+    def close(self) -> None:
+        self._tell("close")
+        self._batches.close()
+
+    def forget(self) -> None:
+        self._tell("forget")
+        self.loader._forget()
+        self.synchronize()
+
+    def __bool__(self) -> bool:
+        return True
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.loader.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._tell("load", state)
+        self.loader.load_state_dict(state)
+
+
+def _join(meeting: str, rank: int, ranks: int, device: str, build: Build) -> tuple[Any, Step | None]:
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks))
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    if device != "cpu":
+        torch.cuda.set_device(rank)
+    store = torch.distributed.FileStore(meeting, ranks)
+    torch.distributed.init_process_group(
+        "gloo" if device == "cpu" else "nccl", store=store, rank=rank, world_size=ranks
+    )
+    return build(rank)
+
+
+def wait_for_device(device: str) -> None:
+    if device != "cpu":
+        torch.cuda.synchronize(device)
+
+
+def _follow(pipe: Connection, join: Callable[[], tuple[Any, Step | None]], device: str) -> NoReturn:
+    try:
+        loader, step = join()
+        batches: Any = None
+        batch = None
+        while True:
+            order, *arguments = pipe.recv()
+            if order == "next":
+                batch = next(batches, _END)
+                pipe.send(loader._delivered)
+            elif order == "step" and step:
+                if batch is _END:
+                    raise SpeedtuneError("it ran out of batches before rank 0, which would hang a job")
+                step(batch)
+            elif order == "iter":
+                batches = iter(loader)
+            elif order == "close":
+                batches.close()
+            elif order == "forget":
+                loader._forget()
+            elif order == "load":
+                loader.load_state_dict(*arguments)
+            else:
+                wait_for_device(device)
+                pipe.send(loader._delivered)
+    except Exception as error:
+        with suppress(OSError):
+            pipe.send(one_line(error))
+    finally:
+        os._exit(1)

@@ -1,0 +1,104 @@
+"""What a finished search comes to, as the record that is stored."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Hashable
+from datetime import UTC, datetime
+
+from speedtune.config import Config
+from speedtune.errors import without_secrets
+from speedtune.libraries.job import Job
+from speedtune.libraries.registry import library_names, usable_versions
+from speedtune.measure.lab import Lab
+from speedtune.measure.stock import Stock
+from speedtune.search.field import Field
+from speedtune.search.journal import Journal, Trial
+from speedtune.search.memory import too_large_a_batch
+from speedtune.search.request import Request
+from speedtune.store.record import Cost, Record, Score
+from speedtune.transforms.usual import describe
+
+
+def record_of(
+    request: Request, job: Job, field: Field, lab: Lab, journal: Journal, winner: Score, scores: list[Score]
+) -> Record:
+    """`job` is what the trials read, which may be a sample of the request's."""
+    trials, served = journal.trials, job.at(winner.config.layout)
+    baseline = field.baseline_at(winner.config.batch_size)
+    copy, cost = lab.stock.copy_of(winner.config), _cost(winner.config, lab.stock)
+    by_library = _best_of_each(trials, lambda config: config.library)
+    costs = {score.config.library: _cost(score.config, lab.stock) for score in by_library}
+    return Record(
+        workload=request.workload,
+        request_key=request.key,
+        name=request.name,
+        created=datetime.now(UTC).isoformat(timespec="seconds"),
+        study=journal.name,
+        dataset=job.source.label,
+        named=job.source.usual_pipeline,
+        stand_in=job.source.stand_in,
+        pipeline=describe(job.transform),
+        arguments=request.arguments,
+        winner=winner,
+        baseline=next((score for score in scores if score.config == baseline), None),
+        by_library=by_library,
+        by_batch_size=sorted(
+            _best_of_each(trials, lambda config: config.batch_size), key=lambda s: s.config.batch_size
+        ),
+        left_out=_left_out(field, trials, winner.config),
+        trials=dict(Counter(trial.state for trial in trials)),
+        pixel_difference=lab.admit(winner.config),
+        sample_bytes=lab.sample_bytes,
+        copy=copy.name if copy else None,
+        copy_bytes=cost["bytes"] if cost else 0,
+        versions=usable_versions(library_names()),
+        notes=_notes(job, trials),
+        own_baseline=job.habits.num_workers == field.baseline.num_workers,
+        opened_in=job.source.opened_in,
+        copy_seconds=cost["seconds"] if cost else 0.0,
+        costs={library: each for library, each in costs.items() if each},
+        sample=len(served.source) if served.scale > 1 else None,
+        condition=lab.stock.condition(winner.config),
+    )
+
+
+def _cost(config: Config, stock: Stock) -> Cost | None:
+    """Of the full copy, going by the one that was measured."""
+    copy = stock.copy_of(config)
+    if copy is None:
+        return None
+    entry = copy.entry  # a resumed search may not have read this copy itself
+    size, seconds = (entry.size, entry.seconds) if entry else (copy.expected_bytes, 0.0)
+    return Cost(bytes=int(size * copy.job.scale), seconds=seconds * copy.job.scale, remote=copy.remote)
+
+
+def _best_of_each(trials: list[Trial], group: Callable[[Config], Hashable]) -> list[Score]:
+    best: dict[Hashable, Score] = {}
+    for trial in sorted(trials, key=lambda trial: -(trial.rate or 0)):
+        if trial.rate:
+            best.setdefault(group(trial.config), Score(trial.config, [trial.rate]))
+    return list(best.values())
+
+
+def _notes(job: Job, trials: list[Trial]) -> list[str]:
+    notes = list(job.source.notes)
+    for reason, count in Counter(trial.reason for trial in trials if not trial.rate).most_common(3):
+        notes.append(f"{count} of {len(trials)} trials gave no rate: {reason}")
+    if job.is_frozen:
+        notes.append("convert=True: a copy holds each sample as it came once, so the Dataset's augmentation is frozen.")
+    if job.habits.sets_own_batches:
+        notes.append("Your DataLoader makes its own batches, which are kept as they are.")
+    endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
+    if endpoint and (job.source.remote or job.cache.bucket):
+        notes.append(f"The training job needs AWS_ENDPOINT_URL={without_secrets(endpoint)} too.")
+    return notes
+
+
+def _left_out(field: Field, trials: list[Trial], winner: Config) -> dict[str, str]:
+    left_out = field.reasons()
+    if limit := too_large_a_batch(trials):
+        left_out[f"batch {limit} and up"] = "that size ran out of memory"
+    for library in {probe.library for probe in field.probes} - {trial.config.library for trial in trials}:
+        if library != winner.library and not any(name == library for name, _ in field.left_out):
+            left_out[library] = "the trials ran out before its turn"
+    return dict(sorted(left_out.items()))

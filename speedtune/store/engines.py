@@ -1,0 +1,129 @@
+"""What differs between a SQLite file and a PostgreSQL server."""
+
+import importlib.util
+import sqlite3
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import sqlalchemy as sa
+
+from speedtune.errors import InputError, keep_secret
+from speedtune.locks import Lock
+from speedtune.machine import storage_kind
+from speedtune.places import PathLike, default_store, nearest_existing, user_path
+from speedtune.progress import say
+from speedtune.workload import key_of
+
+_BUSY_SECONDS = 120
+_FORMS = "storage must be a file's path, sqlite:///path or postgresql://user@host/database."
+
+
+class Engine(ABC):
+    url: str
+    """For Optuna and its dashboard, with any password masked."""
+    name: str
+    """For people, and for pasting. It has no password."""
+    may_be_shared: bool = False
+    """Whether other programs' tables are no sign of a mistake."""
+
+    @abstractmethod
+    def exists(self) -> bool: ...
+
+    @abstractmethod
+    def arguments(self, *, create: bool) -> tuple[str, dict[str, Any]]:
+        """A URL and keywords for `create_engine`."""
+
+    @abstractmethod
+    def migrating(self) -> AbstractContextManager[object]:
+        """Held while tables are made."""
+
+    @abstractmethod
+    def turn(self, study_key: str, on_wait: Callable[[], None]) -> AbstractContextManager[object]:
+        """Keeps other machines out of this study. It ends with its holder."""
+
+
+class SQLite(Engine):
+    """It keeps the rollback journal: with a write-ahead log, reading would need write access and a local disk."""
+
+    def __init__(self, path: PathLike) -> None:
+        self.path = user_path(path)
+        self.name, self.url = str(self.path), sa.URL.create("sqlite", database=str(self.path)).render_as_string()
+        if not (self.path.is_file() or (not self.path.exists() and nearest_existing(self.path).is_dir())):
+            raise InputError(f"storage must be a file in a folder, and {self.path} cannot be one.")
+
+    def exists(self) -> bool:
+        return self.path.exists()
+
+    def arguments(self, *, create: bool) -> tuple[str, dict[str, Any]]:
+        # Readers use 'rw', to roll back what a killed writer left. SQLite falls back to reading where it must.
+        uri = f"{self.path.as_uri()}?mode={'rwc' if create else 'rw'}"
+        # The URL is only a name: Optuna runs it through str.format, which a path with braces would break.
+        return "sqlite:///store", {
+            "creator": lambda: sqlite3.connect(uri, _BUSY_SECONDS, uri=True, check_same_thread=False)
+        }
+
+    def migrating(self) -> Lock:
+        if storage_kind(self.path) == "network":
+            say(f"Warning: {self.path} is on a network file system, where SQLite's locks may not work.")
+        return self._lock("lock", lambda: None)
+
+    def turn(self, study_key: str, on_wait: Callable[[], None]) -> AbstractContextManager[object]:
+        return self._lock(study_key[:8], on_wait) if storage_kind(self.path) == "network" else nullcontext()
+
+    def _lock(self, name: str, on_wait: Callable[[], None]) -> Lock:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        return Lock(self.path.with_name(f".{self.path.name}.{name}"), on_wait=on_wait)
+
+
+class PostgreSQL(Engine):
+    may_be_shared = True
+
+    def __init__(self, url: sa.URL) -> None:
+        keep_secret(url.password, *url.normalized_query.get("password", ()))
+        driver = url.drivername.partition("+")[2] or next(filter(importlib.util.find_spec, ("psycopg", "psycopg2")), "")
+        if driver not in ("psycopg", "psycopg2") or not importlib.util.find_spec(driver):
+            raise InputError("A PostgreSQL store needs the driver psycopg. Run: pip install 'psycopg[binary]'")
+        self._url = url.set(drivername=f"postgresql+{driver}")
+        shown = url.set(drivername=url.drivername.replace("postgres", "postgresql").replace("qlql", "ql"))
+        shown = shown.difference_update_query(["password", "sslpassword"])
+        self.url, self.name = shown.render_as_string(), shown._replace(password=None).render_as_string()
+
+    def exists(self) -> bool:
+        return True
+
+    def arguments(self, *, create: bool) -> tuple[str, dict[str, Any]]:
+        waits = {} if "connect_timeout" in self._url.query else {"connect_timeout": 5}
+        return self._url.render_as_string(hide_password=False), {"connect_args": waits, "pool_pre_ping": True}
+
+    def migrating(self) -> AbstractContextManager[object]:
+        return self.turn("tables", lambda: None)
+
+    @contextmanager
+    def turn(self, study_key: str, on_wait: Callable[[], None]) -> Iterator[None]:
+        url, options = self.arguments(create=False)
+        number = sa.literal(int(key_of(["speedtune", study_key])[:15], 16), sa.BigInteger)
+        with sa.create_engine(url, poolclass=sa.NullPool, isolation_level="AUTOCOMMIT", **options).connect() as session:
+            # The server frees the lock of a machine that has died only once it notices.
+            session.exec_driver_sql("SET tcp_keepalives_idle = 60")
+            if not session.scalar(sa.select(sa.func.pg_try_advisory_lock(number))):
+                on_wait()
+                session.execute(sa.select(sa.func.pg_advisory_lock(number)))
+            yield
+
+
+def engine_for(storage: PathLike | None) -> Engine:
+    if not (isinstance(storage, str) and "://" in storage):
+        return SQLite(default_store() if storage is None else storage)
+    try:
+        url = sa.make_url(storage)
+    except (sa.exc.ArgumentError, ValueError):
+        raise InputError(_FORMS) from None
+    if url.get_backend_name() in ("postgresql", "postgres"):
+        if "@" in (url.host or ""):
+            raise InputError("In the storage URL, write an @ in the password as %40.")
+        return PostgreSQL(url)
+    if not storage.startswith("sqlite:///") or url.database in (None, "", ":memory:"):
+        raise InputError(_FORMS)
+    return SQLite(str(url.database))

@@ -1,0 +1,114 @@
+"""Several real ranks: in trials, and under torchrun."""
+
+import json
+import os
+import re
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import BIN, SMALL, Numbers, children, studies
+from servers import free_port
+
+import speedtune
+from speedtune.libraries.registry import library_names
+from speedtune.testing.base import require
+from speedtune.testing.pictures import COUNT
+
+pytestmark = pytest.mark.slow
+
+TESTS = Path(__file__).parent
+
+
+@pytest.fixture(autouse=True)
+def loopback(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+
+
+def torchrun(what, folder, output, nodes=1, ranks=2):
+    output.mkdir()
+    common = ["--nnodes", nodes, "--nproc-per-node", ranks, "--master-addr", "127.0.0.1", "--master-port", free_port()]
+    commands = [
+        [BIN / "torchrun", *common, "--node-rank", node, TESTS / "ranked.py", what, folder, output]
+        for node in range(nodes)
+    ]
+    runs = [subprocess.Popen(list(map(str, each)), stderr=subprocess.PIPE, text=True) for each in commands]
+    said = [run.communicate()[1] for run in runs]
+    assert [run.returncode for run in runs] == [0] * nodes, "\n".join(said)
+    return [json.loads((output / str(rank)).read_text()) for rank in range(nodes * ranks)]
+
+
+def assert_split_once(one, other):
+    assert (len(one), len(other)) == (52, 52)
+    assert {*one, *other} == set(range(COUNT))
+
+
+def test_shares_are_disjoint_and_steps_equal_in_every_library(numbered, tmp_path):
+    for name in library_names():
+        require(name)
+    first, second = torchrun("shares", numbered, tmp_path / "out")
+    for name in library_names():
+        assert [list(map(len, each[name])) for each in (first, second)] == [[17, 17, 17, 1]] * 2
+        assert_split_once(*([number for batch in each[name] for number in batch] for each in (first, second)))
+
+
+@pytest.mark.parametrize(("nodes", "ranks"), [(1, 2), (2, 1)])
+def test_rank_0_tunes_with_its_nodes_ranks_and_the_others_get_the_result_or_the_error(tmp_path, nodes, ranks):
+    first, second = torchrun("tune", tmp_path, tmp_path / "out", nodes, ranks)
+    assert second["problem"] == f"On rank 0: {first['problem']}"
+    assert len({*first["results"], *second["results"]}) == len(studies()) == 1
+    assert sorted(first["rows"] + second["rows"]) == list(range(40))
+    assert ("2 together give" in first["summary"]) == (ranks == 2)
+    in_trials = {path.name for path in (tmp_path / "out").glob("trial-?-*")}
+    assert in_trials == {"trial-0-of-1", *(["trial-0-of-2", "trial-1-of-2"] if ranks == 2 else [])}
+
+
+def test_lightning_and_accelerate_split_exactly_once(numbered, tmp_path):
+    first, second = torchrun("frameworks", numbered, tmp_path / "out")
+    for name in ("lightning", "accelerate"):
+        assert_split_once(first[name], second[name])
+
+
+class Uneven(Numbers):
+    def __getitem__(self, index):
+        if os.environ.get("RANK") == "1":
+            time.sleep(0.01)
+            if self.fault:
+                raise ValueError("only rank 1 fails")
+        return torch.zeros(4), 0
+
+
+def test_the_rate_is_global_and_paced_by_the_slowest_rank(quick_start):
+    best = speedtune.tune(Uneven(count=10_000), ranks=2, **{**SMALL, "num_workers": 0, "trials": 1, "cutoff": 0.3})
+    assert 100 < best.samples_per_second <= 2 / 0.01  # one rank's rate cannot pass 100
+    assert "ranks=2" in str(best)
+    with pytest.raises(speedtune.NotTunedError, match="ranks: 2 there, 1 here"):
+        speedtune.load_best(Uneven(count=10_000))
+
+
+def test_a_failing_rank_is_named_and_leaves_nothing(quick_start):
+    before = children()
+    with pytest.raises(speedtune.SpeedtuneError, match="in rank 1: ValueError: only rank 1 fails"):
+        speedtune.tune(Uneven("raise"), ranks=2, model=torch.nn.Linear(4, 2), **{**SMALL, "num_workers": 0})
+    assert children() <= before
+
+
+def test_the_slurm_script(numbered, tmp_path):
+    """With stand-ins for SLURM's two commands, which start both nodes on this machine."""
+    stand_ins = {
+        "scontrol": "echo 127.0.0.1; echo 127.0.0.1",
+        "srun": 'for node in 0 1; do SLURM_NODEID=$node "$@" & jobs[node]=$!; done; wait ${jobs[0]} && wait ${jobs[1]}',
+    }
+    for name, body in stand_ins.items():
+        (tmp_path / name).write_text(f"#!/usr/bin/env bash\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    examples = TESTS.parent / "examples"
+    job = {"SLURM_NNODES": "2", "SLURM_JOB_NODELIST": "n[1-2]", "SLURM_JOB_ID": "7", "SLURM_SUBMIT_DIR": str(examples)}
+    job |= {"RANKS": "1", "MASTER_PORT": str(free_port()), "TRIALS": "2", "CUTOFF": "0.05"}
+    environment = {**os.environ, **job, "PATH": os.pathsep.join([str(tmp_path), str(BIN), os.environ["PATH"]])}
+    run = subprocess.run(["bash", examples / "slurm_job.sh", numbered], env=environment, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    assert re.findall(r"Epoch \d: (\d+) samples on 2 ranks", run.stdout) == ["104"] * 3
+    assert len(studies()) == 1

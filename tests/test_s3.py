@@ -1,0 +1,217 @@
+"""Data and copies in a real MinIO server."""
+
+import importlib.util
+import json
+import os
+import shutil
+import socket
+import uuid
+
+import pytest
+import servers
+from helpers import LIBRARIES, SMALL, assert_one_epoch, command, config_for, needs, numbers_of, studies
+from samples import write_lake, write_shards
+from servers import SECRET, Proxy, upload
+
+import speedtune
+from speedtune import InputError, SpeedtuneError, make_loader
+from speedtune.data.cache import Cache
+from speedtune.data.resolve import open_source
+from speedtune.s3 import S3Path
+from speedtune.testing.pictures import COUNT
+
+pytestmark = pytest.mark.slow
+
+STREAMING = ["torch", "torchdata", "webdataset", "deeplake"]
+
+
+@pytest.fixture(scope="module")
+def server():
+    needs(importlib.util.find_spec("boto3") and servers.minio_program(), "boto3 and minio are needed")
+    with servers.minio() as port:
+        yield port
+
+
+@pytest.fixture
+def point_at(monkeypatch):
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    return lambda port: [monkeypatch.setenv(*pair) for pair in servers.aws_variables(port).items()]
+
+
+@pytest.fixture
+def bucket(server, point_at):
+    import boto3
+
+    point_at(server)
+    boto3.Session().client("s3").create_bucket(Bucket=(name := uuid.uuid4().hex))
+    return f"s3://{name}"
+
+
+@pytest.fixture
+def proxy(server, bucket, point_at):
+    with Proxy(server) as proxy:
+        point_at(proxy.port)
+        yield proxy
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+def test_every_library_serves_a_folder_in_a_bucket(numbered, bucket, library):
+    url = upload(numbered, f"{bucket}/mes données+1/train")
+    with make_loader(url, config_for(library)) as loader:
+        assert_one_epoch(loader)
+        assert (loader.config.layout == "source") == (library in ("torch", "torchdata"))
+
+
+@pytest.mark.parametrize("layout", ["encoded", "decoded"])
+@pytest.mark.parametrize("library", STREAMING)
+def test_a_copy_in_the_bucket_is_streamed_and_serves_another_machine(
+    numbered, bucket, library, layout, monkeypatch, tmp_path
+):
+    monkeypatch.setattr("speedtune.libraries.shards._MOST_SAMPLES", 20)
+    url, config = upload(numbered, f"{bucket}/data"), config_for(library, layout=layout)
+    make_loader(url, config, cache_dir=f"{bucket}/cache").close()
+    assert Cache().entries() == []
+    monkeypatch.setenv("SPEEDTUNE_HOME", str(tmp_path / "other machine"))
+    with make_loader(url, config, cache_dir=f"{bucket}/cache", prepare=False) as loader:
+        assert assert_one_epoch(loader) != assert_one_epoch(loader)
+    cache = Cache(f"{bucket}/cache")
+    (entry,) = cache.entries()
+    assert cache.remove(entry.name, remote=True)
+    assert (cache.entries(), len(open_source(url, Cache()))) == ([], COUNT)
+
+
+@pytest.mark.parametrize(("library", "name"), [("webdataset", "shard-{000..002}.tar"), ("torch", ""), ("deeplake", "")])
+def test_shards_and_deep_lake_are_streamed_in_place(numbered, bucket, tmp_path, library, name):
+    (write_lake if library == "deeplake" else write_shards)(tmp_path / "data", numbered)
+    with make_loader(
+        f"{upload(tmp_path / 'data', f'{bucket}/data')}/{name}", config_for(library), classes="1,2"
+    ) as loader:
+        assert loader.config.layout == "source"
+        assert_one_epoch(loader, [1, 2])
+
+
+def test_a_listing_past_1000_keys_is_complete_and_splits_share_their_classes(numbered, bucket, tmp_path):
+    names = [f"train/{'cat' if n % 2 else 'cat-big'}/{n}.jpg" for n in range(1100)] + [
+        "val/cat-big/a.jpg",
+        "train/cat/._a.jpg",
+    ]
+    for name in names:
+        (tmp_path / "data" / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(numbered / "class0" / "000.jpg", tmp_path / "data" / name)
+    upload(tmp_path / "data", bucket)
+    remote, local = (open_source(data, Cache()) for data in (bucket, tmp_path / "data"))
+    assert (remote.identity(), remote.labels.tolist(), remote.classes) == (
+        local.identity(),
+        local.labels.tolist(),
+        local.classes,
+    )
+    assert len(remote) == 1100
+    assert (
+        open_source(f"{bucket}/val", Cache()).labels.tolist()
+        == open_source(bucket, Cache(), split="val").labels.tolist()
+        == [1]
+    )
+
+
+def test_a_changed_or_bad_object_is_noticed(numbered, bucket):
+    url, config = upload(numbered, bucket), config_for("torch", layout="decoded")
+    make_loader(url, config).close()
+    target = S3Path.reach(url) / "class0/000.jpg"
+    target.write_bytes((numbered / "class0" / "009.jpg").read_bytes())
+    assert numbers_of(make_loader(url, config, shuffle=False))[:2] == [9, 1]
+    target.write_bytes(b"not an image")
+    with pytest.raises(InputError, match=r"s3://.*/class0/000\.jpg"):
+        make_loader(url, config_for("torch"))
+
+
+@pytest.mark.parametrize("library", STREAMING)
+def test_a_dropped_connection_is_retried_and_then_fails_loudly(numbered, bucket, proxy, library):
+    def build():
+        return make_loader(numbered, config_for(library, num_workers=1, layout="decoded"), cache_dir=f"{bucket}/cache")
+
+    loader, doomed = build(), build()
+    proxy.cuts, proxy.cut_after = 3, 2500
+    assert_one_epoch(loader)
+    assert proxy.cuts == 0
+    proxy.cuts, proxy.cut_after = 10**9, 0
+    with pytest.raises(Exception, match=r"(?i)tries|s3|curl") as raised:
+        list(doomed)
+    assert SECRET not in str(raised.value)
+
+
+def test_an_object_that_changes_under_a_reader_is_an_error(bucket, proxy):
+    (path := S3Path.reach(f"{bucket}/blob")).write_bytes(b"a" * 900_000)
+    proxy.cuts, proxy.cut_after = 1, 500_000
+    with path.open() as stream:
+        stream.read(10)
+        path.write_bytes(b"b" * 900_000)
+        with pytest.raises(SpeedtuneError, match="changed while"):
+            stream.read()
+
+
+def test_a_wrong_key_bucket_or_endpoint_is_named(bucket, monkeypatch, point_at):
+    def error(url=bucket, **variables):
+        with monkeypatch.context() as patched:
+            for pair in variables.items():
+                patched.setenv(*pair)
+            with pytest.raises(InputError) as raised:
+                open_source(url, Cache())
+        assert SECRET not in str(raised.value)
+        return str(raised.value)
+
+    assert "no such bucket" in error("s3://not-there/x")
+    assert "No images" in error(f"{bucket}/typo")
+    assert "no shard" in error(f"{bucket}/a-{{0..1}}.tar")
+    assert "AWS_ACCESS_KEY_ID" in error(AWS_ACCESS_KEY_ID="stranger")
+    assert "secret key is wrong" in error(AWS_SECRET_ACCESS_KEY=SECRET + "x")
+    assert "denied" in error(AWS_ACCESS_KEY_ID="", AWS_SECRET_ACCESS_KEY="")
+    assert "usual AWS variables" in error(f"s3://me:{SECRET}@bucket/x")
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        for port in (servers.free_port(), mute.getsockname()[1]):
+            point_at(port)
+            assert f"127.0.0.1:{port}" in error()
+
+
+def test_no_trial_gains_from_what_an_earlier_one_downloaded(numbered, bucket, proxy, monkeypatch):
+    from speedtune.measure.lab import Lab
+
+    downloads, measure = [], Lab.measure
+
+    def counted(self, config, *arguments, **keywords):
+        before, result = proxy.received, measure(self, config, *arguments, **keywords)
+        downloads.append((config.library, proxy.received - before))
+        return result
+
+    monkeypatch.setattr(Lab, "measure", counted)
+    search = {**SMALL, "libraries": "deeplake", "num_workers": 0, "batch_size": COUNT, "trials": 3, "max_disk": 0}
+    best = speedtune.tune(numbered, cache_dir=f"{bucket}/cache", **search)
+    assert best._record.condition == "remote"
+    assert min(size for library, size in downloads if library == "deeplake") > 10_000
+    assert len(downloads) > 5
+
+
+def test_the_command_reaches_every_library_by_one_flag_and_keeps_no_secret(numbered, bucket, home, server, tmp_path):
+    config_for("deeplake"), config_for("squirrel")
+    (tmp_path / "credentials").write_text(
+        f"[default]\naws_access_key_id={servers.KEY}\naws_secret_access_key={SECRET}\n"
+    )
+    url = upload(numbered, f"{bucket}/data")
+    environment = {name: value for name, value in os.environ.items() if "ACCESS_KEY" not in name}
+    environment |= servers.aws_variables(servers.free_port()) | {
+        "AWS_SHARED_CREDENTIALS_FILE": str(tmp_path / "credentials")
+    }
+    del environment["AWS_ACCESS_KEY_ID"], environment["AWS_SECRET_ACCESS_KEY"]
+    where = ["--dataset", url, "--cache-dir", f"{bucket}/cache", "--endpoint-url", f"http://127.0.0.1:{server}"]
+    search = ["--libraries", ",".join([*STREAMING, "squirrel"]), "--batch-size", 32, "--trials", 6, "--cutoff", 0.05]
+    tuned = command("optimize", *where, *search, env=environment)
+    assert tuned.returncode == 0, tuned.stderr
+    assert tuned.stdout.count("streams") == 4
+    assert "copies to local disk first" in tuned.stdout
+    assert {trial.params["library"] for trial in studies()[0].trials if trial.value} == {*STREAMING, "squirrel"}
+    found = command("best", *where, "--json", env=environment)
+    assert json.loads(found.stdout)["copy_costs"]["squirrel"]["bytes"] > 0
+    written = [path.read_bytes() for path in home.rglob("*") if path.is_file()]
+    assert not any(
+        SECRET.encode() in each for each in [*written, (tuned.stdout + tuned.stderr + found.stdout).encode()]
+    )
