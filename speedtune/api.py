@@ -10,6 +10,7 @@ from typing import Any
 from speedtune.best import Best
 from speedtune.config import Config
 from speedtune.data.cache import Cache
+from speedtune.data.opaque import StreamSource
 from speedtune.data.resolve import Opener, anchored
 from speedtune.data.source import Source, Transform
 from speedtune.data.tars import SORTED
@@ -17,7 +18,7 @@ from speedtune.errors import InputError
 from speedtune.launch import from_rank_zero, ranks_on_this_node
 from speedtune.libraries.job import Job
 from speedtune.libraries.registry import library_names, usable_versions
-from speedtune.loading.build import build_loader, make_job
+from speedtune.loading.build import build_loader, for_an_unchecked_stream, make_job
 from speedtune.loading.device import device_name
 from speedtune.loading.loader import Loader
 from speedtune.machine import usable_cores
@@ -110,7 +111,7 @@ def tune(
         store = Store(storage)
         job, opener = opened()
         settings = _for_the_source(values, job.source, pinned=batch_size is not None, has_boxes=job.has_boxes)
-        _check_job(job, training, settings)
+        _check_job(job, training, settings, ranks)
         arguments = _load_best_arguments(
             job.source,
             data,
@@ -201,13 +202,16 @@ def make_loader(
 
     Raises `UnsupportedError` if that cannot serve the job.
     """
+    from_file, stream = isinstance(config, str | os.PathLike), None
     if isinstance(config, str | os.PathLike):
-        config, tuned_on = load_config(config)
+        config, tuned_on, stream = load_config(config)
         device = tuned_on if device is None else device
     if not isinstance(config, Config):
         raise InputError(f"config must be a speedtune.Config or a file's path, not a {type(config).__name__}.")
     cache = Cache(cache_dir)
     source = Opener.of(data, cache, classes, split, data_dir, skip_bad, convert, data_version).open()
+    if from_file and isinstance(source, StreamSource) and source.identity()["code"] != stream:
+        config = for_an_unchecked_stream(config, source)
     job = make_job(source, transform, device, cache)
     return build_loader(
         job, config, shuffle=shuffle, drop_last=drop_last, seed=seed, shard=shard, pad=pad, prepare=prepare
@@ -221,8 +225,10 @@ def _ranks(given: object) -> int:
     return ranks
 
 
-def _check_job(job: Job, training: Training, values: Space) -> None:
+def _check_job(job: Job, training: Training, values: Space, ranks: int) -> None:
     _check_step_time(training, values)
+    if training.step is not None and job.on_cuda and ranks > 1:
+        raise InputError("A step holds one GPU's tensors, and cannot be copied to other ranks' GPUs. Pass model=.")
     training.check(job.source)
     if job.source.stand_in:
         say(f"Using stand-in data: generated pixels, good for timing only. {job.source.stand_in}")

@@ -12,7 +12,7 @@ from speedtune.errors import InputError, UnsupportedError
 from speedtune.libraries.job import Job
 from speedtune.libraries.registry import load_library, settle
 from speedtune.libraries.torch import plain_loader
-from speedtune.loading.build import build_loader, make_job
+from speedtune.loading.build import build_loader, for_an_unchecked_stream, make_job
 from speedtune.loading.footprint import why_too_big
 from speedtune.loading.loader import Loader
 from speedtune.places import PathLike
@@ -98,9 +98,7 @@ class Best:
         job.max_disk = self._job.max_disk
         config = self._config_for(job, self.batch_size if data is None else source.habits.batch_size or self.batch_size)
         if data is not None and isinstance(source, StreamSource):
-            # Only the tuned dataset is known to split itself among that many workers.
-            own = source.habits.num_workers
-            config = replace(config, num_workers=min(config.num_workers, 1) if own is None else own, prefetch=2)
+            config = for_an_unchecked_stream(config, source)
         if as_tuned and (reason := why_too_big(job, config, self._record.sample_bytes)):
             raise UnsupportedError(f"The tuned setting ({config}) does not fit here now: {reason}.")
         return build_loader(
@@ -109,7 +107,9 @@ class Best:
 
     def save(self, path: PathLike) -> None:
         """Write the setting as a small JSON file, for `make_loader(data, path)`."""
-        save_config(path, self.config, self._record.workload.device)
+        workload = self._record.workload
+        stream = workload.data["code"] if isinstance(self._job.source, StreamSource) else None
+        save_config(path, self.config, workload.device, stream)
 
     def _config_for(self, job: Job, batch_size: int) -> Config:
         """The winner, or where it cannot be used the next best that can, at the same batch size."""

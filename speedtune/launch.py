@@ -60,7 +60,7 @@ def from_rank_zero(work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     if world == 1:
         return work()
     store = torch.distributed.distributed_c10d._get_default_store() if in_a_group() else _rendezvous_store(rank)
-    key = f"speedtune/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_calls)}"
+    key = f"speedtune/{next(_calls)}"
     return _follow(store, key) if rank else _lead(store, key, work, world)
 
 
@@ -97,24 +97,39 @@ def _lead(store: Any, key: str, work: Callable[[], dict[str, Any]], world: int) 
     finally:
         done.set()
         beating.join()
-        store.set(key, json.dumps(word))
-        # The store may end with this process, and a launcher ends the others when it does.
-        deadline = time.monotonic() + 5
-        while store.add(f"{key}/heard", 0) < world - 1 and time.monotonic() < deadline:
-            time.sleep(_POLL_SECONDS / 5)
+        _answer(store, key, json.dumps(word), world - 1)
     return result
+
+
+def _answer(store: Any, key: str, word: str, others: int) -> None:
+    """Each waiting rank has taken a ticket. The store may outlive a restart, and no rank is to read an old word.
+
+    It waits a little for them, since the store may end with this process, and a launcher ends the others when it does.
+    """
+    expected, deadline = store.add(f"{key}/heard", 0) + others, time.monotonic() + 5
+    answered = max(0, store.add(f"{key}/tickets", 0) - others)
+    while missing := max(0, expected - store.add(f"{key}/heard", 0)):
+        is_late = time.monotonic() > deadline
+        last = store.add(f"{key}/tickets", 0) + is_late * missing
+        for ticket in range(answered + 1, last + 1):
+            store.set(f"{key}/{ticket}", word)
+        if is_late:
+            return
+        answered = last
+        time.sleep(_POLL_SECONDS / 5)
 
 
 def _follow(store: Any, key: str) -> dict[str, Any]:
     beats, heard = 0, time.monotonic()
     try:
-        while not store.check([key]):
+        answer = f"{key}/{store.add(f'{key}/tickets', 1)}"
+        while not store.check([answer]):
             time.sleep(_POLL_SECONDS)
             if (now := store.add(f"{key}/alive", 0)) != beats:
                 beats, heard = now, time.monotonic()
             elif time.monotonic() - heard > _SILENCE_SECONDS:
                 raise SpeedtuneError("Rank 0 has not been in tune() for ten minutes. Every rank must call it.")
-        word = json.loads(store.get(key))
+        word = json.loads(store.get(answer))
         store.add(f"{key}/heard", 1)
     except RuntimeError as error:
         raise SpeedtuneError(f"Lost rank 0 while it was tuning: {one_line(error)}") from None

@@ -59,7 +59,10 @@ def _session(environment: tuple[tuple[str, str], ...]) -> Any:
         import boto3
     except ImportError:
         raise InputError(f"Reading from S3 needs boto3. Run: {INSTALL}") from None
-    return boto3.Session()
+    try:
+        return boto3.Session()
+    except Exception as error:
+        raise InputError(f"The AWS settings cannot be used: {without_secrets(str(error))}") from None
 
 
 @dataclass
@@ -68,24 +71,24 @@ class _Process:
 
     session: Any
     lock: threading.Lock = field(default_factory=threading.Lock)
-    clients: dict[int, Any] = field(default_factory=dict)
+    clients: dict[tuple[int, int], Any] = field(default_factory=dict)
     pool: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(CONCURRENT, "speedtune-s3"))
 
-    def client(self, patience: int = _STALL_SECONDS) -> Any:
+    def client(self, patience: int = _STALL_SECONDS, attempts: int = 1) -> Any:
         import botocore.config
 
         with self.lock:
-            if patience not in self.clients:
+            if (patience, attempts) not in self.clients:
                 settings = botocore.config.Config(
                     connect_timeout=min(patience, 10),
                     read_timeout=patience,
-                    retries={"total_max_attempts": 1},
+                    retries={"total_max_attempts": attempts},
                     max_pool_connections=2 * CONCURRENT,
                     signature_version=None if self.credentials() else botocore.UNSIGNED,
                     response_checksum_validation="when_required",
                 )
-                self.clients[patience] = self.session.client("s3", config=settings)
-        return self.clients[patience]
+                self.clients[patience, attempts] = self.session.client("s3", config=settings)
+        return self.clients[patience, attempts]
 
     def credentials(self) -> Any:
         found = self.session.get_credentials()
@@ -118,7 +121,9 @@ class S3Path:
         if not re.fullmatch(r"[\w.-]+", bucket) or re.search(r"[?&](x-amz-|signature=)", key, re.IGNORECASE):
             raise InputError("An S3 URL is s3://bucket/prefix. Credentials go in the usual AWS variables or files.")
         path = cls(bucket, key.strip("/"))
-        query = {"Bucket": bucket, "Prefix": re.split(r"[{*]", path.key)[0], "MaxKeys": 1}
+        # With its slash, since a policy may allow listing only what lies under the prefix.
+        prefix = re.split(r"[{*]", path.key)[0] if re.search(r"[{*]|\.tar$", path.key) else f"{path.key}/".lstrip("/")
+        query = {"Bucket": bucket, "Prefix": prefix, "MaxKeys": 1}
         try:
             path._retry(lambda: _here().client(_FIRST_CONTACT_SECONDS).list_objects_v2(**query), attempts=2)
         except Dropped as error:
@@ -161,7 +166,8 @@ class S3Path:
         self._retry(lambda: _here().client().put_object(Bucket=self.bucket, Key=self.key, Body=content))
 
     def upload(self, file: Path) -> None:
-        self._retry(lambda: _here().client().upload_file(str(file), self.bucket, self.key))
+        # With botocore's own retries, which repeat one part and not the whole file.
+        self._retry(lambda: _here().client(attempts=_ATTEMPTS).upload_file(str(file), self.bucket, self.key))
 
     def delete(self) -> None:
         self._retry(lambda: _here().client().delete_object(Bucket=self.bucket, Key=self.key))

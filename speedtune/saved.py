@@ -13,15 +13,18 @@ from speedtune.units import whole
 
 FORMAT_VERSION = 1
 
-_KEYS = ("format_version", "library", "layout", "batch_size", "num_workers", "prefetch", "options", "device")
+_KEYS = ("format_version", "library", "layout", "batch_size", "num_workers", "prefetch", "options", "device", "stream")
 _WORDS = {"true": True, "false": False}
 
 
-def save_config(target: PathLike, config: Config, device: str) -> None:
+def save_config(target: PathLike, config: Config, device: str, stream: str | None = None) -> None:
+    """`stream` is the fingerprint of the `IterableDataset` that was found to split itself among these workers."""
     path = user_path(target).resolve()
     partial = path.parent / f".{path.name}.{os.getpid()}.partial"
     try:
-        content = {"format_version": FORMAT_VERSION, **as_dict(config), "device": device}
+        content = {"format_version": FORMAT_VERSION, **as_dict(config), "device": device} | (
+            {"stream": stream} if stream else {}
+        )
         partial.write_text(json.dumps(content, indent=2) + "\n")
         partial.replace(path)
     except OSError as error:
@@ -30,8 +33,8 @@ def save_config(target: PathLike, config: Config, device: str) -> None:
         raise InputError(f"Cannot write {path}: {error.strerror}.") from None
 
 
-def load_config(source: PathLike) -> tuple[Config, str | None]:
-    """The setting, and the device that it was tuned for. The output of `speedtune best --json` is read too."""
+def load_config(source: PathLike) -> tuple[Config, str | None, str | None]:
+    """The setting, and the device and stream that it is for. The output of `speedtune best --json` is read too."""
     path = user_path(source)
     content = read_json(path, SMALL)
     try:
@@ -42,8 +45,8 @@ def load_config(source: PathLike) -> tuple[Config, str | None]:
         values = {key: _plain(content[key]) for key in _KEYS if content.get(key) is not None}
         for key in {"library", "batch_size"} - values.keys():
             raise InputError(f"{key} is missing. Write the file with best.save().")
-        device = values.pop("device", None)
-        return Config(**values), device
+        device, stream = values.pop("device", None), values.pop("stream", None)
+        return Config(**values), device, stream
     except InputError as error:
         raise InputError(f"In {path}: {error}") from None
 

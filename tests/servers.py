@@ -155,7 +155,9 @@ class Proxy:
             await asyncio.sleep(self._round_trip)
             server, to_server = await asyncio.open_connection("127.0.0.1", self._target, limit=1 << 22)
             pumps = [self._pump(client, to_server, request), self._pump(server, to_client, answer)]
-            await asyncio.wait(map(asyncio.create_task, pumps), return_when=asyncio.FIRST_COMPLETED)
+            _, running = await asyncio.wait(map(asyncio.create_task, pumps), return_when=asyncio.FIRST_COMPLETED)
+            for pump in running:
+                pump.cancel()
             to_server.close()
         to_client.close()
 
@@ -169,9 +171,11 @@ class Proxy:
             await on_the_wire.put(None)
 
         receiving = asyncio.create_task(receive())
-        with suppress(OSError):
-            while piece := await on_the_wire.get():
-                await asyncio.sleep(piece[0] - time.monotonic())
-                sink.write(piece[1])
-                await sink.drain()
-        receiving.cancel()
+        try:
+            with suppress(OSError):
+                while piece := await on_the_wire.get():
+                    await asyncio.sleep(piece[0] - time.monotonic())
+                    sink.write(piece[1])
+                    await sink.drain()
+        finally:
+            receiving.cancel()

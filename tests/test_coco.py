@@ -15,7 +15,7 @@ import speedtune
 from speedtune import InputError, UnsupportedError, make_loader
 from speedtune.data import coco as coco_module
 from speedtune.data.cache import Cache
-from speedtune.data.resolve import open_source
+from speedtune.data.resolve import Opener, open_source
 
 FLOAT = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True)]
 
@@ -215,3 +215,25 @@ def test_a_detector_trains_on_the_batches(coco):
     )
     Training(model).build(open_source(coco, Cache()), "cpu")(batch)
     assert model.roi_heads.box_predictor.cls_score.weight.grad.abs().sum() > 0
+
+
+def test_a_target_in_the_users_own_form_is_left_alone(coco):
+    def centred(image, target):
+        return image, {"boxes": torch.tensor([[0.5, 0.5, 0.5, 0.5]]), "class_labels": target["labels"]}
+
+    samples = samples_of(coco, transform=T.Compose([T.ToTensor(), centred]))
+    assert {len(target["boxes"]) for _, target in samples} == {1}
+
+
+def test_an_image_of_another_size_than_declared_is_named(coco):
+    coco.write_text(coco.read_text().replace('"width": 60', '"width": 120'))
+    with pytest.warns(UserWarning, match=r"another size .* 1 image, such as .*0\.png"):
+        boxes_of(coco)
+
+
+def test_validation_images_are_found_beside_the_tuned_ones(tmp_path):
+    train, val = (
+        write_coco(tmp_path, images=f"far/{each}", name=f"a/instances_{each}.json") for each in ("train", "val")
+    )
+    other = Opener.of(train, Cache(), data_dir=tmp_path / "far" / "train").for_other_data(val).open()
+    assert other.location == tmp_path / "far" / "val"

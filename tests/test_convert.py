@@ -103,3 +103,11 @@ def test_tuning_tries_copies_only_when_told_to_and_within_the_disk_budget(quick_
     with pytest.raises(speedtune.NotTunedError, match="convert"):
         speedtune.load_best(Numbers())
     assert "max_disk" in speedtune.tune(Numbers(), convert=True, max_disk=100, **search)._record.left_out["webdataset"]
+
+
+def test_folds_of_one_dataset_and_version_do_not_share_a_copy():
+    for fold in (list(range(100)), list(range(100, 200)), torch.arange(200, 300)):
+        config = config_for("torch", 100, 0, layout="decoded")
+        data = torch.utils.data.Subset(Numbers(count=300), fold)
+        ((rows, _),) = make_loader(data, config, convert=True, data_version=1, shuffle=False)
+        assert rows[:, 0].tolist() == list(fold)

@@ -55,7 +55,7 @@ def test_shards_sorted_by_class_bring_a_warning(numbered, tmp_path, recwarn):
 def test_junk_in_a_shard_is_ignored_and_a_bad_image_is_named_or_skipped(numbered, tmp_path):
     (one, _), (two, _), *_ = labelled_files(numbered, mixed=False)
     members = [("./._a.jpg", b"x"), ("./a.jpg", one), ("./._a.cls", b"x"), ("./a.cls", b"3\n"), ("README", b"")]
-    members += [("b.cls", b"1"), ("b.jpg", b""), ("c.v1.JPG", two), ("c.json", b'{"label": 4}')]
+    members += [("b.cls", b"1"), ("b.jpg", b""), ("c.v1.JPG", two), ("c.id", b"8123"), ("c.json", b'{"label": 4}')]
     path = write_tar(tmp_path / "a.tar", members)
     with pytest.raises(InputError, match=r"a\.tar, image 2: it is empty"):
         make_loader(path, config_for("webdataset"))

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import types
 
 import torch
 from helpers import Numbers
@@ -43,3 +44,21 @@ def test_settings_count():
 def test_a_model_is_its_shapes_and_not_its_weights():
     one, same, wider = (Training(torch.nn.Linear(4, width)).model_identity() for width in (3, 3, 5))
     assert one == same != wider
+
+
+def test_helpers_in_the_users_modules_private_settings_and_named_files_count(tmp_path):
+    helpers = types.ModuleType("my_helpers")
+    caller = eval("lambda x: helpers.augment(x)", {"helpers": helpers, "__name__": "__main__"})
+    helpers.augment = lambda x: x + 1
+    before = fingerprint(caller)
+    helpers.augment = lambda x: x + 2
+    assert fingerprint(caller) != before
+
+    dataset, seen = Numbers(), set()
+    dataset.file = tmp_path / "lines.txt"
+    for augment, text in [(True, "a"), (False, "a"), (False, "ab")]:
+        dataset._augment = augment
+        dataset.file.write_text(text)
+        seen.add(fingerprint(dataset, "data"))
+    dataset._cache = {0: "filled"}
+    assert len(seen | {fingerprint(dataset, "data")}) == 3

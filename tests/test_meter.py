@@ -162,3 +162,13 @@ def test_the_reading_is_that_of_a_long_run(seconds, workers, prefetch, batches, 
     reading, truth = loader.read(step_time), loader.long_run(step_time)
     assert reading.rate <= 1.1 * truth
     assert reading.flag or reading.rate >= 0.9 * truth
+
+
+@pytest.mark.parametrize("prefetch", [1, 8])
+def test_a_cold_window_ends_before_the_sample_is_read_twice(prefetch):
+    loader = Simulated(0.1, 4, prefetch)
+    seen = []
+    reading = loader.read(most_batches=24, beat=lambda: seen.append(loader.delivered // BATCH))
+    assert reading.rate == pytest.approx(400, rel=0.01)
+    assert (reading.flag is not None) == (prefetch == 8)
+    assert len(seen) <= 24 + 1  # and one for the pause between epochs

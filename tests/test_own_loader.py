@@ -248,3 +248,26 @@ def test_batches_of_their_own_are_counted_by_their_samples(quick_start):
         speedtune.tune(own, batch_size=[2, 4])
     best = speedtune.tune(own, step_time=0.05, trials=1, cutoff_batches=3)
     assert 20 < best.samples_per_second <= 3 / 0.05  # counting batches would give 20 at most
+
+
+@pytest.mark.parametrize("library", ["torch", "torchdata"])
+def test_a_datasets_own_generators_do_not_repeat_in_workers(library):
+    class Noisy(Numbers):
+        def __getitem__(self, index):
+            return torch.tensor([self._new.random(), self.old.rand(), self.plain.random()], dtype=torch.float64)
+
+    dataset = Noisy()
+    dataset._new, dataset.old, dataset.plain = np.random.default_rng(0), np.random.RandomState(0), random.Random(0)
+    with make_loader(DataLoader(dataset), config_for(library)) as loader:
+        assert len(torch.cat([*loader, *loader]).unique()) == 2 * 40 * 3
+    assert dataset._new.random() == np.random.default_rng(0).random()
+
+
+def test_a_sampler_with_a_length_and_yet_no_end(monkeypatch):
+    class Endless(list):
+        def __iter__(self):
+            return itertools.cycle(range(7))
+
+    monkeypatch.setattr("speedtune.loading.sampled._LEG", 10)
+    with make_loader(DataLoader(list(range(7)), 3, sampler=Endless(range(7))), config_for("torch", 3, 0)) as loader:
+        assert [len(batch) for batch in itertools.islice(loader, 14)] == [3] * 14

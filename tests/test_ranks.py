@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from helpers import BIN, SMALL, Numbers, children, studies
 from servers import free_port
 
 import speedtune
+from speedtune import launch
 from speedtune.libraries.registry import library_names
 from speedtune.testing.base import require
 from speedtune.testing.pictures import COUNT
@@ -112,3 +114,14 @@ def test_the_slurm_script(numbered, tmp_path):
     assert run.returncode == 0, run.stderr
     assert re.findall(r"Epoch \d: (\d+) samples on 2 ranks", run.stdout) == ["104"] * 3
     assert len(studies()) == 1
+
+
+def test_after_a_restart_no_rank_reads_the_earlier_word():
+    store = torch.distributed.HashStore()
+    with ThreadPoolExecutor() as pool:
+        for attempt in range(2):
+            waiting = pool.submit(launch._follow, store, "call")
+            time.sleep(0.6)
+            assert not waiting.done()
+            launch._lead(store, "call", lambda attempt=attempt: {"attempt": attempt}, 2)
+            assert waiting.result() == {"attempt": attempt}

@@ -95,6 +95,7 @@ def test_a_listing_past_1000_keys_is_complete_and_splits_share_their_classes(num
     names = [f"train/{'cat' if n % 2 else 'cat-big'}/{n}.jpg" for n in range(1100)] + [
         "val/cat-big/a.jpg",
         "train/cat/._a.jpg",
+        "train/annotations/x.json",
     ]
     for name in names:
         (tmp_path / "data" / name).parent.mkdir(parents=True, exist_ok=True)
@@ -110,7 +111,7 @@ def test_a_listing_past_1000_keys_is_complete_and_splits_share_their_classes(num
     assert (
         open_source(f"{bucket}/val", Cache()).labels.tolist()
         == open_source(bucket, Cache(), split="val").labels.tolist()
-        == [1]
+        == [2]
     )
 
 
@@ -166,6 +167,7 @@ def test_a_wrong_key_bucket_or_endpoint_is_named(bucket, monkeypatch, point_at):
     assert "AWS_ACCESS_KEY_ID" in error(AWS_ACCESS_KEY_ID="stranger")
     assert "secret key is wrong" in error(AWS_SECRET_ACCESS_KEY=SECRET + "x")
     assert "denied" in error(AWS_ACCESS_KEY_ID="", AWS_SECRET_ACCESS_KEY="")
+    assert "nobody" in error(AWS_PROFILE="nobody")
     assert "usual AWS variables" in error(f"s3://me:{SECRET}@bucket/x")
     with socket.create_server(("127.0.0.1", 0)) as mute:
         for port in (servers.free_port(), mute.getsockname()[1]):

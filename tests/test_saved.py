@@ -36,7 +36,7 @@ def test_a_loader_is_made_from_the_file_with_no_store(numbered, saved, home):
 )
 def test_a_file_as_people_save_it(saved, change):
     saved.write_bytes(change(saved.read_text()))
-    assert load_config(saved) == (CONFIG, "cpu")
+    assert load_config(saved) == (CONFIG, "cpu", None)
 
 
 @pytest.mark.parametrize(

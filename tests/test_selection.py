@@ -16,7 +16,7 @@ import speedtune
 from speedtune import InputError, make_loader
 from speedtune.data import inspection
 from speedtune.data.cache import Cache
-from speedtune.data.resolve import open_source
+from speedtune.data.resolve import Opener, open_source
 from speedtune.testing.pictures import COUNT, label_of
 
 
@@ -120,3 +120,17 @@ def test_validation_data_gets_the_tuned_class_numbers_and_filter(damaged, number
     (tmp_path / "elsewhere" / "class2").rename(tmp_path / "elsewhere" / "zebra")
     with pytest.raises(InputError, match="zebra"):
         found.loader(data=tmp_path / "elsewhere")
+
+
+def test_a_datasets_own_class_numbers_hold_for_filters_and_for_validation_folders(numbered):
+    class Sparse(ImageFolder):
+        def find_classes(self, directory):
+            return ["class1", "class3"], {"class1": 30, "class3": 10}
+
+    tuned = open_source(Sparse(numbered, target_transform=abs), Cache(), classes="class1")
+    assert set(tuned.labels.tolist()) == {30}
+    with pytest.raises(InputError, match="class0, class2, class4"):
+        Opener.of(numbered, Cache()).open(like=tuned)
+    tuned.class_to_idx |= {"class0": 1, "class2": 1, "class4": 1}
+    other = Opener.of(numbered, Cache()).open(like=tuned)
+    assert (list(dict.fromkeys(other.labels.tolist())), other.target_transform) == ([1, 30, 10], abs)

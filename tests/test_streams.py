@@ -1,5 +1,6 @@
 """IterableDatasets, which must give the same samples under whatever setting wins."""
 
+import functools
 import itertools
 import os
 import random
@@ -14,6 +15,7 @@ from speedtune import UnsupportedError, make_loader
 from speedtune.data.cache import Cache
 from speedtune.data.resolve import open_source
 from speedtune.measure import splitting
+from speedtune.saved import save_config
 
 
 class Stream(IterableDataset):
@@ -108,3 +110,16 @@ def test_a_stream_with_no_end_that_splits_is_tuned_over_workers(quick_start):
     assert best.num_workers == 2
     assert "unknown length" in str(best)
     assert "checked on the dataset's first" in str(best)
+
+
+def test_loader_json_gives_its_workers_only_to_the_stream_that_was_checked(tmp_path):
+    checked = open_source(Stream(), Cache()).identity()["code"]
+    save_config(tmp_path / "loader.json", config_for("torch"), "cpu", checked)
+    assert make_loader(Stream(), tmp_path / "loader.json").num_workers == 2
+    assert len(torch.cat(list(make_loader(Stream("ignores"), tmp_path / "loader.json")))) == 53
+
+
+@pytest.mark.slow
+def test_a_stream_with_its_own_generator_is_not_moved_into_workers(quick_start):
+    best = speedtune.tune(Stream(noise=functools.partial(random.Random.random, random.Random(0))), **SMALL)
+    assert (best.num_workers, "own random generator" in str(best)) == (0, True)

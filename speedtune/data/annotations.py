@@ -27,6 +27,8 @@ class Annotations(NamedTuple):
     image_ids: np.ndarray
     """Ascending, which is the order of torchvision's `CocoDetection`."""
     file_names: np.ndarray
+    sizes: np.ndarray
+    """Width and height as declared, or infinite."""
     owners: np.ndarray
     """Each box's image, as a row of the above. Ascending."""
     boxes: np.ndarray
@@ -68,7 +70,8 @@ def tabulate(content: Mapping[str, Any], origin: str) -> Annotations:
     table = table[np.argsort(table[:, 0], kind="stable")]
     owners = table[:, 0].astype(np.int64)
     corners = np.hstack([table[:, 3:5], table[:, 3:5] + table[:, 5:]])
-    limits = np.array([size for _, size in images.values()])[owners]
+    sizes = np.array([size for _, size in images.values()])
+    limits = sizes[owners]
     boxes = corners.clip(0, np.hstack([limits, limits])).astype(np.float32)
     orphan = owners < 0
     crowd = ~orphan & (table[:, 2] != 0)
@@ -83,6 +86,7 @@ def tabulate(content: Mapping[str, Any], origin: str) -> Annotations:
     return Annotations(
         image_ids=np.array(list(images), np.int64),
         file_names=np.array([os.fsencode(name) for name, _ in images.values()]),
+        sizes=sizes,
         owners=owners[kept],
         boxes=boxes[kept],
         labels=table[kept, 1].astype(np.int64),

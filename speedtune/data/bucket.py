@@ -29,7 +29,8 @@ class BucketSource(NamedSource):
         self._build_index(self._samples(found))
         if not len(self):
             raise InputError(f"No images in class folders under {root}. Expected objects such as {root}/cat/001.jpg.")
-        self.classes = classes if set(found) <= set(classes) else sorted(found)
+        own = _class_folders(root)  # as on a disk, a class with no images keeps its number
+        self.classes = classes if set(own) <= set(classes) else own
         self.classes_from_folders = True
         numbers = {name: label for label, name in enumerate(self.classes)}
         labels = np.array([numbers[name] for name in found])[self.labels]
@@ -96,6 +97,10 @@ def _matching(pattern: S3Path) -> list[Shard]:
     return [_RemoteShard(pattern.bucket, listed[key]) for key in keys]
 
 
+def _class_folders(root: S3Path) -> list[str]:
+    return sorted(name for name in root.folders() if not is_junk(name))
+
+
 def _image_in_a_class(root: S3Path, listed: Listed) -> list[str] | None:
     parts = listed.key[len(root.key) :].lstrip("/").split("/")
     return parts if len(parts) > 1 and is_image(parts[-1]) and not any(map(is_junk, parts)) else None
@@ -117,7 +122,7 @@ def _folder(root: S3Path, split: str | None) -> BucketSource:
     else:
         parent = S3Path(root.bucket, above)
     try:
-        known = [] if name == "train" else (parent / "train").folders()
+        known = [] if name == "train" else _class_folders(parent / "train")
     except InputError:  # the credentials may reach no further than the prefix
         known = []
-    return BucketSource(parent / name, sorted(each for each in known if not is_junk(each)))
+    return BucketSource(parent / name, known)

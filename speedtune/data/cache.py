@@ -7,8 +7,8 @@ import re
 import shutil
 import time
 import zipfile
-from collections.abc import Callable, Collection
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,12 +18,12 @@ from speedtune.errors import InputError, SpeedtuneError, UnsupportedError
 from speedtune.locks import Lock
 from speedtune.places import PathLike, default_cache, nearest_existing, user_path
 from speedtune.progress import say
-from speedtune.s3 import Dropped, is_s3
+from speedtune.s3 import is_s3
 from speedtune.units import show_bytes
 
 # The cache may be a folder that holds other things, so all that is ours carries one of these endings.
 _COPY, _PARTIAL, _NOTE = ".speedtune-copy", ".speedtune-partial", ".speedtune-note"
-_ABOUT = "about.json"
+_ABOUT, _WRITTEN = "about.json", "written"
 
 Send = Callable[[Collection[str]], None]
 """For a copy in a bucket: moves the files written so far there, but for those of these names."""
@@ -134,7 +134,9 @@ class Cache:
         try:
             (partial / "data").mkdir(parents=True, exist_ok=True)
             token, send = self.bucket.sender(name, partial) if self.bucket and remote else ("", lambda but: None)
-            write(partial / "data", send)
+            if not (partial / _WRITTEN).exists():
+                write(partial / "data", send)
+                (partial / _WRITTEN).touch()  # what is left may be a long upload
             send(())
             facts = {"about": about, "size": _size(partial / "data"), "seconds": time.monotonic() - began}
             if self.bucket and remote:
@@ -142,8 +144,8 @@ class Cache:
             else:
                 (partial / _ABOUT).write_text(json.dumps(facts))
                 partial.rename(final)
-        except (KeyboardInterrupt, SystemExit, Dropped):
-            keep = resumable
+        except BaseException as error:
+            keep = resumable and not isinstance(error, OSError)  # a full disk gets its space back
             raise
         finally:
             if not keep:
@@ -164,6 +166,14 @@ class Cache:
         finally:
             lock.release()
         return True
+
+    @contextmanager
+    def alone(self, name: str) -> Iterator[None]:
+        """For work that one process does for all on this machine. A cache that cannot be written has no lock."""
+        with ExitStack() as held:
+            with suppress(OSError):
+                held.enter_context(self._lock(name, "work"))
+            yield
 
     def keep_arrays(self, name: str, **arrays: Any) -> None:
         """Keep a result that can be computed again, wherever the cache can be written."""
@@ -204,7 +214,10 @@ class Cache:
         if not re.fullmatch(r"[\w.-]+", name):
             raise InputError(f"{name!r} is not the name of a copy.")
         (self.root / ".locks").mkdir(parents=True, exist_ok=True)
-        return Lock(self.root / ".locks" / f"{name}.{purpose}", on_wait=lambda: say(f"Waiting for the copy {name}"))
+        return Lock(
+            self.root / ".locks" / f"{name}.{purpose}",
+            on_wait=lambda: say(f"Waiting for another process, which is making {name}"),
+        )
 
 
 def _size(folder: Path) -> int:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -11,8 +12,10 @@ import numpy as np
 from speedtune.data.annotations import MOST_BYTES, USED_KEYS, Annotations, tabulate
 from speedtune.data.cache import Cache
 from speedtune.data.files import FileSource
+from speedtune.data.source import Survey
 from speedtune.errors import InputError
 from speedtune.typed_files import read_json
+from speedtune.units import counted
 from speedtune.workload import key_of
 
 _WORTH_KEEPING = 5_000_000
@@ -27,6 +30,7 @@ class CocoSource(FileSource):
         super().__init__(root, zip(map(os.fsdecode, names), range(len(names)), strict=True), scale_16_bit=scale_16_bit)
         self._image_ids, self._boxes, self._categories = annotations.image_ids, annotations.boxes, annotations.labels
         self._starts = np.searchsorted(annotations.owners, np.arange(len(names) + 1))
+        self._declared = annotations.sizes
         self.classes = annotations.classes.tolist()
         self.notes = annotations.notes.tolist()
 
@@ -35,6 +39,17 @@ class CocoSource(FileSource):
         row = self.labels[index]
         own = slice(self._starts[row], self._starts[row + 1])
         return self._boxes[own].copy(), self._categories[own].copy(), int(self._image_ids[row])
+
+    def survey(self, cache: Cache) -> Survey:
+        survey, declared = super().survey(cache), self._declared[self.labels, ::-1]
+        if len(odd := np.flatnonzero((np.isfinite(declared) & (declared != survey.sizes)).any(axis=1))):
+            note = (
+                f"The annotations give another size than the file has for {counted(len(odd), 'image')}, such as "
+                f"{self.path(odd[0])}. If those were resized or are rotated by EXIF, their boxes are misplaced."
+            )
+            self.notes = list(dict.fromkeys([*self.notes, note]))
+            warnings.warn(note, stacklevel=1)
+        return survey
 
     def has_class(self, label: int) -> bool:
         return 0 <= label < len(self.classes) and bool(self.classes[label])

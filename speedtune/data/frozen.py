@@ -21,6 +21,7 @@ from speedtune.data.packing import pack_sample, unpack_sample
 from speedtune.data.parallel import end_with_parent
 from speedtune.data.source import ImageSource, SampleBound, Source, Survey
 from speedtune.errors import UnsupportedError, one_line
+from speedtune.fingerprint import fingerprint
 from speedtune.machine import node_cores
 from speedtune.progress import progress
 from speedtune.units import show_bytes
@@ -91,7 +92,9 @@ class FrozenImages(_Stored, ImageSource):
 
 def frozen_name(source: OpaqueSource) -> str:
     """With no `data_version`, nothing says that the dataset is as it was, and the name is new each time."""
-    return f"samples-{key_of([source.identity(), source.marks.get('data_version') or uuid.uuid4().hex])[:16]}"
+    version = source.marks.get("data_version")
+    key = uuid.uuid4().hex if version is None else key_of([len(source), fingerprint(source.dataset, "exact"), version])
+    return f"samples-{key[:16]}"
 
 
 def freeze(source: OpaqueSource, cache: Cache, max_disk: int | None, bound: SampleBound | None) -> Source:

@@ -32,6 +32,11 @@ def inspect_images(source: "EncodedSource", cache: Cache) -> np.ndarray:
     """
     rules = [ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS]
     name = f"images-{key_of([source.remote or str(source.location), rules])[:24]}.npz"
+    with cache.alone(name):  # else each of a node's ranks would read everything
+        return _inspect_the_unknown(source, cache, name)
+
+
+def _inspect_the_unknown(source: "EncodedSource", cache: Cache, name: str) -> np.ndarray:
     known, rows = _recall(cache, name)
     stamps = source.stamps()
     table = np.zeros((len(source), 3), np.int32)

@@ -31,7 +31,7 @@ class LakeSource(EncodedSource):
 
     def __init__(self, url: str, cache: Cache, credentials: Callable[[], dict[str, str]] = dict) -> None:
         self._url, self._credentials = url, credentials
-        self._columns: dict[int, Any] = {}
+        self._columns: dict[tuple[object, ...], Any] = {}
         dataset = self._open()
         self._version = [dataset.id, dataset.version]
         images = _column(dataset, url, "images", ("images", "image", "data"), _holds_images)
@@ -85,12 +85,15 @@ class LakeSource(EncodedSource):
 
     def read(self, indices: np.ndarray) -> list[bytes]:
         # Each process opens its own, and keeps the column, which holds Deep Lake's cache.
-        if os.getpid() not in self._columns:
+        key = os.getpid(), *self._credentials().values()  # a role's are replaced every few hours
+        if key not in self._columns:
+            for old in [each for each in self._columns if each[0] == key[0]]:
+                del self._columns[old]
             dataset = self._open()
             if [dataset.id, dataset.version] != self._version:
                 raise InputError(f"{self._url} has changed since this loader was built. Build a new one.")
-            self._columns[os.getpid()] = dataset[self._image_column], dataset
-        column, rows = self._columns[os.getpid()][0], self._rows[indices].tolist()
+            self._columns[key] = dataset[self._image_column], dataset
+        column, rows = self._columns[key][0], self._rows[indices].tolist()
         return list(map(_as_file, column[rows])) if self._is_array else list(column.get_bytes(rows))
 
     def stamps(self) -> np.ndarray:

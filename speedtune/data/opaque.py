@@ -38,7 +38,7 @@ class OpaqueSource(Source):
             return None
 
     def identity(self) -> dict[str, Any]:
-        return {"kind": type(self.dataset).__name__, "count": self.count, "code": fingerprint(self.dataset)}
+        return {"kind": type(self.dataset).__name__, "count": self.count, "code": fingerprint(self.dataset, "data")}
 
     def samples(self, indices: np.ndarray) -> Any:
         """Fetched as `DataLoader` would."""

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, TypeVar
 
-from speedtune.errors import SpeedtuneError
+from speedtune.errors import SpeedtuneError, one_line
 from speedtune.machine import node_cores
 
 T = TypeVar("T")
@@ -52,5 +52,9 @@ def in_order(function: Callable[[Any], T], items: Sequence[Any], *, worth_it: bo
             if error:
                 raise error
             yield result
+    except RuntimeError as error:
+        if "DataLoader worker" not in str(error):
+            raise
+        raise SpeedtuneError(f"A worker was ended from outside: {one_line(error)}") from None
     finally:
         results._shutdown_workers()

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -93,7 +94,7 @@ class Opener:
             source = unpack(self.data, habits)
         source.label = self.label or source.label
         if like is not None and like.classes and source.classes_from_folders and isinstance(source, ImageSource):
-            source = renumbered(source, like.classes)
+            source = renumbered(source, like)
         if self.classes is not None:
             source = only_classes(source, self.classes)
         if self.skip_bad and (like is None or isinstance(source, ImageSource)):
@@ -107,8 +108,19 @@ class Opener:
 
     def for_other_data(self, data: Any) -> "Opener":
         """The choice of classes and `skip_bad` carry over. Freezing other data is never implied."""
-        other = Opener.of(data, self.cache, self.classes, data_dir=self.data_dir if is_named(data) else None)
+        folder = self.data_dir if is_named(data) else None
+        if self.data_dir and isinstance(data, str | os.PathLike) and os.fspath(data).lower().endswith(".json"):
+            folder = _images_like(user_path(data), Path(self.data_dir), self.cache)
+        other = Opener.of(data, self.cache, self.classes, data_dir=folder)
         return replace(other, skip_bad=self.skip_bad)
+
+
+def _images_like(annotations: Path, tuned: Path, cache: Cache) -> str | None:
+    """Other annotations' images are beside them, else beside the tuned ones, else among those."""
+    for folder in (None, tuned.parent, tuned):
+        with suppress(InputError, OSError):
+            return str(open_coco(annotations, folder, cache).location)
+    return None
 
 
 def open_source(data: Any, cache: Cache, *, may_download: bool = True, **keywords: Any) -> Source:

@@ -2,7 +2,7 @@
 
 import numbers
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -20,8 +20,8 @@ def only_classes(source: Source, classes: Any) -> ImageSource:
     part = images.only(labels)
     if not len(part):
         raise InputError(f"No sample of {source.label} is in the classes {classes!r}.")
-    names = [images.classes[label] if label < len(images.classes) else "" for label in labels]
-    shown = ", ".join(f"{name} ({label})" if name else str(label) for name, label in zip(names, labels, strict=True))
+    names = {label: f"{name} ({label})" for name, label in images.class_numbers.items()}
+    shown = ", ".join(names.get(label, str(label)) for label in labels)
     part.marks = {**source.marks, "only": labels}
     part.notes = [*source.notes, f"Kept {len(part):,} of {len(source):,} samples, for the classes {shown}."]
     part.unpacked_from = None
@@ -40,16 +40,17 @@ def without_bad(source: Source, cache: Cache) -> Source:
     return part
 
 
-def renumbered(source: ImageSource, classes: Sequence[str]) -> ImageSource:
-    """With the numbers that these classes had in training."""
-    numbers = {_composed(name): label for label, name in enumerate(classes)}
+def renumbered(source: ImageSource, like: Source) -> ImageSource:
+    """With the labels that these classes had in training."""
+    numbers = {_composed(name): label for name, label in like.class_numbers.items()}
     table = np.array([numbers.get(_composed(name), -1) for name in source.classes])
     if strangers := [source.classes[label] for label in np.unique(source.labels).tolist() if table[label] < 0]:
         raise InputError(
             f"{source.label} has classes that the tuned data lacks, and so no numbers for them: "
             f"{', '.join(strangers[:10])}. For its own numbering, use make_loader(data, best.config)."
         )
-    source.labels, source.classes = table[source.labels], classes
+    source.labels, source.classes, source.class_to_idx = table[source.labels], like.classes, like.class_to_idx
+    source.target_transform = like.target_transform
     return source
 
 
@@ -80,11 +81,12 @@ def _labels_of(wanted: Any, source: ImageSource) -> list[int]:
     """Text is a name before it is a number."""
     if isinstance(wanted, str):
         for form in (str, lambda name: _composed(name).strip().casefold()):
-            found = [label for label, name in enumerate(source.classes) if name and form(name) == form(wanted)]
-            if len({source.classes[label] for label in found}) > 1:
-                raise InputError(f"The class {wanted!r} could be any of {[source.classes[each] for each in found]}.")
+            found = [name for name in source.class_numbers if form(name) == form(wanted)]
+            if len(found) > 1:
+                raise InputError(f"The class {wanted!r} could be any of {found}.")
             if found:
-                return found
+                places = [place for place, name in enumerate(source.classes) if name == found[0]]
+                return [source.class_to_idx[found[0]]] if source.class_to_idx else places
         wanted = int(wanted) if wanted.strip().isdecimal() else wanted
     if isinstance(wanted, numbers.Integral) and not isinstance(wanted, bool) and source.has_class(int(wanted)):
         return [int(wanted)]

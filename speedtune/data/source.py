@@ -51,6 +51,8 @@ class Source(ABC):
     remote: str | None = None
     """Its URL, if it is in a bucket."""
     classes: Sequence[str] = ()
+    class_to_idx: Mapping[str, int] | None = None
+    """Where a class's label is not simply its place in `classes`."""
     classes_from_folders: bool = False
     """Whether speedtune gave the classes their numbers, and so may give others."""
     habits: Habits = Habits()
@@ -81,6 +83,10 @@ class Source(ABC):
         vars(twin).update(vars(self))
         twin._original = self  # type: ignore[attr-defined]  # which may hold files for as long as it lives
         return twin
+
+    @property
+    def class_numbers(self) -> Mapping[str, int]:
+        return self.class_to_idx or {name: label for label, name in enumerate(self.classes) if name}
 
     def forget(self) -> None:  # noqa: B027
         """Drop whatever reading it has left in this process's memory."""
@@ -135,7 +141,7 @@ class ImageSource(Source):
         return self.take(np.sort(np.random.default_rng(0).choice(len(self), count, replace=False)))
 
     def has_class(self, label: int) -> bool:
-        return 0 <= label < len(self.classes) or label in self.labels
+        return label in self.class_numbers.values() or label in self.labels
 
     def only(self, labels: Sequence[int]) -> Self:
         return self.take(np.flatnonzero(np.isin(self.labels, labels)))

@@ -31,7 +31,7 @@ SORTED = (
     'training. Write them again shuffled, or search only copies: layouts = ["encoded", "decoded"].'
 )
 
-_LABELS = ("cls", "cls2", "class", "label", "index", "id")
+_LABELS = ("cls", "cls2", "class", "label")
 _OTHERWISE = "For other samples, pass your own webdataset.WebDataset to tune()."
 
 
@@ -187,7 +187,11 @@ def _samples(shard: Shard) -> Iterator[tuple[int, int, int]]:
     for key, members in groupby(_members(shard), lambda member: member[0]):
         parts = list(members)
         images = [member for _, _, member, _ in parts if is_sample_image(member.name)]
-        labels = [label for _, _, _, label in sorted(parts, key=lambda part: part[1] == "json") if label is not None]
+        labels = [
+            label
+            for _, _, _, label in sorted(parts, key=lambda part: (part[1] == "json", part[1]))
+            if label is not None
+        ]
         if len(images) != 1 or not labels:
             found = ", ".join(f".{ending}" for _, ending, _, _ in parts)
             raise InputError(
@@ -218,5 +222,5 @@ def _label(content: bytes) -> int | None:
     except ValueError:
         return None
     if isinstance(value, dict):
-        value = next((value[key] for key in _LABELS[:4] if key in value), None)
+        value = next((value[key] for key in _LABELS if key in value), None)
     return value if type(value) is int and abs(value) < 2**63 else None

@@ -71,6 +71,9 @@ def _indexed(dataset: Any, habits: Habits) -> Source:
         source.detection = isinstance(inner, datasets.CocoDetection) and not habits.given
     classes = getattr(inner, "classes", ())
     source.classes = tuple(map(str, classes)) if isinstance(classes, list | tuple) else ()
+    numbers = getattr(inner, "class_to_idx", None)
+    if isinstance(numbers, dict) and all(type(label) is int for label in numbers.values()):
+        source.class_to_idx = {str(name): label for name, label in numbers.items()}
     return source
 
 

@@ -71,10 +71,11 @@ class _Fetch:
         import deeplake
 
         # Each process opens its own, and keeps the columns: they hold the cache, and read ten times slower afresh.
-        if os.getpid() not in self._columns:
-            dataset = deeplake.open_read_only(self._path, creds=deeplake_credentials() if is_s3(self._path) else None)
-            self._columns[os.getpid()] = dataset["data"], np.array(dataset["label"][:], np.int64), dataset
-        data, labels, _ = self._columns[os.getpid()]
+        credentials = deeplake_credentials() if is_s3(self._path) else None  # a role's are replaced every few hours
+        if os.getpid() not in self._columns or self._columns[os.getpid()][2] != credentials:
+            dataset = deeplake.open_read_only(self._path, creds=credentials)
+            self._columns[os.getpid()] = dataset["data"], np.array(dataset["label"][:], np.int64), credentials, dataset
+        data, labels, *_ = self._columns[os.getpid()]
         items = data[task.indices.tolist()]
         if self._sizes is not None:
             sizes = self._sizes[task.indices].tolist()

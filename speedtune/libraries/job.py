@@ -16,7 +16,7 @@ from speedtune.data.habits import Habits
 from speedtune.data.opaque import OpaqueSource, StreamSource
 from speedtune.data.source import ImageSource, SampleBound, Source, Survey, Transform
 from speedtune.errors import UnsupportedError
-from speedtune.fingerprint import fingerprint, name_of
+from speedtune.fingerprint import fingerprint, generators_in, name_of
 from speedtune.transforms.boxes import as_lists
 from speedtune.transforms.read import read_pipeline
 from speedtune.transforms.recipe import Recipe, Stage
@@ -80,6 +80,11 @@ class Job:
     def runs_user_code(self) -> bool:
         """Such code draws from global generators and may not be thread-safe, so it never runs in threads."""
         return not isinstance(self.source, ImageSource) or bool(self.recipe.unknown) or self.collate is not None
+
+    @cached_property
+    def own_generators(self) -> list[Any]:
+        dataset = self.source.dataset if isinstance(self.source, OpaqueSource) else None
+        return generators_in([dataset, self.transform, self.collate]) if self.runs_user_code else []
 
     @property
     def transforms_pairs(self) -> bool:

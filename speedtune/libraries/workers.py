@@ -15,11 +15,12 @@ from torch.multiprocessing.reductions import reduce_tensor
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from speedtune.config import Config
-from speedtune.data.opaque import OpaqueSource
+from speedtune.data.opaque import OpaqueSource, StreamSource
 from speedtune.data.parallel import end_with_parent
 from speedtune.libraries.batches import Fetch
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Knobs, Reader, Task
+from speedtune.transforms.seeding import adopt
 
 START_METHOD = "fork"
 """Whatever the user's default: trials and training then start alike, and no dataset has to be picklable."""
@@ -38,12 +39,15 @@ def pool_knobs(job: Job, workers: int) -> Knobs:
 def worker_setup(job: Job) -> Callable[..., None]:
     """What a worker process calls first. The user's code is not to start a full thread pool in each."""
     pools = _thread_pools(len(sys.modules)) if job.runs_user_code else None
+    # A stream may shuffle with its generator and then split, which needs the same draws in every worker.
+    generators = [] if isinstance(job.source, StreamSource) else job.own_generators
     parent = os.getpid()
 
     def limit(*_: object) -> None:
         if os.getpid() == parent:
             return
         end_with_parent()
+        adopt(generators)
         ForkingPickler.register(torch.Tensor, _reduce_tensor)
         if pools is not None:
             pools.limit(limits=1)

@@ -21,9 +21,10 @@ from speedtune.loading.device import device_name
 from speedtune.loading.loader import Loader, StreamLoader
 from speedtune.loading.plan import Plan
 from speedtune.loading.readers import Readers
+from speedtune.progress import say
 from speedtune.transforms.boxes import joint
 from speedtune.transforms.usual import usual_transform
-from speedtune.units import whole
+from speedtune.units import counted, whole
 from speedtune.user_code import load_object
 
 
@@ -79,6 +80,14 @@ def build_loader(
     kind = StreamLoader if isinstance(job.source, StreamSource) else Loader
     engage = partial(_engage, job, shuffle=plan.shuffle, prepare=prepare)
     return kind(job, config, plan, shard=shard, seeded=seed is not None, engage=engage)
+
+
+def for_an_unchecked_stream(config: Config, source: Source) -> Config:
+    """Only the tuned `IterableDataset` is known to give the same samples with the winner's workers."""
+    workers = source.habits.num_workers or 0
+    if workers != config.num_workers:
+        say(f"This IterableDataset is not the tuned one, so it keeps its {counted(workers, 'worker')}.")
+    return replace(config, num_workers=workers, prefetch=config.prefetch or 2)
 
 
 def check_batchable(job: Job, batch_size: int) -> None:

@@ -40,7 +40,7 @@ class _Samples(Dataset[Any]):
     def __init__(self, job: Job) -> None:
         self._source, self.transform = job.source, job.transform
         self.classes = list(job.source.classes)
-        self.class_to_idx = {name: label for label, name in enumerate(self.classes) if name}
+        self.class_to_idx = dict(job.source.class_numbers)
 
     def __len__(self) -> int:
         return len(self._source)

@@ -27,6 +27,7 @@ from speedtune.units import whole
 LONGEST_TRIAL_EPOCH = 500_000
 
 _STATE_VERSION = 1
+_SPLITTING = "Splitting your DataLoader's dataset among the ranks. If it is one rank's share already, pass shard=False."
 _THEIRS = ("sampler", "batch_sampler", "collate_fn", "worker_init_fn", "generator", "pin_memory")
 """What scripts and frameworks read from a `DataLoader`, and still find on its replacement."""
 
@@ -77,6 +78,13 @@ class Loader:
             plan = replace(plan, count=min(job.full_count, LONGEST_TRIAL_EPOCH), sample=plan.count)
         if not (self._shard and torch.distributed.is_available() and torch.distributed.is_initialized()):
             return plan
+        if (
+            torch.distributed.get_world_size() > 1
+            and self._job.habits.given
+            and self._job.habits.order is None
+            and not isinstance(self, StreamLoader)
+        ):
+            warnings.warn(_SPLITTING, stacklevel=1)
         # Ranks must shuffle alike for their shares to be disjoint, and unseeded ones have drawn different seeds.
         seed = plan.seed if self._seeded else 0
         return replace(plan, seed=seed, rank=torch.distributed.get_rank(), ranks=torch.distributed.get_world_size())

@@ -59,7 +59,10 @@ class Sampled:
             with seeded(int(common.integers(2**62))):
                 if not number:
                     stream = iter(self._order)
-                items = list(stream if self.in_one_leg else islice(stream, size))
+                whole = len(self._order) if self.in_one_leg and not number else None
+                items = list(islice(stream, size if whole is None else whole + 1))
+                if whole is not None and len(items) > whole:  # some have a length, and yet no end
+                    items, whole = items + list(islice(stream, -len(items) % size)), None
             rows = replace(self._share(len(items)), shuffle=False).tasks(0)
             if self._in_batches:
                 batches = [_as_indices(list(items[row.indices[0]])) for row in rows]
@@ -68,7 +71,7 @@ class Sampled:
                 batches = [indices[row.indices] for row in rows]
             if plan.sample is not None:
                 batches = [batch % plan.sample for batch in batches]
-            last = self.in_one_leg or len(items) < size
+            last = whole is not None or not items or len(items) % size != 0
             yield list(map(Task, batches, own.integers(2**62, size=len(batches)).tolist())), last
             if last:
                 return

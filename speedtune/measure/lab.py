@@ -201,7 +201,7 @@ class Lab:
             ):
                 writer.call(inside.convert, config.library, config.layout, patience=SETUP_SECONDS, on_beat=advance)
         except BaseException as error:
-            copy.remove()
+            self._job.cache.remove(copy.name)
             if isinstance(error, Fault) and error.bad_input:
                 raise InputError(str(error)) from None
             raise

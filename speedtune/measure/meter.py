@@ -87,7 +87,7 @@ class Meter:
         began = self._now()
         self._iterator: Iterator[Any] = iter(self.loader)
         try:
-            startup = self._take(self.step, _Window()).waited
+            startup = (first := self._take(self.step, _Window())).waited
         except _EpochEnded:
             raise InputError("an epoch has no batch: the data is empty, or drop_last drops all of it") from None
         warm_up = self._now() - began
@@ -96,6 +96,8 @@ class Meter:
         if not self.bound.batches:
             self._limit = max(_STRETCH_CUTOFFS * self.bound.seconds, _STRETCH_STEPS * step_seconds)
         try:
+            if self.most_batches and 2 * (self.queue + self._cycle) > self.most_batches:
+                return self._from_the_start(first, began)
             return self._within_epoch(startup, warm_up)
         except _EpochEnded:
             return self._whole_epochs(startup, spent=self._now() - began - warm_up)
@@ -132,8 +134,6 @@ class Meter:
         window = self._time(self.step)
         rate = window.samples / window.seconds
         reading = Reading(rate, startup, window.waited / window.seconds, pruned=window.pruned)
-        if self.most_batches and self._position - window.batches >= self.most_batches:
-            reading = replace(reading, flag="the queue held the whole sample, so it was read from a cache")
         if window.pruned:
             return reading
         if window.cut_short:
@@ -149,6 +149,15 @@ class Meter:
         pause = max(0.0, gap - self._cycle * window.waited / window.batches)
         return replace(reading, rate=samples / (samples / rate + pause), pause=pause)
 
+    def _from_the_start(self, window: _Window, began: float) -> Reading:
+        """Emptying this queue would use up all the data that is not cached. So the start counts, which errs low."""
+        startup = window.waited
+        while self._position < (self.most_batches or 0) and self.clock() - began < self._limit:
+            self._take(self.step, window)
+        seconds = self._now() - began
+        flag = "the sample is small for this queue, so the start is included"
+        return Reading(window.samples / seconds, startup, window.waited / seconds, flag=flag)
+
     def _empty_queue(self, idle: float) -> None:
         """Read flat out, with no step. What piled up in `idle` seconds is gone after twice as long, if not sooner."""
         began, taken = self.clock(), _Window()
@@ -163,7 +172,9 @@ class Meter:
                 raise _EpochEnded
             seconds = self.clock() - began
             if window.batches % self._cycle == 0:
-                if self.bound.reached(seconds, window.batches) or self._position >= (self.most_batches or math.inf):
+                if self.bound.reached(seconds, window.batches) or self._position + self._cycle > (
+                    self.most_batches or math.inf
+                ):
                     break
                 if may_cut and self._is_losing(seconds, window):
                     window.pruned = True

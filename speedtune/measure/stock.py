@@ -46,12 +46,21 @@ class Stock:
             entry = copy.entry
             if not copy.remote:
                 self._charge(copy, entry.size if entry else None)
+            elif not copy.format.sequential and (entry is None or copy.job.scale > 1):
+                self._check_staging(copy)
             if entry is None:
                 convert(config, copy)
             self._folders[copy.name] = self._held.enter_context(copy.hold()).path
             entry = copy.entry
             self.copies[copy.name] = copy, entry.size if entry else 0, entry.seconds if entry else 0.0
         return self._folders[copy.name]
+
+    def _check_staging(self, copy: Copy) -> None:
+        if (needed := copy.expected_bytes * copy.job.scale) > (free := self._job.cache.free_bytes()):
+            raise UnsupportedError(
+                f"its copy of {show_bytes(needed)} must be whole on the local disk before it goes to the bucket, "
+                f"and {show_bytes(free)} is free"
+            )
 
     def _charge(self, copy: Copy, size: int | None) -> None:
         if size is not None and self._is_default:

@@ -56,7 +56,9 @@ def draw_up(job: Job, space: Space, cores: int, barred_workers: Mapping[int, str
     if job.habits.worker_init and job.habits.num_workers and isinstance(job.source, OpaqueSource):
         barred.setdefault(0, "your worker_init_fn, which the Dataset may rely on, would not run")
     usual = baseline_workers(job, cores)
-    field = Field([], plain_loader(job, batch_size, 1 if usual in barred else usual), [], {}, {})
+    field = Field(
+        [], plain_loader(job, batch_size, usual if usual not in barred else 0 if 1 in barred else 1), [], {}, {}
+    )
     field.barred_workers = {count: barred[count] for count in sorted(barred) if count in (*space.num_workers, usual)}
     allowed = tuple(count for count in space.num_workers if count not in barred)
     if not allowed:

@@ -13,6 +13,9 @@ from speedtune.units import counted
 
 def barred_workers(job: Job, space: Space, cores: int, lab: Lab) -> dict[int, str]:
     counts = sorted({*space.num_workers, baseline_workers(job, cores)} - {1})
+    if job.own_generators and not job.habits.num_workers:
+        why = "each would start every epoch with the same copy of the dataset's own random generator"
+        return {count: why for count in (1, *counts) if count}
     barred: dict[int, str] = {}
     with progress("Checking how the dataset splits among workers", len(counts)) as advance:
         try:

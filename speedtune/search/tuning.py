@@ -162,5 +162,6 @@ def _scaling(winner: Config, lab: Lab, ranks: int) -> list[float]:
 def _remove_losers(stock: Stock, store: Store) -> None:
     winners = {record.copy for record in store.results() if not record.sample}
     for name, (copy, size, _) in stock.copies.items():
-        if size >= _LARGE_COPY and name not in winners:
+        # Another machine may be training from a full copy in a bucket, and no lock says so.
+        if size >= _LARGE_COPY and name not in winners and (copy.job.scale > 1 or not copy.remote):
             copy.remove()

@@ -34,8 +34,8 @@ def joint(transform: Transform | None) -> Joint:
 
     def run(image: Any, target: Target) -> tuple[Any, Target]:
         for step in steps:
-            image, target = step(image, target)
-        return image, target
+            image, target = step(image, _without_empty_boxes(target))
+        return image, _without_empty_boxes(target)
 
     return run
 
@@ -107,15 +107,23 @@ def moved_target(
     return {"boxes": torch.from_numpy(boxes[kept]), "labels": torch.from_numpy(labels[kept]), "image_id": image_id}
 
 
-def tidy(image: Any, target: Target) -> tuple[Any, Target]:
-    """Plain tensors, without the boxes that a crop has left no area, which detection models refuse."""
-    image = image.as_subclass(torch.Tensor) if isinstance(image, torch.Tensor) else image
+def _without_empty_boxes(target: Any) -> Any:
+    """A crop may leave a box no area, and detection models refuse those. Boxes in another form are the user's."""
     boxes = target.get("boxes") if isinstance(target, dict) else None
-    if not isinstance(boxes, torch.Tensor) or getattr(getattr(boxes, "format", None), "name", "XYXY") != "XYXY":
-        return image, target
-    boxes = boxes.as_subclass(torch.Tensor)
-    kept = (boxes[:, 2:] != boxes[:, :2]).all(dim=1)
-    return image, target | {"boxes": boxes[kept], "labels": target["labels"][kept]}
+    if not isinstance(boxes, tv_tensors.BoundingBoxes) or boxes.format.name != "XYXY":
+        return target
+    kept = (boxes[:, 2:] > boxes[:, :2]).all(dim=1)
+    if kept.all():
+        return target
+    rows = {name: part[kept] for name, part in target.items() if torch.is_tensor(part) and part.shape[:1] == kept.shape}
+    return target | rows | {"boxes": tv_tensors.wrap(rows["boxes"], like=boxes)}
+
+
+def tidy(image: Any, target: Any) -> tuple[Any, Any]:
+    """As plain tensors, like those of the batch-wise way."""
+    if isinstance(target, dict) and isinstance(target.get("boxes"), torch.Tensor):
+        target = target | {"boxes": target["boxes"].as_subclass(torch.Tensor)}
+    return image.as_subclass(torch.Tensor) if isinstance(image, torch.Tensor) else image, target
 
 
 def as_lists(samples: list[Any]) -> list[list[Any]]:

@@ -3,9 +3,24 @@
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
+
+_adopted: list[Any] = []
+
+
+def adopt(generators: list[Any]) -> None:
+    """In a worker: seed these too. Its copies of the user's own generators would repeat in every worker and epoch."""
+    _adopted[:] = generators
+
+
+def _reseed(generator: Any, seed: int) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    else:
+        (generator.manual_seed if isinstance(generator, torch.Generator) else generator.seed)(seed)
 
 
 @contextmanager
@@ -13,7 +28,9 @@ def seeded(seed: int) -> Iterator[None]:
     """Seed Python, NumPy and torch for a while, and leave them as they were. Not for use from a second thread."""
     states = random.getstate(), np.random.get_state(), torch.get_rng_state()
     # Each gets a number of its own: all three are Mersenne Twisters, and could otherwise draw in step.
-    for_python, for_numpy, for_torch = np.random.SeedSequence(seed).generate_state(3).tolist()
+    for_python, for_numpy, for_torch, *more = np.random.SeedSequence(seed).generate_state(3 + len(_adopted)).tolist()
+    for generator, own in zip(_adopted, more, strict=True):
+        _reseed(generator, own)
     random.seed(for_python)
     np.random.seed(for_numpy)
     torch.default_generator.manual_seed(for_torch)
