@@ -38,7 +38,7 @@ def load_config(source: PathLike) -> tuple[Config, str | None, str | None]:
     path = user_path(source)
     content = read_json(path, SMALL)
     try:
-        if whole("format_version", content.pop("format_version", 1), 1) > FORMAT_VERSION:
+        if whole("format_version", _plain(content.pop("format_version", 1)), 1) > FORMAT_VERSION:
             raise InputError("it was written by a newer speedtune. Upgrade to read it.")
         for key in content.keys() - _KEYS if "study" not in content else ():
             raise unknown("key", key, _KEYS)

@@ -6,7 +6,7 @@ os.environ.update(SPEEDTUNE_OFFLINE="1", AWS_EC2_METADATA_DISABLED="true", OTEL_
 import pytest
 
 from speedtune.measure import lab
-from speedtune.search import tuning
+from speedtune.search import finals, tuning
 from speedtune.testing.pictures import write_numbered
 
 
@@ -25,9 +25,12 @@ def warm_host():
 
 @pytest.fixture
 def quick_start(warm_host, monkeypatch):
-    """Searches fork their first process from one that has imported torch already, and wait for no other test."""
+    """Searches fork their first process from one that has imported torch already, wait for no other test, and
+    have short finals. The tests of the finals and of the commands do without this.
+    """
     monkeypatch.setattr(lab, "start_host", warm_host.fork)
     monkeypatch.setattr(tuning, "exclusive_turn", lambda key: nullcontext())
+    monkeypatch.setattr(finals, "ROUNDS", 2)
 
 
 @pytest.fixture(scope="session")

@@ -107,3 +107,9 @@ def test_max_memory_bounds_the_workers_together(quick_start):
         else:
             assert (trial.state.name, trial.user_attrs["reason"][:15]) == ("PRUNED", "over max_memory")
     assert "over max_memory" in str(best)
+
+
+def test_a_long_step_shows_that_it_is_alive_on_the_way_forward_and_back():
+    beats, model = [], nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2))
+    Training(model).build(None, "cpu", lambda: beats.append(model[1].bias.grad is not None))(torch.ones(2, 4))
+    assert (beats[0], beats[-1]) == (False, True)

@@ -1,5 +1,6 @@
 """The `speedtune` command. Each subcommand imports what it needs when it runs, so that the others start at once."""
 
+import io
 import signal
 import sys
 import warnings
@@ -30,6 +31,8 @@ app.add_typer(cache.app, name="cache")
 def main() -> NoReturn:
     # A scheduler ends a job with SIGTERM, and that deserves the same orderly stop as Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a class's name must not be what loses the summary
+        sys.stdout.reconfigure(errors="backslashreplace")
     warnings.showwarning = lambda message, *_, **__: say(f"Warning: {message}")
     try:
         app(prog_name="speedtune")

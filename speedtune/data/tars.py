@@ -126,12 +126,17 @@ class TarSource(EncodedSource):
 def expand(pattern: str) -> list[str]:
     from braceexpand import braceexpand
 
+    # Counted first, because braceexpand builds each range whole.
+    spans = [abs(int(last) - int(first)) + 1 for first, last in re.findall(r"\{(-?\d+)\.\.(-?\d+)", pattern)]
+    too_many = InputError(f"{pattern} names over {MOST_SHARDS:,} shards, the limit.")
+    if max(spans, default=0) > MOST_SHARDS:
+        raise too_many
     try:
         names = list(islice(braceexpand(pattern, escape=False), MOST_SHARDS + 1))
     except ValueError:
         raise InputError(f"The braces in {pattern} do not match. Write it as shard-{{000..127}}.tar.") from None
     if len(names) > MOST_SHARDS:
-        raise InputError(f"{pattern} names over {MOST_SHARDS:,} shards, the limit.")
+        raise too_many
     return names
 
 

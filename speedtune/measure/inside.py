@@ -97,7 +97,7 @@ def measure(
         if team_needed:
             job.device = "cpu" if job.device == "cpu" else f"cuda:{rank}"
             take_rank(job.habits.order, rank)
-        step = _setup.training.build(job.source, job.device)
+        step = _setup.training.build(job.source, job.device, beat if rank == 0 else lambda: None)
         loader = build_loader(job, config, seed=seed, prepare=False, for_timing=True)
         return loader, step
 

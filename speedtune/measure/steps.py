@@ -89,14 +89,15 @@ class Training:
             return Training(step=_Sealed(cloudpickle.dumps(self.step)))
         return self
 
-    def build(self, source: Source, device: str) -> Step | None:
+    def build(self, source: Source, device: str, beat: Callable[[], object] = lambda: None) -> Step | None:
         """Called in a trial's process, where the model and all that the step holds are copies."""
         if (seconds := self.step_time) is not None:
             return partial(_simulated, seconds, device)
         if self.model is None:
             return cloudpickle.loads(self.step.pickled) if isinstance(self.step, _Sealed) else self.step
         model = _named(self.model, source) if isinstance(self.model, str) else self.model
-        return _training_step(model.to(device).train())
+        _report_progress(model.to(device), beat)
+        return _training_step(model.train())
 
 
 @dataclass(frozen=True)
@@ -121,6 +122,20 @@ def _named(name: str, source: Source) -> torch.nn.Module:
         return torchvision.models.get_model(_ALIASES.get(name, name), weights_backbone=None, num_classes=classes)
     seen = int(source.labels.max()) + 1 if isinstance(source, ImageSource) and not source.target_transform else 1000
     return torchvision.models.get_model(name, num_classes=max(seen, len(source.classes)))
+
+
+def _report_progress(model: torch.nn.Module, beat: Callable[[], object]) -> None:
+    """From a few places in each pass. A detector's step on a CPU can outlast `hang_timeout`, and is no hang."""
+
+    def hook(*_: object) -> None:
+        beat()
+
+    parts = [each for each in model.children() if not isinstance(each, torch.jit.ScriptModule)]
+    weights = [each for each in model.parameters() if each.requires_grad and not torch.nn.parameter.is_lazy(each)]
+    for part in parts[:: len(parts) // 8 + 1]:
+        part.register_forward_hook(hook)
+    for weight in weights[:: len(weights) // 8 + 1]:
+        weight.register_hook(hook)
 
 
 def _training_step(model: torch.nn.Module) -> Step:
