@@ -2,6 +2,8 @@
 
 import copy
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, MutableMapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import chain
 from typing import Any
 
 import torch
@@ -19,6 +21,9 @@ from speedtune.transforms.seeding import seeded
 
 Parcel = tuple[Any, ToFloat | None]
 """A batch, and the conversion that its first tensor still needs."""
+
+_WORTH_A_THREAD = 1 << 20
+"""Bytes of uint8 in a batch, which take about a millisecond to convert."""
 
 
 def device_name(device: object, ranks: int = 1) -> str:
@@ -56,7 +61,7 @@ def deliver(parcels: Iterable[Parcel], device: str, *, pin: bool = False) -> Gen
     if pin:
         yield from (map_tensors(_finish(*each), torch.Tensor.pin_memory) for each in parcels)
     elif device == "cpu":
-        yield from (_finish(*each) for each in parcels)
+        yield from _on_the_cpu(iter(parcels))
     else:
         yield from _through_cuda(parcels, torch.device(device))
 
@@ -65,6 +70,26 @@ def _finish(batch: Any, to_float: ToFloat | None) -> Any:
     if to_float and isinstance(batch[0], list):
         return [[convert(image[None], to_float)[0] for image in batch[0]], *batch[1:]]
     return [convert(batch[0], to_float), *batch[1:]] if to_float else batch
+
+
+def _on_the_cpu(parcels: Iterator[Parcel]) -> Iterator[Any]:
+    """Large batches are converted one ahead, on a thread, while the caller waits for its accelerator."""
+    for batch, to_float in parcels:
+        if to_float and isinstance(batch[0], torch.Tensor) and batch[0].nbytes >= _WORTH_A_THREAD:
+            yield from _one_ahead(chain([(batch, to_float)], parcels))
+        else:
+            yield _finish(batch, to_float)
+
+
+def _one_ahead(parcels: Iterable[Parcel]) -> Iterator[Any]:
+    ahead: Future[Any] | None = None
+    with ThreadPoolExecutor(1, "speedtune-convert") as thread:
+        for each in parcels:
+            due, ahead = ahead, thread.submit(_finish, *each)
+            if due:
+                yield due.result()
+    if ahead:
+        yield ahead.result()
 
 
 def _through_cuda(parcels: Iterable[Parcel], device: torch.device) -> Iterator[Any]:

@@ -117,7 +117,7 @@ def measure(
         delivered=team.delivered if team else lambda: loader._delivered,
         seekable=loader._seekable,
         workers=config.num_workers,
-        queue=config.num_workers * config.prefetch + job.on_cuda,
+        queue=config.num_workers * config.prefetch + (job.on_cuda or config.num_workers > 0),
         bound=bound,
         step=step,
         floor=floor,

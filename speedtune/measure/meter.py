@@ -15,6 +15,7 @@ from speedtune.errors import InputError
 
 _STRETCH_CUTOFFS = 5
 _STRETCH_STEPS = 3
+_LEAST_CYCLES = 3
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,8 @@ class Reading:
     """Seconds lost between epochs. None where whole epochs were timed, or the trial was pruned."""
     pruned: bool = False
     flag: str | None = None
+    seconds: float = 0.0
+    """For how long the loader ran, in the window and around it."""
 
 
 @dataclass
@@ -82,6 +85,10 @@ class Meter:
     clock: Callable[[], float] = time.perf_counter
 
     def read(self) -> Reading:
+        began = self.clock()
+        return replace(self._read(), seconds=self.clock() - began)
+
+    def _read(self) -> Reading:
         self._cycle, self._position = max(1, self.workers), 0
         self._length = len(self.loader) if self.seekable else None
         began = self._now()
@@ -172,9 +179,7 @@ class Meter:
                 raise _EpochEnded
             seconds = self.clock() - began
             if window.batches % self._cycle == 0:
-                if self.bound.reached(seconds, window.batches) or self._position + self._cycle > (
-                    self.most_batches or math.inf
-                ):
+                if self._is_enough(seconds, window) or self._position + self._cycle > (self.most_batches or math.inf):
                     break
                 if may_cut and self._is_losing(seconds, window):
                     window.pruned = True
@@ -184,6 +189,12 @@ class Meter:
                 break
         window.seconds = self._now() - began
         return window
+
+    def _is_enough(self, seconds: float, window: _Window) -> bool:
+        """Workers that share cores run ahead of each other by up to a cycle, which must be little of the window."""
+        is_short = self.workers > 1 and window.batches < _LEAST_CYCLES * self._cycle and not self.bound.batches
+        may_stretch = is_short and window.waited > seconds / 2 and seconds < self._limit / 2
+        return self.bound.reached(seconds, window.batches) and not may_stretch
 
     def _is_losing(self, seconds: float, window: _Window) -> bool:
         return self.bound.reached(seconds, window.batches, 0.25) and window.samples < self.floor * seconds

@@ -5,8 +5,9 @@ would be judged on whatever the kernel happened to have kept. Data that does not
 """
 
 import os
+import random
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -14,7 +15,7 @@ from speedtune.machine import free_memory, memory_limit
 
 _SHARE = 0.7
 """Of memory. The job needs the rest."""
-_TRUSTED_SECONDS = 20.0
+_SPOT_CHECKS = 32
 _MOST_SECONDS = 20.0
 
 
@@ -41,19 +42,31 @@ def evict(paths: Iterable[str | os.PathLike[str]]) -> None:
 
 class PageCache:
     def __init__(self) -> None:
-        self._trusted_until: dict[object, float] = {}
+        self._paths: dict[object, Sequence[str | os.PathLike[str]]] = {}
 
     def warm(self, key: object, paths: Callable[[], Iterable[str | os.PathLike[str]]], size: int) -> None:
-        """Read these files through, unless that was just done, or they are too large or too slow for it."""
-        began = time.monotonic()
-        if began < self._trusted_until.get(key, 0) or size > free_memory() // 2:
+        """Read these files through, unless they are still cached, or too large or too slow for it."""
+        if size > free_memory() // 2 or (key in self._paths and _seem_cached(self._paths[key])):
             return
-        buffer = bytearray(1 << 20)
-        for path in paths():
+        began, buffer = time.monotonic(), bytearray(1 << 20)
+        self._paths[key] = self._paths.get(key) or list(paths())
+        for path in self._paths[key]:
             with suppress(OSError), open(path, "rb", buffering=0) as file:
                 while file.readinto(buffer) == len(buffer) and time.monotonic() - began < _MOST_SECONDS:
                     pass
             if time.monotonic() - began >= _MOST_SECONDS:
-                self._trusted_until[key] = float("inf")
+                self._paths[key] = ()
                 return
-        self._trusted_until[key] = time.monotonic() + _TRUSTED_SECONDS
+
+
+def _seem_cached(paths: Sequence[str | os.PathLike[str]]) -> bool:
+    """By a few bytes at random places. A file system that cannot tell is taken to have kept them."""
+    chance = random.Random()
+    for path in chance.choices(paths, k=_SPOT_CHECKS) if paths and hasattr(os, "RWF_NOWAIT") else ():
+        with suppress(OSError), open(path, "rb", buffering=0) as file:
+            place = chance.randrange(os.fstat(file.fileno()).st_size or 1)
+            try:
+                os.preadv(file.fileno(), [bytearray(1)], place, os.RWF_NOWAIT)
+            except BlockingIOError:
+                return False
+    return True
