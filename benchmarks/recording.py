@@ -46,6 +46,7 @@ class Recording:
                 [place[run.config], run.round, float(f"{run.rate:.4g}"), round(run.seconds, 2)] for run in self.runs
             ],
         }
+        path.parent.mkdir(exist_ok=True)
         path.write_text(json.dumps(content, separators=(",", ":")) + "\n")
 
     @classmethod
