@@ -1,6 +1,6 @@
 BIN := .venv/bin
 
-.PHONY: demo test quick lint setup
+.PHONY: demo test quick lint setup install-check
 
 # For a copy of CIFAR-10 that you have already: make demo ARGS="--data-dir ~/data"
 demo: setup
@@ -15,6 +15,9 @@ test:
 
 quick:
 	@$(MAKE) --no-print-directory test ARGS='-m "not slow" $(ARGS)'
+
+install-check: setup
+	bash scripts/check-install.sh $(or $(ARGS),wheel git)
 
 lint:
 	@bash scripts/setup.sh test

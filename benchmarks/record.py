@@ -24,7 +24,8 @@ from speedtune.data.resolve import Opener
 from speedtune.libraries.job import Job
 from speedtune.loading.build import make_job
 from speedtune.machine import usable_cores
-from speedtune.measure.lab import Lab, Limits, pack_setup
+from speedtune.measure.lab import Lab, pack_setup
+from speedtune.measure.limits import Limits
 from speedtune.measure.meter import Bound
 from speedtune.measure.steps import Training
 from speedtune.progress import progress

@@ -2,47 +2,43 @@
 
 import functools
 import os
+import time
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from speedtune import deadline
 from speedtune.best import Best
 from speedtune.config import Config
 from speedtune.data.cache import Cache
 from speedtune.data.opaque import StreamSource
 from speedtune.data.resolve import Opener, anchored
 from speedtune.data.source import Source, Transform
-from speedtune.data.tars import SORTED
-from speedtune.errors import InputError
-from speedtune.launch import from_rank_zero, ranks_on_this_node
+from speedtune.errors import InputError, SpeedtuneError, full_disk_explained
+from speedtune.launch import from_rank_zero
 from speedtune.libraries.job import Job
 from speedtune.libraries.registry import library_names, usable_versions
-from speedtune.loading.build import build_loader, for_an_unchecked_stream, make_job
+from speedtune.loading.build import build_loader, for_an_unchecked_stream, job_to_look_up, make_job
 from speedtune.loading.device import device_name
 from speedtune.loading.loader import Loader
 from speedtune.machine import usable_cores
-from speedtune.measure.lab import Limits
-from speedtune.measure.meter import Bound
+from speedtune.measure.limits import Limits
 from speedtune.measure.steps import Training
 from speedtune.places import PathLike
 from speedtune.progress import say
 from speedtune.saved import load_config
-from speedtune.search.request import Request
-from speedtune.search.space import Space, load_space
-from speedtune.search.tuning import search_and_store, stored_result
+from speedtune.search.request import Request, check_job, check_step_time, ranks_of, space_for
+from speedtune.search.space import load_space
 from speedtune.store.database import Store
 from speedtune.store.lookup import find, where_and_what
 from speedtune.store.record import Record
-from speedtune.units import parse_bytes, positive, whole
+from speedtune.units import positive, whole
 from speedtune.user_code import absolute_spec, is_spec
 from speedtune.workload import Workload
 
 Numbers = int | Sequence[int]
 Classes = str | int | Sequence[str | int]
-
-_DETECTION_BATCHES = (1, 2, 4)
-_MOST_RANKS = 128
 
 
 def tune(
@@ -60,6 +56,7 @@ def tune(
     step_time: float | None = None,
     device: Any = None,
     ranks: int | None = None,
+    epochs: int | None = None,
     libraries: str | Sequence[str] | None = None,
     batch_size: Numbers | None = None,
     num_workers: Numbers | None = None,
@@ -68,6 +65,7 @@ def tune(
     trials: int = 50,
     cutoff: float = 2.0,
     cutoff_batches: int | None = None,
+    timeout: float | None = None,
     hang_timeout: float = 60.0,
     tolerance: float = 2.0,
     max_memory: int | str | None = None,
@@ -84,34 +82,32 @@ def tune(
     and `prefetch`, one value pins and a list is searched. The same call resumes an interrupted search, and returns a
     finished one's result without measuring. docs/reference.md describes every argument.
     """
+    began = time.monotonic()
     pins = {"libraries": libraries, "batch_size": batch_size, "num_workers": num_workers, "prefetch": prefetch}
-    ranks = _ranks(ranks)
+    ranks = ranks_of(ranks)
     values = load_space(space, pins, usable_cores(ranks=ranks))
     training = Training.of(model, step_time, step)
     if isinstance(data, str | os.PathLike) and not is_spec(data):
-        _check_step_time(training, values)  # before any work; an object may bring its own batch size
+        check_step_time(training, values)  # before any work; an object may bring its own batch size
     trials, seed = whole("trials", trials, 1), None if seed is None else whole("seed", seed, 0)
-    batches = None if cutoff_batches is None else whole("cutoff_batches", cutoff_batches, 1)
-    limits = Limits(
-        Bound(positive("cutoff", cutoff), batches),
-        positive("hang_timeout", hang_timeout),
-        positive("tolerance", tolerance, or_zero=True),
-        None if max_disk is None else parse_bytes("max_disk", max_disk),
-        None if max_memory is None else parse_bytes("max_memory", max_memory),
-    )
+    epochs = None if epochs is None else whole("epochs", epochs, 1)
+    timeout = None if timeout is None else positive("timeout", timeout)
+    limits = Limits.of(cutoff, cutoff_batches, hang_timeout, tolerance, max_disk, max_memory)
     device = device_name((training.device or "cpu") if device is None else device, ranks)
 
     @functools.cache
     def opened() -> tuple[Job, Opener]:
         cache = Cache(cache_dir)
         opener = Opener.of(data, cache, classes, split, data_dir, skip_bad, convert, data_version)
-        return replace(make_job(opener.open(), transform, device, cache), max_disk=limits.max_disk), opener
+        return replace(job_to_look_up(opener.open(), transform, device, cache), max_disk=limits.max_disk), opener
 
     def find_or_search() -> dict[str, Any]:
         store = Store(storage)
         job, opener = opened()
-        settings = _for_the_source(values, job.source, pinned=batch_size is not None, has_boxes=job.has_boxes)
-        _check_job(job, training, settings, ranks)
+        settings = space_for(values, job, pinned=batch_size is not None)
+        check_job(job, training, settings, ranks)
+        if epochs and not len(job.source):
+            raise InputError("epochs needs a dataset with a length.")
         arguments = _load_best_arguments(
             job.source,
             data,
@@ -127,13 +123,22 @@ def tune(
         )
         workload = Workload(**_workload_fields(job, training, ranks))
         request = Request(job, training, workload, settings, limits, trials, seed, name, fresh, arguments)
-        if record := stored_result(request, store):
+        request = replace(request, epochs=epochs, timeout=timeout, began=began)
+        if record := request.stored_result(store):
             say(f"Using the result stored on {record.created[:10]}. To measure again: fresh=True (--fresh).")
             _warn_if_stale(record, settings.libraries)
-        return (record or search_and_store(request, store)).to_json()
+        return (record or _search(request, store)).to_json()
+
+    def in_time() -> dict[str, Any]:
+        try:
+            with full_disk_explained(), deadline.limited(deadline.for_work(timeout, began)):
+                return find_or_search()
+        except deadline.OutOfTime as error:
+            doing = error.doing or "starting the trials"
+            raise SpeedtuneError(f"The timeout of {timeout:g} s ran out while {doing}. Allow more time.") from None
 
     # The other ranks open the data only afterwards, and so find it downloaded and indexed.
-    return Best(Record.from_json(from_rank_zero(find_or_search)), *opened())
+    return Best(Record.from_json(from_rank_zero(in_time)), *opened())
 
 
 def load_best(
@@ -164,9 +169,9 @@ def load_best(
     training, store, cache = Training.of(model, step_time, step), Store(storage), Cache(cache_dir)
     opener = Opener.of(data, cache, classes, split, data_dir, skip_bad, convert, data_version)
     device = training.device if device is None else device
-    job = make_job(opener.open(may_download=False), transform, device, cache)
+    job = job_to_look_up(opener.open(may_download=False), transform, device, cache)
     wanted = {
-        field: value for field, value in _workload_fields(job, training, _ranks(ranks)).items() if value is not None
+        field: value for field, value in _workload_fields(job, training, ranks_of(ranks)).items() if value is not None
     }
     if device is None:
         del wanted["device"]
@@ -218,38 +223,19 @@ def make_loader(
     )
 
 
-def _ranks(given: object) -> int:
-    ranks = ranks_on_this_node() if given is None else whole("ranks", given, 1)
-    if ranks > _MOST_RANKS:
-        raise InputError(f"ranks counts those on one node, and can be at most {_MOST_RANKS}, not {ranks:,}.")
-    return ranks
+def _search(request: Request, store: Store) -> Record:
+    # Here, since a stored result needs neither Optuna nor torchvision, and should be found at once.
+    from speedtune.report.dashboard import annotate
+    from speedtune.search.history import read_history
+    from speedtune.search.tuning import search_and_store
 
-
-def _check_job(job: Job, training: Training, values: Space, ranks: int) -> None:
-    _check_step_time(training, values)
-    if training.step is not None and job.on_cuda and ranks > 1:
-        raise InputError("A step holds one GPU's tensors, and cannot be copied to other ranks' GPUs. Pass model=.")
-    training.check(job.source)
-    if job.source.stand_in:
-        say(f"Using stand-in data: generated pixels, good for timing only. {job.source.stand_in}")
-    if SORTED in job.source.notes:
-        warnings.warn(SORTED, stacklevel=5)
-
-
-def _check_step_time(training: Training, values: Space) -> None:
-    if training.step_time is not None and len(values.batch_size) > 1:
-        raise InputError("step_time is seconds per batch, so it needs one batch size: add batch_size (--batch-size).")
-
-
-def _for_the_source(values: Space, source: Source, *, pinned: bool, has_boxes: bool) -> Space:
-    own = source.habits.batch_size
-    if own is not None and source.habits.sets_own_batches and pinned and values.batch_size != (own,):
-        raise InputError("Your DataLoader makes its own batches, so batch_size cannot be searched.")
-    if own is not None and ("batch_size" not in values.chosen or source.habits.sets_own_batches):
-        return replace(values, batch_size=(own,))
-    if "batch_size" not in values.chosen and (has_boxes or getattr(source, "detection", False)):
-        return replace(values, batch_size=_DETECTION_BATCHES)
-    return values
+    record = search_and_store(request, store)
+    try:
+        if (history := read_history(store, token=record.token)).entries:
+            annotate(store, history)
+    except SpeedtuneError as error:
+        say(f"Warning: the result is stored, but not its note for the dashboard. {error}")
+    return record
 
 
 def _workload_fields(job: Job, training: Training, ranks: int) -> dict[str, Any]:

@@ -1,8 +1,10 @@
 """The errors that speedtune raises."""
 
 import difflib
+import errno
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 _secrets: set[str] = set()
 
@@ -30,6 +32,17 @@ def unknown(what: str, name: object, known: Iterable[str]) -> InputError:
     guess = f" Did you mean {close[0]!r}?" if close else ""
     listed = f" Choose from: {', '.join(known)}." if 0 < len(known) <= 12 else ""
     return InputError(f"Unknown {what} {name!r}.{guess}{listed}")
+
+
+@contextmanager
+def full_disk_explained() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        where = f"The disk that holds {error.filename}" if error.filename else "A disk"
+        raise SpeedtuneError(f"{where} is full. Free some space, and the same command resumes.") from None
 
 
 def keep_secret(*secrets: str | None) -> None:

@@ -1,9 +1,23 @@
 """File locks, shared or exclusive, which the kernel frees when their holder dies."""
 
 import fcntl
+import math
 import os
+import time
 from collections.abc import Callable
 from pathlib import Path
+
+from speedtune import deadline
+
+POLL_SECONDS = 0.1
+
+
+def _try(fd: int, kind: int) -> bool:
+    try:
+        fcntl.flock(fd, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 class Lock:
@@ -18,14 +32,20 @@ class Lock:
         if self._fd is None:
             self._fd = self._open()
         kind = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
-        try:
-            fcntl.flock(self._fd, kind | fcntl.LOCK_NB)
-        except BlockingIOError:
-            if not wait:
-                self.release()
-                return False
-            self._on_wait()
+        if _try(self._fd, kind):
+            return True
+        if not wait:
+            self.release()
+            return False
+        self._on_wait()
+        if deadline.left() == math.inf:
             fcntl.flock(self._fd, kind)
+            return True
+        while not _try(self._fd, kind):
+            if deadline.left() <= 0:
+                self.release()
+                raise deadline.OutOfTime("waiting for another process")
+            time.sleep(POLL_SECONDS)
         return True
 
     def release(self) -> None:

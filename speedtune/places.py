@@ -1,6 +1,7 @@
 """Where speedtune keeps its files."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import platformdirs
@@ -14,6 +15,22 @@ def user_path(path: PathLike) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"A path was expected, not {path!r}.")
     return Path(os.path.abspath(os.path.expanduser(path)))
+
+
+def write_whole(target: PathLike, text: str) -> None:
+    """The file gets all of the text, or stays as it was."""
+    path = user_path(target).resolve()
+    partial = path.parent / f".{path.name}.{os.getpid()}.partial"
+    try:
+        if path.exists() and not path.is_file():  # such as /dev/stdout, which must not be replaced
+            path.write_bytes(text.encode())
+        else:
+            partial.write_bytes(text.encode())
+            partial.replace(path)
+    except OSError as error:
+        with suppress(OSError):
+            partial.unlink()
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from None
 
 
 def _home(usual: Path) -> Path:

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from functools import cache
 from typing import TYPE_CHECKING
 
+from speedtune import deadline
+
 if TYPE_CHECKING:
     from rich.progress import Progress
 
@@ -28,7 +30,22 @@ def printable(text: str) -> str:
 
 @contextmanager
 def progress(title: str, total: int, *, plain: bool = True, quiet_below: int = 0) -> Iterator[Advance]:
-    """Show progress towards `total`. Turn `plain` off where the caller says a line for each item itself."""
+    """Show progress towards `total`. Turn `plain` off where the caller says a line for each item itself.
+
+    Advancing raises `OutOfTime` once the deadline has passed.
+    """
+    with _shown(title, total, plain, quiet_below) as show:
+
+        def advance(done: int) -> None:
+            show(done)
+            if done < total:
+                deadline.check(title[0].lower() + title[1:])
+
+        yield advance
+
+
+@contextmanager
+def _shown(title: str, total: int, plain: bool, quiet_below: int) -> Iterator[Advance]:
     if getattr(sys.stderr, "rich_proxied_file", sys.stderr).isatty():
         with _bar(printable(title), total) as show:
             yield _throttled(show, _BAR_INTERVAL)

@@ -12,6 +12,7 @@ from functools import cache
 from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeVar
 
+from speedtune import deadline
 from speedtune.errors import InputError, SpeedtuneError, keep_secret, without_secrets
 
 INSTALL = "pip install boto3"
@@ -147,6 +148,7 @@ class S3Path:
 
     def _pages(self, query: dict[str, str]) -> Iterator[dict[str, Any]]:
         while True:
+            deadline.check("listing the bucket")
             page = self._retry(lambda: _here().client().list_objects_v2(**query))
             yield page
             if not page.get("IsTruncated"):

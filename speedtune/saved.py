@@ -1,13 +1,11 @@
 """The file that `best.save` writes: one setting, with no path, address or data in it."""
 
 import json
-import os
-from contextlib import suppress
 from typing import Any
 
 from speedtune.config import Config, as_dict
 from speedtune.errors import InputError, unknown
-from speedtune.places import PathLike, user_path
+from speedtune.places import PathLike, user_path, write_whole
 from speedtune.typed_files import SMALL, read_json
 from speedtune.units import whole
 
@@ -19,18 +17,8 @@ _WORDS = {"true": True, "false": False}
 
 def save_config(target: PathLike, config: Config, device: str, stream: str | None = None) -> None:
     """`stream` is the fingerprint of the `IterableDataset` that was found to split itself among these workers."""
-    path = user_path(target).resolve()
-    partial = path.parent / f".{path.name}.{os.getpid()}.partial"
-    try:
-        content = {"format_version": FORMAT_VERSION, **as_dict(config), "device": device} | (
-            {"stream": stream} if stream else {}
-        )
-        partial.write_text(json.dumps(content, indent=2) + "\n")
-        partial.replace(path)
-    except OSError as error:
-        with suppress(OSError):
-            partial.unlink()
-        raise InputError(f"Cannot write {path}: {error.strerror}.") from None
+    content = {"format_version": FORMAT_VERSION, **as_dict(config), "device": device}
+    write_whole(target, json.dumps(content | ({"stream": stream} if stream else {}), indent=2) + "\n")
 
 
 def load_config(source: PathLike) -> tuple[Config, str | None, str | None]:

@@ -1,12 +1,16 @@
 import os
+import shutil
+import sys
 from contextlib import nullcontext
 
 os.environ.update(SPEEDTUNE_OFFLINE="1", AWS_EC2_METADATA_DISABLED="true", OTEL_SDK_DISABLED="true")
 
 import pytest
+from playwright.sync_api import sync_playwright
 
+from speedtune.cli import main
 from speedtune.measure import lab
-from speedtune.search import finals, tuning
+from speedtune.search import finals, grid, referee, tuning
 from speedtune.testing.pictures import write_numbered
 
 
@@ -30,9 +34,39 @@ def quick_start(warm_host, monkeypatch):
     """
     monkeypatch.setattr(lab, "start_host", warm_host.fork)
     monkeypatch.setattr(tuning, "exclusive_turn", lambda key: nullcontext())
+    monkeypatch.setattr(grid, "exclusive_turn", lambda key: nullcontext())
     monkeypatch.setattr(finals, "ROUNDS", 2)
+    monkeypatch.setattr(referee, "_LEAST_HEAT_RUNS", 0)
 
 
 @pytest.fixture(scope="session")
 def numbered(tmp_path_factory):
     return write_numbered(tmp_path_factory.mktemp("pictures"))
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    """The command in this process, which has torch imported already."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["speedtune", *map(str, arguments)])
+        monkeypatch.setattr("signal.signal", lambda *arguments: None)
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        return stopped.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def page():
+    chromium = os.environ.get("CHROMIUM") or next(
+        filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None
+    )
+    if not chromium:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("No browser. Run: sudo apt-get install chromium")
+    with sync_playwright() as playwright:
+        only_loopback = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+        browser = playwright.chromium.launch(executable_path=chromium, args=[only_loopback, "--disable-quic"])
+        yield browser.new_page(viewport={"width": 1200, "height": 1200})
+        browser.close()

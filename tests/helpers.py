@@ -19,6 +19,7 @@ from speedtune.testing.base import require
 from speedtune.testing.pictures import COUNT, label_of, numbers_in
 
 BIN = Path(sys.executable).parent
+RELEASED = Path(__file__).parent / "released"
 SMALL = {"libraries": "torch", "batch_size": 8, "num_workers": [0, 1], "prefetch": 2, "cutoff": 0.05, "trials": 3}
 """A search that takes a few seconds."""
 

@@ -1,30 +1,16 @@
 import json
 import os
 import pty
+import shutil
 import subprocess
-import sys
 
 import pytest
 from helpers import BIN, command, snapshot, studies
 
 from speedtune import Config, make_loader
-from speedtune.cli import main
 from speedtune.libraries.registry import library_names
 from speedtune.testing.base import require
-
-
-@pytest.fixture
-def run(monkeypatch, capsys):
-    """The command in this process, which has torch imported already."""
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["speedtune", *map(str, arguments)])
-        monkeypatch.setattr("signal.signal", lambda *arguments: None)
-        with pytest.raises(SystemExit) as stopped:
-            main()
-        return stopped.value.code, *capsys.readouterr()
-
-    return run
+from speedtune.testing.pictures import COUNT, label_of
 
 
 @pytest.mark.parametrize(
@@ -44,6 +30,8 @@ def run(monkeypatch, capsys):
         (["--model", "resnet19"], "Did you mean"),
         (["--step-time", "0.02"], "needs one batch size"),
         (["--step-time", "0.02", "--model", "resnet18"], "not both"),
+        (["--timeout", "0"], "timeout must be a number above 0"),
+        (["--epochs", "0"], "epochs must be"),
         (["--max-disk", "lots"], "such as 500MB"),
         (["--space", "fast"], "Unknown search space 'fast'"),
         (["--device", "cuda:99"], "CUDA devices"),
@@ -129,3 +117,18 @@ def test_a_named_model_trains_and_a_terminal_gets_bars(numbered):
     assert tuning.returncode == 0
     for title in ("Converting to pack", "Searching", "Finals"):
         assert any(title in line and "━" in line for line in screen.decode().splitlines())
+
+
+@pytest.mark.slow
+def test_the_flags_that_choose_and_bound_the_data_reach_the_search(run, numbered, tmp_path, quick_start):
+    shutil.copytree(numbered, tmp_path / "data")
+    (tmp_path / "data" / "class1" / "empty.jpg").touch()
+    data = ["--dataset", tmp_path / "data", "--classes", "class1,3", "--skip-bad"]
+    search = ["--libraries", "torch", "--batch-size", 8, "--num-workers", 0, "--trials", 2, "--cutoff", 0.05]
+    code, out, _ = run("optimize", *data, *search, "--max-memory", "4GB")
+    assert code == 0
+    assert f"{sum(label_of(number) in (1, 3) for number in range(COUNT))} samples" in out
+    assert "empty.jpg" in out
+    assert run("best", *data)[:2] == (0, out)
+    code, _, err = run("optimize", *data, *search, "--max-memory", "1MB")
+    assert (code, "max_memory" in err) == (1, True)

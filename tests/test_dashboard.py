@@ -1,7 +1,5 @@
 """Both dashboards, in a real browser."""
 
-import os
-import shutil
 import socket
 import subprocess
 from contextlib import contextmanager
@@ -9,9 +7,10 @@ from contextlib import contextmanager
 import psutil
 import pytest
 from helpers import BIN, SMALL, Numbers, studies, wait_until
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 import speedtune
+from speedtune.store.database import Store
 
 pytestmark = pytest.mark.slow
 
@@ -22,20 +21,6 @@ def store(tmp_path_factory):
     search = {**SMALL, "num_workers": [0, 3], "trials": 3}
     speedtune.tune(Numbers("raise", 3), name="<b>mine</b>", storage=path, cache_dir=path.parent, **search)
     return path
-
-
-@pytest.fixture
-def page():
-    chromium = os.environ.get("CHROMIUM") or next(
-        filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None
-    )
-    if not chromium:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("No browser. Run: sudo apt-get install chromium")
-    with sync_playwright() as playwright:
-        only_loopback = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-        browser = playwright.chromium.launch(executable_path=chromium, args=[only_loopback, "--disable-quic"])
-        yield browser.new_page(viewport={"width": 2600, "height": 1200})
-        browser.close()
 
 
 @contextmanager
@@ -55,6 +40,7 @@ def serving(*command):
 def test_it_shows_every_trial_with_its_parameters_value_and_reason(store, page, program):
     arguments = ["dashboard", "--storage", store] if program == "speedtune" else [f"sqlite:///{store}"]
     with serving(BIN / program, *arguments) as url:
+        page.set_viewport_size({"width": 2600, "height": 1200})
         page.goto(url)
         page.get_by_text("<b>mine</b> #1").click()
         study_url = page.url
@@ -67,3 +53,16 @@ def test_it_shows_every_trial_with_its_parameters_value_and_reason(store, page, 
             for name in ("library", "batch_size", "num_workers", "prefetch"):
                 expect(shown).to_contain_text(f"{name} {trial.params[name]}")
             expect(shown).to_contain_text(str(trial.value) if trial.value else "is unreadable")
+
+
+def test_it_shows_the_winners_note_the_metric_and_the_library_plot(store, page):
+    winner = Store(store).results()[0].winner.config
+    with serving(BIN / "speedtune", "dashboard", "--storage", store) as url:
+        page.goto(url)
+        page.get_by_text("<b>mine</b> #1").click()
+        study_url, shown = page.url, page.locator("main")
+        expect(shown).to_contain_text("Libraries: the best setting", timeout=30_000)
+        expect(shown).to_contain_text("samples/s")
+        page.goto(f"{study_url}/note")
+        for text in ("The confirmed winner", str(winner), "speedtune.load_best(", "<b>mine</b>"):
+            expect(shown).to_contain_text(text, timeout=30_000)

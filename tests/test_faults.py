@@ -1,11 +1,15 @@
 """A trial cannot hurt the study, and nothing outlives it."""
 
+import errno
 import os
 import re
+import resource
 import signal
+import sqlite3
 import subprocess
 import sys
 import threading
+from contextlib import closing
 from functools import partial
 
 import psutil
@@ -90,7 +94,15 @@ def test_a_stopped_search_keeps_its_trials_leaves_no_process_and_resumes(numbere
     assert all("interrupted" in trial.user_attrs["reason"] for trial in study.trials if trial.value is None)
 
 
-def test_a_hundred_trials_leave_files_and_children_flat():
+@pytest.fixture
+def few_files():
+    usual = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(usual[0], psutil.Process().num_fds() + 200), usual[1]))
+    yield
+    resource.setrlimit(resource.RLIMIT_NOFILE, usual)
+
+
+def test_a_hundred_trials_leave_files_and_children_flat(few_files):
     def spawn_and_count(beat):
         subprocess.Popen(["sleep", "600"], start_new_session=True)
         return psutil.Process().num_fds()
@@ -132,3 +144,37 @@ print([len(next(each)[1]) for each in passes])
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=300)
     assert (run.returncode, run.stdout) == (0, f"{[4] * len(library_names())}\n"), run.stderr
     assert "Traceback" not in run.stderr
+
+
+def test_a_full_disk_is_named_the_store_stays_whole_and_the_search_resumes(numbered, home, monkeypatch, quick_start):
+    first = speedtune.tune(numbered, **SMALL, name="first")
+    connect = sqlite3.connect
+
+    def with_no_room(*arguments, **options):
+        connection = connect(*arguments, **options)
+        connection.execute("PRAGMA max_page_count = 1")  # which SQLite raises to the file's present size
+        return connection
+
+    with monkeypatch.context() as patch, pytest.raises(speedtune.SpeedtuneError, match=r"speedtune\.db is full"):
+        patch.setattr(sqlite3, "connect", with_no_room)
+        speedtune.tune(numbered, **SMALL, name="second")
+    with closing(connect(home / "speedtune.db")) as connection:
+        assert connection.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
+    assert speedtune.load_best(numbered).samples_per_second == first.samples_per_second
+    assert speedtune.tune(numbered, **SMALL, name="second").batch_size == 8
+
+
+def test_a_full_disk_under_the_trials_is_named(numbered, monkeypatch):
+    def no_room(**options):
+        raise OSError(errno.ENOSPC, "No space left on device", "/tmp/speedtune-x")
+
+    monkeypatch.setattr("tempfile.mkdtemp", no_room)
+    with pytest.raises(speedtune.SpeedtuneError, match="holds /tmp/speedtune-x is full"):
+        speedtune.tune(numbered, **SMALL)
+
+
+def test_shared_memory_is_checked_again_when_the_loader_is_built(numbered, monkeypatch, quick_start):
+    best = speedtune.tune(numbered, **{**SMALL, "num_workers": 1, "trials": 1})
+    monkeypatch.setattr(speedtune.machine, "shared_memory", lambda: (0, 1000))
+    with pytest.raises(speedtune.UnsupportedError, match=r"needs .* of shared memory"):
+        best.loader()

@@ -1,10 +1,8 @@
 """The search's logic, with made-up rates in place of trials."""
 
-import random
 from dataclasses import replace
 
 import optuna
-import pytest
 from torchvision import transforms as T
 
 from speedtune import Config, machine
@@ -17,7 +15,7 @@ from speedtune.measure.meter import Reading
 from speedtune.measure.process import Fault
 from speedtune.measure.tree import Usage
 from speedtune.search.field import draw_up
-from speedtune.search.finals import ROUNDS, choose, run_finals
+from speedtune.search.goal import Goal
 from speedtune.search.journal import Journal, quiet_optuna
 from speedtune.search.proposer import choices_in
 from speedtune.search.space import load_space
@@ -42,15 +40,18 @@ class MadeUpLab:
     def admit(self, config):
         return 0.0
 
-    def measure(self, config, floor):
-        return Reading(self.rate(config), 0, 0), Usage()
+    checked_difference = job_setup = admit
+
+    def measure(self, config, floor, part):
+        rate = self.rate(config)
+        return Reading(rate, 0, 0, pruned=rate < floor), Usage()
 
 
 def search(job, field, rate, trials):
     with quiet_optuna():
         choices = choices_in([field.baseline, *field.settings])
         journal = Journal(optuna.storages.InMemoryStorage(), "key", "title", choices, fresh=False, about={})
-        Search(field, MadeUpLab(rate), journal, seed=0).run(trials, [])
+        Search(field, MadeUpLab(rate), journal, 0, Goal()).run(trials, [])
     return journal.trials
 
 
@@ -89,6 +90,15 @@ def test_a_small_space_is_covered_and_the_search_ends(numbered):
     assert len(search(job, field, lambda config: 1, 50)) == 2 * 3 + 1
 
 
+def test_a_clear_loser_is_stopped_early_but_never_a_probe(numbered):
+    job = job_for(numbered)
+    field = field_for(job)
+    trials = search(job, field, lambda config: 100 if config in field.probes[1:2] else 10, 60)
+    at_that_size = [trial for trial in trials if trial.config.batch_size == field.baseline.batch_size]
+    assert {trial.state for trial in at_that_size if trial.config in field.probes} == {"complete"}
+    assert {trial.state for trial in at_that_size if trial.config not in (*field.probes, field.baseline)} == {"pruned"}
+
+
 def test_the_sampler_keeps_away_from_what_fails(numbered):
     def rate(config):
         if config.library == "torch":
@@ -110,43 +120,3 @@ def test_a_queue_that_overflows_shared_memory_is_not_started(numbered, monkeypat
     monkeypatch.setattr(MadeUpLab, "why_too_big", lambda _, config: why_too_big(job, config, known_sample_bytes(job)))
     first, second = search(job, field, lambda config: 1, 2)
     assert (first.state, first.rate, second.state) == ("pruned", None, "complete")
-
-
-def baseline_at(size):
-    return Config(library="torch", layout="source", batch_size=size, num_workers=4)
-
-
-def setting(size=64, workers=2):
-    return Config(library="other", layout="decoded", batch_size=size, num_workers=workers)
-
-
-def winner(true_rates, noise=0.0, seed=0, may_win=lambda config: True):
-    rng = random.Random(seed)
-
-    def measure(config):
-        return true_rates.get(config, 100) * rng.lognormvariate(0, noise)
-
-    return choose(run_finals(list(true_rates), baseline_at, measure), baseline_at, may_win).config
-
-
-def test_rounds_alternate_and_the_baseline_has_the_leaders_batch_size():
-    order = []
-    scores = run_finals([setting(32)], baseline_at, lambda config: order.append(config) or 1.0)
-    assert order[:4] == [setting(32), baseline_at(32), baseline_at(32), setting(32)]
-    assert [len(score.rates) for score in scores] == [ROUNDS, ROUNDS]
-
-
-def test_ties_go_to_the_baseline_then_to_the_smaller_batch_then_to_fewer_workers():
-    assert winner({setting(): 102}) == baseline_at(64)
-    assert winner({setting(): 110}) == setting()
-    assert winner({setting(128): 202, setting(32): 200}) == setting(32)
-    assert winner({setting(workers=8): 202, setting(workers=1): 200}) == setting(workers=1)
-    assert winner({setting(workers=8): 220, setting(workers=1): 200}) == setting(workers=8)
-    assert winner({setting(): 50}, may_win=lambda config: config.library == "other") == setting()
-
-
-@pytest.mark.parametrize(("gain", "least", "most"), [(1.0, 0, 0.07), (2.0, 0.98, 1)])
-def test_noise_is_rarely_taken_for_a_gain_and_a_real_gain_is_found(gain, least, most):
-    leaders = {setting(workers=workers): 100 * gain for workers in (1, 2, 3)}
-    claims = [winner(leaders, 0.1, seed).library == "other" for seed in range(500)]
-    assert least <= sum(claims) / len(claims) <= most

@@ -1,7 +1,11 @@
+import json
+
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from speedtune import Config, InputError
-from speedtune.search.space import PRESETS, load_space
+from speedtune.search.space import _KEYS, PRESETS, load_space, parse_space
 
 
 def from_file(tmp_path, content, **keywords):
@@ -9,7 +13,7 @@ def from_file(tmp_path, content, **keywords):
     return load_space(tmp_path / "space.toml", keywords, 8)
 
 
-@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("preset", sorted(set(PRESETS) - {"paper"}))
 def test_presets_scale_with_the_cores(preset):
     small, large = (load_space(preset, {}, cores).num_workers for cores in (1, 64))
     assert max(small) <= 4
@@ -64,3 +68,37 @@ def test_only_the_users_own_choices_bind_the_baseline():
     assert load_space(None, {"libraries": "torch,ffcv", "batch_size": 8}, 2).honours(baseline)
     assert not load_space(None, {"libraries": "ffcv"}, 2).honours(baseline)
     assert not load_space(None, {"num_workers": 0}, 2).honours(baseline)
+
+
+@given(
+    st.lists(st.integers(1, 1024), min_size=1), st.sampled_from(["batch_size", "num_workers", "prefetch"]), st.data()
+)
+def test_any_spelling_and_order_of_the_same_numbers_is_the_same_space(numbers, key, data):
+    spellings = st.sampled_from(["{}", '"{}"', '" {} "', '"+{}"'])
+    written = [data.draw(spellings).format(number) for number in data.draw(st.permutations(numbers))]
+    name = data.draw(st.sampled_from([key, key.upper(), key.replace("_", "-")]))
+    assert parse_space(f"{name} = [{', '.join(written)}]", "file", 8) == {key: tuple(sorted(set(numbers)))}
+
+
+@given(st.integers(1, 256), st.integers(1, 9), st.integers(1, 9))
+def test_a_share_of_the_cores_is_rounded_down_and_never_none(cores, times, over):
+    ((workers,),) = parse_space(f'num_workers = "cores*{times}/{over}"', "file", cores).values()
+    assert workers == 1 if cores * times < over else workers * over <= cores * times < (workers + 1) * over
+
+
+VALUES = st.recursive(
+    st.one_of(st.integers(), st.floats(), st.booleans(), st.text(), st.sampled_from(["cores", "torch", "source"])),
+    lambda inner: st.lists(inner, max_size=4),
+)
+
+
+@given(st.text() | st.builds("{} = {}".format, st.sampled_from(_KEYS), VALUES.map(json.dumps)))
+def test_any_text_gives_usable_values_or_an_error_that_names_the_file(text):
+    try:
+        values = parse_space(text, "my.toml", 8)
+    except InputError as error:
+        assert "my.toml" in str(error)
+    else:
+        for key, chosen in values.items():
+            assert list(chosen) == sorted(set(chosen)) != []
+            assert key in ("libraries", "layouts") or Config(library="torch", **{"batch_size": 1, key: chosen[0]})

@@ -1,5 +1,6 @@
 import multiprocessing
 import os
+import shutil
 import sqlite3
 import tempfile
 import threading
@@ -7,14 +8,16 @@ from contextlib import closing
 from importlib import resources
 from pathlib import Path
 
+import psutil
 import pytest
 import sqlalchemy as sa
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
+from helpers import RELEASED
 
-from speedtune import InputError
-from speedtune.store import tables
+from speedtune import InputError, SpeedtuneError
+from speedtune.store import database, tables
 from speedtune.store.database import Store
 
 
@@ -77,7 +80,7 @@ def test_a_lock_held_past_sqlites_default_patience_is_waited_for(tmp_path):
     store = create(tmp_path / "s.db")
     with closing(sqlite3.connect(Path(store.name), check_same_thread=False)) as other:
         other.execute("BEGIN EXCLUSIVE")
-        threading.Timer(6, other.rollback).start()
+        threading.Timer(10, other.rollback).start()
         assert store.results() == []
 
 
@@ -93,3 +96,56 @@ def test_a_database_that_is_not_ours_to_read_is_refused_untouched(tmp_path, chan
     with pytest.raises(InputError, match=message):
         Store(path)
     assert path.read_bytes() == before
+
+
+def test_a_store_on_a_network_file_system_brings_a_warning(tmp_path, monkeypatch, capsys):
+    create(tmp_path / "local.db")
+    assert "network" not in capsys.readouterr().err
+    mount = psutil.disk_partitions(all=True)[0]._replace(mountpoint=str(tmp_path), fstype="nfs4")
+    monkeypatch.setattr(psutil, "disk_partitions", lambda all: [mount])
+    create(tmp_path / "s.db")
+    assert "on a network file system" in capsys.readouterr().err
+
+
+@pytest.fixture
+def released(tmp_path):
+    return Path(shutil.copy(RELEASED / "0.1" / "speedtune.db", tmp_path))
+
+
+def next_release(tmp_path, monkeypatch, upgrade):
+    scripts = shutil.copytree(resources.files("speedtune.storage").joinpath("env.py").parent, tmp_path / "migrations")
+    (scripts / "versions" / "next.py").write_text(
+        f"from alembic import op\nrevision, down_revision = 'next', {tables.REVISIONS[-1]!r}\n"
+        f"def upgrade():\n    op.execute('ALTER TABLE speedtune_results ADD COLUMN more')\n    {upgrade}\n"
+    )
+    monkeypatch.setattr(database, "_MIGRATIONS", scripts)
+    monkeypatch.setattr(database, "REVISIONS", (*tables.REVISIONS, "next"))
+
+
+def dump(path):
+    with closing(sqlite3.connect(path)) as connection:
+        return list(connection.iterdump())
+
+
+def test_a_migration_backs_the_file_up_first(released, tmp_path, monkeypatch):
+    records, before = Store(released).results(), dump(released)
+    next_release(tmp_path, monkeypatch, "pass")
+    assert Store(released).results() == records != []
+    (backup,) = tmp_path.glob("*.backup")
+    assert dump(backup) == before != dump(released)
+
+
+def test_a_migration_that_fails_changes_nothing(released, tmp_path, monkeypatch):
+    Store(released).results()
+    before = dump(released)
+    next_release(tmp_path, monkeypatch, "op.execute('nonsense')")
+    with pytest.raises(SpeedtuneError, match="nonsense"):
+        Store(released).results()
+    assert dump(released) == before
+
+
+def test_a_result_from_a_newer_speedtune_is_refused(released):
+    with closing(sqlite3.connect(released)) as connection, connection:
+        connection.execute("UPDATE speedtune_results SET record = json_set(record, '$.version', 99)")
+    with pytest.raises(InputError, match="newer speedtune"):
+        Store(released).results()

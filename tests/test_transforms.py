@@ -15,6 +15,7 @@ from speedtune.transforms.read import read_pipeline
 from speedtune.transforms.reference import run_reference
 from speedtune.transforms.run import run_recipe
 from speedtune.transforms.seeding import seeded
+from speedtune.transforms.usual import Usual
 
 MEAN, STD = [0.5, 0.4, 0.3], [0.25] * 3
 
@@ -169,3 +170,12 @@ def test_seeding_repeats_differs_by_generator_and_restores():
     with seeded(1):
         assert (draw(), draw()) == (first, second)
     assert len({*first, *other}) == 6
+
+
+@pytest.mark.parametrize("crop", [{}, {"crop": 224}, {"crop": 32, "padding": 4}])
+@pytest.mark.parametrize(
+    "rest", [{}, {"flip": True, "mean_and_std": ((0.4914, 0.4822, 0.4465), (0.247, 0.2435, 0.26))}]
+)
+def test_a_usual_pipeline_describes_itself_as_torchvisions_is_read(crop, rest):
+    usual = Usual(**crop, **rest)
+    assert usual.recipe.identity() == read_pipeline(usual.build(), "pil").identity()

@@ -61,7 +61,15 @@ def test_each_trial_has_its_parameters_rate_and_costs(tuned):
 
 def test_the_summary_has_every_part_and_its_lines_run(tuned):
     text = str(tuned[0])
-    for part in ("Winner", "Gain", "over 5 rounds", "Best of each library", "webdataset", "Best at each batch size"):
+    for part in (
+        "Winner",
+        "Gain",
+        "rounds)",
+        "Verdict",
+        "Best of each library",
+        "webdataset",
+        "Best at each batch size",
+    ):
         assert part in text
     pasted = {}
     exec("\n".join(line.strip() for line in text.splitlines()[-3:]), pasted)
@@ -157,10 +165,11 @@ def test_losers_large_copies_are_removed(numbered, monkeypatch):
     assert [entry.name.rsplit("-", 1)[0] for entry in Cache().entries()] == [f"webdataset-{best.config.layout}"]
 
 
-def test_a_script_needs_no_main_guard_and_may_use_lambdas_under_spawn(tmp_path):
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_a_script_needs_no_main_guard_and_may_use_lambdas_under_any_start_method(tmp_path, method):
     (tmp_path / "train.py").write_text(
         "import multiprocessing, torch, speedtune\n"
-        "multiprocessing.set_start_method('spawn')\n"
+        f"multiprocessing.set_start_method({method!r})\n"
         "print('top of the script')\n"
         "class Data(torch.utils.data.Dataset):\n"
         "    def __len__(self): return 20\n"

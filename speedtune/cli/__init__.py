@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import typer
 
-from speedtune.cli import cache, dashboard, doctor, optimize, prepare, results
+from speedtune.cli import cache, compare, dashboard, doctor, optimize, prepare, report, results
 from speedtune.errors import InputError, SpeedtuneError
 from speedtune.progress import say
 
@@ -23,6 +23,8 @@ app.command()(optimize.optimize)
 app.command()(results.best)
 app.command("list")(results.list_results)
 app.command()(prepare.prepare)
+app.command()(compare.compare)
+app.command()(report.report)
 app.command()(dashboard.dashboard)
 app.command()(doctor.doctor)
 app.add_typer(cache.app, name="cache")

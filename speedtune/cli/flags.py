@@ -39,6 +39,21 @@ Convert = Annotated[bool, Option("--convert", help="Allow copies of an opaque Da
 DataVersion = Annotated[str | None, Option(metavar="TEXT", help="Such a copy is reused for as long as this stays.")]
 Model = Annotated[str | None, Option(help="Trains on each batch: resnet18, fasterrcnn, ..., or file.py:name.")]
 StepTime = Annotated[float | None, Option(metavar="SECONDS", help="Simulated accelerator time per batch.")]
+Step = Annotated[str | None, Option(metavar="FILE.py:NAME", help="Or your own step(batch).")]
+Device = Annotated[str | None, Option(help="Where batches are delivered: cpu (the default) or cuda.")]
+Libraries = Annotated[str | None, Option(metavar="A,B", help="Default: all that are installed.")]
+BatchSizes = Annotated[str | None, Option(metavar="N,M", help="One value pins it; each of a list may be tried.")]
+NumWorkers = Annotated[str | None, Option(metavar="N,M", help="Worker processes or threads.")]
+Prefetch = Annotated[str | None, Option(metavar="N,M", help="Batches held ready per worker.")]
+CutoffBatches = Annotated[int | None, Option(help="Time this many batches instead.")]
+HangTimeout = Annotated[float, Option(metavar="SECONDS", help="End a trial that gives no batch for this long.")]
+Tolerance = Annotated[float, Option(help="The mean pixel difference, of 255, that a library may have.")]
+MaxMemory = Annotated[
+    str | None, Option(metavar="SIZE", help="For a trial's process and its workers together, such as 8GB.")
+]
+MaxDisk = Annotated[
+    str | None, Option(metavar="SIZE", help="For all copies, such as 20GB. Default: half of what is free.")
+]
 Storage = Annotated[
     str | None, Option(metavar="FILE|URL", help="The store: a path, or a sqlite:/// or postgresql:// URL.")
 ]

@@ -1,12 +1,17 @@
 """`speedtune optimize`."""
 
+import time
 from typing import Annotated
 
 import typer
 from typer import Option
 
+from speedtune import deadline
 from speedtune.cli import flags
 from speedtune.progress import say
+
+_AROUND = 1.0
+"""Seconds that Python takes to start and to end."""
 
 
 def optimize(
@@ -19,28 +24,26 @@ def optimize(
     convert: flags.Convert = False,
     data_version: flags.DataVersion = None,
     model: flags.Model = None,
-    step: Annotated[str | None, Option(metavar="FILE.py:NAME", help="Or your own step(batch).")] = None,
+    step: flags.Step = None,
     step_time: flags.StepTime = None,
-    device: Annotated[str | None, Option(help="Where batches are delivered: cpu (the default) or cuda.")] = None,
+    device: flags.Device = None,
     ranks: flags.Ranks = None,
-    libraries: Annotated[str | None, Option(metavar="A,B", help="Default: all that are installed.")] = None,
-    batch_size: Annotated[str | None, Option(metavar="N,M", help="One value pins it; a list is searched.")] = None,
-    num_workers: Annotated[str | None, Option(metavar="N,M", help="Worker processes or threads.")] = None,
-    prefetch: Annotated[str | None, Option(metavar="N,M", help="Batches held ready per worker.")] = None,
-    space: Annotated[str | None, Option(help="default, quick, thorough, or a TOML file.")] = None,
+    epochs: Annotated[int | None, Option(help="The job's length. The winner then finishes it soonest.")] = None,
+    libraries: flags.Libraries = None,
+    batch_size: flags.BatchSizes = None,
+    num_workers: flags.NumWorkers = None,
+    prefetch: flags.Prefetch = None,
+    space: Annotated[str | None, Option(help="default, quick, thorough, paper, or a TOML file.")] = None,
     trials: Annotated[int, Option(help="The study's total, earlier runs included.")] = 50,
     cutoff: Annotated[float, Option(metavar="SECONDS", help="How long each trial is timed.")] = 2.0,
-    cutoff_batches: Annotated[int | None, Option(help="Time this many batches instead.")] = None,
-    hang_timeout: Annotated[
-        float, Option(metavar="SECONDS", help="End a trial that gives no batch for this long.")
-    ] = 60.0,
-    tolerance: Annotated[float, Option(help="The mean pixel difference, of 255, that a library may have.")] = 2.0,
-    max_memory: Annotated[
-        str | None, Option(metavar="SIZE", help="For a trial's process and its workers together, such as 8GB.")
+    cutoff_batches: flags.CutoffBatches = None,
+    timeout: Annotated[
+        float | None, Option(metavar="SECONDS", help="For the whole command, which then gives the best so far.")
     ] = None,
-    max_disk: Annotated[
-        str | None, Option(metavar="SIZE", help="For all copies, such as 20GB. Default: half of what is free.")
-    ] = None,
+    hang_timeout: flags.HangTimeout = 60.0,
+    tolerance: flags.Tolerance = 2.0,
+    max_memory: flags.MaxMemory = None,
+    max_disk: flags.MaxDisk = None,
     seed: Annotated[int | None, Option(help="Seeds the sampler.")] = None,
     storage: flags.Storage = None,
     cache_dir: flags.CacheDir = None,
@@ -53,13 +56,15 @@ def optimize(
     keywords = {
         keyword: value for keyword, value in locals().items() if keyword not in ("dataset", "endpoint_url", "json")
     }
+    began = time.monotonic() - _AROUND
     try:
         from speedtune.api import tune
         from speedtune.cli.results import show
         from speedtune.launch import rank_and_world
         from speedtune.store.database import Store
 
-        best = tune(dataset, **keywords)
+        with deadline.limited(deadline.for_work(timeout, began)):  # importing torch counts too
+            best = tune(dataset, **keywords)
     except KeyboardInterrupt:
         say("Interrupted. Finished trials are kept, and the same command resumes.")
         raise typer.Exit(130) from None

@@ -9,6 +9,7 @@ import urllib.request
 from pathlib import Path
 from typing import Any
 
+from speedtune import deadline
 from speedtune.errors import SpeedtuneError
 from speedtune.progress import progress
 
@@ -33,6 +34,7 @@ def download(url: str, md5: str, target: Path) -> None:
                 while block := response.read(1 << 18):
                     file.write(block)
                     advance(file.tell() // 1000)
+                    deadline.check(f"downloading {target.name}")
         if not has_checksum(partial, md5):
             raise DownloadError(f"the file from {url} has the wrong checksum")
         partial.replace(target)

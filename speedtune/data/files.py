@@ -10,6 +10,7 @@ from typing import Self
 
 import numpy as np
 
+from speedtune import deadline
 from speedtune.data.encoded import EncodedSource
 
 
@@ -27,6 +28,7 @@ class NamedSource(EncodedSource):
 
         def row(name: bytes, size: int, version: object, label: int) -> tuple[int, ...]:
             names.extend(name)
+            deadline.check("indexing the data")
             return len(names) - len(name), len(names), size, stamp_of(name, size, version), label
 
         self._index = np.fromiter((row(*sample) for sample in samples), dtype=np.dtype((np.int64, 5)))

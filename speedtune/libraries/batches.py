@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch.utils.data import default_collate, default_convert
-from torchvision.transforms.v2.functional import get_size
 
 from speedtune.data.arrays import as_form
 from speedtune.data.coco import CocoSource
@@ -21,6 +20,7 @@ from speedtune.transforms.boxes import as_lists, joint, make_target, tidy
 from speedtune.transforms.recipe import ToFloat
 from speedtune.transforms.run import run_each, run_recipe, run_stage
 from speedtune.transforms.seeding import seeded
+from speedtune.vision import get_size
 
 Fetch = Callable[[Task], Any]
 

@@ -20,6 +20,7 @@ from speedtune.fingerprint import fingerprint, generators_in, name_of
 from speedtune.transforms.boxes import as_lists
 from speedtune.transforms.read import read_pipeline
 from speedtune.transforms.recipe import Recipe, Stage
+from speedtune.transforms.usual import Usual
 
 
 @dataclass
@@ -69,6 +70,8 @@ class Job:
 
     @cached_property
     def recipe(self) -> Recipe:
+        if isinstance(self.transform, Usual):
+            return self.transform.recipe
         return read_pipeline(self.transform, self.source.form if isinstance(self.source, ImageSource) else "tensor")
 
     def pipeline_identity(self) -> list[str]:

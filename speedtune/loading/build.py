@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from speedtune import vision
 from speedtune.config import Config
 from speedtune.data.cache import Cache
 from speedtune.data.frozen import frozen_name
@@ -23,12 +24,17 @@ from speedtune.loading.plan import Plan
 from speedtune.loading.readers import Readers
 from speedtune.progress import say
 from speedtune.transforms.boxes import joint
-from speedtune.transforms.usual import usual_transform
+from speedtune.transforms.usual import Usual, usual_transform
 from speedtune.units import counted, whole
 from speedtune.user_code import load_object
 
 
 def make_job(source: Source, transform: Transform | str | None, device: Any, cache: Cache) -> Job:
+    return runnable(job_to_look_up(source, transform, device, cache))
+
+
+def job_to_look_up(source: Source, transform: Transform | str | None, device: Any, cache: Cache) -> Job:
+    """A usual pipeline is only described, which is enough to find a stored result."""
     transform = load_object(transform)
     if transform is not None and not callable(transform):
         given = repr(transform) if isinstance(transform, str) else f"a {type(transform).__name__}"
@@ -38,9 +44,15 @@ def make_job(source: Source, transform: Transform | str | None, device: Any, cac
     if transform is None:
         transform = usual_transform(source, cache) if source.transform is None else source.transform
     job = Job(source, transform, device_name("cpu" if device is None else device), cache)
-    if job.has_boxes:
+    if job.has_boxes and not isinstance(transform, Usual):
         joint(transform)  # which refuses a step that boxes cannot follow
     return job
+
+
+def runnable(job: Job) -> Job:
+    if isinstance(job.source, ImageSource):
+        vision.load()
+    return replace(job, transform=job.transform.build()) if isinstance(job.transform, Usual) else job
 
 
 def build_loader(

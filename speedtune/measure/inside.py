@@ -6,6 +6,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Any, Literal
 
 import cloudpickle
 import numpy as np
@@ -22,8 +23,10 @@ from speedtune.libraries.registry import get_library, load_library
 from speedtune.loading.build import build_loader
 from speedtune.loading.copies import Copy
 from speedtune.loading.device import map_tensors
-from speedtune.loading.loader import LONGEST_TRIAL_EPOCH, Loader
+from speedtune.loading.loader import LONGEST_TRIAL_EPOCH
 from speedtune.loading.sampled import take_rank
+from speedtune.measure.breakdown import breakdown
+from speedtune.measure.ceiling import Replay
 from speedtune.measure.equivalence import pixel_difference
 from speedtune.measure.host import Beat
 from speedtune.measure.meter import Bound, Meter, Reading
@@ -32,6 +35,9 @@ from speedtune.measure.ranks import Team, wait_for_device
 from speedtune.measure.splitting import Pass, probe
 from speedtune.measure.steps import Step, Training
 from speedtune.progress import Advance
+
+Part = Literal["both", "loader", "step"]
+"""What a trial times: the loader feeding the step, or either alone."""
 
 
 @dataclass(frozen=True)
@@ -86,20 +92,21 @@ def check(beat: Beat, config: Config, copy: Folder | None, tolerance: float) -> 
 
 
 def measure(
-    beat: Beat, config: Config, bound: Bound, floor: float, seed: int, ranks: int, cold: Cold | None
+    beat: Beat, config: Config, bound: Bound, floor: float, seed: int, ranks: int, cold: Cold | None, part: Part
 ) -> Reading:
     with suppress(OSError):  # if memory runs out, the kernel is to end the trial and not the user's job
         Path("/proc/self/oom_score_adj").write_text("1000")
     job = _setup.job
 
-    def build(rank: int) -> tuple[Loader, Step | None]:
+    def build(rank: int) -> tuple[Any, Step | None]:
         torch.set_num_threads(_setup.torch_threads)
         if team_needed:
             job.device = "cpu" if job.device == "cpu" else f"cuda:{rank}"
             take_rank(job.habits.order, rank)
-        step = _setup.training.build(job.source, job.device, beat if rank == 0 else lambda: None)
+        training = Training() if part == "loader" else _setup.training
+        step = training.build(job.source, job.device, beat if rank == 0 else lambda: None)
         loader = build_loader(job, config, seed=seed, prepare=False, for_timing=True)
-        return loader, step
+        return Replay(loader) if part == "step" else loader, step
 
     team_needed = ranks > 1 or _setup.in_a_group
     team = Team(ranks, job.device, build) if team_needed else None
@@ -111,13 +118,13 @@ def measure(
             (team.forget if team else loader._forget)()
             evict(cold.paths)
 
-    served = job.at(config.layout)
+    served, workers = job.at(config.layout), 0 if part == "step" else config.num_workers
     meter = Meter(
         team or loader,
         delivered=team.delivered if team else lambda: loader._delivered,
         seekable=loader._seekable,
-        workers=config.num_workers,
-        queue=config.num_workers * config.prefetch + (job.on_cuda or config.num_workers > 0),
+        workers=workers,
+        queue=workers * config.prefetch + (job.on_cuda or workers > 0),
         bound=bound,
         step=step,
         floor=floor,
@@ -132,6 +139,10 @@ def measure(
     _kept.append(meter)
     with team.explained() if team else nullcontext():
         return meter.read()
+
+
+def break_down(beat: Beat, batch_size: int, seconds: float) -> dict[str, float]:
+    return breakdown(_setup.job, batch_size, seconds, beat)
 
 
 def read_stream(beat: Beat, workers: int, seed: int, known: int | None) -> Pass:

@@ -5,13 +5,16 @@ process a library imports and compiles that library; and from that, each trial i
 """
 
 import os
+import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 
 import cloudpickle
 
+from speedtune import deadline
 from speedtune.config import Config
 from speedtune.data.opaque import OpaqueSource, StreamSource
 from speedtune.data.source import ImageSource
@@ -24,7 +27,8 @@ from speedtune.libraries.torch import is_per_sample
 from speedtune.loading.copies import Copy
 from speedtune.loading.footprint import known_sample_bytes, why_too_big
 from speedtune.measure import inside
-from speedtune.measure.meter import Bound, Reading
+from speedtune.measure.limits import Limits
+from speedtune.measure.meter import Reading
 from speedtune.measure.process import Fault, Host
 from speedtune.measure.splitting import Pass
 from speedtune.measure.steps import Training
@@ -35,15 +39,8 @@ from speedtune.units import show_bytes
 
 SETUP_SECONDS = 600.0
 """The allowance for an import, a compilation or a stretch of conversion, which `hang_timeout` does not cover."""
-
-
-@dataclass(frozen=True)
-class Limits:
-    bound: Bound
-    hang_timeout: float
-    tolerance: float
-    max_disk: int | None
-    max_memory: int | None = None
+_PROJECTION_SECONDS = 3.0
+_BREAKDOWN_SECONDS = 0.5
 
 
 class OverBudget(Fault):
@@ -65,6 +62,11 @@ def pack_setup(job: Job, training: Training, ranks: int = 1) -> bytes:
             f"The data, transform or model cannot be copied to a trial's process ({one_line(error)}). "
             "Open files and connections on first use, not in __init__."
         ) from error
+
+
+def runs_as_it_is(job: Job, config: Config) -> bool:
+    """Whether the setting runs the user's own code, so that there are no pixels to check."""
+    return isinstance(job.at(config.layout).source, OpaqueSource) or is_per_sample(config)
 
 
 def start_host() -> Host:
@@ -97,6 +99,33 @@ class Lab:
         self._hosts: dict[str, tuple[Host, set[str]]] = {}
         self._differences: dict[object, float] = {}
         self._count = 0
+        self._too_slow: set[str] = set()
+        self._starts: dict[object, float] = defaultdict(float)
+        self.converted: dict[str, float] = {}
+        """The seconds that each copy made here took, by its name."""
+        self.loading_seconds = 0.0
+
+    @property
+    def setup_seconds(self) -> float:
+        """Spent here on conversion, and on each library's first start."""
+        return sum(self._starts.values()) + sum(self.converted.values())
+
+    def library_seconds(self, config: Config) -> float:
+        """What importing and compiling for this setting took."""
+        return self._starts[config.library] + self._starts[config.library, config.layout]
+
+    def job_setup(self, config: Config) -> float:
+        """The seconds that a job with this setting spends before its loader starts, conversion in full included."""
+        cost = self.stock.cost(config)
+        return self.library_seconds(config) + (cost[1] if cost else 0.0)
+
+    @contextmanager
+    def _starting(self, what: object) -> Iterator[None]:
+        began = time.monotonic()
+        try:
+            yield
+        finally:
+            self._starts[what] = time.monotonic() - began
 
     def __enter__(self) -> "Lab":
         return self
@@ -113,8 +142,8 @@ class Lab:
         try:
             host = self._warm_host(config)
             key = pixel_route(config)
-            if isinstance(self._job.at(config.layout).source, OpaqueSource) or is_per_sample(config):
-                return None  # the user's own code, run as it is
+            if runs_as_it_is(self._job, config):
+                return None
             if key not in self._differences:
                 small = replace(config, num_workers=min(config.num_workers, 1), prefetch=1)
                 arguments = small, self._copy_path(config), self._limits.tolerance
@@ -124,11 +153,13 @@ class Lab:
         except Fault as fault:
             raise UnsupportedError(str(fault)) from None
 
-    def measure(self, config: Config, floor: float = 0.0, ranks: int | None = None) -> tuple[Reading, Usage]:
+    def measure(
+        self, config: Config, floor: float = 0.0, ranks: int | None = None, part: inside.Part = "both"
+    ) -> tuple[Reading, Usage]:
         """Raises `Fault` if the trial fails, hangs or crashes."""
         self._count += 1
         host = self._warm_host(config)
-        cold = self.stock.stage(config)
+        cold = None if part == "step" else self.stock.stage(config)
         with host.fork() as trial:
             gauge = Gauge(trial.process)
             budget = self._limits.max_memory
@@ -139,12 +170,28 @@ class Lab:
                     raise OverBudget(f"it reached {show_bytes(usage.memory)} of the {show_bytes(budget)} allowed")
                 return usage
 
-            arguments = config, self._limits.bound, floor, self._count, ranks or self._ranks, cold
+            def on_tick() -> None:
+                if budget is not None or gauge.is_due:
+                    watch()
+
+            arguments = config, self._limits.bound, floor, self._count, ranks or self._ranks, cold, part
             tick = 0.5 if budget is None else 0.15
             reading = trial.call(
-                inside.measure, *arguments, patience=self._limits.hang_timeout, on_tick=watch, tick=tick
+                inside.measure, *arguments, patience=self._limits.hang_timeout, on_tick=on_tick, tick=tick
             )
+            self.loading_seconds += reading.seconds
             return reading, watch()
+
+    def break_down(self, plain: Config) -> dict[str, float]:
+        """Where a sample's time goes in the user's own pipeline. Raises `Fault` like a trial."""
+        self.stock.stage(plain)
+        seconds = min(_BREAKDOWN_SECONDS, self._limits.bound.seconds)
+        with self._first_host().fork() as trial:
+            return trial.call(inside.break_down, plain.batch_size, seconds, patience=self._limits.hang_timeout)
+
+    def checked_difference(self, config: Config) -> float | None:
+        """What `admit` found, with no work done."""
+        return self._differences.get(pixel_route(config))
 
     def why_too_big(self, config: Config) -> str | None:
         return why_too_big(self._job, config, self.sample_bytes, self._limits.max_memory, self._ranks)
@@ -157,7 +204,7 @@ class Lab:
     def sample_bytes(self) -> int:
         """0 if it cannot be told."""
         if self._job.runs_user_code and not isinstance(self._job.source, StreamSource):
-            with suppress(Fault), self._first_host().fork() as trial:
+            with suppress(Fault, deadline.OutOfTime), self._first_host().fork() as trial:
                 return trial.call(inside.weigh, patience=self._limits.hang_timeout)
         return known_sample_bytes(self._job)
 
@@ -166,11 +213,12 @@ class Lab:
             if self._root:
                 self._root.close()
             self._hosts.clear()
-            self._root = start_host()
-            try:
-                self._root.call(inside.install, self._setup, patience=SETUP_SECONDS)
-            except Fault as fault:
-                raise SpeedtuneError(f"The job cannot be loaded in a trial's process: {fault}") from None
+            with self._starting("the first process"):
+                self._root = start_host()
+                try:
+                    self._root.call(inside.install, self._setup, patience=SETUP_SECONDS)
+                except Fault as fault:
+                    raise SpeedtuneError(f"The job cannot be loaded in a trial's process: {fault}") from None
         return self._root
 
     def _library_host(self, name: str) -> tuple[Host, set[str]]:
@@ -178,14 +226,15 @@ class Lab:
         if name in self._hosts and not self._hosts[name][0].alive:
             self._hosts.pop(name)[0].close()
         if name not in self._hosts:
-            self._hosts[name] = host_for_library(root, name), set()
+            with self._starting(name):
+                self._hosts[name] = host_for_library(root, name), set()
         return self._hosts[name]
 
     def _warm_host(self, config: Config) -> Host:
         host, warm = self._library_host(config.library)
         if config.layout not in warm:
             path = self._copy_path(config)
-            with _closed_on_error(host):
+            with _closed_on_error(host), self._starting((config.library, config.layout)):
                 host.call(inside.warm, config.library, config.layout, path, patience=SETUP_SECONDS)
             warm.add(str(config.layout))
         return host
@@ -194,17 +243,32 @@ class Lab:
         return self.stock.folder(config, self._convert)
 
     def _convert(self, config: Config, copy: Copy) -> None:
+        if copy.name in self._too_slow:
+            raise deadline.OutOfTime
+        host, count = self._library_host(config.library)[0], len(copy.job.source)
+        began, first = time.monotonic(), None
+
+        def on_beat(done: int) -> None:
+            """Gives up as soon as it is clear that the rest cannot be done in time."""
+            nonlocal first
+            advance(done)
+            first = first or (time.monotonic(), done)
+            seconds, since = time.monotonic() - first[0], done - first[1]
+            if seconds > _PROJECTION_SECONDS and seconds * (count - done) > since * deadline.left() > 0:
+                raise deadline.OutOfTime
+
         try:
-            with (
-                self._library_host(config.library)[0].fork() as writer,
-                progress(copy.title, len(copy.job.source)) as advance,
-            ):
-                writer.call(inside.convert, config.library, config.layout, patience=SETUP_SECONDS, on_beat=advance)
+            with host.fork() as writer, progress(copy.title, count) as advance:
+                writer.call(inside.convert, config.library, config.layout, patience=SETUP_SECONDS, on_beat=on_beat)
         except BaseException as error:
             self._job.cache.remove(copy.name)
+            if isinstance(error, deadline.OutOfTime):
+                self._too_slow.add(copy.name)
             if isinstance(error, Fault) and error.bad_input:
                 raise InputError(str(error)) from None
             raise
+        finally:
+            self.converted[copy.name] = time.monotonic() - began
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """The caller's side of a host process. Every limit is enforced here, from outside."""
 
+import math
 import os
 import shutil
 import signal
@@ -18,6 +19,7 @@ from typing import Any
 import cloudpickle
 import psutil
 
+from speedtune import deadline
 from speedtune.errors import SpeedtuneError, without_secrets
 from speedtune.launch import without_rank_variables
 from speedtune.measure.tree import family, kill
@@ -101,12 +103,13 @@ class Host:
         on_tick: Callable[[], object] | None = None,
         tick: float = _TICK_SECONDS,
     ) -> Any:
-        """Run `function(beat, *arguments)` there. It is killed after `patience` seconds with no beat."""
+        """Run `function(beat, *arguments)` there. `patience` seconds with no beat kill it, as does the deadline."""
+        deadline.check()
         payload = cloudpickle.dumps((function, arguments))
         with suppress(OSError):
             os.truncate(self._log, 0)
         self._send("call", payload)
-        return self._answer(patience, on_beat, on_tick, tick)
+        return self._answer(patience, on_beat, on_tick, tick, time.monotonic() + deadline.left())
 
     @property
     def alive(self) -> bool:
@@ -135,6 +138,7 @@ class Host:
         on_beat: Callable[[int], None] | None = None,
         on_tick: Callable[[], object] | None = None,
         tick: float = _TICK_SECONDS,
+        until: float = math.inf,
     ) -> Any:
         heard = ticked = time.monotonic()
         while True:
@@ -152,6 +156,9 @@ class Host:
                 raise Fault(f"{OUT_OF_MEMORY}: {value}")
             if kind in ("error", "bad input"):
                 raise Fault(str(value), bad_input=kind == "bad input")
+            if now >= until:
+                self.close()
+                raise deadline.OutOfTime
             if kind == "beat":
                 heard = now
                 if on_beat and value is not None:

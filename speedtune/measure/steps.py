@@ -10,9 +10,9 @@ from typing import Any
 
 import cloudpickle
 import torch
-import torchvision
 from torch.nn.parallel import DistributedDataParallel
 
+from speedtune import vision
 from speedtune.data.coco import CocoSource
 from speedtune.data.source import ImageSource, Source
 from speedtune.errors import InputError, unknown
@@ -45,8 +45,8 @@ class Training:
         if isinstance(model, DistributedDataParallel):
             model = model.module
         if isinstance(model, str):
-            detectors = [name for name in torchvision.models.list_models() if name.startswith(_DETECTORS)]
-            names = [*torchvision.models.list_models(torchvision.models), *_ALIASES, *detectors]
+            detectors = [name for name in vision.models.list_models() if name.startswith(_DETECTORS)]
+            names = [*vision.models.list_models(vision.models), *_ALIASES, *detectors]
             if model.lower() not in names:
                 raise unknown("torchvision model", model, names)
             model = model.lower()
@@ -119,9 +119,9 @@ def _simulated(seconds: float, device: str, batch: Any) -> None:
 def _named(name: str, source: Source) -> torch.nn.Module:
     if name.startswith(_DETECTORS):
         classes = max(len(source.classes), 91)
-        return torchvision.models.get_model(_ALIASES.get(name, name), weights_backbone=None, num_classes=classes)
+        return vision.models.get_model(_ALIASES.get(name, name), weights_backbone=None, num_classes=classes)
     seen = int(source.labels.max()) + 1 if isinstance(source, ImageSource) and not source.target_transform else 1000
-    return torchvision.models.get_model(name, num_classes=max(seen, len(source.classes)))
+    return vision.models.get_model(name, num_classes=max(seen, len(source.classes)))
 
 
 def _report_progress(model: torch.nn.Module, beat: Callable[[], object]) -> None:

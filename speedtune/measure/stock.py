@@ -55,6 +55,17 @@ class Stock:
             self.copies[copy.name] = copy, entry.size if entry else 0, entry.seconds if entry else 0.0
         return self._folders[copy.name]
 
+    def cost(self, config: Config) -> tuple[int, float] | None:
+        """The bytes and seconds of the setting's full copy, going by the one that was measured."""
+        copy = self.copy_of(config)
+        if copy is None:
+            return None
+        if copy.name in self.copies:
+            _, size, seconds = self.copies[copy.name]
+        else:  # a resumed search may not have read this copy itself
+            size, seconds = (entry.size, entry.seconds) if (entry := copy.entry) else (copy.expected_bytes, 0.0)
+        return int(size * copy.job.scale), seconds * copy.job.scale
+
     def _check_staging(self, copy: Copy) -> None:
         if (needed := copy.expected_bytes * copy.job.scale) > (free := self._job.cache.free_bytes()):
             raise UnsupportedError(
@@ -80,9 +91,9 @@ class Stock:
 
     def condition(self, config: Config) -> str | None:
         """How the real job would find the data: 'warm', 'cold' or 'remote'. None where only the user's code knows."""
-        source = self._job.source
-        if copy := self.copy_of(config):
-            remote, size = copy.remote, self.copies[copy.name][1] * copy.job.scale
+        source, size = self._job.source, 0.0
+        if (copy := self.copy_of(config)) and (cost := self.cost(config)):
+            remote, size = copy.remote, cost[0]
         elif isinstance(source, EncodedSource):
             remote, size = bool(source.remote), source.file_sizes.sum() * self._job.scale
         else:

@@ -10,6 +10,8 @@ import psutil
 
 from speedtune import machine
 
+_MOST_SHARE = 0.02
+
 
 def family(process: psutil.Process) -> list[psutil.Process]:
     try:
@@ -55,13 +57,19 @@ class Gauge:
         self._began = time.monotonic()
         self._shared_before = self._shared_now()
         self._memory = self._shared = 0
-        self._cpu = 0.0
+        self._cpu = self._spent = 0.0
 
     @staticmethod
     def _shared_now() -> int:
         return (machine.shared_memory() or (0, 0))[0]
 
+    @property
+    def is_due(self) -> bool:
+        """Reading a large process's memory map takes a core from the trial, so it gets only a share of the time."""
+        return self._spent <= _MOST_SHARE * (time.monotonic() - self._began)
+
     def sample(self) -> Usage:
+        began = time.monotonic()
         private, mapped, cpu = 0, 0, 0.0
         for process in family(self._process):
             with suppress(psutil.Error):
@@ -72,4 +80,5 @@ class Gauge:
         queued = self._shared_now() - self._shared_before
         self._memory, self._cpu = max(self._memory, private + max(mapped, queued)), max(self._cpu, cpu)
         self._shared = max(self._shared, queued)
+        self._spent += time.monotonic() - began
         return Usage(self._memory, self._shared, self._cpu / (time.monotonic() - self._began))

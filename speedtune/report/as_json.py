@@ -3,6 +3,7 @@
 from typing import Any
 
 from speedtune.config import as_dict
+from speedtune.report.verdict import bottleneck, epoch_seconds, seconds_saved
 from speedtune.store.record import Record, Score
 
 FORMAT_VERSION = 1
@@ -33,6 +34,14 @@ def as_json(record: Record, storage_url: str) -> dict[str, Any]:
         "condition": record.condition,
         "ranks": record.workload.ranks,
         "scaling": record.scaling,
+        "waits_on": bottleneck(record),
+        "step_ceiling": record.ceiling,
+        "sample_seconds": record.breakdown,
+        "epoch_seconds": epoch_seconds(record),
+        "epochs": record.epochs,
+        "seconds_saved": seconds_saved(record),
+        "tuning_seconds": record.timing.get("tuning"),
+        "timed_out": record.timed_out,
         "trials": record.trials,
         "by_library": list(map(_score, record.by_library)),
         "by_batch_size": list(map(_score, record.by_batch_size)),

@@ -11,18 +11,18 @@ _CELL = "padding:1px 12px 1px 0;vertical-align:top;white-space:pre-wrap"
 
 def as_html(record: Record) -> str:
     # The class names keep MathJax from reading a dollar sign in a path as the start of a formula.
-    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(map(_section, sections(record)))}</div>'
+    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(map(section_html, sections(record)))}</div>'
 
 
-def _text(text: str) -> str:
+def text_html(text: str) -> str:
     return escape(printable(text))
 
 
-def _section(section: Section) -> str:
-    parts = [f'<p style="margin:0"><b>{_text(section.title)}</b></p>'] if section.title else []
+def section_html(section: Section) -> str:
+    parts = [f'<p style="margin:0"><b>{text_html(section.title)}</b></p>'] if section.title else []
     rows = [
         "".join(
-            f'<td style="{_CELL};text-align:{"right" if place in section.right else "left"}">{_text(cell)}</td>'
+            f'<td style="{_CELL};text-align:{"right" if place in section.right else "left"}">{text_html(cell)}</td>'
             for place, cell in enumerate(row)
         )
         for row in section.rows
@@ -31,5 +31,5 @@ def _section(section: Section) -> str:
         parts.append(f'<table style="margin:0;table-layout:auto"><tr>{"</tr><tr>".join(rows)}</tr></table>')
     if section.lines:
         tag = "pre" if section.is_code else "p"
-        parts.append(f'<{tag} style="margin:0;white-space:pre-wrap">{_text(chr(10).join(section.lines))}</{tag}>')
+        parts.append(f'<{tag} style="margin:0;white-space:pre-wrap">{text_html(chr(10).join(section.lines))}</{tag}>')
     return f'<div style="margin-bottom:12px">{"".join(parts)}</div>'

@@ -1,65 +1,130 @@
-"""Measure the leaders and the baseline afresh, in alternating rounds, and name the winner.
+"""Who wins: heats among the leaders, and then a duel of their winner with the baseline.
 
-The best trial of a search is partly the luckiest, so no figure from the search is reported as the result.
+The best trial of a search is partly the luckiest, and so is the winner of the heats. So the duel starts afresh, and
+only its figures are reported. All comparisons are of logarithms within a round, where the machine's drift cancels.
 """
 
 import math
-import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from statistics import fmean, stdev
 
 from speedtune.config import Config
-from speedtune.store.record import Score
+from speedtune.deadline import OutOfTime
 
 ROUNDS = 5
-LEADERS = 3
-_TIE = 0.03
-"""Settings closer than this are equal, however steady the machine."""
-_T_LIMIT = 3.19
-"""Student's t for five rounds: 5%, one-sided, shared among the three leaders."""
-_OUT_OF_REACH = 0.8
+"""Of the duel. One that is still open then gets as many again."""
 
-BaselineAt = Callable[[int], Config]
+_LEADERS = 5
+_IN_REACH = 0.7
+_HEAT_ROUNDS = 10
+_BEHIND_ERRORS = 1.3
+_TIE = math.log(1.02)
+_LEAST_GAIN = math.log(1.03)
+_PLAIN_GAIN = math.log(1.5)
+_T_LIMITS = {2: 15.9, 3: 4.85, 4: 3.48, 5: 3.0, 6: 2.76, 7: 2.61, 8: 2.52, 9: 2.45, 10: 2.4}
+"""Student's t by the number of rounds, at 2%, one-sided. Two looks then stay under 5% together."""
 
-
-def run_finals(
-    leaders: Sequence[Config], baseline_at: BaselineAt, measure: Callable[[Config], float | None]
-) -> list[Score]:
-    """The scores of those that lasted every round. `measure` gives None for a failure, which drops the setting."""
-    rates: dict[Config, list[float]] = {config: [] for config in leaders}
-    rates |= {baseline_at(config.batch_size): [] for config in leaders}
-    for number in range(ROUNDS):
-        for config in list(rates)[:: -1 if number % 2 else 1]:
-            if (rate := measure(config)) is None:
-                del rates[config]
-            else:
-                rates[config].append(rate)
-        standing = {config: statistics.fmean(rates[config]) for config in leaders if config in rates}
-        if number >= 1 and standing:
-            kept = [config for config, rate in standing.items() if rate >= _OUT_OF_REACH * max(standing.values())]
-            kept += [baseline_at(config.batch_size) for config in kept]
-            rates = {config: each for config, each in rates.items() if config in kept}
-    return [Score(config, each) for config, each in rates.items()]
+Measure = Callable[[Config], float | None]
+"""A setting's merit, measured anew. None is a failure, which drops it."""
 
 
-def choose(scores: Sequence[Score], baseline_at: BaselineAt, may_win: Callable[[Config], bool]) -> Score | None:
-    """The fastest. A tie goes to the smaller batch, then to the setting that uses less, and any tie to the baseline."""
-    eligible = [score for score in scores if may_win(score.config)]
-    if not eligible:
+def entrants(merits: Mapping[Config, float]) -> dict[Config, float]:
+    """The search's leaders, and the most frugal setting that is tied with the first."""
+    ranked = sorted(merits, key=lambda config: -merits[config])
+    top = merits[ranked[0]]
+    frugal = min((config for config in ranked if math.log(top / merits[config]) <= _TIE), key=thrift)
+    return {config: merits[config] for config in (*ranked[:_LEADERS], frugal) if merits[config] >= _IN_REACH * top}
+
+
+def heats(entered: Mapping[Config, float], measure: Measure, runs: int) -> Config | None:
+    """Race them for up to `runs` measurements. Each round drops those that are clearly behind. None if all failed."""
+    logs = {config: [math.log(merit)] for config, merit in entered.items()}
+    racing, most = list(logs), len(logs)
+    with suppress(OutOfTime):
+        for number in range(_HEAT_ROUNDS):
+            if len(racing) < 2 or len(racing) > runs:
+                break
+            runs -= len(racing)
+            merits = {}
+            for config in racing[:: -1 if number % 2 else 1]:
+                if merit := measure(config):
+                    merits[config] = merit
+                else:
+                    racing.remove(config)
+            for config, merit in merits.items():
+                logs[config].append(math.log(merit))
+            racing.sort(key=lambda config: -fmean(logs[config]))
+            if number and len(racing) > 1:
+                error, most = _error([logs[config] for config in racing]), max(2, most - 1)
+                floor = fmean(logs[racing[0]]) - max(_TIE, _BEHIND_ERRORS * error)
+                racing = [config for config in racing[:most] if fmean(logs[config]) >= floor]
+                if error < _TIE / 2:  # what is left is tied, and known to be
+                    break
+    if not racing:
         return None
-    top = max(eligible, key=lambda score: score.rate)
-    winner = min((score for score in eligible if not _beats(top, score, 1.0)), key=_thrift)
-    baseline = next((score for score in eligible if score.config == baseline_at(winner.config.batch_size)), None)
-    if baseline is None or _beats(winner, baseline, _T_LIMIT):
-        return winner
-    return top if top.config.batch_size == baseline.config.batch_size and _beats(top, baseline, _T_LIMIT) else baseline
+    top = max(fmean(logs[config]) for config in racing)
+    return min((config for config in racing if top - fmean(logs[config]) <= _TIE), key=thrift)
 
 
-def _beats(one: Score, other: Score, standard_errors: float) -> bool:
-    gains = [math.log(ratio) for ratio in one.ratios(other)]
-    error = statistics.stdev(gains) / math.sqrt(len(gains))
-    return statistics.fmean(gains) > max(math.log1p(_TIE), standard_errors * error)
+def _error(table: Sequence[Sequence[float]]) -> float:
+    """The standard error of the difference of two rows' means, from the noise of all rows."""
+    rounds, grand = len(table[0]), fmean(map(fmean, table))
+    columns = [fmean(column) for column in zip(*table, strict=True)]
+    squares = sum(
+        (value - fmean(row) - column + grand) ** 2 for row in table for value, column in zip(row, columns, strict=True)
+    )
+    return math.sqrt(2 * squares / ((len(table) - 1) * (rounds - 1)) / rounds)
 
 
-def _thrift(score: Score) -> tuple[object, ...]:
-    config = score.config
-    return config.batch_size, config.layout != "source", config.num_workers, config.prefetch, -score.rate
+def duel(
+    challenger: Config,
+    baseline: Config,
+    measure: Measure,
+    *,
+    may_extend: bool = True,
+    after_round: Callable[[int], None] = lambda number: None,
+) -> dict[Config, list[float]]:
+    """The merits, a round each, of those that lasted. The two may be one. The deadline ends it with whole rounds."""
+    merits: dict[Config, list[float]] = {challenger: [], baseline: []}
+    with suppress(OutOfTime):
+        for number in range(2 * ROUNDS):
+            if number == ROUNDS and not (may_extend and _is_open(*merits.values())):
+                break
+            found = {}
+            for config in list(merits)[:: -1 if number % 2 else 1]:
+                if merit := measure(config):
+                    found[config] = merit
+                elif config == challenger:
+                    return {}
+                else:
+                    del merits[config]
+            for config, merit in found.items():
+                merits[config].append(merit)
+            after_round(number)
+    return merits
+
+
+def _is_open(challenger: Sequence[float], baseline: Sequence[float] | None = None) -> bool:
+    return (
+        baseline is not None and not beats(challenger, baseline) and fmean(_gains(challenger, baseline)) > _LEAST_GAIN
+    )
+
+
+def beats(challenger: Sequence[float], baseline: Sequence[float]) -> bool:
+    """By more than the noise."""
+    gains = _gains(challenger, baseline)
+    if min(gains) >= _PLAIN_GAIN:
+        return True
+    if len(gains) < 2:
+        return False
+    return fmean(gains) > max(_LEAST_GAIN, _T_LIMITS[len(gains)] * stdev(gains) / math.sqrt(len(gains)))
+
+
+def _gains(challenger: Sequence[float], baseline: Sequence[float]) -> list[float]:
+    return [math.log(one / other) for one, other in zip(challenger, baseline, strict=True)]
+
+
+def thrift(config: Config) -> tuple[object, ...]:
+    """A tie goes to the smaller batch, then to the setting that uses less."""
+    return config.batch_size, config.layout != "source", config.num_workers, config.prefetch

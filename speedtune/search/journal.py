@@ -1,10 +1,13 @@
 """A search's trials, kept in an Optuna study that the dashboard can show and a later run can resume."""
 
 import re
+import statistics
+import uuid
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from itertools import count
 from typing import Any
 
@@ -16,7 +19,7 @@ from speedtune.config import Config
 from speedtune.search.proposer import ORDERED, parameters
 
 # Ids are reused and the dashboard can rename a study, so ours is found by this attribute.
-_OURS = "speedtune"
+OURS = "speedtune"
 INTERRUPTED = "interrupted; it does not count, and will be run again"
 
 
@@ -27,6 +30,18 @@ class Trial:
     """complete, pruned or failed."""
     rate: float | None = None
     reason: str | None = None
+    startup: float = 0.0
+    """Seconds to the first batch."""
+    setup: float = 0.0
+    """The same for a job, which also has to convert, import and compile."""
+    seconds: float = 0.0
+    """The trial's own."""
+    run: str | None = None
+    """The part of a comparison that it belongs to."""
+
+
+def usual_seconds(trials: Sequence[Trial]) -> float:
+    return statistics.median([trial.seconds for trial in trials if trial.state == "complete"] or [0.0])
 
 
 @contextmanager
@@ -54,8 +69,8 @@ class Journal:
         """Resume the newest study with this key, or start one. The caller must be the only one working on it."""
         self._storage = storage
         studies = storage.get_all_studies()
-        ours = [study for study in studies if study.user_attrs.get(_OURS, {}).get("key") == key]
-        self._state = ours[-1].user_attrs[_OURS] if ours else {}
+        ours = [study for study in studies if study.user_attrs.get(OURS, {}).get("key") == key]
+        self._state = ours[-1].user_attrs[OURS] if ours else {}
         # A fresh search resumes only itself, after an interruption.
         resumable = ("running", "finished") if not fresh else ("running",) if self._state.get("fresh") else ()
         if self._state.get("status") in resumable:
@@ -68,11 +83,11 @@ class Journal:
                     self._study = optuna.create_study(storage=storage, study_name=name, direction="maximize")
                     break
             self._study.set_metric_names(["samples/s"])
-            self._state = {"key": key, "fresh": fresh, "choices": dict(choices)}
+            self._state = {"key": key, "fresh": fresh, "choices": dict(choices), "token": uuid.uuid4().hex}
             for attribute, value in about.items():
                 self._study.set_user_attr(attribute, value)
         self.set_status("running")
-        self.name = self._study.study_name
+        self.name, self.token = self._study.study_name, self._state["token"]
         self._study_id = storage.get_study_id_from_name(self.name)
         # Optuna refuses a parameter whose choices change within a study, so they are fixed when it starts.
         self._choices: dict[str, list[Any]] = self._state["choices"]
@@ -80,21 +95,31 @@ class Journal:
         for stored in self._study.get_trials(deepcopy=False):
             if not stored.state.is_finished():
                 self._close(stored.number, TrialState.FAIL, None, {"reason": INTERRUPTED})
-            elif stored.user_attrs.get("reason") != INTERRUPTED and "library" in stored.params:
-                self.trials.append(_trial(stored))
+            elif counts(stored):
+                self.trials.append(trial_of(stored))
+        self._earlier_seconds = self._state.get("seconds", sum(trial.seconds for trial in self.trials))
 
     def can_hold(self, config: Config) -> bool:
         return all(value in self._choices.get(name, ()) for name, value in parameters(config).items())
 
-    def set_status(self, status: str) -> None:
-        self._state = {**self._state, "status": status}
-        self._study.set_user_attr(_OURS, self._state)
+    def seconds_with(self, seconds: float) -> float:
+        """All that was spent on the study, with this much by the present run."""
+        return self._earlier_seconds + seconds
+
+    def set_status(self, status: str, **facts: Any) -> None:
+        self._state = {**self._state, **facts, "status": status, "updated": datetime.now(UTC).isoformat()}
+        self._study.set_user_attr(OURS, self._state)
+
+    def detail(self, config: Config, name: str) -> Any:
+        """What a trial of this setting recorded."""
+        trials = filter(counts, self._study.get_trials(deepcopy=False))
+        return next((each.user_attrs.get(name) for each in trials if trial_of(each).config == config), None)
 
     def note(self, name: str, value: Any) -> None:
         self._study.set_user_attr(name, value)
 
-    def begin(self, config: Config, origin: str) -> int:
-        params = parameters(config)
+    def begin(self, config: Config, origin: str, run: str | None = None) -> int:
+        params = parameters(config) | ({"run": run} if run else {})
         distributions: dict[str, BaseDistribution] = {
             name: CategoricalDistribution(self._choices[name]) for name in params
         }
@@ -107,6 +132,8 @@ class Journal:
 
     def end(self, number: int, trial: Trial, details: Mapping[str, Any]) -> None:
         state = {"complete": TrialState.COMPLETE, "pruned": TrialState.PRUNED, "failed": TrialState.FAIL}[trial.state]
+        times = {"startup_s": trial.startup, "job_setup_s": trial.setup} if trial.rate else {}
+        details = {**details, **{name: round(value, 3) for name, value in times.items()}}
         self._close(number, state, trial.rate, {**details, **({"reason": trial.reason} if trial.reason else {})})
         self.trials.append(trial)
 
@@ -120,8 +147,16 @@ class Journal:
         self._storage.set_trial_state_values(trial_id, state, None if rate is None else [rate])
 
 
-def _trial(stored: FrozenTrial) -> Trial:
-    options = dict(stored.params)
+def counts(stored: FrozenTrial) -> bool:
+    """It was neither interrupted nor added in the dashboard."""
+    return stored.state.is_finished() and stored.user_attrs.get("reason") != INTERRUPTED and "library" in stored.params
+
+
+def trial_of(stored: FrozenTrial) -> Trial:
+    options, attributes = dict(stored.params), stored.user_attrs
+    run = options.pop("run", None)
     config = Config(**{name: options.pop(name) for name in ("library", "layout", *ORDERED)}, options=options)
     state = {TrialState.COMPLETE: "complete", TrialState.PRUNED: "pruned"}.get(stored.state, "failed")
-    return Trial(config, state, stored.value, stored.user_attrs.get("reason"))
+    times = attributes.get("startup_s", 0.0), attributes.get("job_setup_s", 0.0)
+    seconds = stored.duration.total_seconds() if stored.duration else 0.0
+    return Trial(config, state, stored.value, attributes.get("reason"), *times, seconds, run)

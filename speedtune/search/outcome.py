@@ -9,22 +9,25 @@ from speedtune.config import Config
 from speedtune.errors import without_secrets
 from speedtune.libraries.job import Job
 from speedtune.libraries.registry import library_names, usable_versions
-from speedtune.measure.lab import Lab
+from speedtune.measure.lab import Lab, runs_as_it_is
 from speedtune.measure.stock import Stock
 from speedtune.search.field import Field
 from speedtune.search.journal import Journal, Trial
 from speedtune.search.memory import too_large_a_batch
+from speedtune.search.referee import Decision
 from speedtune.search.request import Request
 from speedtune.store.record import Cost, Record, Score
 from speedtune.transforms.usual import describe
 
+_UNSTEADY_SPREAD = 0.15
+_BUSY_CORES, _BUSY_SHARE = 0.25, 0.1
+_UNCONFIRMED = "The timeout left no time for finals, so these figures are from single trials, and may be too high."
 
-def record_of(
-    request: Request, job: Job, field: Field, lab: Lab, journal: Journal, winner: Score, scores: list[Score]
-) -> Record:
+
+def record_of(request: Request, job: Job, field: Field, lab: Lab, journal: Journal, decision: Decision) -> Record:
     """`job` is what the trials read, which may be a sample of the request's."""
+    winner, baseline = decision.winner, decision.baseline
     trials, served = journal.trials, job.at(winner.config.layout)
-    baseline = field.baseline_at(winner.config.batch_size)
     copy, cost = lab.stock.copy_of(winner.config), _cost(winner.config, lab.stock)
     by_library = _best_of_each(trials, lambda config: config.library)
     costs = {score.config.library: _cost(score.config, lab.stock) for score in by_library}
@@ -40,36 +43,57 @@ def record_of(
         pipeline=describe(job.transform),
         arguments=request.arguments,
         winner=winner,
-        baseline=next((score for score in scores if score.config == baseline), None),
+        baseline=baseline,
         by_library=by_library,
         by_batch_size=sorted(
             _best_of_each(trials, lambda config: config.batch_size), key=lambda s: s.config.batch_size
         ),
         left_out=_left_out(field, trials, winner.config),
         trials=dict(Counter(trial.state for trial in trials)),
-        pixel_difference=lab.admit(winner.config),
+        pixel_difference=_pixel_difference(job, winner.config, lab, journal),
         sample_bytes=lab.sample_bytes,
         copy=copy.name if copy else None,
         copy_bytes=cost["bytes"] if cost else 0,
         versions=usable_versions(library_names()),
-        notes=_notes(job, trials),
+        notes=_notes(job, trials) + ([] if decision.confirmed else [_UNCONFIRMED]),
         own_baseline=job.habits.num_workers == field.baseline.num_workers,
         opened_in=job.source.opened_in,
         copy_seconds=cost["seconds"] if cost else 0.0,
         costs={library: each for library, each in costs.items() if each},
         sample=len(served.source) if served.scale > 1 else None,
         condition=lab.stock.condition(winner.config),
+        token=journal.token,
+        ceiling=decision.ceiling,
+        epochs=request.epochs,
+        library_seconds=lab.library_seconds(winner.config),
+        first_batch=decision.first_batches[winner.config],
+        baseline_first_batch=decision.first_batches[baseline.config] if baseline else 0.0,
     )
 
 
-def _cost(config: Config, stock: Stock) -> Cost | None:
-    """Of the full copy, going by the one that was measured."""
-    copy = stock.copy_of(config)
-    if copy is None:
+def unsteadiness(record: Record) -> str | None:
+    """Why the result is less sure than usual."""
+    spread = max(score.spread for score in (record.winner, record.baseline) if score)
+    if record.other_load >= max(_BUSY_CORES, _BUSY_SHARE * record.workload.machine["cores"]):
+        cause = f"other programs used {record.other_load:.1f} of the {record.workload.machine['cores']} cores"
+    elif spread >= _UNSTEADY_SPREAD:
+        cause = f"the rate varied by {spread:.0%} between rounds, as it does under other load"
+    else:
         return None
-    entry = copy.entry  # a resumed search may not have read this copy itself
-    size, seconds = (entry.size, entry.seconds) if entry else (copy.expected_bytes, 0.0)
-    return Cost(bytes=int(size * copy.job.scale), seconds=seconds * copy.job.scale, remote=copy.remote)
+    return f"This result may be unsteady: {cause}. On a quiet machine, tune again with fresh=True (--fresh)."
+
+
+def _pixel_difference(job: Job, winner: Config, lab: Lab, journal: Journal) -> float | None:
+    """A resumed search that ran out of time may not have checked the winner itself."""
+    if runs_as_it_is(job, winner):
+        return None
+    found = lab.checked_difference(winner)
+    return journal.detail(winner, "pixel_difference") if found is None else found
+
+
+def _cost(config: Config, stock: Stock) -> Cost | None:
+    copy, cost = stock.copy_of(config), stock.cost(config)
+    return Cost(bytes=cost[0], seconds=cost[1], remote=copy.remote) if copy and cost else None
 
 
 def _best_of_each(trials: list[Trial], group: Callable[[Config], Hashable]) -> list[Score]:
@@ -100,5 +124,5 @@ def _left_out(field: Field, trials: list[Trial], winner: Config) -> dict[str, st
         left_out[f"batch {limit} and up"] = "that size ran out of memory"
     for library in {probe.library for probe in field.probes} - {trial.config.library for trial in trials}:
         if library != winner.library and not any(name == library for name, _ in field.left_out):
-            left_out[library] = "the trials ran out before its turn"
+            left_out[library] = "the search ended before its turn"
     return dict(sorted(left_out.items()))

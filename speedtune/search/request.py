@@ -1,12 +1,23 @@
-"""One call of `tune`, checked and in its final form."""
+"""One call of `tune` in its final form, and the checks that lead there."""
 
-from dataclasses import asdict, dataclass
+import warnings
+from dataclasses import asdict, dataclass, replace
 
+from speedtune.data.tars import SORTED
+from speedtune.errors import InputError
+from speedtune.launch import ranks_on_this_node
 from speedtune.libraries.job import Job
-from speedtune.measure.lab import Limits
+from speedtune.measure.limits import Limits
 from speedtune.measure.steps import Training
+from speedtune.progress import say
 from speedtune.search.space import Space
+from speedtune.store.database import Store
+from speedtune.store.record import Record
+from speedtune.units import whole
 from speedtune.workload import Workload, key_of
+
+_DETECTION_BATCHES = (1, 2, 4)
+_MOST_RANKS = 128
 
 
 @dataclass(frozen=True)
@@ -21,6 +32,10 @@ class Request:
     name: str | None
     fresh: bool
     arguments: dict[str, str]
+    epochs: int | None = None
+    timeout: float | None = None
+    began: float = 0.0
+    """When the call did, by `time.monotonic`."""
 
     @property
     def cores(self) -> int:
@@ -29,11 +44,50 @@ class Request:
 
     @property
     def study_key(self) -> str:
-        """Without `trials`, so that asking for more goes on with the same study."""
+        """Without `trials` and `timeout`, so that asking for more goes on with the same study."""
         habits = self.job.habits
         baseline = [habits.num_workers, habits.prefetch, habits.persistent, habits.pin_memory]
-        return key_of([self.workload.key, asdict(self.space), asdict(self.limits), self.seed, self.name, baseline])
+        choices = [asdict(self.space), asdict(self.limits), self.seed, self.name, self.epochs]
+        return key_of([self.workload.key, *choices, baseline])
 
     @property
     def key(self) -> str:
-        return key_of([self.study_key, self.trials])
+        return key_of([self.study_key, self.trials, self.timeout])
+
+    def stored_result(self, store: Store) -> Record | None:
+        return None if self.fresh else next(store.each_result(request_key=self.key), None)
+
+
+def ranks_of(given: object) -> int:
+    ranks = ranks_on_this_node() if given is None else whole("ranks", given, 1)
+    if ranks > _MOST_RANKS:
+        raise InputError(f"ranks counts those on one node, and can be at most {_MOST_RANKS}, not {ranks:,}.")
+    return ranks
+
+
+def check_job(job: Job, training: Training, values: Space, ranks: int) -> None:
+    check_step_time(training, values)
+    if training.step is not None and job.on_cuda and ranks > 1:
+        raise InputError("A step holds one GPU's tensors, and cannot be copied to other ranks' GPUs. Pass model=.")
+    training.check(job.source)
+    if job.source.stand_in:
+        say(f"Using stand-in data: generated pixels, good for timing only. {job.source.stand_in}")
+    if SORTED in job.source.notes:
+        warnings.warn(SORTED, stacklevel=6)
+
+
+def check_step_time(training: Training, values: Space) -> None:
+    if training.step_time is not None and len(values.batch_size) > 1:
+        raise InputError("step_time is seconds per batch, so it needs one batch size: add batch_size (--batch-size).")
+
+
+def space_for(values: Space, job: Job, *, pinned: bool) -> Space:
+    source = job.source
+    own = source.habits.batch_size
+    if own is not None and source.habits.sets_own_batches and pinned and values.batch_size != (own,):
+        raise InputError("Your DataLoader makes its own batches, so batch_size cannot be searched.")
+    if own is not None and ("batch_size" not in values.chosen or source.habits.sets_own_batches):
+        return replace(values, batch_size=(own,))
+    if "batch_size" not in values.chosen and (job.has_boxes or getattr(source, "detection", False)):
+        return replace(values, batch_size=_DETECTION_BATCHES)
+    return values

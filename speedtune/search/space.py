@@ -17,7 +17,7 @@ from speedtune.places import PathLike, user_path
 from speedtune.typed_files import SMALL, plain_key, read_text
 from speedtune.units import whole
 
-PRESETS = ("default", "quick", "thorough")
+PRESETS = ("default", "quick", "thorough", "paper")
 MOST_COMBINATIONS = 2000
 """Of batch size, workers and prefetch. The thorough preset has up to 300."""
 

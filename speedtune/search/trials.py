@@ -3,49 +3,58 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from speedtune import deadline
 from speedtune.config import Config
-from speedtune.errors import SpeedtuneError, UnsupportedError
+from speedtune.errors import UnsupportedError
 from speedtune.libraries.registry import pixel_route
-from speedtune.measure.lab import Lab, OverBudget
-from speedtune.measure.process import Fault
+from speedtune.measure.lab import Lab
 from speedtune.progress import progress, say
+from speedtune.search.attempt import attempt, outcome
 from speedtune.search.field import Field
-from speedtune.search.journal import Journal, Trial
-from speedtune.search.memory import OVER_BUDGET, is_ruled_out
+from speedtune.search.goal import Goal
+from speedtune.search.journal import Journal, Trial, usual_seconds
+from speedtune.search.memory import is_ruled_out
 from speedtune.search.proposer import Proposer, nearest, parameters
-from speedtune.units import show_rate
 
-_CLEAR_LOSER = 0.5
+_CLEAR_LOSER = 0.6
 """A trial below this share of the best at its batch size is stopped early."""
+_SHARE_FOR_FINALS, _RUNS_FOR_FINALS = 0.35, 40
+"""Under a timeout, the search leaves them whichever of these is less."""
+_SHARE_FOR_A_START = 2 / 3
+"""Of the search's remaining time, for one layout's conversion and compilation."""
 
 
 class Search:
-    def __init__(self, field: Field, lab: Lab, journal: Journal, seed: int | None) -> None:
-        self._field, self._lab, self._journal = field, lab, journal
+    def __init__(self, field: Field, lab: Lab, journal: Journal, seed: int | None, goal: Goal) -> None:
+        self._field, self._lab, self._journal, self._goal = field, lab, journal, goal
         self._proposer = Proposer([*field.settings, field.baseline], seed)
         for trial in journal.trials:
-            self._proposer.tell(trial.config, trial.rate)
+            self._proposer.tell(trial.config, self._merit(trial))
         tried = {trial.config for trial in journal.trials}
         self._sizes = sorted({config.batch_size for config in field.settings})
         everything = dict.fromkeys([field.baseline, *field.settings])
         self._untried = [config for config in everything if config not in tried and journal.can_hold(config)]
         self._drop_what_cannot_fit()
+        self.timed_out = False
 
     def run(self, total: int, earlier_winners: Sequence[Config]) -> None:
         trials = self._journal.trials
         total = min(total, len(trials) + len(self._untried))
         if trials:
             say(f"Resuming the study {self._journal.name!r} after {len(trials)} trials")
-        proposals = self._proposals(earlier_winners)
-        with progress("Searching", total, plain=False) as advance:
-            while len(trials) < total and (proposal := next(proposals, None)):
-                advance(len(trials))
-                config, origin = proposal
-                if self.admit(config):
-                    trial = self._try(config, origin)
-                    outcome = f"{show_rate(trial.rate)} samples/s" if trial.rate else trial.state
-                    detail = f": {trial.reason}" if not trial.rate else " (stopped early)" if trial.reason else ""
-                    say(f"Trial {len(trials)}/{total}: {config}: {outcome}{detail}")
+        proposals, share = self._proposals(earlier_winners), _SHARE_FOR_FINALS * deadline.left()
+        try:
+            with progress("Searching", total, plain=False) as advance:
+                while len(trials) < total and (proposal := next(proposals, None)):
+                    reserved = min(share, _RUNS_FOR_FINALS * usual_seconds(trials)) if self._has_an_answer else 0.0
+                    with deadline.limited(deadline.left() - reserved):
+                        advance(len(trials))
+                        if self._starts_in_time(proposal[0]):
+                            trial = self._try(*proposal)
+                            say(f"Trial {len(trials)}/{total}: {outcome(trial)}")
+        except deadline.OutOfTime:
+            self.timed_out = True
+            say(f"The timeout ends the search after {len(trials)} of {total} trials")
 
     def admit(self, config: Config) -> bool:
         """Whether this setting's library and layout can compete. If not, they are left out from here on."""
@@ -53,15 +62,32 @@ class Search:
             self._lab.admit(config)
             return True
         except UnsupportedError as error:
-            kind = pixel_route(config)
-            if kind not in self._field.left_out:
-                say(f"Leaving out {config.library} ({kind[1]}): {error}")
-            self._field.left_out[kind] = str(error)
-            self._untried = [each for each in self._untried if each.library != kind[0] or pixel_route(each) != kind]
+            self._leave_out(config, str(error))
             return False
 
+    @property
+    def _has_an_answer(self) -> bool:
+        return any(trial.rate and self._goal.may_win(trial.config) for trial in self._journal.trials)
+
+    def _starts_in_time(self, config: Config) -> bool:
+        try:
+            with deadline.limited(deadline.left() * (_SHARE_FOR_A_START if self._has_an_answer else 1)):
+                return self.admit(config)
+        except deadline.OutOfTime:
+            if deadline.left() < usual_seconds(self._journal.trials) or deadline.left() <= 0:
+                raise
+            self._leave_out(config, "converting and starting it would take too much of the timeout")
+            return False
+
+    def _leave_out(self, config: Config, reason: str) -> None:
+        kind = pixel_route(config)
+        if kind not in self._field.left_out:
+            say(f"Leaving out {config.library} ({kind[1]}): {reason}")
+        self._field.left_out[kind] = reason
+        self._untried = [each for each in self._untried if each.library != kind[0] or pixel_route(each) != kind]
+
     def _proposals(self, earlier_winners: Sequence[Config]) -> Iterator[tuple[Config, str]]:
-        field = self._field
+        field, trials = self._field, self._journal.trials
         first_of_each = len({probe.library for probe in field.probes})
         related = [config for config in earlier_winners if any(each.library == config.library for each in field.probes)]
         planned = [
@@ -70,71 +96,49 @@ class Search:
             *((nearest(parameters(config), field.settings), "earlier winner") for config in related),
             *((probe, "probe") for probe in field.probes[first_of_each:]),
         ]
-        trials = self._journal.trials
         for config, origin in planned:
-            for size in [config.batch_size, *(size for size in reversed(self._sizes) if size < config.batch_size)]:
-                smaller = replace(config, batch_size=size)
-                if origin == "baseline" and smaller not in [*self._untried, *(trial.config for trial in trials)]:
-                    self._untried += [] if is_ruled_out(smaller, trials) else [smaller]
-                if smaller in self._untried:
-                    yield smaller, origin
-                if not is_ruled_out(smaller, trials):
-                    break
+            yield from ((each, origin) for each in self._until_one_fits(config, is_baseline=origin == "baseline"))
         if not any(trial.rate or trial.state == "pruned" for trial in trials):
             return  # the job itself is at fault, and more trials would only wait out more hangs
         # The summary shows the best at each batch size, so the leader so far tries them all.
-        leader = max(trials, key=lambda trial: trial.rate or 0.0).config
+        leader = max(trials, key=self._merit).config
         for size in self._sizes:
             if (config := replace(leader, batch_size=size)) in self._untried:
                 yield config, "probe"
         while self._untried:
-            yield self._proposer.ask(self._untried), "sampler"
+            yield self._proposer.ask(self._untried)
+
+    def _until_one_fits(self, config: Config, *, is_baseline: bool) -> Iterator[Config]:
+        """The setting, and for as long as memory runs out, the same at each smaller batch size."""
+        trials = self._journal.trials
+        for size in [config.batch_size, *(size for size in reversed(self._sizes) if size < config.batch_size)]:
+            smaller = replace(config, batch_size=size)
+            is_new = smaller not in self._untried and all(trial.config != smaller for trial in trials)
+            if is_baseline and is_new and not is_ruled_out(smaller, trials):  # it may lie outside the space
+                self._untried.append(smaller)
+            if smaller in self._untried:
+                yield smaller
+            if not is_ruled_out(smaller, trials):
+                return
 
     def _drop_what_cannot_fit(self) -> None:
         trials = self._journal.trials
         if not all(trial.rate for trial in trials):
             self._untried = [config for config in self._untried if not is_ruled_out(config, trials)]
 
+    def _merit(self, trial: Trial) -> float:
+        return self._goal.merit(trial.rate, trial.setup)
+
     def _try(self, config: Config, origin: str) -> Trial:
-        too_big = self._lab.why_too_big(config)
-        number = self._journal.begin(config, origin)
-        details: dict[str, object] = {}
-        try:
-            trial = (
-                Trial(config, "pruned", reason=f"not started: {too_big}")
-                if too_big
-                else self._measure(config, origin, details)
-            )
-        except OverBudget as fault:
-            trial = Trial(config, "pruned", reason=f"{OVER_BUDGET}: {fault}")
-        except Fault as fault:
-            trial = Trial(config, "failed", reason=str(fault))
-        except (KeyboardInterrupt, SpeedtuneError):
-            self._journal.interrupt(number)
-            raise
-        self._journal.end(number, trial, details)
+        rivals = [
+            self._merit(trial)
+            for trial in self._journal.trials
+            if trial.config.batch_size == config.batch_size and self._goal.may_win(trial.config)
+        ]
+        floor = 0.0 if origin in ("baseline", "probe") else _CLEAR_LOSER * max(rivals, default=0.0)
+        trial = attempt(self._lab, self._journal, config, origin, floor=floor)
         self._untried.remove(config)
         if not trial.rate:
             self._drop_what_cannot_fit()
-        self._proposer.tell(config, trial.rate)
+        self._proposer.tell(config, self._merit(trial))
         return trial
-
-    def _measure(self, config: Config, origin: str, details: dict[str, object]) -> Trial:
-        rivals = [trial.rate or 0.0 for trial in self._journal.trials if trial.config.batch_size == config.batch_size]
-        floor = _CLEAR_LOSER * max(rivals, default=0.0) if origin == "sampler" else 0.0
-        reading, usage = self._lab.measure(config, floor)
-        details.update(
-            startup_s=round(reading.startup, 3),
-            waiting_percent=round(100 * reading.waiting, 1),
-            memory_mb=round(usage.memory / 1e6),
-            shared_memory_mb=round(usage.shared_memory / 1e6),
-            cores_used=round(usage.cores, 2),
-            pixel_difference=round(self._lab.admit(config) or 0.0, 3),
-        )
-        if reading.pause is not None:
-            details["epoch_pause_s"] = round(reading.pause, 3)
-        if reading.flag:
-            details["flag"] = reading.flag
-        if reading.pruned:
-            return Trial(config, "pruned", reading.rate, "stopped early: under half of the best at this batch size")
-        return Trial(config, "complete", reading.rate)

@@ -1,5 +1,6 @@
 """Open a store, and read and write its results."""
 
+import json
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib import resources
@@ -18,6 +19,8 @@ from speedtune.workload import key_of
 if TYPE_CHECKING:
     import optuna
 
+_MIGRATIONS = resources.files("speedtune.storage")
+
 
 class Store:
     def __init__(self, storage: PathLike | None) -> None:
@@ -31,15 +34,23 @@ class Store:
 
     def results(self, *, request_key: str | None = None, data: dict[str, Any] | None = None) -> list[Record]:
         """Newest first."""
-        if self._revision() is None:
-            return []
-        query = sa.select(results.c.record).order_by(results.c.id.desc())
+        return list(self.each_result(request_key=request_key, data=data))
+
+    def each_result(self, *, request_key: str | None = None, data: dict[str, Any] | None = None) -> Iterator[Record]:
+        """Newest first. Each is parsed only when it is asked for."""
+        if (revision := self._revision()) is None:
+            return iter(())
+        if revision != REVISIONS[-1]:
+            with self._explained(), self._engine.migrating():
+                self._migrate()
+        query = sa.select(sa.cast(results.c.record, sa.Text)).order_by(results.c.id.desc())
         if request_key is not None:
             query = query.where(results.c.request_key == request_key)
         if data is not None:
             query = query.where(results.c.data_key == key_of(data))
         with self._connect() as connection:
-            return [Record.from_json(stored) for stored in connection.scalars(query)]
+            rows = connection.scalars(query).all()
+        return (Record.from_json(json.loads(row)) for row in rows)
 
     def has_studies(self) -> bool:
         if not self._engine.exists():
@@ -84,12 +95,14 @@ class Store:
         from alembic import command
         from alembic.config import Config
 
-        if self._revision() != REVISIONS[-1]:
+        if (revision := self._revision()) != REVISIONS[-1]:
+            if revision is not None:
+                self._engine.back_up(revision)
             with self._connect(create=True) as connection:
                 if connection.dialect.name == "sqlite":
                     connection.exec_driver_sql("BEGIN IMMEDIATE")  # else it commits each CREATE on its own
                 config = Config(attributes={"connection": connection})
-                config.set_main_option("script_location", str(resources.files("speedtune.storage")).replace("%", "%%"))
+                config.set_main_option("script_location", str(_MIGRATIONS).replace("%", "%%"))
                 command.upgrade(config, "head")
 
     def _revision(self) -> str | None:
@@ -125,5 +138,10 @@ class Store:
                 raise
             if getattr(cause, "sqlite_errorname", "") in ("SQLITE_NOTADB", "SQLITE_CORRUPT"):
                 raise InputError(f"{self.name} is not a speedtune store: {cause}.") from None
+            if getattr(cause, "sqlite_errorname", "") == "SQLITE_FULL":
+                raise SpeedtuneError(
+                    f"The disk that holds {self.name} is full. What was stored before is whole. "
+                    "Free some space, and the same command resumes."
+                ) from None
             reason = without_secrets(str(cause).strip().partition("\n")[0])
             raise SpeedtuneError(f"The store {self.name} cannot be used: {reason}.") from None

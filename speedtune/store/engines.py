@@ -2,14 +2,16 @@
 
 import importlib.util
 import sqlite3
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from typing import Any
 
 import sqlalchemy as sa
 
-from speedtune.errors import InputError, keep_secret
+from speedtune import deadline
+from speedtune.errors import InputError, SpeedtuneError, keep_secret
 from speedtune.locks import Lock
 from speedtune.machine import storage_kind
 from speedtune.places import PathLike, default_store, nearest_existing, user_path
@@ -43,6 +45,9 @@ class Engine(ABC):
     def turn(self, study_key: str, on_wait: Callable[[], None]) -> AbstractContextManager[object]:
         """Keeps other machines out of this study. It ends with its holder."""
 
+    def back_up(self, revision: str) -> None:  # noqa: B027
+        """Before a migration. A server's is one transaction, and its backups are its owner's."""
+
 
 class SQLite(Engine):
     """It keeps the rollback journal: with a write-ahead log, reading would need write access and a local disk."""
@@ -60,9 +65,21 @@ class SQLite(Engine):
         # Readers use 'rw', to roll back what a killed writer left. SQLite falls back to reading where it must.
         uri = f"{self.path.as_uri()}?mode={'rwc' if create else 'rw'}"
         # The URL is only a name: Optuna runs it through str.format, which a path with braces would break.
-        return "sqlite:///store", {
-            "creator": lambda: sqlite3.connect(uri, _BUSY_SECONDS, uri=True, check_same_thread=False)
-        }
+        patience = min(_BUSY_SECONDS, max(1.0, deadline.left()))
+        return "sqlite:///store", {"creator": lambda: sqlite3.connect(uri, patience, uri=True, check_same_thread=False)}
+
+    def back_up(self, revision: str) -> None:
+        backup = self.path.with_name(f"{self.path.name}.format-{revision}.backup")
+        partial = backup.with_name(f".{backup.name}.partial")
+        try:
+            partial.unlink(missing_ok=True)
+            with closing(self.arguments(create=False)[1]["creator"]()) as old, closing(sqlite3.connect(partial)) as new:
+                old.backup(new)
+            partial.replace(backup)
+        except sqlite3.Error as error:
+            partial.unlink(missing_ok=True)
+            raise SpeedtuneError(f"{self.path} is left as it was, since it cannot be backed up: {error}.") from None
+        say(f"Bringing {self.path} up to date. The old file is kept as {backup.name}")
 
     def migrating(self) -> Lock:
         if storage_kind(self.path) == "network":
@@ -107,9 +124,12 @@ class PostgreSQL(Engine):
         with sa.create_engine(url, poolclass=sa.NullPool, isolation_level="AUTOCOMMIT", **options).connect() as session:
             # The server frees the lock of a machine that has died only once it notices.
             session.exec_driver_sql("SET tcp_keepalives_idle = 60")
-            if not session.scalar(sa.select(sa.func.pg_try_advisory_lock(number))):
+            attempt = sa.select(sa.func.pg_try_advisory_lock(number))
+            if not session.scalar(attempt):
                 on_wait()
-                session.execute(sa.select(sa.func.pg_advisory_lock(number)))
+                while not session.scalar(attempt):
+                    deadline.check("waiting for another machine")
+                    time.sleep(0.5)
             yield
 
 

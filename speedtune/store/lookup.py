@@ -31,14 +31,16 @@ def find(store: Store, wanted: Mapping[str, Any], *, batch_size: int | None, nam
                 found.append(f"{what}: {stored} there, {asked} here")
         return found
 
-    same_data = store.results(data=wanted.get("data"))
+    same_data = []
+    for record in store.each_result(data=wanted.get("data")):
+        if not differences(record):
+            return record
+        same_data.append(record)
     nearest = min(same_data or store.results(), key=lambda record: len(differences(record)), default=None)
     if nearest is None:
         raise NotTunedError(f"{store.name} holds no results. Run `speedtune optimize` or speedtune.tune() first.")
-    if lines := differences(nearest):
-        listed = "".join(f"\n  {line}" for line in lines)
-        raise NotTunedError(
-            f"No stored result applies. The nearest is {nearest.study!r}, for {nearest.dataset}. It differs in:"
-            f"{listed}\nRun `speedtune optimize` or speedtune.tune() for this job."
-        )
-    return nearest
+    listed = "".join(f"\n  {line}" for line in differences(nearest))
+    raise NotTunedError(
+        f"No stored result applies. The nearest is {nearest.study!r}, for {nearest.dataset}. It differs in:"
+        f"{listed}\nRun `speedtune optimize` or speedtune.tune() for this job."
+    )

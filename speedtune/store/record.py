@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
 from speedtune.config import Config, as_dict
+from speedtune.errors import InputError
 from speedtune.workload import Workload
 
 FORMAT_VERSION = 1
@@ -84,6 +85,22 @@ class Record:
     """Where the winner's data came from: the page cache ('warm'), the disk ('cold') or a bucket ('remote')."""
     scaling: list[float] = field(default_factory=list)
     """With several ranks: the winner's rate over its rate with one, round by round."""
+    token: str = ""
+    """Also on its study, whose name the dashboard can change."""
+    ceiling: list[float] = field(default_factory=list)
+    """The step's samples per second on one kept batch of the winner's size, round by round."""
+    breakdown: dict[str, float] = field(default_factory=dict)
+    """Seconds a sample in each part of the user's own pipeline."""
+    epochs: int | None = None
+    library_seconds: float = 0.0
+    """To import and compile the winner's library."""
+    baseline_first_batch: float = 0.0
+    timing: dict[str, float] = field(default_factory=dict)
+    """Seconds. 'search' is this run's search and finals, of which a loader ran for 'loading', and conversion and first
+    starts took 'setup'. 'tuning' is all that was spent on the study, less a conversion that the job can use."""
+    other_load: float = 0.0
+    """Cores that other programs used meanwhile."""
+    timed_out: bool = False
 
     @property
     def speedup(self) -> float | None:
@@ -94,6 +111,8 @@ class Record:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Record":
+        if stored["version"] > FORMAT_VERSION:
+            raise InputError("The store holds a result from a newer speedtune. Upgrade to read it.")
         values = {name: value for name, value in stored.items() if name != "version"}
         values["workload"] = Workload(**values["workload"])
         for name in ("winner", "baseline"):

@@ -6,16 +6,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from torchvision import transforms as v1
-from torchvision import tv_tensors
-from torchvision.transforms import v2
-from torchvision.transforms.v2.functional import get_size
 
+from speedtune import vision
 from speedtune.data.source import Transform
 from speedtune.errors import InputError
 from speedtune.fingerprint import name_of
 from speedtune.transforms.moves import Mirror, Move, Scale
 from speedtune.transforms.read import flatten
+from speedtune.vision import get_size
 
 Target = dict[str, Any]
 Joint = Callable[[Any, Target], tuple[Any, Target]]
@@ -42,12 +40,12 @@ def joint(transform: Transform | None) -> Joint:
 
 def twin(step: Any) -> Any:
     """The v2 form of a v1 step that moves pixels, since only v2 knows of boxes."""
-    name = next((base.__name__ for base in type(step).__mro__ if base is getattr(v1, base.__name__, None)), None)
+    name = next((base.__name__ for base in type(step).__mro__ if base is getattr(vision.v1, base.__name__, None)), None)
     if type(step).__name__ in _HOPELESS or (name in (*_MOVING, *_CHOOSING) and name != type(step).__name__):
         raise InputError(f"Boxes cannot follow {name_of(step)}. Use steps of torchvision.transforms.v2 that move them.")
     if name not in (*_MOVING, *_CHOOSING):
         return step
-    kind = getattr(v2, name)
+    kind = getattr(vision.v2, name)
     settings = {key: getattr(step, key) for key in inspect.signature(kind).parameters if hasattr(step, key)}
     if name in _CHOOSING:
         settings["transforms"] = list(map(joint, step.transforms))
@@ -55,7 +53,7 @@ def twin(step: Any) -> Any:
 
 
 def _joint_step(step: Any) -> Joint:
-    if isinstance(step, v2.Transform) or _takes_two(step):
+    if isinstance(step, vision.v2.Transform) or _takes_two(step):
         return step
 
     def on_the_image(image: Any, target: Target) -> tuple[Any, Target]:
@@ -80,7 +78,7 @@ def make_target(boxes: np.ndarray, labels: np.ndarray, image_id: int, size: list
     """As torchvision's v2 transforms take it."""
     corners = torch.from_numpy(_clipped(boxes, size))
     return {
-        "boxes": tv_tensors.BoundingBoxes(corners, format="XYXY", canvas_size=(size[0], size[1])),
+        "boxes": vision.tv_tensors.BoundingBoxes(corners, format="XYXY", canvas_size=(size[0], size[1])),
         "labels": torch.from_numpy(labels),
         "image_id": image_id,
     }
@@ -110,13 +108,13 @@ def moved_target(
 def _without_empty_boxes(target: Any) -> Any:
     """A crop may leave a box no area, and detection models refuse those. Boxes in another form are the user's."""
     boxes = target.get("boxes") if isinstance(target, dict) else None
-    if not isinstance(boxes, tv_tensors.BoundingBoxes) or boxes.format.name != "XYXY":
+    if not isinstance(boxes, vision.tv_tensors.BoundingBoxes) or boxes.format.name != "XYXY":
         return target
     kept = (boxes[:, 2:] > boxes[:, :2]).all(dim=1)
     if kept.all():
         return target
     rows = {name: part[kept] for name, part in target.items() if torch.is_tensor(part) and part.shape[:1] == kept.shape}
-    return target | rows | {"boxes": tv_tensors.wrap(rows["boxes"], like=boxes)}
+    return target | rows | {"boxes": vision.tv_tensors.wrap(rows["boxes"], like=boxes)}
 
 
 def tidy(image: Any, target: Any) -> tuple[Any, Any]:

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torchvision import transforms as v1
-from torchvision.transforms import v2
 
+from speedtune import vision
 from speedtune.data.source import Form, Transform
 from speedtune.transforms import steps
 from speedtune.transforms.moves import Border
@@ -47,17 +46,19 @@ def read_pipeline(transform: Transform | None, form: Form) -> Recipe:
 
 
 def flatten(transform: Any) -> Iterator[Transform]:
-    if type(transform) in (v1.Compose, v2.Compose, torch.nn.Sequential):
+    if transform is None:
+        return
+    if type(transform) in (vision.v1.Compose, vision.v2.Compose, torch.nn.Sequential):
         for part in getattr(transform, "transforms", transform):
             yield from flatten(part)
-    elif transform is not None:
+    else:
         yield transform
 
 
 def _extend(stage: Stage, original: Any) -> Stage:
     """The stage with one more step. Only torchvision's own classes count: a subclass may do anything."""
     name = type(original).__name__
-    if type(original) not in (getattr(v1, name, None), getattr(v2, name, None), torch.nn.Identity):
+    if type(original) not in (getattr(vision.v1, name, None), getattr(vision.v2, name, None), torch.nn.Identity):
         raise _Unknown
     if name in _GEOMETRY:
         step = _GEOMETRY[name](original, stage)
@@ -144,7 +145,7 @@ def _center_crop(original: Any, stage: Stage) -> steps.Step:
 
 def _random_crop(original: Any, stage: Stage) -> steps.Step:
     margins = _margins(original.padding or 0)
-    if isinstance(original, v2.RandomCrop):  # which stores left, right, top, bottom
+    if isinstance(original, vision.v2.RandomCrop):  # which stores left, right, top, bottom
         margins = margins[0], margins[2], margins[1], margins[3]
     border = _border(original, stage) if any(margins) or original.pad_if_needed else Border()
     if original.pad_if_needed and border.mode != "constant":

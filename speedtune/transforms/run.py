@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from PIL import Image
 from torch.utils.data import default_collate
-from torchvision import tv_tensors
 
+from speedtune import vision
 from speedtune.data.arrays import as_form
 from speedtune.data.source import Form, Pixels, Transform
 from speedtune.transforms.floats import collate
@@ -67,7 +67,7 @@ def have_form(objects: list[Any], form: Form) -> bool:
     """Whether these are uint8 images of the type that a stage was read for."""
     if form == "pil":
         return {each.mode if isinstance(each, Image.Image) else None for each in objects} in ({"RGB"}, {"L"})
-    kind = tv_tensors.Image if form == "image" else torch.Tensor
+    kind = vision.tv_tensors.Image if form == "image" else torch.Tensor
     return all(
         type(each) is kind and each.dtype == torch.uint8 and each.ndim == 3 and len(each) in (1, 3) for each in objects
     )
@@ -82,4 +82,4 @@ def _to_objects(images: Pixels, stage: Stage) -> list[Any]:
         return [as_form(image, stage.gives) for image in images]
     batches = [images] if same_shape(images) else [[image] for image in images]
     tensors = [tensor for batch in batches for tensor in collate(batch, stage.to_float)]
-    return [tv_tensors.Image(tensor) for tensor in tensors] if stage.gives == "image" else tensors
+    return [vision.tv_tensors.Image(tensor) for tensor in tensors] if stage.gives == "image" else tensors

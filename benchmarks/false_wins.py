@@ -1,0 +1,52 @@
+"""How often a gain is claimed when all settings are truly equal.
+
+The noise is each recording's own: every run of its best fifth over that setting's mean, in the order of measuring, so
+that the machine's drift is kept. A study reads on from a random place.
+"""
+
+import argparse
+import math
+import random
+import sys
+from itertools import count
+from statistics import fmean, stdev
+
+from common import row
+from recording import Recording, Run
+from replay import Tape, study
+
+TARGET = 0.05
+
+
+def noise_in(recording: Recording) -> list[float]:
+    rates = recording.rates()
+    most = max(map(len, rates.values()))
+    spread = math.sqrt(most / (most - 1))  # deviations from a sample's own mean are a little too small
+    return [(run.rate / fmean(rates[run.config])) ** spread for run in recording.runs if len(rates[run.config]) == most]
+
+
+def claims_a_gain(recording: Recording, noise: list[float], trials: int, seed: int) -> bool:
+    places = count(random.Random(seed).randrange(len(noise)))
+    tape = Tape(lambda config: Run(config, 0, 1000 * noise[next(places) % len(noise)], 1.0), recording.cutoff)
+    decision = study(recording, tape, trials, seed)
+    return decision.winner != decision.baseline
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("recordings", nargs="*", default=["cifar10", "photos", "remote"])
+    parser.add_argument("--studies", type=int, default=200)
+    parser.add_argument("--trials", type=int, default=50)
+    arguments, shares = parser.parse_args(), []
+    row("Recording", "Noise of one run", "Studies that claim a gain")
+    for name in arguments.recordings:
+        noise = noise_in(recording := Recording.load(name))
+        wins = sum(claims_a_gain(recording, noise, arguments.trials, seed) for seed in range(arguments.studies))
+        shares.append(wins / arguments.studies)
+        row(name, f"{stdev(noise):.0%}", f"{wins} of {arguments.studies}")
+    print(f"At worst {max(shares):.1%}; the target is {TARGET:.0%}.")
+    return int(max(shares) > TARGET)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

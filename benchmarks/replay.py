@@ -1,0 +1,55 @@
+"""The real search and finals, on recorded measurements in place of trials."""
+
+import contextlib
+import io
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import optuna
+from recording import Recording, Run
+
+from speedtune.config import Config
+from speedtune.measure.meter import Reading
+from speedtune.measure.tree import Usage
+from speedtune.search.field import Field
+from speedtune.search.goal import Goal
+from speedtune.search.journal import Journal, quiet_optuna
+from speedtune.search.proposer import choices_in
+from speedtune.search.referee import Decision, Referee
+from speedtune.search.trials import Search
+
+
+@dataclass
+class Tape:
+    """Stands in for the lab, and adds up the time that the trials would have taken."""
+
+    draw: Callable[[Config], Run]
+    cutoff: float
+    seconds: float = 0.0
+
+    def measure(self, config: Config, floor: float = 0.0, **_: Any) -> tuple[Reading, Usage]:
+        run = self.draw(config)
+        pruned = run.rate < floor
+        self.seconds += run.seconds - 0.75 * self.cutoff * pruned
+        return Reading(run.rate, 0.0, 0.0, pruned=pruned), Usage()
+
+    def job_setup(self, config: Config) -> float:
+        return 0.0
+
+    def admit(self, config: Config) -> None:
+        """A recording holds only settings that ran."""
+
+    why_too_big = checked_difference = admit
+
+
+def study(recording: Recording, tape: Any, trials: int, seed: int) -> Decision:
+    field = Field(recording.settings, recording.baseline, recording.probes, {}, {})
+    with quiet_optuna(), contextlib.redirect_stderr(io.StringIO()):
+        choices = choices_in([field.baseline, *field.settings])
+        journal = Journal(optuna.storages.InMemoryStorage(), "", "", choices, fresh=False, about={})
+        search = Search(field, tape, journal, seed, Goal())
+        search.run(trials, [])
+        decision = Referee(field, tape, journal.trials, Goal(), search.admit, has_step=False).decide()
+    assert decision is not None
+    return decision

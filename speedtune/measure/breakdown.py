@@ -1,0 +1,115 @@
+"""Where a sample's time goes in the user's own pipeline, run a sample at a time on one core."""
+
+import io
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import default_collate, default_convert
+
+from speedtune.data.coco import CocoSource
+from speedtune.data.decode import open_rgb
+from speedtune.data.encoded import EncodedSource
+from speedtune.data.opaque import OpaqueSource, StreamSource, transform_first
+from speedtune.libraries.batches import sample_with_boxes
+from speedtune.libraries.job import Job
+from speedtune.loading.device import map_tensors
+from speedtune.measure.ranks import wait_for_device
+from speedtune.transforms.boxes import as_lists, joint
+
+_MOST_AT_ONCE = 32
+
+
+class _Stopwatch:
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = defaultdict(float)
+
+    @contextmanager
+    def __call__(self, part: str) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self.seconds[part] += time.perf_counter() - began
+
+
+def breakdown(job: Job, batch_size: int, seconds: float, beat: Callable[[], object]) -> dict[str, float]:
+    """Seconds a sample, by part. An opaque dataset's own work cannot be told apart, and is the part 'dataset'."""
+    size = min(batch_size, _MOST_AT_ONCE) if job.habits.batched else 1
+    batches = _samples(job, size, timed := _Stopwatch())
+    count, began = 0, time.perf_counter()
+    for number, samples in enumerate(batches):
+        with timed("collate"):
+            batch = _collate(job, samples)
+        with timed("transfer"):
+            map_tensors(batch, lambda tensor: _hand_over(tensor, job.device))
+            wait_for_device(job.device)
+        beat()
+        if number == 0:  # which has paid for imports and first allocations
+            first = {part: spent / len(samples) for part, spent in timed.seconds.items()}
+            timed.seconds.clear()
+            continue
+        count += len(samples)
+        if time.perf_counter() - began >= seconds:
+            break
+    return {part: spent / count for part, spent in timed.seconds.items()} if count else first
+
+
+def _samples(job: Job, size: int, timed: _Stopwatch) -> Iterator[list[Any]]:
+    source = job.source
+    if isinstance(source, StreamSource):
+        stream = iter(source.dataset)
+        while True:
+            with timed("dataset"):
+                samples = list(islice(stream, size))
+            if not samples:
+                return
+            yield _transformed(job, samples, timed)
+    order = np.random.default_rng(0).permutation(len(source))
+    for start in range(0, len(order), size):
+        indices = order[start : start + size]
+        if isinstance(source, OpaqueSource):
+            with timed("dataset"):
+                samples = source.samples(indices)
+            yield _transformed(job, samples, timed)
+        else:
+            yield _images(job, indices, timed)
+
+
+def _transformed(job: Job, samples: list[Any], timed: _Stopwatch) -> list[Any]:
+    if job.transform is None:
+        return samples
+    with timed("transform"):
+        return [transform_first(sample, job.transform) for sample in samples]
+
+
+def _images(job: Job, indices: np.ndarray, timed: _Stopwatch) -> list[Any]:
+    source, rows = job.images, indices.tolist()
+    if isinstance(source, EncodedSource):
+        with timed("read"):
+            files = [source.read(np.array([index]))[0] for index in rows]
+        with timed("decode"):
+            images = [open_rgb(io.BytesIO(file), source.scale_16_bit) for file in files]
+    else:
+        with timed("read"):
+            images = list(map(source.load, rows))
+    if isinstance(source, CocoSource):
+        transform = joint(job.transform)
+        with timed("transform"):
+            return [sample_with_boxes(source, transform, *pair) for pair in zip(rows, images, strict=True)]
+    labels = map(source.target_transform or int, source.labels[indices].tolist())
+    return _transformed(job, list(zip(images, labels, strict=True)), timed)
+
+
+def _collate(job: Job, samples: list[Any]) -> Any:
+    if not job.habits.batched:
+        return (job.collate or default_convert)(samples[0])
+    return (job.collate or (as_lists if job.has_boxes else default_collate))(samples)
+
+
+def _hand_over(tensor: torch.Tensor, device: str) -> None:
+    """As from a worker: through shared memory, and on to the device."""
+    tensor.share_memory_().to(device)

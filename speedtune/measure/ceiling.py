@@ -1,0 +1,27 @@
+"""The step's own ceiling: its rate when one batch is kept and given to it again and again."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Any
+
+from speedtune.errors import InputError
+from speedtune.loading.loader import Loader
+
+
+class Replay:
+    """To the meter, a loader with no workers and no end."""
+
+    _seekable = False
+
+    def __init__(self, loader: Loader) -> None:
+        with loader, closing(iter(loader)) as batches:  # type: ignore[type-var]
+            self._batch = next(batches, None)
+            self._samples = loader._delivered
+        if not self._samples:
+            raise InputError("an epoch has no batch")
+        self._delivered = 0
+
+    def __iter__(self) -> Iterator[Any]:
+        while True:
+            self._delivered += self._samples
+            yield self._batch

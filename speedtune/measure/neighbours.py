@@ -1,0 +1,34 @@
+"""How much of our cores other programs use while we measure."""
+
+import time
+from contextlib import suppress
+
+import psutil
+
+from speedtune import machine
+from speedtune.measure.tree import family
+
+_SHORTEST_SECONDS = 2.0
+"""The kernel counts in ticks, which say little about less."""
+
+
+class Neighbours:
+    def __init__(self) -> None:
+        self._began, self._before = time.monotonic(), _used_by_others()
+
+    def cores(self) -> float:
+        """On average since this was made. Under a quota, others may use the CPUs that we could not have used."""
+        seconds = time.monotonic() - self._began
+        spare = len(machine.allowed_cpus()) - machine.node_cores()
+        return max(0.0, (_used_by_others() - self._before) / seconds - spare) if seconds >= _SHORTEST_SECONDS else 0.0
+
+
+def _used_by_others() -> float:
+    allowed, seconds = set(machine.allowed_cpus()), 0.0
+    for cpu, times in enumerate(psutil.cpu_times(percpu=True)):
+        if cpu in allowed:
+            seconds += times.user + times.nice + times.system + getattr(times, "steal", 0.0)
+    for process in family(psutil.Process()):
+        with suppress(psutil.Error):
+            seconds -= sum(process.cpu_times()[:4])  # its own and its ended children's
+    return seconds

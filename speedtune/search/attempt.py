@@ -1,0 +1,68 @@
+"""One trial, from its entry in the journal to its end."""
+
+import time
+from dataclasses import replace
+
+from speedtune.config import Config
+from speedtune.errors import SpeedtuneError
+from speedtune.measure.inside import Part
+from speedtune.measure.lab import Lab, OverBudget
+from speedtune.measure.process import Fault
+from speedtune.search.journal import Journal, Trial
+from speedtune.search.memory import OVER_BUDGET
+from speedtune.units import show_rate
+
+
+def attempt(
+    lab: Lab,
+    journal: Journal,
+    config: Config,
+    origin: str,
+    *,
+    floor: float = 0.0,
+    run: str | None = None,
+    part: Part = "both",
+) -> Trial:
+    """The setting has been admitted."""
+    began, too_big = time.monotonic(), lab.why_too_big(config)
+    number = journal.begin(config, origin, run)
+    details: dict[str, object] = {}
+    try:
+        if too_big:
+            trial = Trial(config, "pruned", reason=f"not started: {too_big}")
+        else:
+            trial, details = _measure(lab, config, floor, part)
+    except OverBudget as fault:
+        trial = Trial(config, "pruned", reason=f"{OVER_BUDGET}: {fault}")
+    except Fault as fault:
+        trial = Trial(config, "failed", reason=str(fault))
+    except (KeyboardInterrupt, SpeedtuneError):
+        journal.interrupt(number)
+        raise
+    trial = replace(trial, seconds=time.monotonic() - began, run=run)
+    journal.end(number, trial, details)
+    return trial
+
+
+def outcome(trial: Trial) -> str:
+    """For the line of progress."""
+    if trial.rate:
+        return f"{trial.config}: {show_rate(trial.rate)} samples/s{' (stopped early)' if trial.reason else ''}"
+    return f"{trial.config}: {trial.state}: {trial.reason}"
+
+
+def _measure(lab: Lab, config: Config, floor: float, part: Part) -> tuple[Trial, dict[str, object]]:
+    reading, usage = lab.measure(config, floor, part=part)
+    details: dict[str, object] = {
+        "waiting_percent": round(100 * reading.waiting, 1),
+        "memory_mb": round(usage.memory / 1e6),
+        "shared_memory_mb": round(usage.shared_memory / 1e6),
+        "cores_used": round(usage.cores, 2),
+        "pixel_difference": round(lab.checked_difference(config) or 0.0, 3),
+    }
+    if reading.pause is not None:
+        details["epoch_pause_s"] = round(reading.pause, 3)
+    if reading.flag:
+        details["flag"] = reading.flag
+    state, reason = ("pruned", "stopped early: far behind the best") if reading.pruned else ("complete", None)
+    return Trial(config, state, reading.rate, reason, reading.startup, lab.job_setup(config) + reading.startup), details

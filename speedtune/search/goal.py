@@ -1,0 +1,19 @@
+"""What a search is after."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from speedtune.config import Config
+
+
+@dataclass(frozen=True)
+class Goal:
+    may_win: Callable[[Config], bool] = lambda config: True
+    samples: int | None = None
+    """In the whole job. None is a job so long that its start does not matter."""
+
+    def merit(self, rate: float | None, setup: float) -> float:
+        """Samples per second over the whole job, which first spends `setup` seconds."""
+        if not rate or self.samples is None:
+            return rate or 0.0
+        return self.samples / (self.samples / rate + setup)

@@ -1,0 +1,73 @@
+"""A stored study, read back for a report."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import optuna
+
+from speedtune.errors import InputError, NotTunedError, unknown
+from speedtune.search.journal import OURS, Trial, counts, quiet_optuna, trial_of
+from speedtune.store.database import Store
+from speedtune.store.record import Record
+
+
+@dataclass(frozen=True)
+class Entry:
+    number: int
+    trial: Trial
+    details: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class History:
+    name: str
+    facts: dict[str, Any]
+    """The study's attributes."""
+    entries: list[Entry]
+    record: Record | None
+    """None for a comparison, and for a search that has not finished."""
+
+    @property
+    def is_comparison(self) -> bool:
+        return "comparison" in self.facts
+
+    @property
+    def is_finished(self) -> bool:
+        return self.record is not None or self.facts[OURS]["status"] == "finished"
+
+    @property
+    def left_out(self) -> dict[str, str]:
+        return self.record.left_out if self.record else self.facts.get("left_out", {})
+
+
+def read_history(store: Store, name: str | None = None, *, token: str | None = None) -> History:
+    """By default of the study that was worked on last. A result outlives its study, with no trials."""
+    if not store.has_studies():
+        raise NotTunedError(f"There are no studies in {store.name}. Run `speedtune optimize` first.")
+    with quiet_optuna(), store.studies(create=False) as storage:
+        studies = [study for study in storage.get_all_studies() if OURS in study.user_attrs]
+        studies.sort(key=lambda study: study.user_attrs[OURS]["updated"], reverse=True)
+        if token is None and name is not None:
+            token = _token_of(name, studies, store)
+        found = next((study for study in studies if token in (None, study.user_attrs[OURS]["token"])), None)
+        token = found.user_attrs[OURS]["token"] if found else token
+        record = next((record for record in store.each_result() if token in (None, record.token)), None)
+        if found is None:
+            if record is None:
+                raise NotTunedError(f"There are no studies in {store.name}. Run `speedtune optimize` first.")
+            return History(record.study, {"dataset": record.dataset}, [], record)
+        trials = optuna.load_study(study_name=found.study_name, storage=storage).get_trials(deepcopy=False)
+    entries = [Entry(stored.number, trial_of(stored), stored.user_attrs) for stored in trials if counts(stored)]
+    return History(found.study_name, found.user_attrs, entries, record)
+
+
+def _token_of(name: str, studies: list[Any], store: Store) -> str:
+    """A name without its number, as given to `name=`, means the newest of that name."""
+    tokens = {study.study_name: study.user_attrs[OURS]["token"] for study in studies}
+    for record in store.each_result():
+        tokens.setdefault(record.study, record.token)
+    if not tokens:
+        raise InputError(f"There are no studies in {store.name}.")
+    if token := tokens.get(name) or next((tokens[each] for each in tokens if each.rpartition(" #")[0] == name), None):
+        return token
+    raise unknown("study", name, tokens)

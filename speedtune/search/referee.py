@@ -1,0 +1,121 @@
+"""Run the finals in the lab, within the time that is left."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+from speedtune import deadline
+from speedtune.config import Config
+from speedtune.measure.lab import Lab
+from speedtune.measure.meter import Reading
+from speedtune.measure.process import Fault
+from speedtune.progress import progress, say
+from speedtune.search import finals
+from speedtune.search.field import Field
+from speedtune.search.goal import Goal
+from speedtune.search.journal import Trial, usual_seconds
+from speedtune.search.memory import is_ruled_out
+from speedtune.store.record import Score
+
+_HEAT_RUNS_A_TRIAL = 0.6
+_LEAST_HEAT_RUNS = 6
+
+
+@dataclass(frozen=True)
+class Decision:
+    winner: Score
+    baseline: Score | None
+    first_batches: dict[Config, float]
+    """Seconds."""
+    ceiling: list[float]
+    confirmed: bool = True
+    """False where the deadline left no round of the duel, and the figures are the search's."""
+
+
+class Referee:
+    def __init__(
+        self, field: Field, lab: Lab, trials: list[Trial], goal: Goal, admit: Callable[[Config], bool], has_step: bool
+    ) -> None:
+        self._field, self._lab, self._trials, self._goal = field, lab, trials, goal
+        self._admit, self._has_step = admit, has_step
+        self._failed = {trial.config for trial in trials if trial.state == "failed"}
+        self._readings: dict[Config, list[Reading]] = defaultdict(list)
+
+    def decide(self) -> Decision | None:
+        """None if nothing that may win can be measured."""
+        waiting = self._candidates()
+        while waiting := {config: merit for config, merit in waiting.items() if config not in self._failed}:
+            if (challenger := self._heats(finals.entrants(waiting))) and (decision := self._duel(challenger)):
+                return decision
+            if challenger:
+                self._failed.add(challenger)
+        return None
+
+    def _candidates(self) -> dict[Config, float]:
+        field, trials, usable = self._field, self._trials, set(self._field.settings)
+        merits = {
+            trial.config: self._goal.merit(trial.rate, trial.setup)
+            for trial in trials
+            if trial.rate and (trial.config in usable or field.is_baseline(trial.config))
+            if self._goal.may_win(trial.config)
+        }
+        # With too few trials to reach anything that the user asked for, a probe stands in.
+        tried = {trial.config for trial in trials}
+        untried = [probe for probe in field.probes if probe not in tried and not is_ruled_out(probe, trials)]
+        return merits or dict.fromkeys(untried[:1], 1.0)
+
+    def _heats(self, entered: dict[Config, float]) -> Config | None:
+        if len(entered) == 1:
+            return next(iter(entered))
+        runs = max(_LEAST_HEAT_RUNS, round(_HEAT_RUNS_A_TRIAL * len(self._trials)))
+        for_the_duel = 3 * finals.ROUNDS * usual_seconds(self._trials)
+        with deadline.limited(deadline.left() - for_the_duel), self._measuring("Heats", runs) as measure:
+            return finals.heats(entered, measure, runs)
+
+    def _duel(self, challenger: Config) -> Decision | None:
+        baseline, ceiling = self._field.baseline_at(challenger.batch_size), list[float]()
+
+        def time_the_step(number: int) -> None:
+            if self._has_step and number < finals.ROUNDS and number % 2 == 0:
+                with suppress(Fault):
+                    ceiling.append(self._lab.measure(challenger, part="step")[0].rate)
+
+        self._readings.clear()
+        may_lose = self._goal.may_win(baseline)
+        with self._measuring("Finals", finals.ROUNDS * len({challenger, baseline})) as measure:
+            merits = finals.duel(challenger, baseline, measure, may_extend=may_lose, after_round=time_the_step)
+        if not merits:
+            return None
+        readings = {config: self._readings[config][: len(each)] for config, each in merits.items()}
+        if not (confirmed := bool(merits[challenger])):
+            searched = [trial for trial in self._trials if trial.rate and trial.config in merits]
+            readings = {trial.config: [Reading(trial.rate or 0.0, trial.startup, 0.0)] for trial in searched}
+            merits = {trial.config: [self._goal.merit(trial.rate, trial.setup)] for trial in searched}
+            if challenger not in merits:
+                return None
+        loses = may_lose and baseline in merits and not finals.beats(merits[challenger], merits[baseline])
+        scores = {config: Score(config, [reading.rate for reading in each]) for config, each in readings.items()}
+        starts = {config: statistics.median(reading.startup for reading in each) for config, each in readings.items()}
+        return Decision(scores[baseline if loses else challenger], scores.get(baseline), starts, ceiling, confirmed)
+
+    @contextmanager
+    def _measuring(self, title: str, total: int) -> Iterator[finals.Measure]:
+        done = 0
+
+        def measure(config: Config) -> float | None:
+            nonlocal done
+            advance(min(done, total - 1))
+            done += 1
+            if config not in self._failed and not self._lab.why_too_big(config) and self._admit(config):
+                try:
+                    self._readings[config].append(reading := self._lab.measure(config)[0])
+                    return self._goal.merit(reading.rate, self._lab.job_setup(config) + reading.startup)
+                except Fault as fault:
+                    say(f"Dropped from the finals: {config}: {fault}")
+            self._failed.add(config)
+            return None
+
+        with progress(title, total) as advance:
+            yield measure

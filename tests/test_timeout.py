@@ -1,0 +1,60 @@
+"""`timeout` ends whatever is going on. Each case here would otherwise outlast the test's own limit."""
+
+import threading
+import time
+
+import pytest
+from helpers import SMALL, Numbers, children, studies
+
+import speedtune
+from speedtune import deadline
+from speedtune.data.cache import Cache
+from speedtune.locks import Lock
+from speedtune.measure import inside
+from speedtune.search import tuning
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_start"), pytest.mark.timeout(120)]
+
+
+def test_the_best_so_far_is_returned_stored_and_continued_by_a_longer_one(numbered, monkeypatch):
+    search = {"libraries": "torch", "batch_size": range(1, 100), "cutoff": 0.2, "trials": 1000}
+    best = speedtune.tune(numbered, **search, timeout=10)
+    assert "ended by the timeout" in str(best)
+    assert len(list(best.loader())) == -(-103 // best.batch_size)
+    with monkeypatch.context() as patch:
+        patch.setattr(tuning, "Lab", None)
+        assert speedtune.tune(numbered, **search, timeout=10).config == best.config
+    before = len(studies()[0].trials)
+    speedtune.tune(numbered, **search, timeout=11)
+    assert [len(study.trials) > before for study in studies()] == [True]
+
+
+def test_a_conversion_that_is_too_slow_is_left_out_and_leaves_nothing(numbered, monkeypatch):
+    monkeypatch.setattr(inside, "convert", lambda *arguments: time.sleep(3600))
+    best = speedtune.tune(numbered, **SMALL, timeout=12)
+    assert best.config.layout == "source"
+    assert "timeout" in best._record.left_out["torch (decoded)"]
+    assert Cache().entries() == []
+
+
+def test_with_nothing_measured_it_is_an_error_and_no_process_is_left():
+    before = children()
+    with pytest.raises(speedtune.SpeedtuneError, match="timeout of 3 s ran out while measuring the first"):
+        speedtune.tune(Numbers("hang"), **SMALL, timeout=3, hang_timeout=3600)
+    assert children() <= before
+
+
+def test_it_holds_while_waiting_for_another_process(numbered, tmp_path, monkeypatch):
+    monkeypatch.setattr(tuning, "exclusive_turn", lambda key: Lock(tmp_path / "lock"))
+    with Lock(tmp_path / "lock"), pytest.raises(speedtune.SpeedtuneError, match="waiting for another process"):
+        speedtune.tune(numbered, **SMALL, timeout=3)
+
+
+def test_an_inner_limit_cannot_outlast_an_outer_one_and_other_threads_have_none():
+    with deadline.limited(-1), deadline.limited(3600):
+        with pytest.raises(deadline.OutOfTime):
+            deadline.check()
+        theirs = []
+        (thread := threading.Thread(target=lambda: theirs.append(deadline.left()))).start()
+        thread.join()
+    assert theirs == [deadline.left()] == [float("inf")]

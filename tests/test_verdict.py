@@ -1,0 +1,109 @@
+"""What the summary concludes."""
+
+import shutil
+import subprocess
+import sys
+import time
+from dataclasses import replace
+
+import pytest
+import torch
+from helpers import RELEASED, SMALL, studies
+
+import speedtune
+from speedtune.data.cache import Cache
+from speedtune.loading import sample
+from speedtune.measure.neighbours import Neighbours
+from speedtune.measure.stock import Stock
+from speedtune.report.summary import summary
+from speedtune.report.verdict import bottleneck, seconds_saved
+from speedtune.search.outcome import unsteadiness
+from speedtune.store.database import Store
+from speedtune.store.record import Score
+
+
+@pytest.fixture
+def record(tmp_path):
+    """1,000 samples, at 10 a second before and 100 after."""
+    stored = Store(shutil.copy(RELEASED / "0.1" / "speedtune.db", tmp_path)).results()[0]
+    return replace(
+        stored,
+        workload=replace(stored.workload, data={"count": 1000}, model="resnet18", step_time=None),
+        winner=Score(replace(stored.baseline.config, library="other"), [100.0, 100.0]),
+        baseline=Score(stored.baseline.config, [10.0, 10.0]),
+        ceiling=[102.0],
+        timing={"tuning": 200.0},
+        **{"copy": "copy", "copy_seconds": 50.0, "library_seconds": 20.0, "first_batch": 2.0},
+        **{"baseline_first_batch": 2.0, "epochs": None, "other_load": 0.0},
+    )
+
+
+def test_it_says_what_the_job_waits_on_and_when_tuning_has_paid(record):
+    text = summary(record)
+    assert "data, for 90% of the time, with the baseline; the model, with the winner" in text
+    assert "2 min before, 10 s after" in text
+    assert "3 epochs will pay for tuning (3 min), conversion (50 s), start-up (20 s)" in text
+    assert [seconds_saved(replace(record, epochs=epochs)) for epochs in (1, 10)] == [-180, 630]
+    assert "over 1 epoch it loses 3 min" in summary(replace(record, epochs=1))
+
+
+def test_other_load_or_a_wide_spread_makes_a_result_unsteady(record):
+    assert unsteadiness(record) is None
+    assert "other programs used 1.5" in unsteadiness(replace(record, other_load=1.5))
+    assert "varied by 28%" in unsteadiness(replace(record, winner=Score(record.winner.config, [80.0, 120.0])))
+
+
+@pytest.mark.slow
+def test_a_program_that_is_not_ours_is_noticed(monkeypatch):
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
+        try:
+            monkeypatch.setattr("psutil.Process.children", lambda *arguments, **options: [])
+            monkeypatch.setattr(speedtune.machine, "node_cores", lambda: len(speedtune.machine.allowed_cpus()))
+            neighbours = Neighbours()
+            time.sleep(2.1)
+            assert neighbours.cores() > 0.1
+        finally:
+            busy.kill()
+
+
+@pytest.mark.slow
+def test_when_the_model_is_the_bottleneck_the_loader_is_fine_and_nothing_is_converted_in_full(monkeypatch, quick_start):
+    monkeypatch.setattr(sample, "MOST_SAMPLES", 100)
+    search = {**SMALL, "batch_size": 1, "num_workers": None, "step_time": 0.25, "cutoff_batches": 2}
+    best = speedtune.tune("random:count=400,size=8", **search)
+    assert "Your loader is fine" in str(best)
+    assert bottleneck(best._record) == {"baseline": "model", "winner": "model"}
+    assert list(best._record.breakdown) == ["read", "decode", "transform", "collate", "transfer"]
+    best.loader().close()
+    copies = [entry.about for entry in Cache().entries() if entry.name.startswith("pack")]
+    assert copies
+    assert all(about.endswith(" 100 samples") for about in copies)
+
+
+class Slow(torch.utils.data.Dataset):
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index):
+        time.sleep(0.02)
+        return torch.zeros(4), index
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_slow_dataset_is_named_as_what_the_job_waits_on(quick_start, ranks):
+    search = {**SMALL, "num_workers": 0, "trials": 1, "step_time": 0.001, "epochs": 3, "ranks": ranks}
+    record = speedtune.tune(Slow(), transform=lambda values: values + 1, **search)._record
+    assert bottleneck(record)["winner"] == "data"
+    assert max(record.breakdown, key=record.breakdown.get) == "dataset"
+    assert record.breakdown["dataset"] >= 0.02
+    assert "over 3 epochs it loses" in summary(record)
+
+
+@pytest.mark.slow
+def test_with_epochs_a_conversion_must_pay_for_itself(numbered, monkeypatch, quick_start):
+    monkeypatch.setattr(Stock, "cost", lambda stock, config: stock.copy_of(config) and (1000, 3600.0))
+    search = {**SMALL, "libraries": "torch,webdataset", "num_workers": 0, "trials": 4}
+    assert speedtune.tune(numbered, **search, epochs=1).config.layout == "source"
+    setups = {trial.params["layout"]: trial.user_attrs["job_setup_s"] for trial in studies()[0].trials}
+    assert setups["source"] < 3600 <= setups["decoded"]
