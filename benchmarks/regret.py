@@ -92,7 +92,7 @@ def main() -> int:
             values = [each[search] for each in found]
             figures[search] = median(values), quantiles(values, n=10)[-1]
             shares = (f"{share:.1%}" for share in (*figures[search], fmean(values)))
-            row(name, len(recording.settings), f"{near_the_best(recording):.0%}", search, *shares)
+            row(name, len(recording.settings), f"{near_the_best(recording):.1%}", search, *shares)
         for what, limits in {"the target": (MEDIAN, NINETIETH), **figures}.items():
             if any(ours > limit for ours, limit in zip(figures["speedtune"], limits, strict=True)):
                 missed.append(f"Missed: on {name}, worse than {what}")

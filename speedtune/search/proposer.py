@@ -61,11 +61,7 @@ class Proposer:
             trial = optuna.trial.create_trial(params=point, distributions=self._distributions, value=rate or 0.0)
             self._study.add_trial(trial)
 
-    def ask(self, untried: Sequence[Config]) -> tuple[Config, str]:
-        """A setting, and where it came from."""
-        return self._sample(untried), "sampler"
-
-    def _sample(self, untried: Sequence[Config]) -> Config:
+    def ask(self, untried: Sequence[Config]) -> Config:
         trial = self._study.ask(self._distributions)
         self._study.tell(trial, state=optuna.trial.TrialState.FAIL)  # ignored by TPE; `tell` brings the real point
         return nearest(trial.params | {name: self._choices[name][trial.params[name]] for name in ORDERED}, untried)

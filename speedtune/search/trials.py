@@ -1,5 +1,6 @@
 """Spend the trials: the baseline, a probe of each library and layout, earlier winners, then the sampler's choices."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -90,8 +91,12 @@ class Search:
         field, trials = self._field, self._journal.trials
         first_of_each = len({probe.library for probe in field.probes})
         related = [config for config in earlier_winners if any(each.library == config.library for each in field.probes)]
+        # Where time is short, for the job or for us, a setting that needs no conversion must not wait for its turn.
+        is_hurried = self._goal.samples is not None or deadline.left() < math.inf
+        in_place = [probe for probe in field.probes if probe.layout == "source" and is_hurried]
         planned = [
             (field.baseline, "baseline"),
+            *((probe, "probe") for probe in in_place[:1]),
             *((probe, "probe") for probe in field.probes[:first_of_each]),
             *((nearest(parameters(config), field.settings), "earlier winner") for config in related),
             *((probe, "probe") for probe in field.probes[first_of_each:]),
@@ -106,7 +111,7 @@ class Search:
             if (config := replace(leader, batch_size=size)) in self._untried:
                 yield config, "probe"
         while self._untried:
-            yield self._proposer.ask(self._untried)
+            yield self._proposer.ask(self._untried), "sampler"
 
     def _until_one_fits(self, config: Config, *, is_baseline: bool) -> Iterator[Config]:
         """The setting, and for as long as memory runs out, the same at each smaller batch size."""
