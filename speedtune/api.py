@@ -22,6 +22,7 @@ from speedtune.libraries.registry import library_names, usable_versions
 from speedtune.loading.build import build_loader, for_an_unchecked_stream, job_to_look_up, make_job
 from speedtune.loading.device import device_name
 from speedtune.loading.loader import Loader
+from speedtune.loading.sampled import samples_in_an_epoch
 from speedtune.machine import usable_cores
 from speedtune.measure.limits import Limits
 from speedtune.measure.steps import Training
@@ -106,8 +107,8 @@ def tune(
         job, opener = opened()
         settings = space_for(values, job, pinned=batch_size is not None)
         check_job(job, training, settings, ranks)
-        if epochs and not len(job.source):
-            raise InputError("epochs needs a dataset with a length.")
+        if epochs and not samples_in_an_epoch(job.source):
+            raise InputError("epochs needs a dataset, and any sampler, with a length.")
         arguments = _load_best_arguments(
             job.source,
             data,

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from speedtune.data.cache import Cache
 from speedtune.data.resolve import Opener
 from speedtune.data.source import ImageSource
@@ -56,7 +58,8 @@ def plan_grid(flags: Mapping[str, Any]) -> Grid:
     plain = job(given["cache_dir"])
     if is_paper:
         given["classes"] = given["classes"] or _paper_classes(plain)
-        given["ranks"] = _PAPER_RANKS if given["ranks"] is None else given["ranks"]
+        if given["ranks"] is None and (not plain.on_cuda or torch.cuda.device_count() >= _PAPER_RANKS):
+            given["ranks"] = _PAPER_RANKS
         if training == Training() and not no_model:
             training = Training.of("fasterrcnn" if plain.has_boxes else "resnet18", None)
     ranks = ranks_of(1 if given["ranks"] is None else given["ranks"])

@@ -107,9 +107,12 @@ def test_when_the_leaders_fail_the_next_one_wins_and_a_failed_baseline_is_unknow
     assert (decision.winner.config, decision.baseline) == (setting(workers=3), None)
 
 
-@pytest.mark.parametrize(("runs", "rates", "confirmed"), [(5, [200, 200], True), (1, [250], False), (0, [250], False)])
+@pytest.mark.parametrize(
+    ("runs", "rates", "confirmed"),
+    [(10, [120] * 5, True), (5, [120, 120], False), (1, [250], False), (0, [250], False)],
+)
 def test_the_deadline_leaves_whole_rounds_or_else_the_searchs_figures(runs, rates, confirmed):
-    decision = decide(MadeUpLab({setting(): 200}, runs=runs), searched={setting(): 250, baseline_at(64): 100})
+    decision = decide(MadeUpLab({setting(): 120}, runs=runs), searched={setting(): 250, baseline_at(64): 100})
     assert (decision.winner.rates, decision.baseline.rates, decision.confirmed) == (
         rates,
         [100] * len(rates),

@@ -4,6 +4,7 @@ import threading
 import time
 
 import pytest
+import torch
 from helpers import SMALL, Numbers, children, studies
 
 import speedtune
@@ -35,6 +36,31 @@ def test_a_conversion_that_is_too_slow_is_left_out_and_leaves_nothing(numbered, 
     assert best.config.layout == "source"
     assert "timeout" in best._record.left_out["torch (decoded)"]
     assert Cache().entries() == []
+
+
+class Slow(Numbers):
+    def __getitem__(self, index):
+        time.sleep(0.02)
+        return super().__getitem__(index)
+
+
+def test_a_dataset_that_is_too_slow_to_copy_is_tuned_in_place():
+    best = speedtune.tune(Slow(count=40_000), convert=True, **SMALL, timeout=12)
+    assert best.config.layout == "source"
+    assert "timeout" in best._record.left_out["torch (decoded)"]
+
+
+class Endless(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        while True:
+            time.sleep(0.01)
+            yield torch.rand(2)
+
+
+def test_worker_counts_that_there_is_no_time_to_check_are_left_out():
+    best = speedtune.tune(Endless(), **{**SMALL, "num_workers": range(12)}, timeout=9)
+    assert best.num_workers <= 1
+    assert "timeout" in best._record.left_out["11 workers"]
 
 
 def test_with_nothing_measured_it_is_an_error_and_no_process_is_left():

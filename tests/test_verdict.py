@@ -12,7 +12,9 @@ from helpers import RELEASED, SMALL, studies
 
 import speedtune
 from speedtune.data.cache import Cache
+from speedtune.data.resolve import open_source
 from speedtune.loading import sample
+from speedtune.loading.sampled import samples_in_an_epoch
 from speedtune.measure.neighbours import Neighbours
 from speedtune.measure.stock import Stock
 from speedtune.report.summary import summary
@@ -28,9 +30,10 @@ def record(tmp_path):
     stored = Store(shutil.copy(RELEASED / "0.1" / "speedtune.db", tmp_path)).results()[0]
     return replace(
         stored,
-        workload=replace(stored.workload, data={"count": 1000}, model="resnet18", step_time=None),
+        workload=replace(stored.workload, model="resnet18", step_time=None),
         winner=Score(replace(stored.baseline.config, library="other"), [100.0, 100.0]),
         baseline=Score(stored.baseline.config, [10.0, 10.0]),
+        epoch_samples=1000,
         ceiling=[102.0],
         timing={"tuning": 200.0},
         **{"copy": "copy", "copy_seconds": 50.0, "library_seconds": 20.0, "first_batch": 2.0},
@@ -45,6 +48,13 @@ def test_it_says_what_the_job_waits_on_and_when_tuning_has_paid(record):
     assert "3 epochs will pay for tuning (3 min), conversion (50 s), start-up (20 s)" in text
     assert [seconds_saved(replace(record, epochs=epochs)) for epochs in (1, 10)] == [-180, 630]
     assert "over 1 epoch it loses 3 min" in summary(replace(record, epochs=1))
+
+
+def test_an_epoch_is_as_long_as_the_users_sampler_makes_it():
+    def length(**options):
+        return samples_in_an_epoch(open_source(torch.utils.data.DataLoader(Slow(), **options), Cache()))
+
+    assert [length(batch_size=4), length(sampler=range(7)), length(sampler=iter(range(7)))] == [40, 7, None]
 
 
 def test_other_load_or_a_wide_spread_makes_a_result_unsteady(record):

@@ -63,10 +63,11 @@ def optimize(
         from speedtune.launch import rank_and_world
         from speedtune.store.database import Store
 
-        with deadline.limited(deadline.for_work(timeout, began)):  # importing torch counts too
+        is_first = rank_and_world()[0] == 0
+        with deadline.limited(deadline.for_work(timeout if is_first else None, began)):  # importing torch counts too
             best = tune(dataset, **keywords)
     except KeyboardInterrupt:
         say("Interrupted. Finished trials are kept, and the same command resumes.")
         raise typer.Exit(130) from None
-    if rank_and_world()[0] == 0:
+    if is_first:
         show(best._record, Store(storage), json)

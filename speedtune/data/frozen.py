@@ -15,6 +15,7 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader
 
+from speedtune import deadline
 from speedtune.data.cache import Cache, Held
 from speedtune.data.opaque import OpaqueSource
 from speedtune.data.packing import pack_sample, unpack_sample
@@ -112,6 +113,7 @@ def freeze(source: OpaqueSource, cache: Cache, max_disk: int | None, bound: Samp
     rows = _Stored(held.path)._rows
     frozen = (FrozenImages if rows[0, 4] and (rows[:, 4:] == rows[0, 4:]).all() else FrozenSamples)(held.path)
     frozen.label, frozen.classes, frozen.habits = source.label, source.classes, source.habits
+    frozen.made_in = entry.seconds if (entry := cache.entry(name)) else 0.0
     weakref.finalize(frozen, _let_go, held, os.getpid(), None if "data_version" in source.marks else (cache, name))
     return frozen
 
@@ -142,7 +144,7 @@ def _write(source: OpaqueSource, indices: np.ndarray, folder: Path, budget: int)
             worker_init_fn=begin,
             generator=torch.Generator().manual_seed(0),
             multiprocessing_context="fork",
-            timeout=_PATIENCE,
+            timeout=min(_PATIENCE, max(0.1, deadline.left())),
         )
         batches: Any = iter(loader)
     try:
@@ -168,6 +170,7 @@ def _next(batches: Any) -> Any:
     try:
         return next(batches, None)
     except Exception as error:
+        deadline.check()
         raise UnsupportedError(f"the Dataset cannot be copied: {one_line(error)}") from error
 
 

@@ -61,6 +61,8 @@ class Source(ABC):
     thread_safe: bool = True
     opened_in: float = 0.0
     """Seconds that indexing and filtering took."""
+    made_in: float = 0.0
+    """For a frozen dataset, the seconds that reading it took."""
     transform: Transform | None = None
     """The transform that a recognised Dataset came with."""
     target_transform: Transform | None = None

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from speedtune import deadline
 from speedtune.data.cache import Cache
 from speedtune.data.coco import CocoSource
 from speedtune.data.encoded import EncodedSource
@@ -129,7 +130,10 @@ class Job:
                 "convert=True copies it, and freezes any augmentation inside it"
             )
         try:
-            job = replace(self, source=freeze(source, self.cache, self.max_disk, self.sample_bound))
+            with deadline.limited(deadline.left() / 3):
+                job = replace(self, source=freeze(source, self.cache, self.max_disk, self.sample_bound))
+        except deadline.OutOfTime:
+            return "copying the Dataset would take too much of the timeout"
         except UnsupportedError as error:
             return str(error)
         job.collate = self.collate

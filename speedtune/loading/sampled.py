@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from speedtune.data.habits import Habits
+from speedtune.data.source import Source
 from speedtune.libraries.protocol import Task
 from speedtune.loading.plan import Plan
 from speedtune.transforms.seeding import seeded
@@ -88,6 +89,20 @@ def _nested(order: Any) -> Iterator[Any]:
         if order is not None:
             yield order
             order = getattr(order, "sampler", None)
+
+
+def samples_in_an_epoch(source: Source) -> int | None:
+    """Over all ranks. None where that cannot be told."""
+    habits, count = source.habits, len(source) or None
+    if habits.order is None or _splits_itself(habits.order):
+        return count
+    try:
+        length = len(habits.order)
+    except (TypeError, NotImplementedError):
+        return None
+    if habits.batch_sampler is None:
+        return length
+    return length * habits.batch_size if habits.batch_size and habits.batch_size > 1 else count
 
 
 def _splits_itself(order: Any) -> bool:

@@ -9,9 +9,9 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
-import torch
 from torch.utils.data import default_collate, default_convert
 
+from speedtune.config import Config
 from speedtune.data.coco import CocoSource
 from speedtune.data.decode import open_rgb
 from speedtune.data.encoded import EncodedSource
@@ -36,16 +36,16 @@ class _Stopwatch:
         self.seconds[part] += time.perf_counter() - began
 
 
-def breakdown(job: Job, batch_size: int, seconds: float, beat: Callable[[], object]) -> dict[str, float]:
+def breakdown(job: Job, plain: Config, seconds: float, beat: Callable[[], object]) -> dict[str, float]:
     """Seconds a sample, by part. An opaque dataset's own work cannot be told apart, and is the part 'dataset'."""
-    size = min(batch_size, _MOST_AT_ONCE) if job.habits.batched else 1
+    size = min(plain.batch_size, _MOST_AT_ONCE) if job.habits.batched else 1
     batches = _samples(job, size, timed := _Stopwatch())
     count, began = 0, time.perf_counter()
     for number, samples in enumerate(batches):
         with timed("collate"):
             batch = _collate(job, samples)
         with timed("transfer"):
-            map_tensors(batch, lambda tensor: _hand_over(tensor, job.device))
+            map_tensors(batch, lambda tensor: (tensor.share_memory_() if plain.num_workers else tensor).to(job.device))
             wait_for_device(job.device)
         beat()
         if number == 0:  # which has paid for imports and first allocations
@@ -108,8 +108,3 @@ def _collate(job: Job, samples: list[Any]) -> Any:
     if not job.habits.batched:
         return (job.collate or default_convert)(samples[0])
     return (job.collate or (as_lists if job.has_boxes else default_collate))(samples)
-
-
-def _hand_over(tensor: torch.Tensor, device: str) -> None:
-    """As from a worker: through shared memory, and on to the device."""
-    tensor.share_memory_().to(device)

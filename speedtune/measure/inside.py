@@ -141,8 +141,8 @@ def measure(
         return meter.read()
 
 
-def break_down(beat: Beat, batch_size: int, seconds: float) -> dict[str, float]:
-    return breakdown(_setup.job, batch_size, seconds, beat)
+def break_down(beat: Beat, plain: Config, seconds: float) -> dict[str, float]:
+    return breakdown(_setup.job, plain, seconds, beat)
 
 
 def read_stream(beat: Beat, workers: int, seed: int, known: int | None) -> Pass:

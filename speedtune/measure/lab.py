@@ -187,7 +187,7 @@ class Lab:
         self.stock.stage(plain)
         seconds = min(_BREAKDOWN_SECONDS, self._limits.bound.seconds)
         with self._first_host().fork() as trial:
-            return trial.call(inside.break_down, plain.batch_size, seconds, patience=self._limits.hang_timeout)
+            return trial.call(inside.break_down, plain, seconds, patience=self._limits.hang_timeout)
 
     def checked_difference(self, config: Config) -> float | None:
         """What `admit` found, with no work done."""

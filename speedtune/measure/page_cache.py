@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+from speedtune import deadline
 from speedtune.machine import free_memory, memory_limit
 
 _SHARE = 0.7
@@ -48,13 +49,13 @@ class PageCache:
         """Read these files through, unless they are still cached, or too large or too slow for it."""
         if size > free_memory() // 2 or (key in self._paths and _seem_cached(self._paths[key])):
             return
-        began, buffer = time.monotonic(), bytearray(1 << 20)
+        until, buffer = time.monotonic() + min(_MOST_SECONDS, deadline.left() / 4), bytearray(1 << 20)
         self._paths[key] = self._paths.get(key) or list(paths())
         for path in self._paths[key]:
             with suppress(OSError), open(path, "rb", buffering=0) as file:
-                while file.readinto(buffer) == len(buffer) and time.monotonic() - began < _MOST_SECONDS:
+                while file.readinto(buffer) == len(buffer) and time.monotonic() < until:
                     pass
-            if time.monotonic() - began >= _MOST_SECONDS:
+            if time.monotonic() >= until:
                 self._paths[key] = ()
                 return
 

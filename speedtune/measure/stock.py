@@ -64,7 +64,7 @@ class Stock:
             _, size, seconds = self.copies[copy.name]
         else:  # a resumed search may not have read this copy itself
             size, seconds = (entry.size, entry.seconds) if (entry := copy.entry) else (copy.expected_bytes, 0.0)
-        return int(size * copy.job.scale), seconds * copy.job.scale
+        return int(size * copy.job.scale), (seconds + copy.job.source.made_in) * copy.job.scale
 
     def _check_staging(self, copy: Copy) -> None:
         if (needed := copy.expected_bytes * copy.job.scale) > (free := self._job.cache.free_bytes()):

@@ -22,15 +22,17 @@ def winner_rows(record: Record) -> list[Row]:
     rows = [("Winner", str(winner.config)), ("", _rate(winner))]
     if baseline is None:
         rows.append(("Gain", f"unknown: {_whose(record)} could not be measured at this batch size"))
+    elif baseline.config == winner.config and not record.confirmed:
+        rows.append(("Gain", f"none found before the timeout, over {_whose(record)}"))
     elif baseline.config == winner.config:
         how = f"finishes {counted(record.epochs, 'epoch')} sooner than" if record.epochs else "beat"
         rows.append(("Gain", f"none: nothing {how} {_whose(record)} by more than the noise. Your loader is fine."))
     else:
         ratios = winner.ratios(baseline)
         gain = f"{record.speedup:.2f}x the baseline ({min(ratios):.2f}x to {max(ratios):.2f}x between rounds)"
-        outside = "" if winner.rate > baseline.rate else "; the baseline is outside the settings that you chose"
+        why = "it starts sooner" if record.baseline_may_win else "the baseline is outside the settings that you chose"
         rows += [
-            ("Gain", gain + outside),
+            ("Gain", gain if winner.rate > baseline.rate else f"{gain}; {why}"),
             ("Baseline", f"{_whose(record)} with {counted(baseline.config.num_workers, 'worker')}, same batch size"),
             ("", _rate(baseline)),
         ]
@@ -69,7 +71,7 @@ def bottleneck(record: Record) -> dict[str, str | None]:
 
 
 def epoch_seconds(record: Record) -> dict[str, float | None]:
-    count = record.workload.data["count"]
+    count = record.epoch_samples
     scores = {"baseline": record.baseline, "winner": record.winner}
     return {name: count / score.rate if count and score else None for name, score in scores.items()}
 

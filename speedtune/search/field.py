@@ -113,7 +113,8 @@ def _layouts(library: Library, job: Job, space: Space, field: Field) -> list[str
         field.left_out[library.name, None] = str(refusals["source" if "source" in wanted else wanted[0]])
         return []
     for layout, reason in refusals.items():
-        if reason and not job.why_not(layout):  # a layout that no library can have is no news
+        # A layout that no library can have is no news, unless the user asked for copies.
+        if reason and (not job.why_not(layout) or (job.source.marks.get("convert") and layout == "decoded")):
             field.left_out[library.name, layout] = reason
     return [layout for layout in wanted if not refusals[layout]]
 

@@ -21,6 +21,7 @@ _HEAT_ROUNDS = 10
 _BEHIND_ERRORS = 1.3
 _TIE = math.log(1.02)
 _LEAST_GAIN = math.log(1.03)
+_LIKELY_GAIN = math.log(1.1)
 _PLAIN_GAIN = math.log(1.5)
 _T_LIMITS = {2: 15.9, 3: 4.85, 4: 3.48, 5: 3.0, 6: 2.76, 7: 2.61, 8: 2.52, 9: 2.45, 10: 2.4}
 """Student's t by the number of rounds, at 2%, one-sided. Two looks then stay under 5% together."""
@@ -112,12 +113,12 @@ def _is_open(challenger: Sequence[float], baseline: Sequence[float] | None = Non
 
 
 def beats(challenger: Sequence[float], baseline: Sequence[float]) -> bool:
-    """By more than the noise."""
+    """By more than the noise. Too few rounds cannot tell that, and then the best so far is a likely winner."""
     gains = _gains(challenger, baseline)
+    if len(gains) < ROUNDS:
+        return fmean(gains) > _LIKELY_GAIN
     if min(gains) >= _PLAIN_GAIN:
         return True
-    if len(gains) < 2:
-        return False
     return fmean(gains) > max(_LEAST_GAIN, _T_LIMITS[len(gains)] * stdev(gains) / math.sqrt(len(gains)))
 
 

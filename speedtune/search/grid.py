@@ -82,19 +82,21 @@ def run_grid(grid: Grid, store: Store) -> str:
         journal = Journal(storage, key, grid.title, choices, fresh=True, about=facts)
         if journal.trials:
             say(f"Resuming the comparison {journal.name!r} after {len(journal.trials)} trials")
-        left_out: dict[str, str] = {}
+        left_out, stocks = journal.noted("left_out") or {}, []
         for condition, field, setup, plan in zip(conditions, fields, setups, plans, strict=True):
             with Lab(condition.job, setup, grid.limits, condition.ranks) as lab:
                 _run(grid, condition, field, plan, lab, journal)
                 if condition is conditions[0]:
-                    journal.note("formats", _formats(plan, lab))
-            remove_losers(lab.stock, store)
+                    journal.note("formats", journal.noted("formats") or _formats(plan, lab))
+            stocks.append(lab.stock)
             for what, why in field.reasons().items():
                 if left_out.get(what) != why:
                     left_out[what if condition is conditions[0] else f"{what}, in the {condition.name} run"] = why
             journal.note("left_out", left_out)
         is_empty = not any(trial.rate for trial in journal.trials)
         journal.set_status("abandoned" if is_empty else "finished")
+    for stock in stocks:
+        remove_losers(stock, store)
     if is_empty:
         reasons = {trial.reason or "" for trial in journal.trials} | {
             f"{what}: {why}" for what, why in left_out.items()

@@ -45,7 +45,7 @@ def read_history(store: Store, name: str | None = None, *, token: str | None = N
     if not store.has_studies():
         raise NotTunedError(f"There are no studies in {store.name}. Run `speedtune optimize` first.")
     with quiet_optuna(), store.studies(create=False) as storage:
-        studies = [study for study in storage.get_all_studies() if OURS in study.user_attrs]
+        studies = [study for study in storage.get_all_studies() if "token" in study.user_attrs.get(OURS, {})]
         studies.sort(key=lambda study: study.user_attrs[OURS]["updated"], reverse=True)
         if token is None and name is not None:
             token = _token_of(name, studies, store)

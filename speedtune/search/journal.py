@@ -118,6 +118,9 @@ class Journal:
     def note(self, name: str, value: Any) -> None:
         self._study.set_user_attr(name, value)
 
+    def noted(self, name: str) -> Any:
+        return self._study.user_attrs.get(name)
+
     def begin(self, config: Config, origin: str, run: str | None = None) -> int:
         params = parameters(config) | ({"run": run} if run else {})
         distributions: dict[str, BaseDistribution] = {

@@ -9,6 +9,7 @@ from speedtune.config import Config
 from speedtune.errors import without_secrets
 from speedtune.libraries.job import Job
 from speedtune.libraries.registry import library_names, usable_versions
+from speedtune.loading.sampled import samples_in_an_epoch
 from speedtune.measure.lab import Lab, runs_as_it_is
 from speedtune.measure.stock import Stock
 from speedtune.search.field import Field
@@ -21,7 +22,7 @@ from speedtune.transforms.usual import describe
 
 _UNSTEADY_SPREAD = 0.15
 _BUSY_CORES, _BUSY_SHARE = 0.25, 0.1
-_UNCONFIRMED = "The timeout left no time for finals, so these figures are from single trials, and may be too high."
+_UNCONFIRMED = "The timeout cut the finals short, so this result is unconfirmed, and its figures may be too high."
 
 
 def record_of(request: Request, job: Job, field: Field, lab: Lab, journal: Journal, decision: Decision) -> Record:
@@ -63,6 +64,9 @@ def record_of(request: Request, job: Job, field: Field, lab: Lab, journal: Journ
         sample=len(served.source) if served.scale > 1 else None,
         condition=lab.stock.condition(winner.config),
         token=journal.token,
+        confirmed=decision.confirmed,
+        baseline_may_win=baseline is None or request.space.honours(baseline.config),
+        epoch_samples=samples_in_an_epoch(request.job.source),
         ceiling=decision.ceiling,
         epochs=request.epochs,
         library_seconds=lab.library_seconds(winner.config),

@@ -31,7 +31,7 @@ class Decision:
     """Seconds."""
     ceiling: list[float]
     confirmed: bool = True
-    """False where the deadline left no round of the duel, and the figures are the search's."""
+    """False where the deadline cut the duel short. If it left no round, the figures are the search's."""
 
 
 class Referee:
@@ -89,7 +89,8 @@ class Referee:
         if not merits:
             return None
         readings = {config: self._readings[config][: len(each)] for config, each in merits.items()}
-        if not (confirmed := bool(merits[challenger])):
+        confirmed = len(merits[challenger]) >= finals.ROUNDS
+        if not merits[challenger]:
             searched = [trial for trial in self._trials if trial.rate and trial.config in merits]
             readings = {trial.config: [Reading(trial.rate or 0.0, trial.startup, 0.0)] for trial in searched}
             merits = {trial.config: [self._goal.merit(trial.rate, trial.setup)] for trial in searched}

@@ -1,5 +1,8 @@
 """Before an `IterableDataset` is searched: find the worker counts under which it gives other samples."""
 
+from contextlib import suppress
+
+from speedtune import deadline
 from speedtune.errors import SpeedtuneError
 from speedtune.libraries.job import Job
 from speedtune.measure.lab import Lab
@@ -10,14 +13,24 @@ from speedtune.search.field import baseline_workers
 from speedtune.search.space import Space
 from speedtune.units import counted
 
+_UNCHECKED = "the timeout left no time to check that the samples stay the same"
+
 
 def barred_workers(job: Job, space: Space, cores: int, lab: Lab) -> dict[int, str]:
     counts = sorted({*space.num_workers, baseline_workers(job, cores)} - {1})
     if job.own_generators and not job.habits.num_workers:
         why = "each would start every epoch with the same copy of the dataset's own random generator"
         return {count: why for count in (1, *counts) if count}
-    barred: dict[int, str] = {}
-    with progress("Checking how the dataset splits among workers", len(counts)) as advance:
+    own = job.habits.num_workers
+    counts.sort(key=lambda count: count != own)
+    # Until it is checked, only the user's own count is trusted, or else one that cannot split at all.
+    barred = {count: _UNCHECKED for count in counts if count != (own or 0)}
+    one = None
+    with (
+        suppress(deadline.OutOfTime),
+        deadline.limited(deadline.left() / 3),
+        progress("Checking how the dataset splits among workers", len(counts)) as advance,
+    ):
         try:
             one = lab.read_stream(1, 0, None)
             known = one.samples.total() if one.ended else None
@@ -33,12 +46,13 @@ def barred_workers(job: Job, space: Space, cores: int, lab: Lab) -> dict[int, st
                 reason = why_changed(count, lab.read_stream(count, 0, known), one, repeatable, is_theirs=theirs)
             except Fault as fault:
                 reason = str(fault)
+            barred.pop(count, None)
             if reason:
                 barred[count] = reason
             advance(done)
-    if (own := job.habits.num_workers) is not None and own in barred:
+    if own is not None and own in barred:
         say(f"Warning: with your DataLoader's {counted(own, 'worker')}, {barred[own]}. The baseline has one worker.")
-    if not one.ended:
+    if one and not one.ended:
         start = counted(one.samples.total(), "sample")
         job.source.notes = [*job.source.notes, f"Worker counts were checked on the dataset's first {start} only."]
     return barred

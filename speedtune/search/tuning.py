@@ -13,6 +13,7 @@ from speedtune.errors import SpeedtuneError
 from speedtune.libraries.job import Job
 from speedtune.loading.build import check_batchable, runnable
 from speedtune.loading.sample import sampled
+from speedtune.loading.sampled import samples_in_an_epoch
 from speedtune.measure.lab import Lab, pack_setup
 from speedtune.measure.neighbours import Neighbours
 from speedtune.measure.process import Fault
@@ -35,6 +36,7 @@ from speedtune.units import counted
 
 _EARLIER_WINNERS = 3
 _SCALING_ROUNDS = 3
+_LEAST_PATIENCE = 5.0
 _LARGE_COPY = 100_000_000
 
 
@@ -56,7 +58,9 @@ def search_and_store(request: Request, store: Store) -> Record:
         request = replace(request, began=request.began + time.monotonic() - asked)  # waiting is not the study's cost
         if record := request.stored_result(store):  # the process that we waited for was tuning the same
             return record
-        with quiet_optuna(), store.studies(create=True) as storage, Lab(job, setup, request.limits, ranks) as lab:
+        patience = min(request.limits.hang_timeout, max(_LEAST_PATIENCE, round(deadline.left() / 4, 0)))
+        limits = replace(request.limits, hang_timeout=patience)  # one hang must not use up the timeout
+        with quiet_optuna(), store.studies(create=True) as storage, Lab(job, setup, limits, ranks) as lab:
             if isinstance(job.source, StreamSource):
                 field = draw_up(job, space, cores, barred_workers(job, space, cores, lab))
             choices = choices_in([field.baseline, *field.settings]) | {"layout": list(LAYOUTS)}
@@ -75,7 +79,9 @@ def search_and_store(request: Request, store: Store) -> Record:
 
 def _search(request: Request, job: Job, field: Field, lab: Lab, journal: Journal, earlier: list[Config]) -> Record:
     began, set_up, workload = time.monotonic(), lab.setup_seconds, request.workload
-    goal = Goal(request.space.honours, request.epochs and request.epochs * workload.data["count"])
+    goal = Goal(
+        request.space.honours, request.epochs and request.epochs * (samples_in_an_epoch(request.job.source) or 0)
+    )
     during_search, search = Neighbours(), Search(field, lab, journal, request.seed, goal)
     search.run(request.trials, earlier)
     other_load, during_finals = during_search.cores(), Neighbours()

@@ -101,6 +101,10 @@ class Record:
     other_load: float = 0.0
     """Cores that other programs used meanwhile."""
     timed_out: bool = False
+    confirmed: bool = True
+    """False where the timeout cut the finals short."""
+    baseline_may_win: bool = True
+    epoch_samples: int | None = None
 
     @property
     def speedup(self) -> float | None:
