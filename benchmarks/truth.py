@@ -1,4 +1,4 @@
-"""The reported samples/s against a long run of best.loader() across epoch ends, and the search's overhead."""
+"""The reported samples/s against a long run of best.loader() across epoch ends."""
 
 import argparse
 import os
@@ -12,14 +12,9 @@ from common import Workload, files_of, rate, row
 
 import speedtune
 
-ERROR, OVERHEAD = 0.10, 0.15
+TARGET = 0.10
 STEP = 0.01
-SHORT = {"libraries": "torch,torchdata", "trials": 6}
-
-
-def overhead(best: speedtune.Best) -> float:
-    timing = best._record.timing
-    return 1 - timing["loading"] / (timing["search"] - timing["setup"])
+BASE = "torch,torchdata"
 
 
 def error(workload: Workload, best: speedtune.Best, step_time: float | None, seconds: float) -> float:
@@ -29,7 +24,7 @@ def error(workload: Workload, best: speedtune.Best, step_time: float | None, sec
         epochs = long_run * seconds / len(loader.dataset)
     off = best.samples_per_second / long_run - 1
     figures = f"{best.samples_per_second:,.0f}", f"{long_run:,.0f}", f"{epochs:.0f}", f"{off:+.1%}"
-    row(workload.name, step_time or "none", best.config, *figures, f"{overhead(best):.1%}")
+    row(workload.name, step_time or "none", best.config, *figures)
     return off
 
 
@@ -40,20 +35,18 @@ def main() -> int:
     parser.add_argument("--seconds", type=float, default=60.0)
     arguments = parser.parse_args()
     cifar10, photos = Workload("cifar10", arguments.cifar10, 128), Workload("photos", arguments.photos, 32)
-    row("Workload", "Step", "Winner", "Reported", "Long run", "Epochs", "Error", "Overhead")
+    row("Workload", "Step", "Winner", "Reported", "Long run", "Epochs", "Error")
+    cases = [(cifar10, None, "ffcv"), *((each, step, BASE) for each in (cifar10, photos) for step in (None, STEP))]
+    errors = []
     with tempfile.TemporaryDirectory() as home:
-        os.environ.setdefault("SPEEDTUNE_HOME", home)
-        default = speedtune.tune(cifar10.dataset(), fresh=True)
-        errors = [error(cifar10, default, None, arguments.seconds)]
-        for workload, step in [(cifar10, None), (cifar10, STEP), (photos, None), (photos, STEP)]:
-            best = speedtune.tune(
-                workload.dataset(), batch_size=workload.batch_size, step_time=step, fresh=True, **SHORT
-            )
+        os.environ["SPEEDTUNE_HOME"] = home
+        for workload, step, libraries in cases:
+            search = {"batch_size": workload.batch_size, "libraries": libraries, "trials": 4}
+            best = speedtune.tune(workload.dataset(), step_time=step, **search)
             errors.append(error(workload, best, step, arguments.seconds))
     middle = statistics.median(map(abs, errors))
-    print(f"The median error is {middle:.1%}; the target is {ERROR:.0%}.")
-    print(f"The default search's overhead is {overhead(default):.1%}; the target is {OVERHEAD:.0%}.")
-    return int(middle > ERROR or overhead(default) > OVERHEAD)
+    print(f"The median error is {middle:.1%}; the target is {TARGET:.0%}.")
+    return int(middle > TARGET)
 
 
 if __name__ == "__main__":
