@@ -9,7 +9,7 @@ from typing import IO
 import numpy as np
 
 from speedtune.data.cache import Cache
-from speedtune.data.files import NamedSource
+from speedtune.data.files import NamedSource, stamp_of
 from speedtune.data.folder import is_image, is_junk
 from speedtune.data.lake import LOG, LakeSource
 from speedtune.data.source import Source
@@ -39,10 +39,15 @@ class BucketSource(NamedSource):
         if self._ignored:
             self.notes = [f"Ignored {counted(self._ignored, 'object')}: hidden, or not an image in a class."]
 
-    def _samples(self, found: dict[str, int]) -> Iterator[tuple[bytes, int, object, int]]:
+    def _samples(self, found: dict[str, int]) -> Iterator[tuple[bytes, int, int, int]]:
         for listed in self._root.walk():
             if parts := _image_in_a_class(self._root, listed):
-                yield "/".join(parts).encode(), listed.size, listed.etag, found.setdefault(parts[0], len(found))
+                yield (
+                    "/".join(parts).encode(),
+                    listed.size,
+                    stamp_of(listed.etag),
+                    found.setdefault(parts[0], len(found)),
+                )
             elif not listed.key.endswith("/"):
                 self._ignored += 1
 

@@ -4,7 +4,8 @@ import copy
 import hashlib
 import os
 import stat
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Self
 
@@ -12,6 +13,8 @@ import numpy as np
 
 from speedtune import deadline
 from speedtune.data.encoded import EncodedSource
+
+_CHUNK = 1024
 
 
 def stamp_of(*parts: object) -> int:
@@ -22,17 +25,17 @@ def stamp_of(*parts: object) -> int:
 class NamedSource(EncodedSource):
     """The index is flat arrays, because a forked worker ends up with its own copy of every Python object it reads."""
 
-    def _build_index(self, samples: Iterable[tuple[bytes, int, object, int]]) -> None:
+    def _build_index(self, samples: Iterable[tuple[bytes, int, int, int]]) -> None:
         """From each sample's name, size, version (such as a time) and label."""
-        names = bytearray()
-
-        def row(name: bytes, size: int, version: object, label: int) -> tuple[int, ...]:
-            names.extend(name)
+        samples, names, parts = iter(samples), bytearray(), [np.zeros((0, 5), np.int64)]
+        while chunk := list(islice(samples, _CHUNK)):
             deadline.check("indexing the data")
-            return len(names) - len(name), len(names), size, stamp_of(name, size, version), label
-
-        self._index = np.fromiter((row(*sample) for sample in samples), dtype=np.dtype((np.int64, 5)))
-        self._names = bytes(names)
+            own, *numbers = zip(*chunk, strict=True)
+            lengths = np.array(list(map(len, own)))
+            ends = len(names) + lengths.cumsum()
+            parts.append(np.column_stack([ends - lengths, ends, *numbers]))
+            names += b"".join(own)
+        self._index, self._names = np.concatenate(parts), bytes(names)
         self.labels = self._index[:, 4].copy()
 
     def _name(self, index: int) -> bytes:
@@ -43,7 +46,9 @@ class NamedSource(EncodedSource):
         return self._index[:, 2]
 
     def stamps(self) -> np.ndarray:
-        return self._index[:, 3].astype(np.uint64)
+        rows = (row for part in np.array_split(self._index, len(self) // _CHUNK + 1) for row in part[:, :4].tolist())
+        keys = (b"%d %d %b" % (size, version, self._names[start:end]) for start, end, size, version in rows)
+        return np.fromiter((hashlib.blake2b(key, digest_size=8).digest() for key in keys), "S8").view(np.uint64)
 
     def digest(self) -> str:
         return hashlib.sha256(self.stamps().tobytes() + self.labels.tobytes() + bytes([self.scale_16_bit])).hexdigest()
@@ -62,15 +67,17 @@ class FileSource(NamedSource):
         self.location = root
         self.scale_16_bit = scale_16_bit
         self._prefix = os.path.join(os.fsencode(root), b"")
-        self._build_index(self._described(*sample) for sample in samples)
+        self._build_index(self._described(samples))
 
-    def _described(self, path: str, label: int) -> tuple[bytes, int, object, int]:
-        name = os.fsencode(path).removeprefix(self._prefix)
-        try:
-            status = os.stat(self._absolute(name))
-        except (OSError, ValueError):
-            return name, 0, None, label  # it is named with the other bad files
-        return name, status.st_size if stat.S_ISREG(status.st_mode) else 0, status.st_mtime_ns, label
+    def _described(self, samples: Iterable[tuple[str, int]]) -> Iterator[tuple[bytes, int, int, int]]:
+        for path, label in samples:
+            name = os.fsencode(path).removeprefix(self._prefix)
+            try:
+                status = os.stat(self._absolute(name))
+            except (OSError, ValueError):
+                yield name, 0, 0, label  # it is named with the other bad files
+            else:
+                yield name, status.st_size if stat.S_ISREG(status.st_mode) else 0, status.st_mtime_ns % 2**63, label
 
     def _absolute(self, name: bytes) -> bytes:
         return name if name.startswith(b"/") else self._prefix + name

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from itertools import repeat
 from pathlib import Path
 
 from speedtune.data.files import FileSource
@@ -37,7 +38,7 @@ def is_junk(name: str) -> bool:
 
 
 def is_image(name: str) -> bool:
-    return name.lower().endswith(_EXTENSIONS) and not is_junk(name)
+    return name.lower().endswith(_EXTENSIONS) and name[0] != "."
 
 
 def _has_splits(path: Path) -> bool:
@@ -78,7 +79,7 @@ class _Scan:
         for label, name in enumerate(self._classes):
             if (self._root / name).is_dir():
                 for folder, files in sorted(self._walk(name, frozenset([os.path.realpath(self._root)]))):
-                    yield from ((f"{folder}/{file}", label) for file in files)
+                    yield from zip(map(f"{folder}/".__add__, files), repeat(label))
 
     def _walk(self, folder: str, above: frozenset[str]) -> Iterator[tuple[str, list[str]]]:
         real = os.path.realpath(self._root / folder)
