@@ -39,5 +39,5 @@ with subprocess.Popen(["env/bin/speedtune", "dashboard", "--port", "0"], stdout=
     finally:
         server.kill()
 PYTHON
-    echo "Installed from the $way, speedtune optimizes, and shows its result, report and dashboard."
+    echo "Installed ($way): speedtune optimizes, and shows its result, report and dashboard."
 done

@@ -8,10 +8,11 @@ from html import escape
 import optuna
 import optuna_dashboard
 
+from speedtune.progress import printable
 from speedtune.report.cells import by_run, cells_of
 from speedtune.report.charts import Charts, Figure
 from speedtune.report.comparison import comparison_sections
-from speedtune.report.summary import Section, as_text, sections
+from speedtune.report.summary import STAND_IN, Section, as_text, sections
 from speedtune.search.history import History
 from speedtune.search.journal import quiet_optuna
 from speedtune.store.database import Store
@@ -35,6 +36,7 @@ def annotate(store: Store, history: History) -> None:
         for number, (run, entries) in enumerate(by_run(history.entries).items()):
             if cells := cells_of(entries):
                 figure = charts.libraries(cells)
+                del figure["layout"]["height"]  # it fills the dashboard's card
                 figure["layout"]["title"]["text"] += f" ({escape(run)})" if run else ""
                 optuna_dashboard.save_plotly_graph_object(study, _Plot(figure), graph_object_id=f"libraries-{number}")
 
@@ -42,12 +44,13 @@ def annotate(store: Store, history: History) -> None:
 def _note(history: History) -> str:
     if history.record is None:
         return f"## Comparison\n\n{_fenced(as_text(comparison_sections(history)), 'text')}"
-    *rest, usage = sections(history.record)
-    lines = as_text([Section(lines=usage.lines)])
+    record, (*rest, usage) = history.record, sections(history.record)
+    shown = as_text([each for each in rest if each.rows and each.title in ("", "Verdict")])
+    heading = "The confirmed winner" if record.confirmed else "The winner, unconfirmed for lack of time"
     return (
-        "## The confirmed winner\n\nFrom the finals. The best trial is partly the luckiest, and may be another.\n\n"
-        f"{_fenced(as_text([each for each in rest if each.title in ('', 'Verdict')]), 'text')}\n\n"
-        f"{usage.title}\n\n{_fenced(lines, 'python')}"
+        f"## {heading}\n\n{_fenced(printable(str(record.winner.config)), 'text')}\n\n"
+        f"The best trial is partly the luckiest, and may be another. {STAND_IN if record.stand_in else ''}\n\n"
+        f"{usage.title}\n\n{_fenced(as_text([Section(lines=usage.lines)]), 'python')}\n\n{_fenced(shown, 'text')}"
     )
 
 

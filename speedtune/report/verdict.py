@@ -118,7 +118,7 @@ def _waits_on(record: Record) -> list[Row]:
     text = state(record.winner)
     if record.baseline and _has_gain(record):
         text = f"{state(record.baseline)}, with the baseline; {text}, with the winner"
-    alone = f"the step alone takes {show_rate(statistics.fmean(record.ceiling))} samples/s, on one batch replayed"
+    alone = f"the step alone runs at {show_rate(statistics.fmean(record.ceiling))} samples/s, on one batch replayed"
     return [("Waits on", text), ("", alone)]
 
 

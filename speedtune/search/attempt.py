@@ -65,4 +65,5 @@ def _measure(lab: Lab, config: Config, floor: float, part: Part) -> tuple[Trial,
     if reading.flag:
         details["flag"] = reading.flag
     state, reason = ("pruned", "stopped early: far behind the best") if reading.pruned else ("complete", None)
-    return Trial(config, state, reading.rate, reason, reading.startup, lab.job_setup(config) + reading.startup), details
+    rate = float(f"{reading.rate:.6g}")  # the dashboard shows every digit
+    return Trial(config, state, rate, reason, reading.startup, lab.job_setup(config) + reading.startup), details
