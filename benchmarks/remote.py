@@ -1,6 +1,7 @@
 """Epoch times from a local disk, from MinIO, and from MinIO behind 17 ms and 59 ms of round trip.
 
-The server and the proxy get half of this machine's cores and the loader the others, as a real server would take none.
+For the tuned loaders, the server and the proxy get half of the cores and the loader the others: a real server would
+take none of the loader's.
 """
 
 import argparse
@@ -144,12 +145,14 @@ def main() -> int:
     parser.add_argument("--tuned-count", type=int, default=12_000, help="at least ten times what the loader holds")
     parser.add_argument("--layouts", default="encoded,decoded", help="that the tuned loaders may use")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--trials", type=int, default=12)
+    parser.add_argument("--trials", type=int, default=10)
     arguments = parser.parse_args()
+    if arguments.count:
+        with tempfile.TemporaryDirectory() as home, places() as ports:
+            os.environ["SPEEDTUNE_HOME"] = home
+            each_library(f"random:count={arguments.count}", ports, arguments.rounds)
     with tempfile.TemporaryDirectory() as home, places_apart() as ports:
         os.environ["SPEEDTUNE_HOME"] = home
-        if arguments.count:
-            each_library(f"random:count={arguments.count}", ports, arguments.rounds)
         slower = tuned(f"random:count={arguments.tuned_count}", ports, arguments)
     print(f"At 17 ms the tuned loader's epoch takes {slower:.2f} times as long; the target is {TARGET:.2f}.")
     return int(slower > TARGET)
