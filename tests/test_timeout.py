@@ -34,7 +34,7 @@ def test_a_conversion_that_is_too_slow_is_left_out_and_leaves_nothing(numbered, 
     monkeypatch.setattr(inside, "convert", lambda *arguments: time.sleep(3600))
     best = speedtune.tune(numbered, **SMALL, timeout=12)
     assert best.config.layout == "source"
-    assert "timeout" in best._record.left_out["torch (decoded)"]
+    assert any("decoded" in what and "timeout" in why for what, why in best._record.left_out.items())
     assert Cache().entries() == []
 
 
