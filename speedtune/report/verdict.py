@@ -162,6 +162,7 @@ def _worth(record: Record) -> list[Row]:
         return []
     costs = _costs(record)
     paid = ", ".join(f"{name} ({show_seconds(seconds)})" for name, seconds in costs.items() if seconds >= 0.05)
+    paid += "" if _has_step(record) or not _has_gain(record) else ", if training only waits for data"
     if record.epochs and (saved := seconds_saved(record)) is not None:
         outcome = f"{'saves' if saved > 0 else 'loses'} {show_seconds(abs(saved))}"
         return [("Worth it", f"over {counted(record.epochs, 'epoch')} it {outcome}, after paying for {paid}")]
