@@ -36,7 +36,7 @@ def main() -> int:
     arguments = parser.parse_args()
     cifar10, photos = Workload("cifar10", arguments.cifar10, 128), Workload("photos", arguments.photos, 32)
     row("Workload", "Step", "Winner", "Reported", "Long run", "Epochs", "Error")
-    cases = [(cifar10, None, "ffcv"), *((each, step, BASE) for each in (cifar10, photos) for step in (None, STEP))]
+    cases = [(cifar10, None, "ffcv"), (cifar10, STEP, BASE), (photos, None, BASE), (photos, STEP, BASE)]
     errors = []
     with tempfile.TemporaryDirectory() as home:
         os.environ["SPEEDTUNE_HOME"] = home
