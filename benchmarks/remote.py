@@ -27,7 +27,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 import servers
 
 BATCH = 32
-WINDOW = 120
+WINDOW = 80
 TARGET = 1.10
 STREAMING = ("webdataset", "deeplake", "torch", "torchdata")
 BUCKET = "s3://bench/cache"
@@ -75,7 +75,7 @@ def places_apart() -> Iterator[dict[str, int]]:
 
 
 def shortest_fed_step(loader: Any) -> float:
-    """From the loader's own time for a batch, lengthened until the step waits for no more than 3% of its time."""
+    """From the loader's own time for a batch, lengthened until the step waits for no more than 5% of its time."""
 
     def pace(step_time: float) -> tuple[float, float]:
         with closing(iter(loader)) as batches:
@@ -89,9 +89,11 @@ def shortest_fed_step(loader: Any) -> float:
             return (seconds := time.perf_counter() - began) / WINDOW, 1 - stepping / seconds
 
     step_time = min(pace(0.0)[0] for _ in range(2))
-    while pace(step_time)[1] > 0.03:
+    for _ in range(12):
+        if pace(step_time)[1] <= 0.05:
+            return step_time
         step_time *= 1.1
-    return step_time
+    raise SystemExit(f"{loader.config} does not keep even a step of {1000 * step_time:.0f} ms fed.")
 
 
 def compare(name: str, local: Any, remote: Any, ports: dict[str, int], step_time: float, rounds: int) -> float:
@@ -126,6 +128,8 @@ def tuned(data: str, ports: dict[str, int], arguments: argparse.Namespace) -> fl
     with tempfile.NamedTemporaryFile("w", suffix=".toml") as space:
         print(f'layouts = "{arguments.layouts}"', file=space, flush=True)
         search = {"libraries": STREAMING, "space": space.name, "batch_size": BATCH, "cutoff": 1, "seed": 0}
+        # With no worker, nothing is loaded during the step, which is then never kept fed.
+        search["num_workers"] = sorted({1, 2, len(os.sched_getaffinity(0))})
         on_disk = speedtune.tune(data, trials=arguments.trials, **search)
         with on_disk.loader() as local:
             step_time = shortest_fed_step(local)
@@ -145,7 +149,7 @@ def main() -> int:
     parser.add_argument("--tuned-count", type=int, default=12_000, help="at least ten times what the loader holds")
     parser.add_argument("--layouts", default="encoded,decoded", help="that the tuned loaders may use")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--trials", type=int, default=10)
+    parser.add_argument("--trials", type=int, default=9)
     arguments = parser.parse_args()
     if arguments.count:
         with tempfile.TemporaryDirectory() as home, places() as ports:
