@@ -217,3 +217,16 @@ def test_the_command_reaches_every_library_by_one_flag_and_keeps_no_secret(numbe
     assert not any(
         SECRET.encode() in each for each in [*written, (tuned.stdout + tuned.stderr + found.stdout).encode()]
     )
+
+
+def test_a_comparison_streams_its_remote_run_and_times_each_run_with_and_without_the_step(
+    run, numbered, bucket, quick_start
+):
+    grid = ["--libraries", "webdataset", "--batch-size", 8, "--num-workers", 0, "--repeats", 1, "--cutoff-batches", 2]
+    more = ["--remote", f"{bucket}/copies", "--ranks", 2, "--step-time", 0.05, "--json"]
+    code, out, err = run("compare", "--dataset", numbered, *grid, *more)
+    assert code == 0, err
+    rates = {row["run"]: row["samples_per_second"] for row in json.loads(out)["rows"] if row["library"] == "webdataset"}
+    assert set(rates) == {name + step for name in ("plain", "2-rank", "remote") for step in ("", ", with the step")}
+    assert rates["remote, with the step"] <= 8 / 0.05
+    assert [entry.name.rsplit("-", 1)[0] for entry in Cache(f"{bucket}/copies").entries()] == ["webdataset-encoded"]

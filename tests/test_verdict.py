@@ -44,7 +44,7 @@ def record(tmp_path):
 def test_it_says_what_the_job_waits_on_and_when_tuning_has_paid(record):
     text = summary(record)
     assert "data, for 90% of the time, with the baseline; the model, with the winner" in text
-    assert "2 min before, 10 s after" in text
+    assert "100 s before, 10 s after" in text
     assert "3 epochs will pay for tuning (3 min), conversion (50 s), start-up (20 s)" in text
     assert [seconds_saved(replace(record, epochs=epochs)) for epochs in (1, 10)] == [-180, 630]
     assert "over 1 epoch it loses 3 min" in summary(replace(record, epochs=1))

@@ -69,7 +69,9 @@ class Charts:
             places = [values.index(value) for value in sorted(best)]
             lines.append(self._trace(name, "lines+markers", places, shown))
         ticks = {"tickvals": list(range(len(values))), "ticktext": list(map(str, values)), "zeroline": False}
-        return _figure(f"The best rate by {title}", lines, {"title": {"text": title, "standoff": 6}, **ticks}, _rates(cells))
+        return _figure(
+            f"The best rate by {title}", lines, {"title": {"text": title, "standoff": 6}, **ticks}, _rates(cells)
+        )
 
     def memory(self, cells: Sequence[Cell]) -> Figure:
         dots = [

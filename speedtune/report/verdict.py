@@ -139,7 +139,8 @@ def _epoch(record: Record) -> list[Row]:
 
 
 def _seconds(seconds: float) -> str:
-    return show_seconds(seconds) if seconds >= 1 else f"{seconds:.2g} s"
+    """Fine enough to tell before from after."""
+    return show_seconds(seconds) if seconds >= 1000 else f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.2g} s"
 
 
 def _copy(record: Record) -> list[Row]:
