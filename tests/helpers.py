@@ -20,6 +20,7 @@ from speedtune.testing.pictures import COUNT, label_of, numbers_in
 
 BIN = Path(sys.executable).parent
 RELEASED = Path(__file__).parent / "released"
+EXAMPLES = Path(__file__).parent.parent / "examples"
 SMALL = {"libraries": "torch", "batch_size": 8, "num_workers": [0, 1], "prefetch": 2, "cutoff": 0.05, "trials": 3}
 """A search that takes a few seconds."""
 
@@ -69,6 +70,15 @@ def assert_one_epoch(loader, classes=range(5)):
     assert sorted(numbers_of(batches)) == [number for number in range(COUNT) if label_of(number) in classes]
     assert all(labels.tolist() == list(map(label_of, numbers_in(images))) for images, labels in batches)
     return numbers_of(batches)
+
+
+def versions_of(*names):
+    """Today's examples, and each release's where these files have changed since. Equal files need only one run."""
+    folders = {}
+    for folder in (EXAMPLES, *sorted(RELEASED.glob("*/examples"))):
+        folders.setdefault(tuple((folder / name).read_bytes() for name in names), folder)
+    ids = ["today" if folder == EXAMPLES else folder.parent.name for folder in folders.values()]
+    return pytest.mark.parametrize("examples", folders.values(), ids=ids)
 
 
 def needs(present, what):

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import SMALL, command, studies
+from helpers import SMALL, command, studies, versions_of
 
 import speedtune
 from speedtune.libraries import registry
@@ -15,7 +15,6 @@ from speedtune.testing.base import require
 
 pytestmark = pytest.mark.slow
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
 BROKEN = ("missing", "outdated", "unimportable", "crashing")
 
 
@@ -23,14 +22,14 @@ BROKEN = ("missing", "outdated", "unimportable", "crashing")
 def install(tmp_path, monkeypatch):
     """Writes the metadata that installing a package with these entry points would."""
 
-    def install(**entry_points):
+    def install(*folders, **entry_points):
         folder = tmp_path / "site" / "outside-1.0.dist-info"
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "METADATA").write_text("Metadata-Version: 2.1\nName: outside\nVersion: 1.0\n")
         lines = [f"{name} = {target or f'outside_libraries:{name.title()}'}" for name, target in entry_points.items()]
         (folder / "entry_points.txt").write_text("\n".join(["[speedtune.libraries]", *lines]))
         monkeypatch.syspath_prepend(folder.parent)
-        places = [folder.parent, Path(__file__).parent, EXAMPLES / "own_library"]
+        places = [folder.parent, Path(__file__).parent, *folders]
         monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, places)))
         registry._discover.cache_clear()
 
@@ -105,8 +104,9 @@ for size, workers, prefetch in [(8, 1, 1), (32, 2, 4)]:
     assert run.stdout.split() == ["True", "0", "0"], run.stderr
 
 
-def test_the_example_library_passes_the_suite_from_outside(install, tmp_path):
-    install(sqlite="sqlite_library:SQLite")
+@versions_of("own_library/sqlite_library.py", "own_library/test_sqlite_library.py")
+def test_the_example_library_passes_the_suite_from_outside(examples, install, tmp_path):
+    install(examples / "own_library", sqlite="sqlite_library:SQLite")
     pytest_command = [
         sys.executable,
         "-m",
@@ -116,6 +116,6 @@ def test_the_example_library_passes_the_suite_from_outside(install, tmp_path):
         "no:cacheprovider",
         f"--basetemp={tmp_path / 'inner'}",
     ]
-    run = subprocess.run([*pytest_command, EXAMPLES / "own_library"], capture_output=True, text=True)
+    run = subprocess.run([*pytest_command, examples / "own_library"], capture_output=True, text=True)
     assert run.returncode == 0, run.stdout
     assert "skipped" not in run.stdout

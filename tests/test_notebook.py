@@ -3,15 +3,11 @@
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
-from helpers import studies
+from helpers import studies, versions_of
 from jupyter_client import KernelManager
 from jupyter_client.kernelspec import KernelSpec
-
-NOTEBOOK = json.loads((Path(__file__).parent.parent / "examples" / "notebook.ipynb").read_text())
-CELLS = ["".join(cell["source"]) for cell in NOTEBOOK["cells"] if cell["cell_type"] == "code"]
 
 
 @pytest.fixture
@@ -35,13 +31,16 @@ def execute(tmp_path):
 
 
 @pytest.mark.slow
-def test_cells_are_tuned_shown_and_found_again_by_a_script(execute):
-    *_, shown, count = map(execute, CELLS)
+@versions_of("notebook.ipynb")
+def test_cells_are_tuned_shown_and_found_again_by_a_script(examples, execute):
+    notebook = json.loads((examples / "notebook.ipynb").read_text())
+    cells = ["".join(cell["source"]) for cell in notebook["cells"] if cell["cell_type"] == "code"]
+    *_, shown, count = map(execute, cells)
     assert "Winner" in shown["text/plain"]
     assert "<table" in shown["text/html"]
     assert count["text/plain"] == "500"
     assert any(trial.value and trial.params["num_workers"] for trial in studies()[0].trials)
-    page = execute(CELLS[2].replace("trials=4", "trials=1, name='<img src=x onerror=alert(1)>'"))["text/html"]
+    page = execute(cells[2].replace("trials=4", "trials=1, name='<img src=x onerror=alert(1)>'"))["text/html"]
     assert ("<img" in page, "&lt;img" in page) == (False, True)
 
     def lookup(code, factor):
@@ -53,7 +52,7 @@ except speedtune.NotTunedError:
     print("not tuned")
 """
 
-    changed = [(CELLS[1], 2), (CELLS[1], 3), (CELLS[1].replace("sin", "cos"), 2), (CELLS[1].replace("500", "501"), 2)]
-    script = CELLS[0] + "".join(lookup(*each) for each in changed)
+    changed = [(cells[1], 2), (cells[1], 3), (cells[1].replace("sin", "cos"), 2), (cells[1].replace("500", "501"), 2)]
+    script = cells[0] + "".join(lookup(*each) for each in changed)
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert run.stdout.splitlines() == ["32", "not tuned", "not tuned", "not tuned"], run.stderr

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import BIN, SMALL, Numbers, children, studies
+from helpers import BIN, SMALL, Numbers, children, studies, versions_of
 from servers import free_port
 
 import speedtune
@@ -97,7 +97,8 @@ def test_a_failing_rank_is_named_and_leaves_nothing(quick_start):
     assert children() <= before
 
 
-def test_the_slurm_script(numbered, tmp_path):
+@versions_of("slurm_job.sh", "train_ddp.py")
+def test_the_slurm_script(examples, numbered, tmp_path):
     """With stand-ins for SLURM's two commands, which start both nodes on this machine."""
     stand_ins = {
         "scontrol": "echo 127.0.0.1; echo 127.0.0.1",
@@ -106,7 +107,6 @@ def test_the_slurm_script(numbered, tmp_path):
     for name, body in stand_ins.items():
         (tmp_path / name).write_text(f"#!/usr/bin/env bash\n{body}\n")
         (tmp_path / name).chmod(0o755)
-    examples = TESTS.parent / "examples"
     job = {"SLURM_NNODES": "2", "SLURM_JOB_NODELIST": "n[1-2]", "SLURM_JOB_ID": "7", "SLURM_SUBMIT_DIR": str(examples)}
     job |= {"RANKS": "1", "MASTER_PORT": str(free_port()), "TRIALS": "2", "CUTOFF": "0.05"}
     environment = {**os.environ, **job, "PATH": os.pathsep.join([str(tmp_path), str(BIN), os.environ["PATH"]])}

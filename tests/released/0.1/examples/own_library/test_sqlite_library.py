@@ -1,0 +1,5 @@
+from speedtune.testing import LibraryContract
+
+
+class TestSQLite(LibraryContract):
+    library = "sqlite"
