@@ -69,4 +69,11 @@ class Config:
 
 def as_dict(config: Config) -> dict[str, Any]:
     """The JSON form, which `Config(**...)` reads back."""
-    return {**vars(config), "options": dict(config.options)}
+    return {
+        "library": config.library,
+        "batch_size": config.batch_size,
+        "num_workers": config.num_workers,
+        "prefetch": config.prefetch,
+        "layout": config.layout,
+        "options": dict(config.options),
+    }

@@ -29,7 +29,12 @@ class Workload:
 
     @property
     def key(self) -> str:
-        return key_of(vars(self))
+        return key_of(self.to_json())
+
+    def to_json(self) -> dict[str, Any]:
+        """As it is stored, and as its key is made."""
+        job = {"data": self.data, "transform": self.transform, "model": self.model, "step_time": self.step_time}
+        return job | {"machine": self.machine, "device": self.device, "ranks": self.ranks}
 
     def differences(self, wanted: Mapping[str, Any]) -> list[str]:
         """How this differs from the given fields. Fields left out match anything."""

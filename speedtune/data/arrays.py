@@ -49,7 +49,7 @@ class ArraySource(ImageSource):
         }
 
     def digest(self) -> str:
-        digest = hashlib.sha256(repr(self._images.shape[1:]).encode() + self.labels.tobytes())
+        digest = hashlib.sha256(np.array(self._images.shape[1:], np.int64).tobytes() + self.labels.tobytes())
         for start in range(0, len(self), 256):
             digest.update(np.ascontiguousarray(self._images[self._rows[start : start + 256]]).data)
         return digest.hexdigest()

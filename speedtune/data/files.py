@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import json
 import os
 import stat
 from collections.abc import Iterable, Iterator
@@ -19,7 +20,7 @@ _CHUNK = 1024
 
 def stamp_of(*parts: object) -> int:
     """Fits an int64."""
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), signed=True)
+    return int.from_bytes(hashlib.blake2b(json.dumps(parts).encode(), digest_size=8).digest(), signed=True)
 
 
 class NamedSource(EncodedSource):

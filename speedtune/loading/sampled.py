@@ -148,4 +148,5 @@ def _generator(sampler: Any) -> Any:
 
 
 def order_digest(tasks: list[Task]) -> str:
-    return hashlib.sha256(repr([task.indices[:16].tolist() for task in tasks[:16]]).encode()).hexdigest()[:16]
+    """Part of a loader's state. A dataset's keys may be of any type, so they count as Python writes them."""
+    return hashlib.sha256(str([task.indices[:16].tolist() for task in tasks[:16]]).encode()).hexdigest()[:16]

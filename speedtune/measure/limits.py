@@ -14,6 +14,16 @@ class Limits:
     max_disk: int | None
     max_memory: int | None = None
 
+    def key(self) -> dict[str, object]:
+        """Its part of a study's key."""
+        return {
+            "bound": {"seconds": self.bound.seconds, "batches": self.bound.batches},
+            "hang_timeout": self.hang_timeout,
+            "tolerance": self.tolerance,
+            "max_disk": self.max_disk,
+            "max_memory": self.max_memory,
+        }
+
     @classmethod
     def of(
         cls,

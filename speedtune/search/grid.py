@@ -4,7 +4,7 @@ import random
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from itertools import count, product
 from typing import Any, NamedTuple
 
@@ -66,7 +66,7 @@ class Grid:
             self.conditions[0].job.device,
             list(self.parts),
         ]
-        choices = [self.title, asdict(self.space), asdict(self.limits), self.repeats]
+        choices = [self.title, self.space.key(), self.limits.key(), self.repeats]
         return key_of(["comparison", machine_identity(), jobs, step, choices])
 
 

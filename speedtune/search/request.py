@@ -1,7 +1,7 @@
 """One call of `tune` in its final form, and the checks that lead there."""
 
 import warnings
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 
 from speedtune.data.tars import SORTED
 from speedtune.errors import InputError
@@ -47,7 +47,7 @@ class Request:
         """Without `trials` and `timeout`, so that asking for more goes on with the same study."""
         habits = self.job.habits
         baseline = [habits.num_workers, habits.prefetch, habits.persistent, habits.pin_memory]
-        choices = [asdict(self.space), asdict(self.limits), self.seed, self.name, self.epochs]
+        choices = [self.space.key(), self.limits.key(), self.seed, self.name, self.epochs]
         return key_of([self.workload.key, *choices, baseline])
 
     @property

@@ -10,7 +10,7 @@ from importlib import resources
 from itertools import islice
 from typing import Any
 
-from speedtune.config import LAYOUTS, Config
+from speedtune.config import LAYOUTS, Config, as_dict
 from speedtune.errors import InputError, unknown
 from speedtune.libraries.registry import canonical_name
 from speedtune.places import PathLike, user_path
@@ -37,9 +37,14 @@ class Space:
     chosen: tuple[str, ...] = ()
     """The keys that the user set, and not a preset."""
 
+    def key(self) -> dict[str, Any]:
+        """Its part of a study's key."""
+        ranges = {"batch_size": self.batch_size, "num_workers": self.num_workers, "prefetch": self.prefetch}
+        return ranges | {"libraries": self.libraries, "layouts": self.layouts, "chosen": self.chosen}
+
     def honours(self, config: Config) -> bool:
         """Whether a setting keeps to what the user chose. Only such a baseline may win."""
-        values = {**vars(config), "libraries": config.library, "layouts": config.layout}
+        values = {**as_dict(config), "libraries": config.library, "layouts": config.layout}
         return all(values[key] in getattr(self, key) for key in self.chosen if key != "prefetch" or config.num_workers)
 
 

@@ -134,7 +134,7 @@ def _plain(value: Any) -> Any:
         return {"config": as_dict(value.config), "rates": value.rates}
     if isinstance(value, list):
         return list(map(_plain, value))
-    return vars(value) if isinstance(value, Workload) else value
+    return value.to_json() if isinstance(value, Workload) else value
 
 
 def _score(stored: dict[str, Any]) -> Score:

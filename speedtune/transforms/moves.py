@@ -13,6 +13,9 @@ class Border:
     """constant, edge, reflect or symmetric, as in `numpy.pad`."""
     fill: tuple[int, ...] = (0,)
 
+    def key(self) -> str:
+        return f"Border(mode='{self.mode}', fill={self.fill})"
+
 
 @dataclass(frozen=True)
 class Window:

@@ -17,6 +17,10 @@ class ToFloat:
     scale: tuple[float, ...]
     bias: tuple[float, ...] = (0.0,)
 
+    def key(self) -> str:
+        scale, bias = ([float(f"{value:.6g}") for value in values] for values in (self.scale, self.bias))
+        return f"ToFloat(scale={scale}, bias={bias})"
+
 
 @dataclass(frozen=True)
 class Stage:
@@ -75,11 +79,8 @@ class Recipe:
         for part in (self.first, *self.rest):
             if isinstance(part, Python):
                 lines += [f"{name_of(step)} {fingerprint(step)}" for step in part.originals]
-                continue
-            lines += map(repr, part.steps)
-            if part.to_float:
-                scale, bias = ([float(f"{value:.6g}") for value in values] for values in vars(part.to_float).values())
-                lines.append(f"ToFloat(scale={scale}, bias={bias})")
+            else:
+                lines += [each.key() for each in (*part.steps, part.to_float) if each]
         return lines
 
     def split(self, sizes: np.ndarray) -> tuple[Stage, "Recipe"]:

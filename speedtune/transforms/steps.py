@@ -33,6 +33,10 @@ class Step(ABC):
     def draw(self, sizes: np.ndarray, rng: np.random.Generator) -> list[Move]:
         """The moves for images of these heights and widths. Their kinds and order never depend on either argument."""
 
+    @abstractmethod
+    def key(self) -> str:
+        """Its line in the keys of results and copies. Stored results are found by it, so it never changes."""
+
 
 @dataclass(frozen=True)
 class Resize(Step):
@@ -40,6 +44,9 @@ class Resize(Step):
     """Height and width, or the shorter side alone."""
     filter: str
     max_size: int | None = None
+
+    def key(self) -> str:
+        return f"Resize(size={self.size}, filter='{self.filter}', max_size={self.max_size})"
 
     def draw(self, sizes: np.ndarray, rng: np.random.Generator) -> list[Move]:
         if len(self.size) == 2:
@@ -57,6 +64,9 @@ class Resize(Step):
 class CenterCrop(Step):
     size: Size
 
+    def key(self) -> str:
+        return f"CenterCrop(size={self.size})"
+
     def draw(self, sizes: np.ndarray, rng: np.random.Generator) -> list[Move]:
         spare = sizes - self.size
         corners = np.where(spare >= 0, np.rint(spare / 2), -(-spare // 2)).astype(np.int64)
@@ -67,6 +77,9 @@ class CenterCrop(Step):
 class Pad(Step):
     margins: Margins
     border: Border
+
+    def key(self) -> str:
+        return f"Pad(margins={self.margins}, border={self.border.key()})"
 
     def draw(self, sizes: np.ndarray, rng: np.random.Generator) -> list[Move]:
         left, top, right, bottom = self.margins
@@ -80,6 +93,10 @@ class RandomCrop(Step):
     margins: Margins
     pad_if_needed: bool
     border: Border
+
+    def key(self) -> str:
+        padding = f"margins={self.margins}, pad_if_needed={self.pad_if_needed}, border={self.border.key()}"
+        return f"RandomCrop(size={self.size}, {padding})"
 
     def padded(self, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Where each image starts inside its padded form, and that form's size."""
@@ -106,6 +123,9 @@ class RandomResizedCrop(Step):
     ratio: tuple[float, float]
     filter: str
 
+    def key(self) -> str:
+        return f"RandomResizedCrop(size={self.size}, scale={self.scale}, ratio={self.ratio}, filter='{self.filter}')"
+
     def draw(self, sizes: np.ndarray, rng: np.random.Generator) -> list[Move]:
         # Ten tries each; the first that fits counts, and with none the crop is the largest central one.
         tries = (len(sizes), 10)
@@ -126,6 +146,9 @@ class Flip(Step):
     random = True
     axis: int
     p: float
+
+    def key(self) -> str:
+        return f"Flip(axis={self.axis}, p={self.p})"
 
     def draw(self, sizes: np.ndarray, rng: np.random.Generator) -> list[Move]:
         return [Mirror(rng.random(len(sizes)) < self.p, self.axis)]

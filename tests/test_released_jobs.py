@@ -1,0 +1,88 @@
+"""A release's jobs keep their keys, and its loader states their batches, whatever later releases know of the steps."""
+
+import json
+import sys
+from functools import cache
+from importlib import util
+
+import numpy as np
+import pytest
+from helpers import RELEASED, config_for
+
+import speedtune
+from speedtune.store import lookup
+
+RELEASES = sorted(RELEASED.iterdir())
+
+
+def cases(file):
+    return [
+        (release, number, case)
+        for release in RELEASES
+        for number, case in enumerate(json.loads((release / file).read_text()))
+    ]
+
+
+@pytest.fixture(scope="module")
+def recorded(tmp_path_factory):
+    """A release's module of jobs, and the jobs themselves."""
+
+    @cache
+    def recorded(release):
+        spec = util.spec_from_file_location("jobs", release / "jobs.py")
+        spec.loader.exec_module(module := util.module_from_spec(spec))
+        return module, module.jobs(module.write_data(tmp_path_factory.mktemp("released")))
+
+    return recorded
+
+
+class Asked(Exception):
+    pass
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="keys hold bytecode, and these are from Python 3.11")
+@pytest.mark.parametrize(
+    ("release", "case"), [pytest.param(release, case, id=case["job"]) for release, _, case in cases("keys.json")]
+)
+def test_a_job_has_the_keys_that_it_had(release, case, recorded, monkeypatch):
+    def search(request, store):
+        raise Asked(request)
+
+    machine = dict(case["workload"]["machine"])
+    del machine["storage"]
+    monkeypatch.setattr("speedtune.api._search", search)
+    monkeypatch.setattr("speedtune.api.usable_cores", lambda ranks: machine["cores"] // ranks)
+    monkeypatch.setattr(lookup, "machine_identity", lambda: machine)
+    monkeypatch.setattr(lookup, "storage_kind", lambda path: "local" if path else "memory")
+    data, keywords = recorded(release)[1][case["job"]]
+    with pytest.raises(Asked) as asked:
+        speedtune.tune(data, **keywords, **case["call"])
+    (request,) = asked.value.args
+    assert request.workload.to_json() == case["workload"]
+    assert (request.study_key, request.key) == (case["study"], case["request"])
+
+
+def position(release, number, case):
+    library = case["state"]["config"]["library"]
+    marks = [] if library == "torch" else [pytest.mark.slow]
+    return pytest.param(release, number, case, id=f"{case['job']}-{library}-{number}", marks=marks)
+
+
+@pytest.mark.parametrize(("release", "number", "case"), [position(*each) for each in cases("positions.json")])
+def test_a_state_from_mid_epoch_goes_on_with_the_same_values(release, number, case, recorded):
+    module, jobs = recorded(release)
+    (data, keywords), library = jobs[case["job"]], case["state"]["config"]["library"]
+    config_for(library)
+    # As a later search would have set it up. The state brings its own setting back.
+    with speedtune.make_loader(data, config_for("torch", 3, 0), **keywords) as loader:
+        loader.load_state_dict(case["state"])
+        assert loader.state_dict() == case["state"]
+        given = module.values_in([*loader, next(iter(loader))])
+    with np.load(release / "batches.npz") as saved:
+        expected = saved[f"arr_{number}"]
+    assert given.shape == expected.shape
+    gaps = np.abs(given - expected)
+    # Compiled resizing is in floats, whose last bit may differ between processors and tip a pixel by one level.
+    tipped = (gaps > 1e-5) & (gaps < 1.01 / 255) & (library in ("ffcv", "dali") and "resized" in case["job"])
+    assert tipped.mean() < 0.01
+    assert gaps[~tipped].max() <= 1e-5
