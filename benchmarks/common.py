@@ -13,7 +13,7 @@ from typing import Any
 from torchvision import transforms as T
 from torchvision.datasets import ImageFolder
 
-from speedtune.loading.copies import Copy
+from speedtune.cache.convert import Copy
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 

@@ -17,8 +17,8 @@ ROUNDS = 3
 # In a process of its own, since the peak of memory cannot be reset.
 MEASURE = """
 import resource, sys, time
-from speedtune.data.cache import Cache
-from speedtune.data.resolve import open_source
+from speedtune.cache.store import Cache
+from speedtune.sources.resolve import open_source
 began = time.perf_counter()
 source = open_source(sys.argv[1], Cache(sys.argv[2]))
 source.survey(Cache(sys.argv[2])), source.identity(), source.digest()

@@ -11,8 +11,8 @@ from pathlib import Path
 from common import Workload, row
 
 import speedtune
-from speedtune.data.cache import Cache
-from speedtune.data.resolve import open_source
+from speedtune.cache.store import Cache
+from speedtune.sources.resolve import open_source
 
 TARGET = 1.25
 """The machine's own drift."""

@@ -19,18 +19,18 @@ from recording import FOLDER, Recording, Run
 from remote import BUCKET, places, servers
 
 from speedtune import Config, UnsupportedError
-from speedtune.data.cache import Cache
-from speedtune.data.resolve import Opener
+from speedtune.cache.store import Cache
 from speedtune.libraries.job import Job
 from speedtune.loading.build import make_job
-from speedtune.machine import usable_cores
-from speedtune.measure.lab import Lab, pack_setup
 from speedtune.measure.limits import Limits
 from speedtune.measure.meter import Bound
-from speedtune.measure.steps import Training
-from speedtune.progress import progress
-from speedtune.search.field import draw_up
+from speedtune.measure.runner import Lab, pack_setup
+from speedtune.measure.training import Training
+from speedtune.search.candidates import draw_up
 from speedtune.search.space import load_space
+from speedtune.sources.resolve import Opener
+from speedtune.system.machine import usable_cores
+from speedtune.system.progress import progress
 
 SPACES = {
     "cifar10": {"batch_size": [32, 128, 256], "num_workers": [0, 1, 2], "prefetch": 2},

@@ -16,8 +16,8 @@ from recording import Recording, Run
 from replay import Tape, study
 
 from speedtune.config import Config
-from speedtune.search.journal import quiet_optuna
 from speedtune.search.proposer import ORDERED, choices_in, nearest
+from speedtune.search.study_log import quiet_optuna
 
 MEDIAN, NINETIETH = 0.03, 0.10
 

@@ -11,12 +11,12 @@ from recording import Recording, Run
 
 from speedtune.config import Config
 from speedtune.measure.meter import Reading
-from speedtune.measure.tree import Usage
-from speedtune.search.field import Field
+from speedtune.measure.process.tree import Usage
+from speedtune.search.candidates import Field
+from speedtune.search.finals_runner import Decision, Referee
 from speedtune.search.goal import Goal
-from speedtune.search.journal import Journal, quiet_optuna
 from speedtune.search.proposer import choices_in
-from speedtune.search.referee import Decision, Referee
+from speedtune.search.study_log import Journal, quiet_optuna
 from speedtune.search.trials import Search
 
 

@@ -8,35 +8,34 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from speedtune import deadline
 from speedtune.best import Best
-from speedtune.config import Config
-from speedtune.data.cache import Cache
-from speedtune.data.opaque import StreamSource
-from speedtune.data.resolve import Opener, anchored
-from speedtune.data.source import Source, Transform
+from speedtune.cache.store import Cache
+from speedtune.config import Config, load_config
 from speedtune.errors import InputError, SpeedtuneError, full_disk_explained
-from speedtune.launch import from_rank_zero
+from speedtune.identity.workload import Workload
 from speedtune.libraries.job import Job
 from speedtune.libraries.registry import library_names, usable_versions
 from speedtune.loading.build import build_loader, for_an_unchecked_stream, job_to_look_up, make_job
 from speedtune.loading.device import device_name
 from speedtune.loading.loader import Loader
-from speedtune.loading.sampled import samples_in_an_epoch
-from speedtune.machine import usable_cores
+from speedtune.loading.sampler import samples_in_an_epoch
 from speedtune.measure.limits import Limits
-from speedtune.measure.steps import Training
-from speedtune.places import PathLike
-from speedtune.progress import say
-from speedtune.saved import load_config
+from speedtune.measure.training import Training
 from speedtune.search.request import Request, check_job, check_step_time, ranks_of, space_for
 from speedtune.search.space import load_space
+from speedtune.sources.base import Source, Transform
+from speedtune.sources.dataset.opaque import StreamSource
+from speedtune.sources.resolve import Opener, anchored
 from speedtune.store.database import Store
 from speedtune.store.lookup import find, where_and_what
 from speedtune.store.record import Record
-from speedtune.units import positive, whole
-from speedtune.user_code import absolute_spec, is_spec
-from speedtune.workload import Workload
+from speedtune.system import deadline
+from speedtune.system.launch import from_rank_zero
+from speedtune.system.machine import usable_cores
+from speedtune.system.paths import PathLike
+from speedtune.system.progress import say
+from speedtune.system.units import positive, whole
+from speedtune.system.user_code import absolute_spec, is_spec
 
 Numbers = int | Sequence[int]
 Classes = str | int | Sequence[str | int]

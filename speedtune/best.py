@@ -4,10 +4,7 @@ import warnings
 from dataclasses import replace
 from typing import Any
 
-from speedtune.config import Config
-from speedtune.data.opaque import StreamSource
-from speedtune.data.resolve import Opener
-from speedtune.data.source import ImageSource, Transform
+from speedtune.config import Config, save_config
 from speedtune.errors import InputError, UnsupportedError
 from speedtune.libraries.job import Job
 from speedtune.libraries.registry import load_library, settle
@@ -15,12 +12,14 @@ from speedtune.libraries.torch import plain_loader
 from speedtune.loading.build import build_loader, for_an_unchecked_stream, make_job
 from speedtune.loading.footprint import why_too_big
 from speedtune.loading.loader import Loader
-from speedtune.places import PathLike
 from speedtune.report.html import as_html
 from speedtune.report.summary import summary
-from speedtune.saved import save_config
+from speedtune.sources.base import ImageSource, Transform
+from speedtune.sources.dataset.opaque import StreamSource
+from speedtune.sources.resolve import Opener
 from speedtune.store.record import Record
-from speedtune.units import show_rate
+from speedtune.system.paths import PathLike
+from speedtune.system.units import show_rate
 
 
 class Best:

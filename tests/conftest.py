@@ -13,8 +13,8 @@ from helpers import needs
 from playwright.sync_api import sync_playwright
 
 from speedtune.cli import main
-from speedtune.measure import lab
-from speedtune.search import finals, grid, referee, tuning
+from speedtune.measure import runner
+from speedtune.search import finals, finals_runner, grid, tuning
 from speedtune.testing.pictures import write_numbered
 
 
@@ -27,7 +27,7 @@ def home(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def warm_host():
-    with lab.start_host() as host:
+    with runner.start_host() as host:
         yield host
 
 
@@ -36,11 +36,11 @@ def quick_start(warm_host, monkeypatch):
     """Searches fork their first process from one that has imported torch already, wait for no other test, and
     have short finals. The tests of the finals and of the commands do without this.
     """
-    monkeypatch.setattr(lab, "start_host", warm_host.fork)
+    monkeypatch.setattr(runner, "start_host", warm_host.fork)
     monkeypatch.setattr(tuning, "exclusive_turn", lambda key: nullcontext())
     monkeypatch.setattr(grid, "exclusive_turn", lambda key: nullcontext())
     monkeypatch.setattr(finals, "ROUNDS", 2)
-    monkeypatch.setattr(referee, "_LEAST_HEAT_RUNS", 0)
+    monkeypatch.setattr(finals_runner, "_LEAST_HEAT_RUNS", 0)
 
 
 @pytest.fixture(scope="session")

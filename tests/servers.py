@@ -78,7 +78,7 @@ def aws_variables(port):
 
 
 def upload(folder, url):
-    from speedtune.s3 import S3Path, concurrently
+    from speedtune.system.s3 import S3Path, concurrently
 
     root, files = S3Path.reach(url), [path for path in Path(folder).rglob("*") if path.is_file()]
     concurrently(lambda file: (root / file.relative_to(folder).as_posix()).write_bytes(file.read_bytes()), files)

@@ -15,13 +15,14 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision import datasets
 from torchvision import transforms as T
 
-from speedtune import InputError, UnsupportedError, make_loader, s3
-from speedtune.data.cache import Cache
-from speedtune.data.resolve import Opener
+from speedtune import InputError, UnsupportedError, make_loader
+from speedtune.cache.store import Cache
 from speedtune.loading.build import make_job
-from speedtune.s3 import S3Path
-from speedtune.search.field import draw_up
+from speedtune.search.candidates import draw_up
 from speedtune.search.space import load_space
+from speedtune.sources.resolve import Opener
+from speedtune.system import s3
+from speedtune.system.s3 import S3Path
 from speedtune.testing import LibraryContract
 from speedtune.testing.pictures import COUNT
 
@@ -37,8 +38,8 @@ def blocks(layout="decoded", method="thread", **more):
 @pytest.fixture(autouse=True)
 def many_blocks(monkeypatch):
     """Shards of 20 pictures, in blocks of 8, shuffled through a buffer of 20."""
-    monkeypatch.setattr("speedtune.libraries.shards._MOST_SAMPLES", 20)
-    monkeypatch.setattr("speedtune.libraries.blocks.BLOCK_BYTES", 8 * PICTURE)
+    monkeypatch.setattr("speedtune.libraries.shared.shards._MOST_SAMPLES", 20)
+    monkeypatch.setattr("speedtune.libraries.shared.blocks.BLOCK_BYTES", 8 * PICTURE)
 
 
 @pytest.fixture

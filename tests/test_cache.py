@@ -6,7 +6,7 @@ import time
 import pytest
 
 from speedtune import Config, SpeedtuneError, UnsupportedError, make_loader
-from speedtune.data.cache import Cache
+from speedtune.cache.store import Cache
 
 
 def hold(cache, write=lambda folder, send: (folder / "x").write_text("whole"), expected_bytes=5):

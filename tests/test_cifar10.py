@@ -13,9 +13,10 @@ from helpers import SMALL, studies
 from PIL import Image
 
 import speedtune
-from speedtune.data import cifar10, download
-from speedtune.data.cache import Cache
-from speedtune.data.resolve import open_source
+from speedtune.cache.store import Cache
+from speedtune.sources import cifar10
+from speedtune.sources.resolve import open_source
+from speedtune.system import download
 
 PLANES = np.random.default_rng(0).integers(0, 256, (20, 3072), np.uint8)
 

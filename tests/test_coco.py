@@ -13,9 +13,9 @@ from torchvision.transforms import v2
 
 import speedtune
 from speedtune import InputError, UnsupportedError, make_loader
-from speedtune.data import coco as coco_module
-from speedtune.data.cache import Cache
-from speedtune.data.resolve import Opener, open_source
+from speedtune.cache.store import Cache
+from speedtune.sources import coco as coco_module
+from speedtune.sources.resolve import Opener, open_source
 
 FLOAT = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True)]
 
@@ -206,7 +206,7 @@ def test_tuning_searches_small_batches_and_checks_the_boxes(coco, quick_start):
 
 @pytest.mark.slow
 def test_a_detector_trains_on_the_batches(coco):
-    from speedtune.measure.steps import Training
+    from speedtune.measure.training import Training
 
     batch = next(iter(make_loader(coco, config_for("torch", 2, 0), shuffle=False)))  # one image has no box
     assert Training.of("fasterrcnn", None).model == "fasterrcnn"

@@ -13,8 +13,8 @@ from torchvision import transforms as T
 
 import speedtune
 from speedtune import UnsupportedError, make_loader
-from speedtune.data.cache import Cache
-from speedtune.data.packing import pack_sample, unpack_sample
+from speedtune.cache.store import Cache
+from speedtune.samples.codecs import pack_sample, unpack_sample
 
 
 class Drawn(Dataset):

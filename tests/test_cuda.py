@@ -9,15 +9,15 @@ from helpers import SMALL
 from torchvision import transforms as T
 
 import speedtune
-from speedtune.data.cache import Cache
-from speedtune.data.resolve import open_source
+from speedtune.cache.convert import Copy
+from speedtune.cache.store import Cache
+from speedtune.engines.floats import convert, convert_on_device
 from speedtune.libraries import Job, Task
 from speedtune.libraries.registry import library_names, settle
-from speedtune.loading.copies import Copy
 from speedtune.loading.device import deliver
+from speedtune.pipeline.stages import ToFloat
+from speedtune.sources.resolve import open_source
 from speedtune.testing.base import require
-from speedtune.transforms.floats import convert, convert_on_device
-from speedtune.transforms.recipe import ToFloat
 
 TRANSFORM = T.Compose([T.RandomCrop(32, 4), T.ToTensor(), T.Normalize([0.5, 0.4, 0.3], [0.2, 0.25, 0.3])])
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

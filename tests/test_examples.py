@@ -11,7 +11,7 @@ from helpers import command, versions_of
 from PIL import Image
 from samples import write_coco, write_lake, write_shards
 
-from speedtune.data.cifar10 import CLASSES
+from speedtune.sources.cifar10 import CLASSES
 
 pytestmark = pytest.mark.slow
 

@@ -6,8 +6,8 @@ from samples import labelled_files, write_lake, write_shards, write_tar
 
 import speedtune
 from speedtune import InputError, make_loader
-from speedtune.data.cache import Cache
-from speedtune.data.resolve import open_source
+from speedtune.cache.store import Cache
+from speedtune.sources.resolve import open_source
 from speedtune.testing.pictures import COUNT, numbers_in
 
 

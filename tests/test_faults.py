@@ -18,8 +18,9 @@ from helpers import BIN, SMALL, Numbers, children, command, studies, wait_until
 
 import speedtune
 from speedtune.libraries.registry import library_names
-from speedtune.measure.process import Host
-from speedtune.measure.turns import exclusive_turn
+from speedtune.measure.cpu_lock import exclusive_turn
+from speedtune.measure.process.client import Host
+from speedtune.system import machine
 from speedtune.testing.base import require
 
 pytestmark = pytest.mark.slow
@@ -48,7 +49,7 @@ def test_a_fault_costs_one_trial_and_leaves_nothing(fault, workers, reason):
 
 
 def test_a_slow_trial_says_that_it_still_runs(monkeypatch, run, numbered):
-    monkeypatch.setattr("speedtune.progress._LONGEST_SILENCE", 0.1)
+    monkeypatch.setattr("speedtune.system.progress._LONGEST_SILENCE", 0.1)
     grid = ["--libraries", "torch", "--batch-size", 8, "--num-workers", 0, "--repeats", 1, "--cutoff", 0.05]
     err = run("compare", "--dataset", numbered, *grid, "--step-time", 0.4)[2]
     assert re.search(r"Still measuring torch .*batch 8.*, after [\d.]+ s", err)
@@ -182,6 +183,6 @@ def test_a_full_disk_under_the_trials_is_named(numbered, monkeypatch):
 
 def test_shared_memory_is_checked_again_when_the_loader_is_built(numbered, monkeypatch, quick_start):
     best = speedtune.tune(numbered, **{**SMALL, "num_workers": 1, "trials": 1})
-    monkeypatch.setattr(speedtune.machine, "shared_memory", lambda: (0, 1000))
+    monkeypatch.setattr(machine, "shared_memory", lambda: (0, 1000))
     with pytest.raises(speedtune.UnsupportedError, match=r"needs .* of shared memory"):
         best.loader()

@@ -6,14 +6,14 @@ from collections import Counter
 import pytest
 
 from speedtune import Config
-from speedtune.deadline import OutOfTime
 from speedtune.measure.meter import Reading
-from speedtune.measure.process import Fault
+from speedtune.measure.process.client import Fault
 from speedtune.search import finals
-from speedtune.search.field import Field
+from speedtune.search.candidates import Field
+from speedtune.search.finals_runner import Referee
 from speedtune.search.goal import Goal
-from speedtune.search.journal import Trial
-from speedtune.search.referee import Referee
+from speedtune.search.study_log import Trial
+from speedtune.system.deadline import OutOfTime
 
 
 def baseline_at(size):

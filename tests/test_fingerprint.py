@@ -7,11 +7,11 @@ import torch
 from helpers import Numbers
 from torchvision import transforms as T
 
-from speedtune.fingerprint import fingerprint
-from speedtune.measure.steps import Training
+from speedtune.identity.fingerprint import fingerprint
+from speedtune.measure.training import Training
 
 SCRIPT = """
-from speedtune.fingerprint import fingerprint
+from speedtune.identity.fingerprint import fingerprint
 {padding}
 SCALE = {scale}
 class Data:

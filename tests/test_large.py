@@ -11,18 +11,19 @@ from helpers import LIBRARIES, SMALL, Numbers, assert_one_epoch, command, config
 
 import speedtune
 from speedtune import make_loader
-from speedtune.data.cache import Cache
+from speedtune.cache import budget, convert
+from speedtune.cache.store import Cache
 from speedtune.libraries.protocol import Streams
-from speedtune.loading import copies, sample
 from speedtune.loading.plan import Plan
-from speedtune.measure import page_cache, stock
+from speedtune.search import subset
+from speedtune.system import page_cache
 from speedtune.testing.pictures import COUNT
 
 
 @pytest.fixture
 def small_bound(monkeypatch):
-    monkeypatch.setattr(sample, "MOST_SAMPLES", 30)
-    monkeypatch.setattr(sample, "_PILOT", 10)
+    monkeypatch.setattr(subset, "MOST_SAMPLES", 30)
+    monkeypatch.setattr(subset, "_PILOT", 10)
 
 
 @pytest.mark.parametrize("streams", [None, Streams(np.array_split(np.arange(30), 4), 3, 5)])
@@ -67,7 +68,7 @@ def test_an_opaque_dataset_is_frozen_only_in_part_for_trials(small_bound, quick_
 def test_a_layout_that_would_not_fit_in_memory_is_measured_cold(numbered, small_bound, quick_start, monkeypatch):
     evicted = []
     monkeypatch.setattr(page_cache, "memory_limit", lambda: 300_000)  # holds the files, but not their pixels
-    monkeypatch.setattr(stock, "evict", evicted.extend)
+    monkeypatch.setattr(budget, "evict", evicted.extend)
     best = speedtune.tune(numbered, **{**SMALL, "libraries": "webdataset", "num_workers": 0})
     assert evicted
     assert all("webdataset-decoded" in path for path in evicted)
@@ -90,12 +91,12 @@ def test_evicted_files_are_read_from_the_disk(tmp_path):
 @pytest.mark.parametrize("library", [each for each in LIBRARIES if "dali" not in str(each)])
 def test_a_killed_conversion_resumes(numbered, library, monkeypatch, capsys):
     config = config_for(library, layout="decoded")
-    monkeypatch.setattr(copies, "_CHUNK_SAMPLES", 10)
-    monkeypatch.setattr(copies, "_LONG_CHUNKS", 3)
-    monkeypatch.setattr("speedtune.libraries.shards._MOST_SAMPLES", 15)
+    monkeypatch.setattr(convert, "_CHUNK_SAMPLES", 10)
+    monkeypatch.setattr(convert, "_LONG_CHUNKS", 3)
+    monkeypatch.setattr("speedtune.libraries.shared.shards._MOST_SAMPLES", 15)
     if library in ("deeplake", "ffcv"):
         monkeypatch.setattr(f"speedtune.libraries.{library.replace('ffcv', 'ffcv.writer')}.CHECKPOINT_SECONDS", 0)
-    chunks = copies.Copy._chunks
+    chunks = convert.Copy._chunks
 
     def dying(self, *arguments):
         for number, chunk in enumerate(chunks(self, *arguments)):
@@ -105,7 +106,7 @@ def test_a_killed_conversion_resumes(numbered, library, monkeypatch, capsys):
 
     if not (pid := os.fork()):
         try:
-            copies.Copy._chunks = dying
+            convert.Copy._chunks = dying
             make_loader(numbered, config)
         finally:
             os._exit(0)

@@ -85,11 +85,11 @@ def test_ffcv_compiles_nothing_after_warming(numbered):
     require("ffcv")
     script = f"""
 import numba.core.event, speedtune
-from speedtune.data.cache import Cache
-from speedtune.data.resolve import open_source
+from speedtune.cache.store import Cache
+from speedtune.sources.resolve import open_source
 from speedtune.libraries.registry import load_library
 from speedtune.loading.build import make_job
-from speedtune.loading.copies import Copy
+from speedtune.cache.convert import Copy
 library, job = load_library("ffcv"), make_job(open_source({str(numbered)!r}, Cache()), None, None, Cache())
 def compilations(work):
     with numba.core.event.install_recorder("numba:compile") as recorder:

@@ -1,6 +1,6 @@
 import pytest
 
-from speedtune import machine
+from speedtune.system import machine
 
 
 @pytest.fixture(autouse=True)

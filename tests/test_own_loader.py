@@ -134,7 +134,7 @@ def test_shuffle_and_drop_last_are_theirs_unless_given():
 
 
 def test_a_sampler_with_no_end(monkeypatch):
-    monkeypatch.setattr("speedtune.loading.sampled._LEG", 10)
+    monkeypatch.setattr("speedtune.loading.sampler._LEG", 10)
     own = DataLoader(list(range(7)), 3, sampler=itertools.cycle(range(7)))
     with make_loader(own, config_for("torch", 3)) as loader:
         assert torch.cat(list(itertools.islice(loader, 14))).tolist() == list(range(7)) * 6
@@ -268,6 +268,6 @@ def test_a_sampler_with_a_length_and_yet_no_end(monkeypatch):
         def __iter__(self):
             return itertools.cycle(range(7))
 
-    monkeypatch.setattr("speedtune.loading.sampled._LEG", 10)
+    monkeypatch.setattr("speedtune.loading.sampler._LEG", 10)
     with make_loader(DataLoader(list(range(7)), 3, sampler=Endless(range(7))), config_for("torch", 3, 0)) as loader:
         assert [len(batch) for batch in itertools.islice(loader, 14)] == [3] * 14

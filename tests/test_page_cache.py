@@ -1,6 +1,6 @@
 import psutil
 
-from speedtune.measure.page_cache import PageCache
+from speedtune.system.page_cache import PageCache
 
 
 def test_files_that_fit_are_read_through_once(tmp_path):

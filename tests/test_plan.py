@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DistributedSampler
 
 from speedtune.libraries.protocol import Streams
-from speedtune.libraries.shards import Record, gather
+from speedtune.libraries.shared.shards import Record, gather
 from speedtune.loading.plan import Plan
 
 

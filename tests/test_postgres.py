@@ -14,8 +14,8 @@ from helpers import SMALL, command, needs, wait_until
 from servers import SECRET
 
 import speedtune
-from speedtune import machine
 from speedtune.store.database import Store
+from speedtune.system import machine
 
 pytestmark = pytest.mark.slow
 

@@ -14,8 +14,8 @@ from helpers import BIN, SMALL, Numbers, children, studies, versions_of
 from servers import free_port
 
 import speedtune
-from speedtune import launch
 from speedtune.libraries.registry import library_names
+from speedtune.system import launch
 from speedtune.testing.base import require
 from speedtune.testing.pictures import COUNT
 

@@ -14,9 +14,9 @@ from servers import SECRET, upload
 
 import speedtune
 from speedtune import InputError, SpeedtuneError, make_loader
-from speedtune.data.cache import Cache
-from speedtune.data.resolve import open_source
-from speedtune.s3 import S3Path
+from speedtune.cache.store import Cache
+from speedtune.sources.resolve import open_source
+from speedtune.system.s3 import S3Path
 from speedtune.testing.pictures import COUNT
 
 pytestmark = pytest.mark.slow
@@ -37,7 +37,7 @@ def test_every_library_serves_a_folder_in_a_bucket(numbered, bucket, library):
 def test_a_copy_in_the_bucket_is_streamed_and_serves_another_machine(
     numbered, bucket, library, layout, monkeypatch, tmp_path
 ):
-    monkeypatch.setattr("speedtune.libraries.shards._MOST_SAMPLES", 20)
+    monkeypatch.setattr("speedtune.libraries.shared.shards._MOST_SAMPLES", 20)
     url, config = upload(numbered, f"{bucket}/data"), config_for(library, layout=layout)
     make_loader(url, config, cache_dir=f"{bucket}/cache").close()
     assert Cache().entries() == []
@@ -183,7 +183,7 @@ def test_a_wrong_key_bucket_or_endpoint_is_named(bucket, monkeypatch, point_at):
 
 
 def test_no_trial_gains_from_what_an_earlier_one_downloaded(numbered, bucket, proxy, monkeypatch):
-    from speedtune.measure.lab import Lab
+    from speedtune.measure.runner import Lab
 
     downloads, measure = [], Lab.measure
 

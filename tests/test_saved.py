@@ -8,7 +8,7 @@ from helpers import config_for
 from torchvision import transforms as T
 
 from speedtune import InputError, UnsupportedError, make_loader
-from speedtune.saved import load_config, save_config
+from speedtune.config import load_config, save_config
 
 CONFIG = config_for("torch", 16, 2, prefetch=4, layout="decoded", options={"persistent": False})
 

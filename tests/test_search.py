@@ -5,21 +5,22 @@ from dataclasses import replace
 import optuna
 from torchvision import transforms as T
 
-from speedtune import Config, machine
-from speedtune.data.cache import Cache
-from speedtune.data.resolve import open_source
+from speedtune import Config
+from speedtune.cache.store import Cache
 from speedtune.libraries.registry import get_library, settle
 from speedtune.loading.build import make_job
 from speedtune.loading.footprint import known_sample_bytes, why_too_big
 from speedtune.measure.meter import Reading
-from speedtune.measure.process import Fault
-from speedtune.measure.tree import Usage
-from speedtune.search.field import draw_up
+from speedtune.measure.process.client import Fault
+from speedtune.measure.process.tree import Usage
+from speedtune.search.candidates import draw_up
 from speedtune.search.goal import Goal
-from speedtune.search.journal import Journal, quiet_optuna
 from speedtune.search.proposer import choices_in
 from speedtune.search.space import load_space
+from speedtune.search.study_log import Journal, quiet_optuna
 from speedtune.search.trials import Search
+from speedtune.sources.resolve import open_source
+from speedtune.system import machine
 
 
 def job_for(folder, transform=None):

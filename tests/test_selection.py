@@ -14,9 +14,9 @@ from torchvision.datasets import ImageFolder
 
 import speedtune
 from speedtune import InputError, make_loader
-from speedtune.data import inspection
-from speedtune.data.cache import Cache
-from speedtune.data.resolve import Opener, open_source
+from speedtune.cache.store import Cache
+from speedtune.sources import inspection
+from speedtune.sources.resolve import Opener, open_source
 from speedtune.testing.pictures import COUNT, label_of
 
 

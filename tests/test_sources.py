@@ -8,8 +8,8 @@ from torchvision.datasets import ImageFolder
 
 import speedtune
 from speedtune import InputError
-from speedtune.data.cache import Cache
-from speedtune.data.resolve import open_source
+from speedtune.cache.store import Cache
+from speedtune.sources.resolve import open_source
 from speedtune.testing.pictures import write_awkward
 
 

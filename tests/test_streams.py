@@ -12,10 +12,10 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import speedtune
 from speedtune import UnsupportedError, make_loader
-from speedtune.data.cache import Cache
-from speedtune.data.resolve import open_source
+from speedtune.cache.store import Cache
+from speedtune.config import save_config
 from speedtune.measure import splitting
-from speedtune.saved import save_config
+from speedtune.sources.resolve import open_source
 
 
 class Stream(IterableDataset):

@@ -8,11 +8,11 @@ import torch
 from helpers import SMALL, Numbers, children, studies
 
 import speedtune
-from speedtune import deadline
-from speedtune.data.cache import Cache
-from speedtune.locks import Lock
-from speedtune.measure import inside
+from speedtune.cache.store import Cache
+from speedtune.measure.process import entry
 from speedtune.search import tuning
+from speedtune.system import deadline
+from speedtune.system.locks import Lock
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_start"), pytest.mark.timeout(120)]
 
@@ -31,7 +31,7 @@ def test_the_best_so_far_is_returned_stored_and_continued_by_a_longer_one(number
 
 
 def test_a_conversion_that_is_too_slow_is_left_out_and_leaves_nothing(numbered, monkeypatch):
-    monkeypatch.setattr(inside, "convert", lambda *arguments: time.sleep(3600))
+    monkeypatch.setattr(entry, "convert", lambda *arguments: time.sleep(3600))
     best = speedtune.tune(numbered, **SMALL, timeout=12)
     assert best.config.layout == "source"
     assert any("decoded" in what and "timeout" in why for what, why in best._record.left_out.items())

@@ -14,8 +14,8 @@ from torch import nn
 from torch.utils.data import get_worker_info
 
 import speedtune
-from speedtune.measure.process import Host
-from speedtune.measure.steps import Training
+from speedtune.measure.process.client import Host
+from speedtune.measure.training import Training
 
 
 class Text(nn.Module):

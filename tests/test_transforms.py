@@ -10,12 +10,12 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from speedtune import InputError
-from speedtune.transforms.floats import convert
-from speedtune.transforms.read import read_pipeline
-from speedtune.transforms.reference import run_reference
-from speedtune.transforms.run import run_recipe
-from speedtune.transforms.seeding import seeded
-from speedtune.transforms.usual import Usual
+from speedtune.engines.batchwise import run_recipe
+from speedtune.engines.floats import convert
+from speedtune.engines.reference import run_reference
+from speedtune.pipeline.default import Usual
+from speedtune.pipeline.readers.torchvision import read_pipeline
+from speedtune.system.seeding import seeded
 
 MEAN, STD = [0.5, 0.4, 0.3], [0.25] * 3
 

@@ -12,9 +12,10 @@ from torchvision import transforms as T
 from torchvision.datasets import ImageFolder
 
 import speedtune
-from speedtune.data.cache import Cache
+from speedtune.cache.store import Cache
 from speedtune.libraries import registry
 from speedtune.search import tuning
+from speedtune.system import machine
 from speedtune.testing.base import require
 from speedtune.testing.pictures import COUNT, numbers_in
 
@@ -102,7 +103,7 @@ def test_a_result_is_not_used_for_another_job(tuned, numbered, change, named):
 def test_a_result_is_not_used_for_other_data_or_on_another_machine(tuned, numbered, monkeypatch):
     with pytest.raises(speedtune.NotTunedError, match="data count: 103 there, 4 here"):
         speedtune.load_best("random:count=4,size=8", **tuned[2])
-    monkeypatch.setattr(speedtune.machine, "cpu_model", lambda: "Another CPU")
+    monkeypatch.setattr(machine, "cpu_model", lambda: "Another CPU")
     with pytest.raises(speedtune.NotTunedError, match="machine cpu"):
         speedtune.load_best(numbered, **tuned[2])
 

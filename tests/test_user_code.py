@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from speedtune import InputError
-from speedtune.user_code import load_object
+from speedtune.system.user_code import load_object
 
 SCRIPT = """
 import argparse, dataclasses, torch

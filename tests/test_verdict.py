@@ -11,17 +11,18 @@ import torch
 from helpers import RELEASED, SMALL, studies
 
 import speedtune
-from speedtune.data.cache import Cache
-from speedtune.data.resolve import open_source
-from speedtune.loading import sample
-from speedtune.loading.sampled import samples_in_an_epoch
+from speedtune.cache.budget import Stock
+from speedtune.cache.store import Cache
+from speedtune.loading.sampler import samples_in_an_epoch
 from speedtune.measure.neighbours import Neighbours
-from speedtune.measure.stock import Stock
 from speedtune.report.summary import summary
 from speedtune.report.verdict import bottleneck, seconds_saved
+from speedtune.search import subset
 from speedtune.search.outcome import unsteadiness
+from speedtune.sources.resolve import open_source
 from speedtune.store.database import Store
 from speedtune.store.record import Score
+from speedtune.system import machine
 
 
 @pytest.fixture
@@ -104,7 +105,7 @@ def test_a_program_that_is_not_ours_is_noticed(monkeypatch):
     with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
         try:
             monkeypatch.setattr("psutil.Process.children", lambda *arguments, **options: [])
-            monkeypatch.setattr(speedtune.machine, "node_cores", lambda: len(speedtune.machine.allowed_cpus()))
+            monkeypatch.setattr(machine, "node_cores", lambda: len(machine.allowed_cpus()))
             neighbours = Neighbours()
             time.sleep(2.1)
             assert neighbours.cores() > 0.1
@@ -114,7 +115,7 @@ def test_a_program_that_is_not_ours_is_noticed(monkeypatch):
 
 @pytest.mark.slow
 def test_when_the_model_is_the_bottleneck_the_loader_is_fine_and_nothing_is_converted_in_full(monkeypatch, quick_start):
-    monkeypatch.setattr(sample, "MOST_SAMPLES", 100)
+    monkeypatch.setattr(subset, "MOST_SAMPLES", 100)
     search = {**SMALL, "batch_size": 1, "num_workers": None, "step_time": 0.25, "cutoff_batches": 2}
     best = speedtune.tune("random:count=400,size=8", **search)
     assert "Your loader is fine" in str(best)

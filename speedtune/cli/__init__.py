@@ -10,7 +10,7 @@ import typer
 
 from speedtune.cli import cache, compare, dashboard, doctor, optimize, prepare, report, results
 from speedtune.errors import InputError, SpeedtuneError
-from speedtune.progress import say
+from speedtune.system.progress import say
 
 app = typer.Typer(
     help="Find the fastest PyTorch data loader for a job on this machine.",

@@ -6,7 +6,7 @@ import typer
 
 from speedtune.cli import flags
 from speedtune.errors import unknown
-from speedtune.units import show_bytes
+from speedtune.system.units import show_bytes
 
 app = typer.Typer(help="Show or clear the converted copies. A missing copy is made again when a loader needs it.")
 
@@ -20,7 +20,7 @@ def default(context: typer.Context) -> None:
 @app.command()
 def show(cache_dir: flags.CacheDir = None, endpoint_url: flags.EndpointUrl = None, json: flags.Json = False) -> None:
     """List the copies and their sizes."""
-    from speedtune.data.cache import Cache
+    from speedtune.cache.store import Cache
     from speedtune.report.as_json import FORMAT_VERSION
     from speedtune.report.summary import table
 
@@ -42,7 +42,7 @@ def clear(
     endpoint_url: flags.EndpointUrl = None,
 ) -> None:
     """Remove copies, except those that a job on this machine holds. Results and downloaded datasets stay."""
-    from speedtune.data.cache import Cache
+    from speedtune.cache.store import Cache
 
     cache = Cache(cache_dir)
     sizes = {entry.name: entry.size for entry in cache.entries()}

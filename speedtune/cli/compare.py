@@ -6,7 +6,7 @@ import typer
 from typer import Option
 
 from speedtune.cli import flags
-from speedtune.progress import say
+from speedtune.system.progress import say
 
 
 def compare(
@@ -55,12 +55,12 @@ def compare(
         keyword: value for keyword, value in locals().items() if keyword not in ("endpoint_url", "storage", "json")
     }
     try:
-        from speedtune.comparison import plan_grid
         from speedtune.errors import full_disk_explained
         from speedtune.report.as_json import FORMAT_VERSION
         from speedtune.report.comparison import comparison_json, comparison_sections
         from speedtune.report.dashboard import annotate
         from speedtune.report.summary import as_text
+        from speedtune.search.comparison import plan_grid
         from speedtune.search.grid import run_grid
         from speedtune.search.history import read_history
         from speedtune.store.database import Store

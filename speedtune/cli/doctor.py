@@ -2,18 +2,18 @@
 
 from typing import Any
 
-from speedtune import machine
 from speedtune.cli import flags
 from speedtune.errors import UnsupportedError
-from speedtune.places import default_store
-from speedtune.units import show_bytes
+from speedtune.system import machine
+from speedtune.system.paths import default_store
+from speedtune.system.units import show_bytes
 
 _SMALL_SHARED_MEMORY = 1 << 30
 
 
 def doctor(json: flags.Json = False) -> None:
     """Show this machine's limits, and each library's version or the line that installs it."""
-    from speedtune.data.cache import Cache
+    from speedtune.cache.store import Cache
     from speedtune.report.as_json import FORMAT_VERSION
     from speedtune.report.summary import table
 
@@ -53,7 +53,7 @@ def doctor(json: flags.Json = False) -> None:
 def _libraries() -> dict[str, dict[str, Any]]:
     """Each is imported in a process of its own, since a broken one can crash on import."""
     from speedtune.libraries.registry import library_names, usable_versions
-    from speedtune.measure.lab import host_for_library, start_host
+    from speedtune.measure.runner import host_for_library, start_host
 
     versions = usable_versions(library_names())
     states = {}

@@ -6,9 +6,9 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from speedtune import deadline
 from speedtune.cli import flags
-from speedtune.progress import say
+from speedtune.system import deadline
+from speedtune.system.progress import say
 
 _AROUND = 1.0
 """Seconds that Python takes to start and to end."""
@@ -60,8 +60,8 @@ def optimize(
     try:
         from speedtune.api import tune
         from speedtune.cli.results import show
-        from speedtune.launch import rank_and_world
         from speedtune.store.database import Store
+        from speedtune.system.launch import rank_and_world
 
         is_first = rank_and_world()[0] == 0
         with deadline.limited(deadline.for_work(timeout if is_first else None, began)):  # importing torch counts too

@@ -6,8 +6,8 @@ import typer
 from typer import Option
 
 from speedtune.cli import flags
-from speedtune.progress import printable, say
-from speedtune.units import show_bytes
+from speedtune.system.progress import printable, say
+from speedtune.system.units import show_bytes
 
 
 def prepare(
@@ -37,10 +37,10 @@ def prepare(
     lookup = {key: given[key] for key in ("model", "step_time", "ranks", "batch_size", "storage", "name")}
     try:
         from speedtune.api import load_best, make_loader
+        from speedtune.cache.convert import Copy
         from speedtune.config import as_dict
-        from speedtune.data.source import ImageSource
-        from speedtune.loading.copies import Copy
         from speedtune.report.as_json import FORMAT_VERSION
+        from speedtune.sources.base import ImageSource
 
         order: dict[str, Any] = {} if shuffle else {"shuffle": False}
         if config is None:

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from speedtune.cli import flags
-from speedtune.machine import machine_identity
-from speedtune.progress import say
-from speedtune.units import show_rate
-from speedtune.user_code import is_spec
+from speedtune.system.machine import machine_identity
+from speedtune.system.progress import say
+from speedtune.system.units import show_rate
+from speedtune.system.user_code import is_spec
 
 if TYPE_CHECKING:
     from speedtune.store.database import Store
@@ -44,8 +44,8 @@ def best(
     json: flags.Json = False,
 ) -> None:
     """Show the newest stored result that matches. It never measures."""
-    from speedtune.data.cache import Cache
-    from speedtune.data.resolve import Opener
+    from speedtune.cache.store import Cache
+    from speedtune.sources.resolve import Opener
     from speedtune.store.database import Store
     from speedtune.store.lookup import find, where_and_what
 
@@ -56,7 +56,7 @@ def best(
         opener = Opener.of(dataset, Cache(cache_dir), classes, split, data_dir, skip_bad, convert, data_version)
         wanted |= where_and_what(opener.open(may_download=False), opener.cache)
     if is_spec(model):
-        from speedtune.measure.steps import Training
+        from speedtune.measure.training import Training
 
         wanted["model"] = Training.of(model, None).model_identity()
     record = find(store, wanted, batch_size=batch_size, name=name)

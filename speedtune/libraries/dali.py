@@ -10,12 +10,12 @@ import torch
 from PIL import ImageFile
 
 from speedtune.config import Config
-from speedtune.data.files import FileSource
-from speedtune.libraries.batches import Images
 from speedtune.libraries.job import Job
-from speedtune.libraries.pack import Pack, PackFormat
 from speedtune.libraries.protocol import Knobs, Library, Reader, Task
-from speedtune.transforms.moves import Mirror, Move, Scale, Window
+from speedtune.libraries.shared.batches import Images
+from speedtune.libraries.shared.pack import Pack, PackFormat
+from speedtune.pipeline.program import Mirror, Move, Scale, Window
+from speedtune.sources.files import FileSource
 
 _BORDERS = {"constant": "pad", "edge": "clamp", "reflect": "reflect_101", "symmetric": "reflect_1001"}
 

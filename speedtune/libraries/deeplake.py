@@ -14,13 +14,13 @@ from typing import Any, ClassVar
 import numpy as np
 
 from speedtune.config import Config
-from speedtune.data.lake import LakeSource
-from speedtune.libraries.batches import Batcher, Images, per_batch
 from speedtune.libraries.job import Job
-from speedtune.libraries.pack import raw_bytes
 from speedtune.libraries.protocol import CHECKPOINT_SECONDS, Chunk, Folder, Format, Knobs, Library, Reader, Task
-from speedtune.libraries.workers import KNOBS, PoolReader, pool_knobs
-from speedtune.s3 import deeplake_credentials, is_s3
+from speedtune.libraries.shared.batches import Batcher, Images, per_batch
+from speedtune.libraries.shared.pack import raw_bytes
+from speedtune.libraries.shared.workers import KNOBS, PoolReader, pool_knobs
+from speedtune.sources.deeplake import LakeSource
+from speedtune.system.s3 import deeplake_credentials, is_s3
 
 _COMMITTED = "committed"
 

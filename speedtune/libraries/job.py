@@ -9,20 +9,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from speedtune import deadline
-from speedtune.data.cache import Cache
-from speedtune.data.coco import CocoSource
-from speedtune.data.encoded import EncodedSource
-from speedtune.data.frozen import FrozenSamples, freeze
-from speedtune.data.habits import Habits
-from speedtune.data.opaque import OpaqueSource, StreamSource
-from speedtune.data.source import ImageSource, SampleBound, Source, Survey, Transform
+from speedtune.cache.store import Cache
+from speedtune.engines.boxes import as_lists
 from speedtune.errors import UnsupportedError
-from speedtune.fingerprint import fingerprint, generators_in, name_of
-from speedtune.transforms.boxes import as_lists
-from speedtune.transforms.read import read_pipeline
-from speedtune.transforms.recipe import Recipe, Stage
-from speedtune.transforms.usual import Usual
+from speedtune.identity.fingerprint import fingerprint, generators_in, name_of
+from speedtune.pipeline.default import Usual
+from speedtune.pipeline.readers.torchvision import read_pipeline
+from speedtune.pipeline.stages import Recipe, Stage
+from speedtune.sources.base import ImageSource, SampleBound, Source, Survey, Transform
+from speedtune.sources.coco import CocoSource
+from speedtune.sources.dataset.frozen import FrozenSamples, freeze
+from speedtune.sources.dataset.opaque import OpaqueSource, StreamSource
+from speedtune.sources.encoded import EncodedSource
+from speedtune.sources.options import Habits
+from speedtune.system import deadline
 
 
 @dataclass

@@ -9,9 +9,9 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from speedtune.config import Config, Option
-from speedtune.data.source import Pixels, Source
 from speedtune.libraries.job import Job
-from speedtune.s3 import S3Path
+from speedtune.sources.base import Pixels, Source
+from speedtune.system.s3 import S3Path
 
 Folder = Path | S3Path
 """Where a copy is. Only a library with `reads_s3` is given one in a bucket."""

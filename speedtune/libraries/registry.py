@@ -8,10 +8,10 @@ from importlib import metadata
 from packaging.specifiers import SpecifierSet
 
 from speedtune.config import Config
-from speedtune.data.opaque import StreamSource
 from speedtune.errors import InputError, UnsupportedError, one_line, unknown
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Knobs, Library
+from speedtune.sources.dataset.opaque import StreamSource
 
 ENTRY_POINTS = "speedtune.libraries"
 _REQUIRED = ("name", "module", "distributions", "install", "layouts", "format")

@@ -9,10 +9,10 @@ import numpy as np
 
 from speedtune.config import Config
 from speedtune.libraries.job import Job
-from speedtune.libraries.pack import raw_bytes
 from speedtune.libraries.protocol import Knobs, Library, Reader
-from speedtune.libraries.shards import Record, ShardFormat, ShardReader, written_shards
-from speedtune.libraries.workers import PINNING, data_loader
+from speedtune.libraries.shared.pack import raw_bytes
+from speedtune.libraries.shared.shards import Record, ShardFormat, ShardReader, written_shards
+from speedtune.libraries.shared.workers import PINNING, data_loader
 
 
 class _Store(ShardFormat):

@@ -4,14 +4,14 @@ from dataclasses import replace
 from typing import ClassVar
 
 from speedtune.config import Config
-from speedtune.data.opaque import StreamSource
-from speedtune.libraries.batches import per_batch, per_sample, reads_in_batches
 from speedtune.libraries.job import Job
-from speedtune.libraries.pack import PackFormat
 from speedtune.libraries.protocol import Folder, Knobs, Library, Reader
 from speedtune.libraries.registry import settle
-from speedtune.libraries.streams import StreamReader
-from speedtune.libraries.workers import KNOBS, PoolReader, pool_knobs
+from speedtune.libraries.shared.batches import per_batch, per_sample, reads_in_batches
+from speedtune.libraries.shared.pack import PackFormat
+from speedtune.libraries.shared.streams import StreamReader
+from speedtune.libraries.shared.workers import KNOBS, PoolReader, pool_knobs
+from speedtune.sources.dataset.opaque import StreamSource
 
 
 class Torch(Library):

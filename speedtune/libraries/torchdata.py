@@ -14,13 +14,13 @@ import torch
 
 from speedtune.config import Config, Option
 from speedtune.errors import SpeedtuneError
-from speedtune.libraries.batches import Batcher, per_batch
-from speedtune.libraries.blocks import BlockFormat, Blocks, samples_ahead
 from speedtune.libraries.job import Job
-from speedtune.libraries.pack import PackFormat
 from speedtune.libraries.protocol import Folder, Format, Knobs, Library, Reader, Task
-from speedtune.libraries.workers import PINNING, START_METHOD, worker_setup
-from speedtune.s3 import S3Path
+from speedtune.libraries.shared.batches import Batcher, per_batch
+from speedtune.libraries.shared.blocks import BlockFormat, Blocks, samples_ahead
+from speedtune.libraries.shared.pack import PackFormat
+from speedtune.libraries.shared.workers import PINNING, START_METHOD, worker_setup
+from speedtune.system.s3 import S3Path
 
 Work = Callable[[Any], Any]
 """Makes a batch of a task, or of a task that comes with its samples."""

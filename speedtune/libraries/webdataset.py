@@ -8,12 +8,12 @@ from typing import Any, ClassVar
 import numpy as np
 
 from speedtune.config import Config
-from speedtune.data.tars import TarSource, is_sample_image
 from speedtune.libraries.job import Job
-from speedtune.libraries.pack import raw_bytes
 from speedtune.libraries.protocol import Folder, Knobs, Library, Reader
-from speedtune.libraries.shards import Record, ShardFormat, ShardReader, written_shards
-from speedtune.libraries.workers import PINNING, data_loader
+from speedtune.libraries.shared.pack import raw_bytes
+from speedtune.libraries.shared.shards import Record, ShardFormat, ShardReader, written_shards
+from speedtune.libraries.shared.workers import PINNING, data_loader
+from speedtune.sources.tar import TarSource, is_sample_image
 
 
 def _shard(folder: Any, number: int) -> Any:

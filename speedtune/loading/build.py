@@ -7,26 +7,26 @@ from typing import Any
 
 import torch
 
-from speedtune import vision
+from speedtune.cache.convert import Copy
+from speedtune.cache.store import Cache
 from speedtune.config import Config
-from speedtune.data.cache import Cache
-from speedtune.data.frozen import frozen_name
-from speedtune.data.opaque import OpaqueSource, StreamSource
-from speedtune.data.source import ImageSource, Source, Transform
-from speedtune.data.tars import SORTED
+from speedtune.engines.boxes import joint
 from speedtune.errors import InputError, SpeedtuneError, UnsupportedError
 from speedtune.libraries.job import Job
 from speedtune.libraries.registry import load_library, settle
-from speedtune.loading.copies import Copy
 from speedtune.loading.device import device_name
 from speedtune.loading.loader import Loader, StreamLoader
 from speedtune.loading.plan import Plan
 from speedtune.loading.readers import Readers
-from speedtune.progress import say
-from speedtune.transforms.boxes import joint
-from speedtune.transforms.usual import Usual, usual_transform
-from speedtune.units import counted, whole
-from speedtune.user_code import load_object
+from speedtune.pipeline.default import Usual, usual_transform
+from speedtune.sources.base import ImageSource, Source, Transform
+from speedtune.sources.dataset.frozen import frozen_name
+from speedtune.sources.dataset.opaque import OpaqueSource, StreamSource
+from speedtune.sources.tar import SORTED
+from speedtune.system import vision
+from speedtune.system.progress import say
+from speedtune.system.units import counted, whole
+from speedtune.system.user_code import load_object
 
 
 def make_job(source: Source, transform: Transform | str | None, device: Any, cache: Cache) -> Job:

@@ -4,14 +4,14 @@ from typing import Any
 
 from torch.utils.data import Dataset, Subset
 
-from speedtune.data.coco import CocoSource
-from speedtune.data.opaque import OpaqueSource, StreamSource, transform_first
-from speedtune.data.source import ImageSource
+from speedtune.engines.boxes import joint
 from speedtune.errors import InputError
-from speedtune.libraries.batches import sample_with_boxes
 from speedtune.libraries.job import Job
-from speedtune.transforms.boxes import joint
-from speedtune.transforms.read import read_pipeline
+from speedtune.libraries.shared.batches import sample_with_boxes
+from speedtune.pipeline.readers.torchvision import read_pipeline
+from speedtune.sources.base import ImageSource
+from speedtune.sources.coco import CocoSource
+from speedtune.sources.dataset.opaque import OpaqueSource, StreamSource, transform_first
 
 
 def dataset_of(job: Job) -> Any:

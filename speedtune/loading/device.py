@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch.utils.data import default_collate
 
-from speedtune.data.coco import CocoSource
+from speedtune.engines.boxes import moved_target
+from speedtune.engines.floats import convert
 from speedtune.errors import InputError
-from speedtune.libraries.batches import Images
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Task
-from speedtune.transforms.boxes import moved_target
-from speedtune.transforms.floats import convert
-from speedtune.transforms.recipe import ToFloat
-from speedtune.transforms.seeding import seeded
+from speedtune.libraries.shared.batches import Images
+from speedtune.pipeline.stages import ToFloat
+from speedtune.sources.coco import CocoSource
+from speedtune.system.seeding import seeded
 
 Parcel = tuple[Any, ToFloat | None]
 """A batch, and the conversion that its first tensor still needs."""

@@ -2,14 +2,14 @@
 
 import sys
 
-from speedtune import machine
 from speedtune.config import Config
-from speedtune.data.source import ImageSource
 from speedtune.libraries.job import Job
 from speedtune.libraries.registry import get_library
 from speedtune.libraries.torch import is_per_sample
-from speedtune.transforms.recipe import Stage
-from speedtune.units import show_bytes
+from speedtune.pipeline.stages import Stage
+from speedtune.sources.base import ImageSource
+from speedtune.system import machine
+from speedtune.system.units import show_bytes
 
 
 def known_sample_bytes(job: Job) -> int:

@@ -21,9 +21,9 @@ from speedtune.loading.dataset import check_unchanged, dataset_of
 from speedtune.loading.device import deliver, parcel
 from speedtune.loading.plan import Plan
 from speedtune.loading.readers import Readers
-from speedtune.loading.sampled import Sampled, order_digest, restore_sampler, sampler_state, set_sampler_epoch
-from speedtune.progress import say
-from speedtune.units import whole
+from speedtune.loading.sampler import Sampled, order_digest, restore_sampler, sampler_state, set_sampler_epoch
+from speedtune.system.progress import say
+from speedtune.system.units import whole
 
 LONGEST_TRIAL_EPOCH = 500_000
 

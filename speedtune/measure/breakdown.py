@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 
 from speedtune.config import Config
-from speedtune.data.coco import CocoSource
-from speedtune.data.decode import open_rgb
-from speedtune.data.encoded import EncodedSource
-from speedtune.data.opaque import OpaqueSource, StreamSource, transform_first
-from speedtune.libraries.batches import collated, labelled, sample_with_boxes
+from speedtune.engines.boxes import joint
 from speedtune.libraries.job import Job
+from speedtune.libraries.shared.batches import collated, labelled, sample_with_boxes
 from speedtune.loading.device import map_tensors
 from speedtune.measure.ranks import wait_for_device
-from speedtune.transforms.boxes import joint
+from speedtune.sources.coco import CocoSource
+from speedtune.sources.dataset.opaque import OpaqueSource, StreamSource, transform_first
+from speedtune.sources.decode import open_rgb
+from speedtune.sources.encoded import EncodedSource
 
 _MOST_AT_ONCE = 32
 

@@ -12,17 +12,17 @@ from torch.utils.data import default_collate
 from torchvision.transforms.v2.functional import get_size, pil_to_tensor
 
 from speedtune.config import Config
-from speedtune.data.coco import CocoSource
-from speedtune.data.frozen import FrozenSamples
-from speedtune.data.packing import pack_sample
+from speedtune.engines.boxes import as_lists, make_target
+from speedtune.engines.reference import run_reference, run_reference_with_boxes
 from speedtune.errors import UnsupportedError
-from speedtune.libraries.batches import per_sample
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Folder, Library, Task
+from speedtune.libraries.shared.batches import per_sample
 from speedtune.loading.device import deliver, parcel
-from speedtune.transforms.boxes import as_lists, make_target
-from speedtune.transforms.recipe import Stage
-from speedtune.transforms.reference import run_reference, run_reference_with_boxes
+from speedtune.pipeline.stages import Stage
+from speedtune.samples.codecs import pack_sample
+from speedtune.sources.coco import CocoSource
+from speedtune.sources.dataset.frozen import FrozenSamples
 
 _SAMPLES = 32
 _WORST_IMAGE = 3

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from speedtune.measure.meter import Bound
-from speedtune.units import parse_bytes, positive, whole
+from speedtune.system.units import parse_bytes, positive, whole
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from contextlib import suppress
 
 import psutil
 
-from speedtune import machine
-from speedtune.measure.tree import family
+from speedtune.measure.process.tree import family
+from speedtune.system import machine
 
 _SHORTEST_SECONDS = 2.0
 """The kernel counts in ticks, which say little about less."""

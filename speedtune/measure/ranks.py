@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import torch
 
 from speedtune.errors import SpeedtuneError, one_line
-from speedtune.measure.steps import Step
+from speedtune.measure.training import Step
 
 _END = object()
 

@@ -13,9 +13,9 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from torch.utils.data._utils import worker as torch_worker
 
-from speedtune.data.opaque import StreamSource
-from speedtune.libraries.workers import START_METHOD, show_in_worker_info, start
-from speedtune.transforms.seeding import seeded
+from speedtune.libraries.shared.workers import START_METHOD, show_in_worker_info, start
+from speedtune.sources.dataset.opaque import StreamSource
+from speedtune.system.seeding import seeded
 
 _SECONDS = 5.0
 _MOST_SAMPLES = 200_000

@@ -3,8 +3,8 @@
 import csv
 import io
 
-from speedtune.progress import printable
 from speedtune.search.history import History
+from speedtune.system.progress import printable
 
 _SETTING = ("library", "layout", "batch_size", "num_workers", "prefetch")
 _DETAILS = (

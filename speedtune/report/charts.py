@@ -10,7 +10,7 @@ from typing import Any
 from speedtune.report.cells import PLAIN, Cell, by_library
 from speedtune.search.history import Entry
 from speedtune.store.record import Record
-from speedtune.units import show_rate
+from speedtune.system.units import show_rate
 
 Figure = dict[str, Any]
 

@@ -8,7 +8,7 @@ from speedtune.config import as_dict
 from speedtune.report.cells import Cell, by_library, by_run, cells_of
 from speedtune.report.summary import STAND_IN, Section
 from speedtune.search.history import History
-from speedtune.units import show_bytes, show_rate
+from speedtune.system.units import show_bytes, show_rate
 
 
 def comparison_sections(history: History) -> list[Section]:

@@ -8,14 +8,14 @@ from html import escape
 import optuna
 import optuna_dashboard
 
-from speedtune.progress import printable
 from speedtune.report.cells import by_run, cells_of
 from speedtune.report.charts import Charts, Figure
 from speedtune.report.comparison import comparison_sections
 from speedtune.report.summary import STAND_IN, Section, as_text, sections
 from speedtune.search.history import History
-from speedtune.search.journal import quiet_optuna
+from speedtune.search.study_log import quiet_optuna
 from speedtune.store.database import Store
+from speedtune.system.progress import printable
 
 
 @dataclass

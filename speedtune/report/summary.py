@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from speedtune.progress import printable
 from speedtune.report.verdict import verdict_rows, winner_rows
 from speedtune.store.record import Record, Score
-from speedtune.units import counted, show_bytes, show_rate, show_seconds
+from speedtune.system.progress import printable
+from speedtune.system.units import counted, show_bytes, show_rate, show_seconds
 
 STAND_IN = (
     "STAND-IN DATA: these figures are for generated pixels of the same shape and count, not for the real dataset."

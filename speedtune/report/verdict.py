@@ -5,7 +5,7 @@ import statistics
 
 from speedtune.search.finals import beats
 from speedtune.store.record import Record, Score
-from speedtune.units import counted, show_bytes, show_rate, show_seconds
+from speedtune.system.units import counted, show_bytes, show_rate, show_seconds
 
 Row = tuple[str, str]
 

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from speedtune.config import Config
 from speedtune.errors import SpeedtuneError
-from speedtune.measure.inside import Part
-from speedtune.measure.lab import Lab, OverBudget
-from speedtune.measure.process import Fault
-from speedtune.search.journal import Journal, Trial
+from speedtune.measure.process.client import Fault
+from speedtune.measure.process.entry import Part
+from speedtune.measure.runner import Lab, OverBudget
 from speedtune.search.memory import OVER_BUDGET
-from speedtune.units import show_rate
+from speedtune.search.study_log import Journal, Trial
+from speedtune.system.units import show_rate
 
 
 def attempt(

@@ -10,7 +10,7 @@ from contextlib import suppress
 from statistics import fmean, stdev
 
 from speedtune.config import Config
-from speedtune.deadline import OutOfTime
+from speedtune.system.deadline import OutOfTime
 
 ROUNDS = 5
 """Of the duel. One that is still open then gets as many again."""

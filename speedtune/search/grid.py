@@ -9,28 +9,28 @@ from itertools import count, product
 from typing import Any, NamedTuple
 
 from speedtune.config import LAYOUTS, Config
-from speedtune.data.opaque import StreamSource
 from speedtune.errors import SpeedtuneError, UnsupportedError
+from speedtune.identity.keys import key_of
 from speedtune.libraries.job import Job
 from speedtune.libraries.registry import get_library, with_usual_options
 from speedtune.libraries.torch import plain_loader
-from speedtune.machine import machine_identity, usable_cores
-from speedtune.measure.inside import Part
-from speedtune.measure.lab import Lab, pack_setup
+from speedtune.measure.cpu_lock import exclusive_turn
 from speedtune.measure.limits import Limits
-from speedtune.measure.steps import Training
-from speedtune.measure.turns import exclusive_turn
-from speedtune.progress import progress, say
+from speedtune.measure.process.entry import Part
+from speedtune.measure.runner import Lab, pack_setup
+from speedtune.measure.training import Training
 from speedtune.search.attempt import attempt, outcome
-from speedtune.search.field import Field, draw_up
-from speedtune.search.journal import Journal, quiet_optuna
+from speedtune.search.candidates import Field, draw_up
 from speedtune.search.proposer import choices_in
 from speedtune.search.space import Space
-from speedtune.search.streams import barred_workers
+from speedtune.search.study_log import Journal, quiet_optuna
 from speedtune.search.tuning import about, job_for_trials, remove_losers
+from speedtune.search.worker_counts import barred_workers
+from speedtune.sources.dataset.opaque import StreamSource
 from speedtune.store.database import Store
-from speedtune.units import counted
-from speedtune.workload import key_of
+from speedtune.system.machine import machine_identity, usable_cores
+from speedtune.system.progress import progress, say
+from speedtune.system.units import counted
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any
 import optuna
 
 from speedtune.errors import InputError, NotTunedError, unknown
-from speedtune.search.journal import OURS, Trial, counts, quiet_optuna, trial_of
+from speedtune.search.study_log import OURS, Trial, counts, quiet_optuna, trial_of
 from speedtune.store.database import Store
 from speedtune.store.record import Record
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from speedtune.config import Config
-from speedtune.measure.process import OUT_OF_MEMORY
-from speedtune.search.journal import Trial
+from speedtune.measure.process.client import OUT_OF_MEMORY
+from speedtune.search.study_log import Trial
 
 OVER_BUDGET = "over max_memory"
 

@@ -5,20 +5,20 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 from datetime import UTC, datetime
 
+from speedtune.cache.budget import Stock
 from speedtune.config import Config
 from speedtune.errors import without_secrets
 from speedtune.libraries.job import Job
 from speedtune.libraries.registry import library_names, usable_versions
-from speedtune.loading.sampled import samples_in_an_epoch
-from speedtune.measure.lab import Lab, runs_as_it_is
-from speedtune.measure.stock import Stock
-from speedtune.search.field import Field
-from speedtune.search.journal import Journal, Trial
+from speedtune.loading.sampler import samples_in_an_epoch
+from speedtune.measure.runner import Lab, runs_as_it_is
+from speedtune.pipeline.default import describe
+from speedtune.search.candidates import Field
+from speedtune.search.finals_runner import Decision
 from speedtune.search.memory import too_large_a_batch
-from speedtune.search.referee import Decision
 from speedtune.search.request import Request
+from speedtune.search.study_log import Journal, Trial
 from speedtune.store.record import Cost, Record, Score
-from speedtune.transforms.usual import describe
 
 _UNSTEADY_SPREAD = 0.15
 _BUSY_CORES, _BUSY_SHARE = 0.25, 0.1

@@ -3,18 +3,19 @@
 import warnings
 from dataclasses import dataclass, replace
 
-from speedtune.data.tars import SORTED
 from speedtune.errors import InputError
-from speedtune.launch import ranks_on_this_node
+from speedtune.identity.keys import key_of
+from speedtune.identity.workload import Workload
 from speedtune.libraries.job import Job
 from speedtune.measure.limits import Limits
-from speedtune.measure.steps import Training
-from speedtune.progress import say
+from speedtune.measure.training import Training
 from speedtune.search.space import Space
+from speedtune.sources.tar import SORTED
 from speedtune.store.database import Store
 from speedtune.store.record import Record
-from speedtune.units import whole
-from speedtune.workload import Workload, key_of
+from speedtune.system.launch import ranks_on_this_node
+from speedtune.system.progress import say
+from speedtune.system.units import whole
 
 _DETECTION_BATCHES = (1, 2, 4)
 _MOST_RANKS = 128

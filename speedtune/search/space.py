@@ -13,9 +13,9 @@ from typing import Any
 from speedtune.config import LAYOUTS, Config, as_dict
 from speedtune.errors import InputError, unknown
 from speedtune.libraries.registry import canonical_name
-from speedtune.places import PathLike, user_path
-from speedtune.typed_files import SMALL, plain_key, read_text
-from speedtune.units import whole
+from speedtune.system.config_files import SMALL, plain_key, read_text
+from speedtune.system.paths import PathLike, user_path
+from speedtune.system.units import whole
 
 PRESETS = ("default", "quick", "thorough", "paper")
 MOST_COMBINATIONS = 2000

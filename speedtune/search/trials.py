@@ -4,17 +4,17 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from speedtune import deadline
 from speedtune.config import Config
 from speedtune.errors import UnsupportedError
-from speedtune.measure.lab import Lab
-from speedtune.progress import progress, say
+from speedtune.measure.runner import Lab
 from speedtune.search.attempt import attempt, outcome
-from speedtune.search.field import Field
+from speedtune.search.candidates import Field
 from speedtune.search.goal import Goal
-from speedtune.search.journal import Journal, Trial, usual_seconds
 from speedtune.search.memory import is_ruled_out
 from speedtune.search.proposer import Proposer, nearest, parameters
+from speedtune.search.study_log import Journal, Trial, usual_seconds
+from speedtune.system import deadline
+from speedtune.system.progress import progress, say
 
 _CLEAR_LOSER = 0.6
 """A trial below this share of the best at its batch size is stopped early."""

@@ -6,33 +6,33 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 
-from speedtune import deadline
+from speedtune.cache.budget import Stock
 from speedtune.config import LAYOUTS, Config
-from speedtune.data.opaque import StreamSource
 from speedtune.errors import SpeedtuneError
 from speedtune.libraries.job import Job
 from speedtune.loading.build import check_batchable, runnable
-from speedtune.loading.sample import sampled
-from speedtune.loading.sampled import samples_in_an_epoch
-from speedtune.measure.lab import Lab, pack_setup
+from speedtune.loading.sampler import samples_in_an_epoch
+from speedtune.measure.cpu_lock import exclusive_turn
 from speedtune.measure.neighbours import Neighbours
-from speedtune.measure.process import Fault
-from speedtune.measure.stock import Stock
-from speedtune.measure.turns import exclusive_turn
-from speedtune.progress import progress, say
-from speedtune.search.field import Field, draw_up
+from speedtune.measure.process.client import Fault
+from speedtune.measure.runner import Lab, pack_setup
+from speedtune.pipeline.default import describe
+from speedtune.search.candidates import Field, draw_up
+from speedtune.search.finals_runner import Referee
 from speedtune.search.goal import Goal
-from speedtune.search.journal import Journal, Trial, quiet_optuna
 from speedtune.search.outcome import record_of, unsteadiness
 from speedtune.search.proposer import choices_in
-from speedtune.search.referee import Referee
 from speedtune.search.request import Request
-from speedtune.search.streams import barred_workers
+from speedtune.search.study_log import Journal, Trial, quiet_optuna
+from speedtune.search.subset import sampled
 from speedtune.search.trials import Search
+from speedtune.search.worker_counts import barred_workers
+from speedtune.sources.dataset.opaque import StreamSource
 from speedtune.store.database import Store
 from speedtune.store.record import Record
-from speedtune.transforms.usual import describe
-from speedtune.units import counted
+from speedtune.system import deadline
+from speedtune.system.progress import progress, say
+from speedtune.system.units import counted
 
 _EARLIER_WINNERS = 3
 _SCALING_ROUNDS = 3

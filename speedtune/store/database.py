@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 import sqlalchemy as sa
 
 from speedtune.errors import InputError, SpeedtuneError, without_secrets
-from speedtune.places import PathLike
-from speedtune.progress import say
+from speedtune.identity.keys import key_of
 from speedtune.store.engines import engine_for
 from speedtune.store.record import Record
 from speedtune.store.tables import REVISIONS, VERSION_TABLE, results
-from speedtune.workload import key_of
+from speedtune.system.paths import PathLike
+from speedtune.system.progress import say
 
 if TYPE_CHECKING:
     import optuna

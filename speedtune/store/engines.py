@@ -10,13 +10,13 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from speedtune import deadline
 from speedtune.errors import InputError, SpeedtuneError, keep_secret
-from speedtune.locks import Lock
-from speedtune.machine import storage_kind
-from speedtune.places import PathLike, default_store, nearest_existing, user_path
-from speedtune.progress import say
-from speedtune.workload import key_of
+from speedtune.identity.keys import key_of
+from speedtune.system import deadline
+from speedtune.system.locks import Lock
+from speedtune.system.machine import storage_kind
+from speedtune.system.paths import PathLike, default_store, nearest_existing, user_path
+from speedtune.system.progress import say
 
 _BUSY_SECONDS = 120
 _FORMS = "storage must be a file's path, sqlite:///path or postgresql://user@host/database."

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from speedtune.data.cache import Cache
-from speedtune.data.source import Source
+from speedtune.cache.store import Cache
 from speedtune.errors import NotTunedError
-from speedtune.machine import machine_identity, storage_kind
+from speedtune.sources.base import Source
 from speedtune.store.database import Store
 from speedtune.store.record import Record
+from speedtune.system.machine import machine_identity, storage_kind
 
 _KEYWORDS = {"transform": "transform= (--transform)", "machine copies": "cache_dir= (--cache-dir)"}
 """For the differences that come of leaving a keyword out."""

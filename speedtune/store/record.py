@@ -6,7 +6,7 @@ from typing import Any, TypedDict
 
 from speedtune.config import Config, as_dict
 from speedtune.errors import InputError
-from speedtune.workload import Workload
+from speedtune.identity.workload import Workload
 
 FORMAT_VERSION = 1
 

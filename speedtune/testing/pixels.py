@@ -13,10 +13,10 @@ from torchvision import transforms as T
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
+from speedtune.engines.reference import run_reference
 from speedtune.errors import UnsupportedError
 from speedtune.testing.base import Build, Contract
 from speedtune.testing.pictures import GRID
-from speedtune.transforms.reference import run_reference
 
 Folder = Callable[[str], Path]
 

@@ -26,12 +26,12 @@ from ffcv.loader.epoch_iterator import EpochIterator
 from ffcv.pipeline.compiler import Compiler
 
 from speedtune.config import Config
+from speedtune.engines.compiled.geometry import encode_moves, render
 from speedtune.errors import SpeedtuneError
-from speedtune.libraries.batches import Images
-from speedtune.libraries.ffcv.kernels import encode_moves, render
 from speedtune.libraries.ffcv.writer import FILE, JPEG, VerbatimImageField
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Reader, Task
+from speedtune.libraries.shared.batches import Images
 
 _ADDRESS, _INT = ctypes.c_size_t, ctypes.c_int
 _new_decoder = ctypes.CFUNCTYPE(_ADDRESS)(("tjInitDecompress", lib))

@@ -12,8 +12,8 @@ from ffcv.memory_allocator import MemoryAllocator
 from ffcv.writer import DatasetWriter, handle_sample
 
 from speedtune.libraries.job import Job
-from speedtune.libraries.pack import raw_bytes
 from speedtune.libraries.protocol import CHECKPOINT_SECONDS, Chunk
+from speedtune.libraries.shared.pack import raw_bytes
 
 FILE = "samples.beton"
 CHECKPOINT = "checkpoint.npz"

@@ -1,0 +1,122 @@
+"""The copies that a search reads: their disk budget, their cost, and whether they are timed warm or cold."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+
+from speedtune.cache.convert import Copy
+from speedtune.config import Config
+from speedtune.errors import UnsupportedError
+from speedtune.libraries.job import Job
+from speedtune.libraries.protocol import Folder
+from speedtune.sources.encoded import EncodedSource
+from speedtune.sources.files import FileSource
+from speedtune.sources.tar import TarSource
+from speedtune.system.page_cache import Cold, PageCache, evict, fits
+from speedtune.system.units import show_bytes
+
+
+class Stock:
+    def __init__(self, job: Job, max_disk: int | None) -> None:
+        self._job, self._is_default = job, max_disk is None
+        self._disk = job.cache.free_bytes() // 2 if max_disk is None else max_disk
+        if job.is_frozen and max_disk is not None:
+            self._disk -= job.at("decoded").source.stored_bytes  # type: ignore[attr-defined]
+        self._held = ExitStack()
+        self._folders: dict[str, Folder] = {}
+        self._page_cache = PageCache()
+        self.copies: dict[str, tuple[Copy, int, float]] = {}
+        """Each copy used so far, by name, with its bytes and the seconds that it took."""
+
+    def release(self) -> None:
+        self._held.close()
+
+    def copy_of(self, config: Config) -> Copy | None:
+        if config.layout in (None, "source"):
+            return None
+        return Copy.of(self._job, config)
+
+    def folder(self, config: Config, convert: Callable[[Config, Copy], None]) -> Folder | None:
+        """The setting's copy, which `convert` makes if it is missing and within the budget."""
+        copy = self.copy_of(config)
+        if copy is None:
+            return None
+        if copy.name not in self._folders:
+            entry = copy.entry
+            if not copy.remote:
+                self._charge(copy, entry.size if entry else None)
+            elif not copy.format.sequential and (entry is None or copy.job.scale > 1):
+                self._check_staging(copy)
+            if entry is None:
+                convert(config, copy)
+            self._folders[copy.name] = self._held.enter_context(copy.hold()).path
+            entry = copy.entry
+            self.copies[copy.name] = copy, entry.size if entry else 0, entry.seconds if entry else 0.0
+        return self._folders[copy.name]
+
+    def cost(self, config: Config) -> tuple[int, float] | None:
+        """The bytes and seconds of the setting's full copy, going by the one that was measured."""
+        copy = self.copy_of(config)
+        if copy is None:
+            return None
+        if copy.name in self.copies:
+            _, size, seconds = self.copies[copy.name]
+        else:  # a resumed search may not have read this copy itself
+            size, seconds = (entry.size, entry.seconds) if (entry := copy.entry) else (copy.expected_bytes, 0.0)
+        return int(size * copy.job.scale), (seconds + copy.job.source.made_in) * copy.job.scale
+
+    def _check_staging(self, copy: Copy) -> None:
+        if (needed := copy.expected_bytes * copy.job.scale) > (free := self._job.cache.free_bytes()):
+            raise UnsupportedError(
+                f"its copy of {show_bytes(needed)} must be whole on the local disk before it goes to the bucket, "
+                f"and {show_bytes(free)} is free"
+            )
+
+    def _charge(self, copy: Copy, size: int | None) -> None:
+        if size is not None and self._is_default:
+            self._disk += size  # it is not taken from the free space again
+        needed = size or copy.expected_bytes
+        left = self._disk - sum(used for each, used, _ in self.copies.values() if not each.remote)
+        if needed > left:
+            raise UnsupportedError(
+                f"its copy needs {show_bytes(needed)}, and {show_bytes(max(left, 0))} of the disk budget "
+                f"(max_disk, {show_bytes(self._disk)}) is left"
+            )
+        if needed * copy.job.scale > self._disk:
+            raise UnsupportedError(
+                f"its full copy would need {show_bytes(needed * copy.job.scale)}, "
+                f"and the disk budget (max_disk) is {show_bytes(self._disk)}"
+            )
+
+    def condition(self, config: Config) -> str | None:
+        """How the real job would find the data: 'warm', 'cold' or 'remote'. None where only the user's code knows."""
+        source, size = self._job.source, 0.0
+        if (copy := self.copy_of(config)) and (cost := self.cost(config)):
+            remote, size = copy.remote, cost[0]
+        elif isinstance(source, EncodedSource):
+            remote, size = bool(source.remote), source.file_sizes.sum() * self._job.scale
+        else:
+            return None
+        return "remote" if remote else "warm" if fits(size) else "cold"
+
+    def stage(self, config: Config) -> Cold | None:
+        """Put the data in that condition."""
+        condition = self.condition(config)
+        if condition in (None, "remote"):
+            return Cold([]) if condition else None
+        copy, source = self.copy_of(config), self._job.source
+        if condition == "cold":
+            evict(paths := self._files(copy))
+            return Cold(paths)
+        size = self.copies[copy.name][1] if copy else int(self._job.files.file_sizes.sum())
+        self._page_cache.warm(copy.name if copy else source.label, lambda: self._files(copy), size)
+        return None
+
+    def _files(self, copy: Copy | None) -> list[str]:
+        source = self._job.source
+        if copy is None and isinstance(source, FileSource):
+            return list(map(source.path, range(len(source))))
+        if copy is None and isinstance(source, TarSource):
+            return [source.shards[number].path for number in set(source.places[:, 0].tolist())]
+        folder = self._folders[copy.name] if copy else source.location
+        return [str(path) for path in folder.rglob("*") if path.is_file()] if isinstance(folder, Path) else []

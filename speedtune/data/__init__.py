@@ -1,1 +1,0 @@
-"""Sources (what the samples are) and the cache of converted copies. Folders and named datasets need no torch."""

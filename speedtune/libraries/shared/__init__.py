@@ -1,0 +1,1 @@
+"""What several libraries are built from."""

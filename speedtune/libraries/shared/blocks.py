@@ -1,0 +1,131 @@
+"""Shuffled shards of bare samples in a bucket, downloaded in large blocks ahead of their turn.
+
+A request costs milliseconds of CPU on both sides, which is more than most samples take to transform.
+"""
+
+from collections import defaultdict
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from speedtune.config import Config
+from speedtune.libraries.job import Job
+from speedtune.libraries.protocol import Chunk, Streams, Task
+from speedtune.libraries.shared.pack import checked, raw_bytes
+from speedtune.libraries.shared.shards import Record, ShardFormat, buffer_samples, shard_samples, written_shards
+from speedtune.system.s3 import CONCURRENT, S3Path
+
+BLOCK_BYTES = 8 << 20
+_LEAST_AHEAD = 4
+
+
+def _shard(folder: Any, number: int) -> Any:
+    return folder / f"shard-{number:06}.bin"
+
+
+class BlockFormat(ShardFormat):
+    """It needs no index: the order of the samples is stored, and the job knows their lengths."""
+
+    name = "blocks"
+    overhead = 8
+
+    def write(self, folder: Path, job: Job, layout: str, chunks: Iterator[Chunk]) -> None:
+        super().write(folder, job, layout, checked(chunks, job, layout))
+
+    def write_shard(self, folder: Path, number: int, records: list[Record]) -> None:
+        with _shard(folder, number).open("wb") as file:
+            file.writelines(raw_bytes(record.item) for record in records)
+
+
+class Loaded(NamedTuple):
+    """What a `Batcher` takes."""
+
+    task: Task
+    items: list[np.ndarray]
+    labels: np.ndarray
+
+
+class _Span(NamedTuple):
+    """As much of a block as an epoch wants."""
+
+    shard: int
+    start: int
+    stop: int
+    last_task: int
+
+
+def _blocks_ahead(config: Config) -> int:
+    """Those being downloaded, beyond those that the shuffle buffer holds."""
+    return int(np.clip(2 * config.num_workers, _LEAST_AHEAD, CONCURRENT))
+
+
+def samples_ahead(job: Job, config: Config) -> int:
+    """With the block in use."""
+    block = min(shard_samples(job, config.layout), 1 + BLOCK_BYTES // max(1, job.bytes_in(config.layout).mean()))
+    return int((_blocks_ahead(config) + 1) * block)
+
+
+class Blocks:
+    def __init__(self, job: Job, config: Config, copy: S3Path) -> None:
+        shards, lengths = written_shards(copy), job.bytes_in(config.layout).astype(np.int64)
+        self.streams = Streams(shards, 1, buffer_samples(job, config.layout))
+        self._ahead = _blocks_ahead(config)
+        self._copy, self._labels = copy, job.source.labels  # type: ignore[attr-defined]
+        self._sizes = job.decoded_sizes if job.holds_pixels(config.layout) else None
+        self._shard_of, self._starts = np.zeros((2, len(lengths)), np.int64)
+        for number, samples in enumerate(shards):
+            self._shard_of[samples], self._starts[samples] = number, np.cumsum(lengths[samples]) - lengths[samples]
+        self._stops = self._starts + lengths
+        self._block_of = self._shard_of * (self._starts.max() // BLOCK_BYTES + 1) + self._starts // BLOCK_BYTES
+
+    def load(self, tasks: Sequence[Task]) -> Generator[Loaded, None, None]:
+        """A block is kept from its first sample to its last, and that is the shuffle buffer."""
+        if not tasks:
+            return
+        spans, places = self._plan(tasks)
+        over = defaultdict(list)
+        for number, span in enumerate(spans):
+            over[span.last_task].append(number)
+        waiting, asked = enumerate(spans), 0
+        downloads: dict[int, Future[bytes]] = {}
+        pool = ThreadPoolExecutor(2 * self._ahead, "speedtune-blocks")
+        try:
+            for turn, (task, numbers) in enumerate(zip(tasks, places, strict=True)):
+                for number, span in islice(waiting, max(0, int(numbers.max()) + 1 + self._ahead - asked)):
+                    read, asked = _shard(self._copy, span.shard).read_bytes, number + 1
+                    downloads[number] = pool.submit(read, span.start, span.stop - span.start)
+                yield Loaded(task, self._items(task, numbers.tolist(), spans, downloads), self._labels[task.indices])
+                for number in over.pop(turn, ()):
+                    del downloads[number]
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _plan(self, tasks: Sequence[Task]) -> tuple[list[_Span], list[np.ndarray]]:
+        """The downloads in the order of their first use, and for each task the one that each of its samples is in."""
+        counts = [len(task.indices) for task in tasks]
+        samples = np.concatenate([task.indices for task in tasks])
+        # A trial goes over its sample in laps, and must download it again for each.
+        laps = np.repeat([task.lap for task in tasks], counts)
+        keys = laps * (self._block_of.max() + 1) + self._block_of[samples]
+        _, firsts, places = np.unique(keys, return_index=True, return_inverse=True)
+        places, firsts = np.argsort(np.argsort(firsts))[places], np.sort(firsts)
+        starts, stops, lasts = self._starts[samples[firsts]], *np.zeros((2, len(firsts)), np.int64)
+        np.minimum.at(starts, places, self._starts[samples])
+        np.maximum.at(stops, places, self._stops[samples])
+        np.maximum.at(lasts, places, np.repeat(np.arange(len(tasks)), counts))
+        rows = np.column_stack([self._shard_of[samples[firsts]], starts, stops, lasts]).tolist()
+        return [_Span(*row) for row in rows], np.split(places, np.cumsum(counts)[:-1])
+
+    def _items(
+        self, task: Task, numbers: list[int], spans: list[_Span], downloads: dict[int, Future[bytes]]
+    ) -> list[np.ndarray]:
+        blocks = {number: np.frombuffer(downloads[number].result(), np.uint8) for number in set(numbers)}
+        rows = zip(numbers, self._starts[task.indices].tolist(), self._stops[task.indices].tolist(), strict=True)
+        items = [blocks[at][start - spans[at].start : stop - spans[at].start] for at, start, stop in rows]
+        if self._sizes is None:
+            return items
+        return [item.reshape(*size, -1) for item, size in zip(items, self._sizes[task.indices].tolist(), strict=True)]

@@ -1,0 +1,151 @@
+"""What the streaming libraries share: shards written in a fixed order, and batches gathered from sequential reads."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
+from itertools import groupby, islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch.utils.data import IterableDataset, get_worker_info
+
+from speedtune.config import Config
+from speedtune.errors import SpeedtuneError
+from speedtune.libraries.job import Job
+from speedtune.libraries.protocol import Chunk, Folder, Format, Reader, Streams, Task
+from speedtune.libraries.shared.batches import Batcher, Images
+from speedtune.libraries.shared.workers import start, stop
+
+ORDER = "order.bin"
+"""The samples of the shards that are whole, in their order."""
+SHARD_BYTES = 32 << 20
+_BUFFER_BYTES = 64 << 20
+_MOST_SAMPLES = 1000
+
+
+class Record(NamedTuple):
+    sample: int
+    label: int
+    item: Any
+
+
+ReadShard = Callable[[int], Generator[Record, None, None]]
+
+
+def _samples_in(budget: int, job: Job, layout: str | None) -> int:
+    return int(np.clip(budget // max(1, job.bytes_in(layout).mean()), 1, _MOST_SAMPLES))
+
+
+def buffer_samples(job: Job, layout: str | None) -> int:
+    return _samples_in(_BUFFER_BYTES, job, layout)
+
+
+def shard_samples(job: Job, layout: str | None) -> int:
+    return _samples_in(SHARD_BYTES, job, layout)
+
+
+class ShardFormat(Format):
+    sequential = True
+
+    def resume(self, folder: Path, job: Job, layout: str) -> int:
+        size = shard_samples(job, layout)
+        with (folder / ORDER).open("ab") as order:
+            done = order.tell() // 8 // size * size
+            order.truncate(8 * done)
+        return done
+
+    def write(self, folder: Path, job: Job, layout: str, chunks: Iterator[Chunk]) -> None:
+        size = shard_samples(job, layout)
+        records = (
+            Record(*parts)
+            for chunk in chunks
+            for parts in zip(chunk.indices.tolist(), chunk.labels.tolist(), chunk.items, strict=True)
+        )
+        with (folder / ORDER).open("ab", buffering=0) as order:
+            while shard := list(islice(records, size)):
+                self.write_shard(folder, order.tell() // 8 // size, shard)
+                order.write(np.array([record.sample for record in shard], "<i8").tobytes())
+        (folder / "shard-size").write_text(str(size))
+
+    @abstractmethod
+    def write_shard(self, folder: Path, number: int, records: list[Record]) -> None: ...
+
+
+class Lanes(IterableDataset[Images]):
+    """Each worker makes every n-th batch, from its own run of shards."""
+
+    def __init__(self, tasks: Sequence[Task], shard_of: np.ndarray, read: ReadShard, batcher: Batcher) -> None:
+        self._tasks, self._shard_of, self._read, self._batcher = tasks, shard_of, read, batcher
+
+    def __iter__(self) -> Iterator[Images]:
+        worker = get_worker_info()
+        tasks = self._tasks[worker.id :: worker.num_workers] if worker else self._tasks
+        for lap in _laps(tasks):
+            with closing(gather(lap, self._shard_of, self._read)) as gathered:
+                for task, records in zip(lap, gathered, strict=True):
+                    _, labels, items = zip(*records, strict=True)
+                    yield self._batcher(task, items, np.array(labels, np.int64))
+
+
+def _laps(tasks: Sequence[Task]) -> Iterator[list[Task]]:
+    """A trial goes over its sample many times, and must read it again each time."""
+    return (list(lap) for _, lap in groupby(tasks, lambda task: task.lap))
+
+
+def gather(tasks: Sequence[Task], shard_of: np.ndarray, read: ReadShard) -> Generator[list[Record], None, None]:
+    """Each task's records. One that is read before its turn is held, which is the shuffle buffer."""
+    if not tasks:
+        return
+    uses = np.bincount(np.concatenate([task.indices for task in tasks]), minlength=len(shard_of))
+    unread = np.bincount(shard_of[uses > 0]).tolist()
+    wanted = uses.data  # a memoryview gives plain ints, much faster than the array
+    held: dict[int, Record] = {}
+    reading: dict[int, Generator[Record, None, None]] = {}
+    try:
+        for task in tasks:
+            records = []
+            for index, shard in zip(task.indices.tolist(), shard_of[task.indices].tolist(), strict=True):
+                while index not in held:
+                    if shard not in reading:
+                        reading[shard] = read(shard)
+                    record = next(reading[shard], None)
+                    if record is None:
+                        raise SpeedtuneError(f"Shard {shard} lacks sample {index}. Run: speedtune cache clear")
+                    if wanted[record.sample]:
+                        held[record.sample] = record
+                        unread[shard] -= 1
+                        if not unread[shard]:
+                            reading.pop(shard).close()
+                wanted[index] -= 1
+                records.append(held[index] if wanted[index] else held.pop(index))
+            yield records
+    finally:
+        for stream in reading.values():
+            stream.close()
+
+
+def written_shards(copy: Folder) -> list[np.ndarray]:
+    """The samples in each shard of a copy, in their order."""
+    order, size = np.frombuffer((copy / ORDER).read_bytes(), "<i8"), int((copy / "shard-size").read_bytes())
+    return np.split(order, range(size, len(order), size))
+
+
+class ShardReader(Reader):
+    """Workers start anew each epoch, since that is how they come by its plan."""
+
+    def __init__(
+        self, job: Job, config: Config, shards: list[np.ndarray], read: ReadShard, loader: Callable[[Lanes], Any]
+    ) -> None:
+        self._shard_of = np.zeros(len(job.source), np.int64)
+        self._shard_of[np.concatenate(shards)] = np.repeat(np.arange(len(shards)), list(map(len, shards)))
+        self.streams = Streams(shards, max(1, config.num_workers), buffer_samples(job, config.layout))
+        self._batcher = Batcher(job, config.layout, in_process=not config.num_workers)
+        self._read, self._loader = read, loader
+
+    def epoch(self, tasks: Sequence[Task]) -> Generator[Any, None, None]:
+        iterator = start(self._loader(Lanes(tasks, self._shard_of, self._read, self._batcher)))
+        try:
+            yield from iterator
+        finally:
+            stop(iterator)

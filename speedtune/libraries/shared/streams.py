@@ -1,0 +1,80 @@
+"""Read the user's `IterableDataset` through a `DataLoader`'s workers."""
+
+from collections.abc import Generator, Iterator, Sequence
+from itertools import count, islice
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch.utils.data import IterableDataset, get_worker_info
+
+from speedtune.config import Config
+from speedtune.libraries.job import Job
+from speedtune.libraries.protocol import Reader, Task
+from speedtune.libraries.shared.batches import collate_samples
+from speedtune.libraries.shared.workers import data_loader, start, stop
+from speedtune.sources.dataset.opaque import StreamSource
+from speedtune.system.seeding import seeded
+
+
+class Counted(NamedTuple):
+    batch: Any
+    samples: int
+
+
+class _Batches(IterableDataset[Any]):
+    """A worker's full batches, and then its remaining samples as a list."""
+
+    def __init__(self, job: Job, size: int) -> None:
+        self._job, self._size = job, size
+        self.seed = 0
+
+    def __iter__(self) -> Iterator[Any]:
+        assert isinstance(self._job.source, StreamSource)
+        worker = get_worker_info()
+        # A worker that stays has an old `self.seed`, so each pass also moves on from the last.
+        seeds = np.random.default_rng([self.seed, worker.id if worker else 0])
+        self.seed += 1
+        for number in count():
+            with seeded(int(seeds.integers(2**62))):
+                if not number:
+                    stream = iter(self._job.source.dataset)
+                samples = list(islice(stream, self._size))
+                if len(samples) < self._size:
+                    break
+                batch = collate_samples(self._job, samples)
+            yield Counted(batch, self._size)
+        yield samples
+
+
+class StreamReader(Reader):
+    """An epoch is one task, which holds only the seed.
+
+    A plain `DataLoader` ends with a short batch from each worker, and `drop_last` drops them all. Here they are pooled,
+    so that the worker count does not change which samples arrive.
+    """
+
+    def __init__(self, job: Job, config: Config) -> None:
+        self._job, self._size = job, config.batch_size
+        self._batches = _Batches(job, config.batch_size)
+        self._loader = data_loader(self._batches, job, config)
+        self._iterator: Iterator[Any] | None = None
+
+    def epoch(self, tasks: Sequence[Task]) -> Generator[Counted, None, None]:
+        self._batches.seed = seed = tasks[0].seed
+        self._loader.generator.manual_seed(seed)
+        self._iterator = start(self._loader)
+        rest: list[Any] = []
+        for item in self._iterator:
+            if isinstance(item, Counted):
+                yield item
+            else:
+                rest += item
+        for begin in range(0, len(rest), self._size):
+            samples = rest[begin : begin + self._size]
+            with seeded(seed + begin):
+                batch = collate_samples(self._job, samples)
+            yield Counted(batch, len(samples))
+
+    def close(self) -> None:
+        stop(self._iterator)
+        self._iterator = None

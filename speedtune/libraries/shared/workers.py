@@ -1,0 +1,157 @@
+"""torch's `DataLoader` as the worker pool of the libraries that use it."""
+
+import os
+import sys
+import warnings
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import suppress
+from functools import cache
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import torch
+from threadpoolctl import ThreadpoolController
+from torch.multiprocessing.reductions import reduce_tensor
+from torch.utils.data import DataLoader, Dataset, get_worker_info
+
+from speedtune.config import Config
+from speedtune.libraries.job import Job
+from speedtune.libraries.protocol import Knobs, Reader, Task
+from speedtune.libraries.shared.batches import Fetch
+from speedtune.sources.dataset.opaque import OpaqueSource, StreamSource
+from speedtune.system.parallel import end_with_parent
+from speedtune.system.seeding import adopt
+
+START_METHOD = "fork"
+"""Whatever the user's default: trials and training then start alike, and no dataset has to be picklable."""
+
+_SMALL_TENSOR = 64 << 10
+
+PINNING: Knobs = {"pin_memory": (True, False)}
+KNOBS: Knobs = {"persistent": (True, False), **PINNING}
+
+
+def pool_knobs(job: Job, workers: int) -> Knobs:
+    """Workers that stay would miss what the user changes between epochs, as with `dataset.set_epoch`."""
+    return KNOBS if workers and (job.habits.persistent or not job.runs_user_code) else PINNING
+
+
+def worker_setup(job: Job) -> Callable[..., None]:
+    """What a worker process calls first. The user's code is not to start a full thread pool in each."""
+    pools = _thread_pools(len(sys.modules)) if job.runs_user_code else None
+    # A stream may shuffle with its generator and then split, which needs the same draws in every worker.
+    generators = [] if isinstance(job.source, StreamSource) else job.own_generators
+    parent = os.getpid()
+
+    def limit(*_: object) -> None:
+        if os.getpid() == parent:
+            return
+        end_with_parent()
+        adopt(generators)
+        ForkingPickler.register(torch.Tensor, _reduce_tensor)
+        if pools is not None:
+            pools.limit(limits=1)
+            if "cv2" in sys.modules:
+                sys.modules["cv2"].setNumThreads(0)
+
+    return limit
+
+
+def _reduce_tensor(tensor: torch.Tensor) -> Any:
+    """Shared memory costs a millisecond a tensor, for passing its descriptor. A small one goes through the pipe."""
+    if tensor.layout == torch.strided and tensor.nbytes <= _SMALL_TENSOR:
+        with suppress(TypeError, RuntimeError):  # NumPy has nothing like it
+            return _rebuild_tensor, (tensor.numpy(),)
+    return reduce_tensor(tensor)
+
+
+def _rebuild_tensor(values: Any) -> torch.Tensor:
+    return torch.from_numpy(values)
+
+
+def _worker_start(job: Job) -> Callable[[int], None]:
+    limit = worker_setup(job)
+    own = job.source.dataset if isinstance(job.source, OpaqueSource) else job.source.unpacked_from
+
+    def begin(number: int) -> None:
+        limit()
+        if own is not None:
+            show_in_worker_info(own)
+        if job.habits.worker_init:
+            job.habits.worker_init(number)
+
+    return begin
+
+
+def show_in_worker_info(dataset: Any) -> None:
+    """The user's code looks there for its own dataset, not for our wrapper. torch makes the object read-only."""
+    object.__setattr__(get_worker_info(), "dataset", dataset)
+
+
+@cache
+def _thread_pools(module_count: int) -> ThreadpoolController:
+    """Finding them is slow, so it is done before the fork, and again only after new imports."""
+    return ThreadpoolController()
+
+
+def data_loader(dataset: Any, job: Job, config: Config, kind: Any = DataLoader, **more: Any) -> Any:
+    """A loader whose dataset makes whole batches."""
+    if config.num_workers:
+        more.update(
+            prefetch_factor=config.prefetch,
+            persistent_workers=bool(config.options.get("persistent")),
+            multiprocessing_context=START_METHOD,
+            worker_init_fn=_worker_start(job),
+        )
+    with _any_worker_count():
+        return kind(
+            dataset,
+            batch_size=None,
+            collate_fn=lambda batch: batch,
+            num_workers=config.num_workers,
+            pin_memory=bool(config.options.get("pin_memory")) or job.pins_for_the_user,
+            generator=torch.Generator(),  # else it draws from the user's
+            **more,
+        )
+
+
+def start(loader: Any) -> Iterator[Any]:
+    with _any_worker_count():
+        return iter(loader)
+
+
+def stop(iterator: Any) -> None:
+    """End the workers now. Left to the garbage collector, they live as long as any traceback refers to them."""
+    if hasattr(iterator, "_shutdown_workers"):
+        iterator._shutdown_workers()
+
+
+def _any_worker_count() -> warnings.catch_warnings:
+    """More workers than cores is right for data that waits on a disk, and here it was measured."""
+    return warnings.catch_warnings(action="ignore", category=UserWarning)
+
+
+class _Batches(Dataset[Any]):
+    def __init__(self, fetch: Fetch) -> None:
+        self._fetch = fetch
+
+    def __getitem__(self, task: Task) -> Any:
+        return self._fetch(task)
+
+
+class PoolReader(Reader):
+    """Hands tasks to a `DataLoader`'s workers."""
+
+    def __init__(self, fetch: Fetch, job: Job, config: Config) -> None:
+        self._tasks: list[Task] = []
+        self._loader = data_loader(_Batches(fetch), job, config, sampler=self._tasks)
+        self._iterator: Iterator[Any] | None = None
+
+    def epoch(self, tasks: Sequence[Task]) -> Generator[Any, None, None]:
+        self._tasks[:] = tasks
+        self._iterator = start(self._loader)
+        yield from self._iterator
+
+    def close(self) -> None:
+        stop(self._iterator)
+        self._iterator = self._loader = None

@@ -1,0 +1,152 @@
+"""An epoch as the user's own sampler or batch sampler defines it."""
+
+import hashlib
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import count, islice
+from typing import Any
+
+import numpy as np
+import torch
+
+from speedtune.libraries.protocol import Task
+from speedtune.loading.plan import Plan
+from speedtune.sources.base import Source
+from speedtune.sources.options import Habits
+from speedtune.system.seeding import seeded
+
+_LEG = 1 << 18
+"""A sampler may have no end. One with no length, or a huge one, is read about this many samples at a time."""
+_WHOLE = 1 << 24
+
+
+class Sampled:
+    def __init__(self, habits: Habits, plan: Plan) -> None:
+        self._order, self._in_batches = habits.order, habits.batch_sampler is not None
+        self._rank = plan.rank
+        self._plan = replace(plan, rank=0, ranks=1) if _splits_itself(self._order) else plan
+        if self._plan.ranks > 1:
+            warnings.warn(
+                f"Splitting what your {type(self._order).__name__} gives among the ranks. "
+                "If it is this rank's share already, pass shard=False.",
+                stacklevel=1,
+            )
+
+    def _share(self, items: int) -> Plan:
+        """Whole batches are dealt out like samples in batches of one."""
+        return replace(self._plan, count=items, sample=None, **({"batch_size": 1} if self._in_batches else {}))  # type: ignore[arg-type]
+
+    @property
+    def batches(self) -> int:
+        """Raises `TypeError` for a sampler with no length, as `DataLoader` does."""
+        return self._share(len(self._order)).batches
+
+    @property
+    def in_one_leg(self) -> bool:
+        try:
+            return len(self._order) * (self._plan.batch_size if self._in_batches else 1) <= _WHOLE
+        except (TypeError, NotImplementedError):
+            return False
+
+    def legs(self, epoch: int) -> Iterator[tuple[list[Task], bool]]:
+        """The tasks a stretch at a time, each with whether it is the last."""
+        plan = self._plan
+        size = max(1, _LEG // plan.batch_size) * plan.ranks * (1 if self._in_batches else plan.batch_size)
+        own = np.random.default_rng([plan.seed, epoch, 1, self._rank])
+        # Ranks that share a sampler's output must draw alike from the global generators, as must a resumed run.
+        common = np.random.default_rng([plan.seed, epoch, 0])
+        for number in count():
+            with seeded(int(common.integers(2**62))):
+                if not number:
+                    stream = iter(self._order)
+                whole = len(self._order) if self.in_one_leg and not number else None
+                items = list(islice(stream, size if whole is None else whole + 1))
+                if whole is not None and len(items) > whole:  # some have a length, and yet no end
+                    items, whole = items + list(islice(stream, -len(items) % size)), None
+            rows = replace(self._share(len(items)), shuffle=False).tasks(0)
+            if self._in_batches:
+                batches = [_as_indices(list(items[row.indices[0]])) for row in rows]
+            else:
+                indices = _as_indices(items)
+                batches = [indices[row.indices] for row in rows]
+            if plan.sample is not None:
+                batches = [batch % plan.sample for batch in batches]
+            last = whole is not None or not items or len(items) % size != 0
+            yield list(map(Task, batches, own.integers(2**62, size=len(batches)).tolist())), last
+            if last:
+                return
+
+
+def _as_indices(items: list[Any]) -> np.ndarray:
+    """A dataset may take any key, such as text or an index with a resolution."""
+    plain = all(isinstance(item, int | np.integer) or (torch.is_tensor(item) and not item.ndim) for item in items)
+    return np.fromiter(items, np.int64 if plain else object, len(items))
+
+
+def _nested(order: Any) -> Iterator[Any]:
+    for _ in range(4):
+        if order is not None:
+            yield order
+            order = getattr(order, "sampler", None)
+
+
+def samples_in_an_epoch(source: Source) -> int | None:
+    """Over all ranks. None where that cannot be told."""
+    habits, count = source.habits, len(source) or None
+    if habits.order is None or _splits_itself(habits.order):
+        return count
+    try:
+        length = len(habits.order)
+    except (TypeError, NotImplementedError):
+        return None
+    if habits.batch_sampler is None:
+        return length
+    return length * habits.batch_size if habits.batch_size and habits.batch_size > 1 else count
+
+
+def _splits_itself(order: Any) -> bool:
+    return any(hasattr(each, name) for each in _nested(order) for name in ("num_replicas", "world_size", "rank"))
+
+
+def take_rank(order: Any, rank: int) -> None:
+    """Each of a trial's ranks has a copy of rank 0's sampler."""
+    for each in _nested(order):
+        if hasattr(each, "num_replicas") and hasattr(each, "rank"):
+            each.rank = rank % each.num_replicas
+
+
+def set_sampler_epoch(order: Any, epoch: int) -> None:
+    for each in _nested(order):
+        if callable(getattr(each, "set_epoch", None)):
+            each.set_epoch(epoch)
+            return
+
+
+def sampler_state(order: Any) -> list[dict[str, Any]]:
+    """What decides its next pass, as far as that can be seen from outside."""
+    return [
+        {
+            "epoch": epoch if type(epoch := getattr(each, "epoch", None)) is int else None,
+            "generator": _generator(each).get_state().numpy().tobytes().hex() if _generator(each) else None,
+        }
+        for each in _nested(order)
+    ]
+
+
+def restore_sampler(order: Any, states: list[dict[str, Any]]) -> None:
+    for each, state in zip(_nested(order), states, strict=False):
+        if state["epoch"] is not None:
+            set_sampler_epoch(each, state["epoch"])
+        if state["generator"] and _generator(each):
+            _generator(each).set_state(torch.frombuffer(bytearray.fromhex(state["generator"]), dtype=torch.uint8))
+
+
+def _generator(sampler: Any) -> Any:
+    generator = getattr(sampler, "generator", None)
+    return generator if isinstance(generator, torch.Generator) else None
+
+
+def order_digest(tasks: list[Task]) -> str:
+    """Part of a loader's state. A dataset's keys may be of any type, so they count as Python writes them."""
+    return hashlib.sha256(str([task.indices[:16].tolist() for task in tasks[:16]]).encode()).hexdigest()[:16]

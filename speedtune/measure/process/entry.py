@@ -1,0 +1,160 @@
+"""The functions that run in host processes. The job is installed once, in the first, and reaches the rest by fork."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import cloudpickle
+import numpy as np
+import torch
+from PIL import Image, ImageFile
+
+from speedtune.cache.convert import Copy
+from speedtune.config import Config
+from speedtune.libraries.job import Job
+from speedtune.libraries.protocol import Folder, Task
+from speedtune.libraries.registry import get_library, load_library
+from speedtune.libraries.shared.batches import per_sample
+from speedtune.loading.build import build_loader
+from speedtune.loading.device import map_tensors
+from speedtune.loading.loader import LONGEST_TRIAL_EPOCH
+from speedtune.loading.sampler import take_rank
+from speedtune.measure.breakdown import breakdown
+from speedtune.measure.ceiling import Replay
+from speedtune.measure.equivalence import pixel_difference
+from speedtune.measure.meter import Bound, Meter, Reading
+from speedtune.measure.process.host import Beat
+from speedtune.measure.ranks import Team, wait_for_device
+from speedtune.measure.splitting import Pass, probe
+from speedtune.measure.training import Step, Training
+from speedtune.sources.dataset.opaque import StreamSource
+from speedtune.system.launch import in_a_group
+from speedtune.system.page_cache import Cold, evict
+from speedtune.system.progress import Advance
+
+Part = Literal["both", "loader", "step"]
+"""What a trial times: the loader feeding the step, or either alone."""
+
+
+@dataclass(frozen=True)
+class Setup:
+    job: Job
+    training: Training
+    # As in the user's process, where the loader will run:
+    torch_threads: int = field(default_factory=torch.get_num_threads)
+    in_a_group: bool = field(default_factory=in_a_group)
+    default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
+    load_truncated: bool = field(default_factory=lambda: ImageFile.LOAD_TRUNCATED_IMAGES)
+    most_pixels: int | None = field(default_factory=lambda: Image.MAX_IMAGE_PIXELS)
+
+
+_setup: Setup
+_kept: list[Meter] = []
+"""A trial's loader stays open, to be weighed with its workers and then killed, which is quicker than closing it."""
+
+
+def ready(beat: Beat) -> None:
+    """Importing this module was the work. One thread, because a child that uses a forked OpenMP pool hangs."""
+    torch.set_num_threads(1)
+
+
+def install(beat: Beat, pickled: bytes) -> None:
+    global _setup
+    _setup = cloudpickle.loads(pickled)
+    torch.set_default_dtype(_setup.default_dtype)
+    ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS = _setup.load_truncated, _setup.most_pixels
+    gc.freeze()  # else each trial's first full collection copies every page that holds an object
+
+
+def load(beat: Beat, library: str) -> None:
+    load_library(library)
+
+
+def convert(beat: Beat, config: Config) -> None:
+    @contextmanager
+    def watch(title: str, total: int) -> Iterator[Advance]:
+        yield beat
+
+    Copy.of(_setup.job, config).hold(watch).release()
+
+
+def warm(beat: Beat, library: str, layout: str, copy: Folder | None) -> None:
+    get_library(library).warm(_setup.job.at(layout), layout, copy)
+    gc.freeze()
+
+
+def check(beat: Beat, config: Config, copy: Folder | None, tolerance: float) -> float:
+    return pixel_difference(get_library(config.library), _setup.job.at(config.layout), config, copy, tolerance)
+
+
+def measure(
+    beat: Beat, config: Config, bound: Bound, floor: float, seed: int, ranks: int, cold: Cold | None, part: Part
+) -> Reading:
+    with suppress(OSError):  # if memory runs out, the kernel is to end the trial and not the user's job
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    job = _setup.job
+
+    def build(rank: int) -> tuple[Any, Step | None]:
+        torch.set_num_threads(_setup.torch_threads)
+        if team_needed:
+            job.device = "cpu" if job.device == "cpu" else f"cuda:{rank}"
+            take_rank(job.habits.order, rank)
+        training = Training() if part == "loader" else _setup.training
+        step = training.build(job.source, job.device, beat if rank == 0 else lambda: None)
+        loader = build_loader(job, config, seed=seed, prepare=False, for_timing=True)
+        return Replay(loader) if part == "step" else loader, step
+
+    team_needed = ranks > 1 or _setup.in_a_group
+    team = Team(ranks, job.device, build) if team_needed else None
+    loader, step = (team.loader, team.step) if team else build(0)
+    beat()
+
+    def chill() -> None:
+        if cold:
+            (team.forget if team else loader._forget)()
+            evict(cold.paths)
+
+    served, workers = job.at(config.layout), 0 if part == "step" else config.num_workers
+    ahead = get_library(config.library).read_ahead(served, config) if part != "step" else 0
+    meter = Meter(
+        team or loader,
+        delivered=team.delivered if team else lambda: loader._delivered,
+        seekable=loader._seekable,
+        workers=workers,
+        queue=workers * config.prefetch + (job.on_cuda or workers > 0),
+        bound=bound,
+        step=step,
+        reserve=-(-ahead // config.batch_size),
+        floor=floor,
+        scale=max(1.0, (served.full_count or 0) / LONGEST_TRIAL_EPOCH)
+        if served.scale > 1 and job.habits.order is None
+        else 1.0,
+        most_batches=max(1, len(served.source) // (ranks * config.batch_size)) if cold and served.scale > 1 else None,
+        between_epochs=chill,
+        synchronize=team.synchronize if team else partial(wait_for_device, job.device),
+        beat=beat,
+    )
+    _kept.append(meter)
+    with team.explained() if team else nullcontext():
+        return meter.read()
+
+
+def break_down(beat: Beat, plain: Config, seconds: float) -> dict[str, float]:
+    return breakdown(_setup.job, plain, seconds, beat)
+
+
+def read_stream(beat: Beat, workers: int, seed: int, known: int | None) -> Pass:
+    assert isinstance(_setup.job.source, StreamSource)
+    return probe(_setup.job.source, workers, seed, known, beat)
+
+
+def weigh(beat: Beat) -> int:
+    """The bytes in one sample, for jobs where it takes the user's code to tell."""
+    sizes: list[int] = []
+    batch = per_sample(_setup.job)(Task(np.zeros(1, np.int64), 0))
+    map_tensors(batch, lambda tensor: sizes.append(tensor.nbytes))
+    return sum(sizes)

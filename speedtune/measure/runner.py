@@ -1,0 +1,282 @@
+"""Runs trials for one job, each in a process of its own.
+
+Imports and compilation cost far more than a trial. So one process imports torch and receives the job; from it, one
+process a library imports and compiles that library; and from that, each trial is forked, and killed when it is done.
+"""
+
+import os
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import cached_property
+
+import cloudpickle
+
+from speedtune.cache.budget import Stock
+from speedtune.cache.convert import Copy
+from speedtune.config import Config
+from speedtune.errors import InputError, SpeedtuneError, UnsupportedError, one_line
+from speedtune.libraries.job import Job
+from speedtune.libraries.protocol import Folder
+from speedtune.libraries.registry import get_library, pixel_route
+from speedtune.libraries.torch import is_per_sample
+from speedtune.loading.footprint import known_sample_bytes, why_too_big
+from speedtune.measure.limits import Limits
+from speedtune.measure.meter import Reading
+from speedtune.measure.process import entry
+from speedtune.measure.process.client import Fault, Host
+from speedtune.measure.process.tree import Gauge, Usage
+from speedtune.measure.splitting import Pass
+from speedtune.measure.training import Training
+from speedtune.sources.base import ImageSource
+from speedtune.sources.dataset.opaque import OpaqueSource, StreamSource
+from speedtune.system import deadline
+from speedtune.system.launch import rank_and_world
+from speedtune.system.progress import progress, sign_of_life
+from speedtune.system.units import show_bytes
+
+SETUP_SECONDS = 600.0
+"""The allowance for an import, a compilation or a stretch of conversion, which `hang_timeout` does not cover."""
+_PROJECTION_SECONDS = 3.0
+_BREAKDOWN_SECONDS = 0.5
+
+
+class OverBudget(Fault):
+    """A trial was ended for using more than `max_memory`."""
+
+
+def pack_setup(job: Job, training: Training, ranks: int = 1) -> bytes:
+    """The job by value, so that lambdas and classes from a script or a notebook cell reach the trials."""
+    served = job.at("decoded") if job.is_frozen else job
+    if isinstance(served.source, ImageSource):
+        _ = served.survey, served.digest, served.decoded_sizes, served.output_sizes  # once, not in every trial
+    try:
+        setup = entry.Setup(job, training.portable())
+        if ranks > 1 and rank_and_world()[1] == 1 and "OMP_NUM_THREADS" not in os.environ:
+            setup = replace(setup, torch_threads=1)  # as torchrun would set it
+        return cloudpickle.dumps(setup)
+    except Exception as error:
+        raise InputError(
+            f"The data, transform or model cannot be copied to a trial's process ({one_line(error)}). "
+            "Open files and connections on first use, not in __init__."
+        ) from error
+
+
+def runs_as_it_is(job: Job, config: Config) -> bool:
+    """Whether the setting runs the user's own code, so that there are no pixels to check."""
+    return isinstance(job.at(config.layout).source, OpaqueSource) or is_per_sample(config)
+
+
+def start_host() -> Host:
+    with _closed_on_error(Host.start()) as host:
+        try:
+            host.call(entry.ready, patience=SETUP_SECONDS)
+        except Fault as fault:
+            raise SpeedtuneError(f"Cannot start a process for trials: {fault}") from None
+    return host
+
+
+def host_for_library(root: Host, name: str) -> Host:
+    install = get_library(name).install
+    with _closed_on_error(root.fork()) as host:
+        try:
+            host.call(entry.load, name, patience=SETUP_SECONDS)
+        except Fault as fault:
+            raise UnsupportedError(
+                str(fault) if install in str(fault) else f"on import {fault}. Run: {install}"
+            ) from None
+    return host
+
+
+class Lab:
+    def __init__(self, job: Job, setup: bytes, limits: Limits, ranks: int = 1) -> None:
+        self._ranks = ranks
+        self._job, self._setup, self._limits = job, setup, limits
+        self.stock = Stock(job, limits.max_disk)
+        self._root: Host | None = None
+        self._hosts: dict[str, tuple[Host, set[str]]] = {}
+        self._differences: dict[object, float] = {}
+        self._count = 0
+        self._too_slow: set[str] = set()
+        self._starts: dict[object, float] = defaultdict(float)
+        self.converted: dict[str, float] = {}
+        """The seconds that each copy made here took, by its name."""
+        self.loading_seconds = 0.0
+
+    @property
+    def setup_seconds(self) -> float:
+        """Spent here on conversion, and on each library's first start."""
+        return sum(self._starts.values()) + sum(self.converted.values())
+
+    def library_seconds(self, config: Config) -> float:
+        """What importing and compiling for this setting took."""
+        return self._starts[config.library] + self._starts[config.library, config.layout]
+
+    def job_setup(self, config: Config) -> float:
+        """The seconds that a job with this setting spends before its loader starts, conversion in full included."""
+        cost = self.stock.cost(config)
+        return self.library_seconds(config) + (cost[1] if cost else 0.0)
+
+    @contextmanager
+    def _starting(self, what: object) -> Iterator[None]:
+        began = time.monotonic()
+        try:
+            yield
+        finally:
+            self._starts[what] = time.monotonic() - began
+
+    def __enter__(self) -> "Lab":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        try:
+            if self._root:
+                self._root.close()
+        finally:
+            self.stock.release()
+
+    def admit(self, config: Config) -> float | None:
+        """Get a library and layout ready; give its pixel difference. Raises `UnsupportedError` to leave it out."""
+        try:
+            host = self._warm_host(config)
+            key = pixel_route(config)
+            if runs_as_it_is(self._job, config):
+                return None
+            if key not in self._differences:
+                small = replace(config, num_workers=min(config.num_workers, 1), prefetch=1)
+                arguments = small, self._copy_path(config), self._limits.tolerance
+                with host.fork() as trial:
+                    self._differences[key] = trial.call(entry.check, *arguments, patience=self._limits.hang_timeout)
+            return self._differences[key]
+        except Fault as fault:
+            raise UnsupportedError(str(fault)) from None
+
+    def measure(
+        self, config: Config, floor: float = 0.0, ranks: int | None = None, part: entry.Part = "both"
+    ) -> tuple[Reading, Usage]:
+        """Raises `Fault` if the trial fails, hangs or crashes."""
+        self._count += 1
+        host = self._warm_host(config)
+        cold = None if part == "step" else self.stock.stage(config)
+        with host.fork() as trial:
+            gauge = Gauge(trial.process)
+            budget = self._limits.max_memory
+            still_running = sign_of_life(f"measuring {config}", self._limits.bound.seconds)
+
+            def watch() -> Usage:
+                usage = gauge.sample()
+                if budget is not None and usage.memory > budget:
+                    raise OverBudget(f"it reached {show_bytes(usage.memory)} of the {show_bytes(budget)} allowed")
+                return usage
+
+            def on_tick() -> None:
+                still_running()
+                if budget is not None or gauge.is_due:
+                    watch()
+
+            arguments = config, self._limits.bound, floor, self._count, ranks or self._ranks, cold, part
+            tick = 0.5 if budget is None else 0.15
+            reading = trial.call(
+                entry.measure, *arguments, patience=self._limits.hang_timeout, on_tick=on_tick, tick=tick
+            )
+            self.loading_seconds += reading.seconds
+            return reading, watch()
+
+    def break_down(self, plain: Config) -> dict[str, float]:
+        """Where a sample's time goes in the user's own pipeline. Raises `Fault` like a trial."""
+        self.stock.stage(plain)
+        seconds = min(_BREAKDOWN_SECONDS, self._limits.bound.seconds)
+        with self._first_host().fork() as trial:
+            return trial.call(entry.break_down, plain, seconds, patience=self._limits.hang_timeout)
+
+    def checked_difference(self, config: Config) -> float | None:
+        """What `admit` found, with no work done."""
+        return self._differences.get(pixel_route(config))
+
+    def why_too_big(self, config: Config) -> str | None:
+        return why_too_big(self._job, config, self.sample_bytes, self._limits.max_memory, self._ranks)
+
+    def read_stream(self, workers: int, seed: int, known: int | None) -> Pass:
+        with self._first_host().fork() as trial:
+            return trial.call(entry.read_stream, workers, seed, known, patience=self._limits.hang_timeout)
+
+    @cached_property
+    def sample_bytes(self) -> int:
+        """0 if it cannot be told."""
+        if self._job.runs_user_code and not isinstance(self._job.source, StreamSource):
+            with suppress(Fault, deadline.OutOfTime), self._first_host().fork() as trial:
+                return trial.call(entry.weigh, patience=self._limits.hang_timeout)
+        return known_sample_bytes(self._job)
+
+    def _first_host(self) -> Host:
+        if self._root is None or not self._root.alive:
+            if self._root:
+                self._root.close()
+            self._hosts.clear()
+            with self._starting("the first process"):
+                self._root = start_host()
+                try:
+                    self._root.call(entry.install, self._setup, patience=SETUP_SECONDS)
+                except Fault as fault:
+                    raise SpeedtuneError(f"The job cannot be loaded in a trial's process: {fault}") from None
+        return self._root
+
+    def _library_host(self, name: str) -> tuple[Host, set[str]]:
+        root = self._first_host()
+        if name in self._hosts and not self._hosts[name][0].alive:
+            self._hosts.pop(name)[0].close()
+        if name not in self._hosts:
+            with self._starting(name):
+                self._hosts[name] = host_for_library(root, name), set()
+        return self._hosts[name]
+
+    def _warm_host(self, config: Config) -> Host:
+        host, warm = self._library_host(config.library)
+        if config.layout not in warm:
+            path = self._copy_path(config)
+            with _closed_on_error(host), self._starting((config.library, config.layout)):
+                host.call(entry.warm, config.library, config.layout, path, patience=SETUP_SECONDS)
+            warm.add(str(config.layout))
+        return host
+
+    def _copy_path(self, config: Config) -> Folder | None:
+        return self.stock.folder(config, self._convert)
+
+    def _convert(self, config: Config, copy: Copy) -> None:
+        if copy.name in self._too_slow:
+            raise deadline.OutOfTime
+        host, count = self._library_host(config.library)[0], len(copy.job.source)
+        began, first = time.monotonic(), None
+
+        def on_beat(done: int) -> None:
+            """Gives up as soon as it is clear that the rest cannot be done in time."""
+            nonlocal first
+            advance(done)
+            first = first or (time.monotonic(), done)
+            seconds, since = time.monotonic() - first[0], done - first[1]
+            if seconds > _PROJECTION_SECONDS and seconds * (count - done) > since * deadline.left() > 0:
+                raise deadline.OutOfTime
+
+        try:
+            with host.fork() as writer, progress(copy.title, count) as advance:
+                writer.call(entry.convert, config, patience=SETUP_SECONDS, on_beat=on_beat)
+        except BaseException as error:
+            self._job.cache.remove(copy.name)
+            if isinstance(error, deadline.OutOfTime):
+                self._too_slow.add(copy.name)
+            if isinstance(error, Fault) and error.bad_input:
+                raise InputError(str(error)) from None
+            raise
+        finally:
+            self.converted[copy.name] = time.monotonic() - began
+
+
+@contextmanager
+def _closed_on_error(host: Host) -> Iterator[Host]:
+    try:
+        yield host
+    except BaseException:
+        host.close()
+        raise

@@ -1,0 +1,1 @@
+"""What is done to a sample: the user's transform, read into ops."""

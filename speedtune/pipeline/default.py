@@ -1,0 +1,81 @@
+"""The pipeline that data gets when the user gives none."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from speedtune.cache.store import Cache
+from speedtune.identity.fingerprint import name_of
+from speedtune.pipeline import ops
+from speedtune.pipeline.program import Border
+from speedtune.pipeline.readers.torchvision import flatten
+from speedtune.pipeline.stages import Recipe, Stage, ToFloat
+from speedtune.sources.base import ImageSource, Source, Transform
+from speedtune.sources.coco import CocoSource
+from speedtune.system import vision
+
+_LOOKED_AT = 500
+_CIFAR10 = (0.4914, 0.4822, 0.4465), (0.2470, 0.2435, 0.2616)
+_IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+@dataclass(frozen=True)
+class Usual:
+    """A pipeline that can give its recipe with no torchvision imported."""
+
+    crop: int | None = None
+    padding: int = 0
+    """Without it, the crop is a resized one."""
+    flip: bool = False
+    mean_and_std: tuple[tuple[float, ...], tuple[float, ...]] | None = None
+
+    def build(self) -> Transform:
+        T, parts = vision.v1, []
+        if self.crop:
+            parts.append(T.RandomCrop(self.crop, self.padding) if self.padding else T.RandomResizedCrop(self.crop))
+        parts += [T.RandomHorizontalFlip()] if self.flip else []
+        return T.Compose([*parts, T.ToTensor(), *([T.Normalize(*self.mean_and_std)] if self.mean_and_std else [])])
+
+    def __call__(self, image: Any) -> Any:
+        return self.build()(image)
+
+    @property
+    def recipe(self) -> Recipe:
+        moves: list[ops.Step] = []
+        if self.crop and (pad := self.padding):
+            moves.append(ops.RandomCrop((self.crop, self.crop), (pad, pad, pad, pad), False, Border()))
+        elif self.crop:
+            moves.append(ops.RandomResizedCrop((self.crop, self.crop), (0.08, 1.0), (3 / 4, 4 / 3), "bilinear"))
+        moves += [ops.Flip(1, 0.5)] if self.flip else []
+        pairs = list(zip(*(self.mean_and_std or ((0.0,), (1.0,))), strict=True))
+        to_float = ToFloat(tuple(1 / 255 / std for _, std in pairs), tuple((0 - mean) / std for mean, std in pairs))
+        return Recipe(Stage("pil", "tensor", tuple(moves), to_float))
+
+
+def usual_transform(source: Source, cache: Cache) -> Usual | None:
+    if not isinstance(source, ImageSource) or source.form != "pil" or source.habits.collate:
+        return None  # a collate_fn may be waiting for PIL images
+    if source.usual_pipeline == "cifar10":
+        return Usual(crop=32, padding=4, flip=True, mean_and_std=_CIFAR10)
+    if isinstance(source, CocoSource):
+        return Usual(flip=True)
+    sizes = (source.sample(min(len(source), _LOOKED_AT)) if source.is_large else source).survey(cache).sizes
+    if source.usual_pipeline == "random":
+        return Usual(crop=max(1, int(sizes[0, 0]) * 7 // 8), flip=True, mean_and_std=_IMAGENET)
+    return Usual() if (sizes == sizes[0]).all() else Usual(crop=224)
+
+
+def describe(transform: Transform | None) -> str:
+    """The steps' names, with the sizes that they give."""
+
+    def one(step: object) -> str:
+        size, padding = getattr(step, "size", None), getattr(step, "padding", None)
+        if not isinstance(size, int | list | tuple):
+            return name_of(step)
+        pad = f", padding={_short(padding)}" if isinstance(padding, int | list | tuple) else ""
+        return f"{name_of(step)}({_short(size)}{pad})"
+
+    return ", ".join(map(one, flatten(transform))) or "none"
+
+
+def _short(value: int | list[int] | tuple[int, ...]) -> object:
+    return value if isinstance(value, int) else value[0] if len(set(value)) == 1 else tuple(value)

@@ -1,0 +1,154 @@
+"""The geometric steps of a recipe. Each draws its choices for a whole batch, from torchvision's distributions.
+
+Libraries are handed the choices and never draw their own, so one seed gives one augmentation in all of them.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from speedtune.errors import InputError
+from speedtune.pipeline.program import Border, Mirror, Move, Scale, Window
+
+Size = tuple[int, int]
+Margins = tuple[int, int, int, int]
+"""Left, top, right and bottom."""
+
+
+def _each(size: Size, sizes: np.ndarray) -> np.ndarray:
+    return np.full(sizes.shape, size, np.int64)
+
+
+def _up_to(most: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Uniform whole numbers from 0 to `most`. `rng.integers` takes several times as long with an array of bounds."""
+    return (rng.random(most.shape) * (most + 1)).astype(np.int64)
+
+
+class Step(ABC):
+    random: ClassVar[bool] = False
+
+    @abstractmethod
+    def draw(self, sizes: np.ndarray, rng: np.random.Generator) -> list[Move]:
+        """The moves for images of these heights and widths. Their kinds and order never depend on either argument."""
+
+    @abstractmethod
+    def key(self) -> str:
+        """Its line in the keys of results and copies. Stored results are found by it, so it never changes."""
+
+
+@dataclass(frozen=True)
+class Resize(Step):
+    size: tuple[int, ...]
+    """Height and width, or the shorter side alone."""
+    filter: str
+    max_size: int | None = None
+
+    def key(self) -> str:
+        return f"Resize(size={self.size}, filter='{self.filter}', max_size={self.max_size})"
+
+    def draw(self, sizes: np.ndarray, rng: np.random.Generator) -> list[Move]:
+        if len(self.size) == 2:
+            return [Scale(_each((self.size[0], self.size[1]), sizes), self.filter)]
+        short = np.full(len(sizes), self.size[0])
+        long = short * sizes.max(axis=1) // sizes.min(axis=1)
+        if self.max_size is not None:
+            short = np.where(long > self.max_size, self.max_size * short // long, short)
+            long = np.minimum(long, self.max_size)
+        upright = (sizes[:, 1] <= sizes[:, 0])[:, None]
+        return [Scale(np.where(upright, np.stack([long, short], 1), np.stack([short, long], 1)), self.filter)]
+
+
+@dataclass(frozen=True)
+class CenterCrop(Step):
+    size: Size
+
+    def key(self) -> str:
+        return f"CenterCrop(size={self.size})"
+
+    def draw(self, sizes: np.ndarray, rng: np.random.Generator) -> list[Move]:
+        spare = sizes - self.size
+        corners = np.where(spare >= 0, np.rint(spare / 2), -(-spare // 2)).astype(np.int64)
+        return [Window(corners, _each(self.size, sizes), Border())]
+
+
+@dataclass(frozen=True)
+class Pad(Step):
+    margins: Margins
+    border: Border
+
+    def key(self) -> str:
+        return f"Pad(margins={self.margins}, border={self.border.key()})"
+
+    def draw(self, sizes: np.ndarray, rng: np.random.Generator) -> list[Move]:
+        left, top, right, bottom = self.margins
+        return [Window(_each((-top, -left), sizes), sizes + np.array([top + bottom, left + right]), self.border)]
+
+
+@dataclass(frozen=True)
+class RandomCrop(Step):
+    random = True
+    size: Size
+    margins: Margins
+    pad_if_needed: bool
+    border: Border
+
+    def key(self) -> str:
+        padding = f"margins={self.margins}, pad_if_needed={self.pad_if_needed}, border={self.border.key()}"
+        return f"RandomCrop(size={self.size}, {padding})"
+
+    def padded(self, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Where each image starts inside its padded form, and that form's size."""
+        left, top, right, bottom = self.margins
+        padded = sizes + np.array([top + bottom, left + right])
+        lacking = np.maximum(np.array(self.size) - padded, 0) * self.pad_if_needed
+        return lacking + np.array([top, left]), padded + 2 * lacking
+
+    def draw(self, sizes: np.ndarray, rng: np.random.Generator) -> list[Move]:
+        start, padded = self.padded(sizes)
+        spare = padded - self.size
+        if spare.min() < 0:
+            small = padded[spare.min(axis=1).argmin()].tolist()
+            raise InputError(f"RandomCrop{self.size} is larger than an image of {small[0]}x{small[1]}.")
+        border = self.border if any(self.margins) or self.pad_if_needed else None
+        return [Window(_up_to(spare, rng) - start, _each(self.size, sizes), border)]
+
+
+@dataclass(frozen=True)
+class RandomResizedCrop(Step):
+    random = True
+    size: Size
+    scale: tuple[float, float]
+    ratio: tuple[float, float]
+    filter: str
+
+    def key(self) -> str:
+        return f"RandomResizedCrop(size={self.size}, scale={self.scale}, ratio={self.ratio}, filter='{self.filter}')"
+
+    def draw(self, sizes: np.ndarray, rng: np.random.Generator) -> list[Move]:
+        # Ten tries each; the first that fits counts, and with none the crop is the largest central one.
+        tries = (len(sizes), 10)
+        area = sizes.prod(axis=1, keepdims=True) * rng.uniform(*self.scale, tries)
+        aspect = np.exp(rng.uniform(np.log(self.ratio[0]), np.log(self.ratio[1]), tries))
+        tried = np.rint(np.sqrt(np.stack([area / aspect, area * aspect], 2))).astype(np.int64)
+        fits = ((tried > 0) & (tried <= sizes[:, None])).all(axis=2)
+        found = fits.any(axis=1, keepdims=True)
+        heights, widths = sizes.T
+        central = np.minimum(sizes, np.rint(np.stack([widths / self.ratio[0], heights * self.ratio[1]], 1)))
+        crops = np.where(found, tried[np.arange(len(sizes)), fits.argmax(axis=1)], central.astype(np.int64))
+        corners = np.where(found, _up_to(sizes - crops, rng), (sizes - crops) // 2)
+        return [Window(corners, crops), Scale(_each(self.size, sizes), self.filter)]
+
+
+@dataclass(frozen=True)
+class Flip(Step):
+    random = True
+    axis: int
+    p: float
+
+    def key(self) -> str:
+        return f"Flip(axis={self.axis}, p={self.p})"
+
+    def draw(self, sizes: np.ndarray, rng: np.random.Generator) -> list[Move]:
+        return [Mirror(rng.random(len(sizes)) < self.p, self.axis)]

@@ -1,0 +1,1 @@
+"""Readers of transform objects, a file for each library of them."""

@@ -1,0 +1,171 @@
+"""Read a torchvision pipeline, v1 or v2, into a recipe. What cannot be expressed exactly stays the user's own code."""
+
+import numbers
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from speedtune.pipeline import ops
+from speedtune.pipeline.program import Border
+from speedtune.pipeline.stages import Python, Recipe, Stage, ToFloat
+from speedtune.sources.base import Form, Transform
+from speedtune.system import vision
+
+_FILTERS = {"bilinear": "bilinear", "bicubic": "bicubic", 2: "bilinear", 3: "bicubic"}  # the numbers are Pillow's
+
+
+class _Unknown(Exception):
+    pass
+
+
+def read_pipeline(transform: Transform | None, form: Form) -> Recipe:
+    parts: list[Stage | Python] = [Stage(form, form)]
+    is_float = False
+    for original in flatten(transform):
+        last = parts[-1]
+        try:
+            if isinstance(last, Stage):
+                parts[-1] = stage = _extend(last, original)
+            elif is_float:
+                raise _Unknown
+            else:
+                # A guess that the unknown step kept the type. It is checked on every batch.
+                parts.append(stage := _extend(Stage(form, form), original))
+            form, is_float = stage.gives, stage.to_float is not None
+        except _Unknown:
+            if isinstance(last, Python):
+                parts[-1] = Python((*last.originals, original))
+            else:
+                parts.append(Python((original,)))
+    first, *rest = parts
+    assert isinstance(first, Stage)
+    return Recipe(first, tuple(rest))
+
+
+def flatten(transform: Any) -> Iterator[Transform]:
+    if transform is None:
+        return
+    if type(transform) in (vision.v1.Compose, vision.v2.Compose, torch.nn.Sequential):
+        for part in getattr(transform, "transforms", transform):
+            yield from flatten(part)
+    else:
+        yield transform
+
+
+def _extend(stage: Stage, original: Any) -> Stage:
+    """The stage with one more step. Only torchvision's own classes count: a subclass may do anything."""
+    name = type(original).__name__
+    if type(original) not in (getattr(vision.v1, name, None), getattr(vision.v2, name, None), torch.nn.Identity):
+        raise _Unknown
+    if name in _GEOMETRY:
+        step = _GEOMETRY[name](original, stage)
+        return replace(stage, steps=(*stage.steps, step), originals=(*stage.originals, (original, step)))
+    return replace(_convert(name, original, stage), originals=(*stage.originals, (original, None)))
+
+
+def _convert(name: str, original: Any, stage: Stage) -> Stage:
+    is_pil, to_float = stage.gives == "pil", stage.to_float
+    if name == "Identity":
+        return stage
+    if name == "ToTensor" and is_pil and torch.get_default_dtype() == torch.float32:
+        return replace(stage, gives="tensor", to_float=ToFloat((1 / 255,)))
+    if (name == "PILToTensor" and is_pil) or (name == "ToPureTensor" and not is_pil):
+        return replace(stage, gives="tensor")
+    if name == "ToImage":
+        return replace(stage, gives="image")
+    if name == "ToPILImage" and not is_pil and not to_float and original.mode is None:
+        return replace(stage, gives="pil")
+    if name in ("ToDtype", "ConvertImageDtype") and not is_pil:
+        if original.dtype == torch.float32:
+            return replace(stage, to_float=to_float or ToFloat((1 / 255 if getattr(original, "scale", True) else 1,)))
+        if original.dtype == torch.uint8 and not to_float:
+            return stage
+    if name == "Normalize" and to_float:
+        mean, std = (np.asarray(values, float).reshape(-1) for values in (original.mean, original.std))
+        if {len(mean), len(std)} <= {1, 3} and std.all():
+            scale, bias = np.array(to_float.scale) / std, (np.array(to_float.bias) - mean) / std
+            return replace(stage, to_float=ToFloat(tuple(scale.tolist()), tuple(bias.tolist())))
+    raise _Unknown
+
+
+def _numbers(value: Any, *lengths: int) -> tuple[int, ...]:
+    values = [value] if isinstance(value, numbers.Number) else value
+    if not isinstance(values, list | tuple) or len(values) not in lengths:
+        raise _Unknown
+    if not all(isinstance(each, numbers.Integral) and int(each) >= 0 for each in values):
+        raise _Unknown
+    return tuple(int(each) for each in values)
+
+
+def _size(original: Any) -> ops.Size:
+    size = _numbers(original.size, 1, 2)
+    return size[0], size[-1]
+
+
+def _filter(original: Any, stage: Stage) -> str:
+    name = _FILTERS.get(getattr(original.interpolation, "value", original.interpolation))
+    # Pillow always antialiases. On floats bicubic overshoots the range, which uint8 cannot hold.
+    if name is None or (stage.gives != "pil" and original.antialias is not True):
+        raise _Unknown
+    if stage.to_float and name != "bilinear":
+        raise _Unknown
+    return name
+
+
+def _border(original: Any, stage: Stage) -> Border:
+    if original.padding_mode != "constant":
+        return Border(original.padding_mode)
+    fill = _numbers(0 if original.fill is None else original.fill, 1, 3)
+    # Geometry runs before the conversion to float, so the fill must be the same colour on both sides of it.
+    if max(fill) > 255 or (stage.to_float and (any(fill) or any(stage.to_float.bias))):
+        raise _Unknown
+    return Border("constant", fill)
+
+
+def _margins(padding: Any) -> ops.Margins:
+    left, top, right, bottom = (_numbers(padding, 1, 2, 4) * 4)[:4]
+    return left, top, right, bottom
+
+
+def _resize(original: Any, stage: Stage) -> ops.Step:
+    size = _numbers(original.size, 1, 2)
+    if original.max_size is not None and (len(size) == 2 or original.max_size <= size[0]):
+        raise _Unknown
+    return ops.Resize(size, _filter(original, stage), original.max_size)
+
+
+def _center_crop(original: Any, stage: Stage) -> ops.Step:
+    if stage.to_float and any(stage.to_float.bias):  # it pads a small image with zeros
+        raise _Unknown
+    return ops.CenterCrop(_size(original))
+
+
+def _random_crop(original: Any, stage: Stage) -> ops.Step:
+    margins = _margins(original.padding or 0)
+    if isinstance(original, vision.v2.RandomCrop):  # which stores left, right, top, bottom
+        margins = margins[0], margins[2], margins[1], margins[3]
+    border = _border(original, stage) if any(margins) or original.pad_if_needed else Border()
+    if original.pad_if_needed and border.mode != "constant":
+        raise _Unknown
+    return ops.RandomCrop(_size(original), margins, bool(original.pad_if_needed), border)
+
+
+def _random_resized_crop(original: Any, stage: Stage) -> ops.Step:
+    scale, ratio = ((float(pair[0]), float(pair[1])) for pair in (original.scale, original.ratio))
+    if not (0 <= scale[0] <= scale[1] and 0 < ratio[0] <= ratio[1]):
+        raise _Unknown
+    return ops.RandomResizedCrop(_size(original), scale, ratio, _filter(original, stage))
+
+
+_GEOMETRY: dict[str, Callable[[Any, Stage], ops.Step]] = {
+    "Resize": _resize,
+    "CenterCrop": _center_crop,
+    "Pad": lambda original, stage: ops.Pad(_margins(original.padding), _border(original, stage)),
+    "RandomCrop": _random_crop,
+    "RandomResizedCrop": _random_resized_crop,
+    "RandomHorizontalFlip": lambda original, stage: ops.Flip(1, float(original.p)),
+    "RandomVerticalFlip": lambda original, stage: ops.Flip(0, float(original.p)),
+}

@@ -1,0 +1,96 @@
+"""A pipeline as alternating runs of steps that speedtune knows and steps that it does not."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from speedtune.identity.fingerprint import fingerprint, name_of
+from speedtune.pipeline.ops import Step
+from speedtune.pipeline.program import Move, sizes_after
+from speedtune.sources.base import Form, Transform
+
+
+@dataclass(frozen=True)
+class ToFloat:
+    """float32 = uint8 * scale + bias, for all channels or for each: to-tensor and normalise in one."""
+
+    scale: tuple[float, ...]
+    bias: tuple[float, ...] = (0.0,)
+
+    def key(self) -> str:
+        scale, bias = ([float(f"{value:.6g}") for value in values] for values in (self.scale, self.bias))
+        return f"ToFloat(scale={scale}, bias={bias})"
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Known steps: geometry on uint8, then the conversion to float if there is one."""
+
+    takes: Form
+    gives: Form
+    steps: tuple[Step, ...] = ()
+    to_float: ToFloat | None = None
+    originals: tuple[tuple[Transform, Step | None], ...] = field(default=(), repr=False)
+    """The user's own objects in their order, each with the step that it became."""
+
+    def draw(self, sizes: np.ndarray, seed: int) -> list[list[Move]]:
+        """Each step's moves."""
+        rng = np.random.default_rng(seed)
+        drawn = []
+        for step in self.steps:
+            drawn.append(step.draw(sizes, rng))
+            sizes = sizes_after(drawn[-1], sizes)
+        return drawn
+
+    def moves(self, sizes: np.ndarray, seed: int) -> list[Move]:
+        return [move for moves in self.draw(sizes, seed) for move in moves]
+
+    def sizes_after(self, sizes: np.ndarray) -> np.ndarray:
+        """No step's output size is random, so any seed will do."""
+        chunks = np.array_split(sizes, len(sizes) // 65536 + 1)
+        return np.concatenate([sizes_after(self.moves(chunk, 0), chunk) for chunk in chunks])
+
+
+@dataclass(frozen=True)
+class Python:
+    """Unknown steps, which run as the user's own code, a sample at a time."""
+
+    originals: tuple[Transform, ...]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    first: Stage
+    """May be empty."""
+    rest: tuple[Stage | Python, ...] = ()
+
+    @property
+    def unknown(self) -> list[str]:
+        """The names of the steps that only the user's code can run."""
+        return [name_of(step) for part in self.rest if isinstance(part, Python) for step in part.originals]
+
+    @property
+    def last(self) -> Stage | Python:
+        return self.rest[-1] if self.rest else self.first
+
+    def identity(self) -> list[str]:
+        """Equal for pipelines that mean the same, in torchvision v1 or v2."""
+        lines = []
+        for part in (self.first, *self.rest):
+            if isinstance(part, Python):
+                lines += [f"{name_of(step)} {fingerprint(step)}" for step in part.originals]
+            else:
+                lines += [each.key() for each in (*part.steps, part.to_float) if each]
+        return lines
+
+    def split(self, sizes: np.ndarray) -> tuple[Stage, "Recipe"]:
+        """The leading deterministic steps worth applying once, at conversion, and what is left to do each epoch.
+
+        The cut is where the images are smallest: a copy should not hold an enlargement.
+        """
+        steps = self.first.steps
+        fixed = next((place for place, step in enumerate(steps) if step.random), len(steps))
+        pixels = [replace(self.first, steps=steps[:cut]).sizes_after(sizes).prod(1).sum() for cut in range(fixed + 1)]
+        cut = min(reversed(range(fixed + 1)), key=pixels.__getitem__)
+        once = Stage(self.first.takes, self.first.takes, steps[:cut])
+        return once, replace(self, first=replace(self.first, steps=steps[cut:]))

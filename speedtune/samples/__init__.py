@@ -1,0 +1,1 @@
+"""What a sample holds, and how it is stored and batched."""

@@ -1,0 +1,158 @@
+"""Every distinct setting that can run for a job, and the reason for each that cannot."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from itertools import product
+
+from speedtune.config import LAYOUTS, Config
+from speedtune.errors import InputError, UnsupportedError
+from speedtune.libraries.job import Job
+from speedtune.libraries.protocol import Library
+from speedtune.libraries.registry import (
+    get_library,
+    library_names,
+    live_knobs,
+    pixel_route,
+    refusal,
+    settle,
+    with_usual_options,
+)
+from speedtune.libraries.torch import plain_loader
+from speedtune.search.space import Space
+from speedtune.sources.dataset.opaque import OpaqueSource
+from speedtune.system.progress import say
+from speedtune.system.units import counted
+
+_USUAL_WORKERS = 4
+
+
+@dataclass
+class Field:
+    settings: list[Config]
+    baseline: Config
+    probes: list[Config]
+    """A sensible setting for each library, then for each of its other layouts."""
+    left_out: dict[tuple[str, str | None], str]
+    """By library and layout; no layout stands for all."""
+    barred_workers: dict[int, str]
+    """The worker counts that would change the samples, and how."""
+
+    def baseline_at(self, batch_size: int) -> Config:
+        return replace(self.baseline, batch_size=batch_size)
+
+    def is_baseline(self, config: Config) -> bool:
+        return config == self.baseline_at(config.batch_size)
+
+    def leave_out(self, config: Config, reason: str) -> None:
+        """This setting, and all that get their pixels in the same way."""
+        if (route := pixel_route(config)) not in self.left_out:
+            say(f"Leaving out {config.library} ({route[1]}): {reason}")
+        self.left_out[route] = reason
+
+    def is_left_out(self, config: Config) -> bool:
+        return pixel_route(config) in self.left_out
+
+    def reasons(self) -> dict[str, str]:
+        """With the layouts of a library that share a reason named together."""
+        layouts: dict[tuple[str, str], list[str | None]] = {}
+        for (library, layout), reason in self.left_out.items():
+            layouts.setdefault((library, reason), []).append(layout)
+        return {
+            library if None in some else f"{library} ({', '.join(map(str, some))})": reason
+            for (library, reason), some in layouts.items()
+        } | {counted(count, "worker"): reason for count, reason in self.barred_workers.items()}
+
+
+def baseline_workers(job: Job, cores: int) -> int:
+    return min(_USUAL_WORKERS, cores) if job.habits.num_workers is None else job.habits.num_workers
+
+
+def draw_up(job: Job, space: Space, cores: int, barred_workers: Mapping[int, str] = {}) -> Field:
+    own = job.habits.batch_size
+    batch_size = own if own is not None and own in space.batch_size else space.batch_size[len(space.batch_size) // 2]
+    barred = dict(barred_workers)
+    if job.habits.worker_init and job.habits.num_workers and isinstance(job.source, OpaqueSource):
+        barred.setdefault(0, "your worker_init_fn, which the Dataset may rely on, would not run")
+    usual = baseline_workers(job, cores)
+    field = Field(
+        [], plain_loader(job, batch_size, usual if usual not in barred else 0 if 1 in barred else 1), [], {}, {}
+    )
+    field.barred_workers = {count: barred[count] for count in sorted(barred) if count in (*space.num_workers, usual)}
+    allowed = tuple(count for count in space.num_workers if count not in barred)
+    if not allowed:
+        reasons = "".join(f"\n  {what}: {why}" for what, why in field.reasons().items())
+        raise InputError(f"None of the chosen worker counts leaves the samples as they are:{reasons}")
+    space = replace(space, num_workers=allowed)
+    libraries = []
+    for name in space.libraries or library_names():
+        try:
+            libraries.append(get_library(name))
+        except UnsupportedError as error:
+            field.left_out[name, None] = str(error)
+    # Copies in the baseline's format serve several libraries, so they have the first claim on the disk budget.
+    shared = get_library(field.baseline.library)
+    libraries.sort(key=lambda each: (each is not shared, each.format.name != shared.format.name))
+    rounds: list[list[Config]] = [[] for _ in LAYOUTS]
+    for library in libraries:
+        for probes, layout in zip(rounds, _layouts(library, job, space, field), strict=False):
+            field.settings += _settings(library, job, layout, space)
+            counts = _worker_counts(library, space)
+            workers = max((count for count in counts if count <= cores), default=counts[0])
+            prefetch = min(space.prefetch, key=lambda depth: abs(depth - 2))
+            probe = Config(
+                library=library.name, layout=layout, batch_size=batch_size, num_workers=workers, prefetch=prefetch
+            )
+            probes.append(with_usual_options(library, job, probe))
+    if not field.settings:
+        reasons = "".join(f"\n  {what}: {why}" for what, why in field.reasons().items())
+        raise InputError(f"None of the chosen libraries can serve this job:{reasons}")
+    # Workers cost more than they give where a batch is cheap, and some datasets fail in them.
+    leader = rounds[0][0]
+    alone = settle(get_library(leader.library), job, replace(leader, num_workers=0))
+    field.probes = [*rounds[0], *([alone] if alone in field.settings else []), *rounds[1], *rounds[2]]
+    return field
+
+
+def _worker_counts(library: Library, space: Space) -> list[int]:
+    return [count for count in space.num_workers if library.workers(count) == count]
+
+
+def _layouts(library: Library, job: Job, space: Space, field: Field) -> list[str]:
+    """Those that it can serve, the likely fastest first."""
+    wanted = [layout for layout in reversed(LAYOUTS) if layout in library.layouts_for(job) and layout in space.layouts]
+    if not wanted:
+        field.left_out[library.name, None] = f"it has only the layouts {' and '.join(library.layouts)}"
+        return []
+    if not _worker_counts(library, space):
+        field.left_out[library.name, None] = f"it cannot run with num_workers in {list(space.num_workers)}"
+        return []
+    refusals = {layout: refusal(library, job, layout) for layout in wanted}
+    if all(refusals.values()):
+        field.left_out[library.name, None] = str(refusals["source" if "source" in wanted else wanted[0]])
+        return []
+    for layout, reason in refusals.items():
+        # A layout that no library can have is no news, unless the user asked for copies.
+        if reason and (not job.why_not(layout) or (job.source.marks.get("convert") and layout == "decoded")):
+            field.left_out[library.name, layout] = reason
+    return [layout for layout in wanted if not refusals[layout]]
+
+
+def _settings(library: Library, job: Job, layout: str, space: Space) -> list[Config]:
+    settings = []
+    for workers in _worker_counts(library, space):
+        knobs = live_knobs(library, job, layout, workers)
+        for batch_size, prefetch, *values in product(
+            space.batch_size, space.prefetch if workers else [0], *knobs.values()
+        ):
+            options = dict(zip(knobs, values, strict=True))
+            settings.append(
+                Config(
+                    library=library.name,
+                    layout=layout,
+                    batch_size=int(batch_size),
+                    num_workers=workers,
+                    prefetch=int(prefetch),
+                    options=options,
+                )
+            )
+    return settings

@@ -1,0 +1,145 @@
+"""Run the finals in the lab, within the time that is left."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+from speedtune.config import Config
+from speedtune.measure.meter import Reading
+from speedtune.measure.process.client import Fault
+from speedtune.measure.runner import Lab
+from speedtune.search import finals
+from speedtune.search.candidates import Field
+from speedtune.search.goal import Goal
+from speedtune.search.memory import is_ruled_out
+from speedtune.search.study_log import Trial, usual_seconds
+from speedtune.store.record import Score
+from speedtune.system import deadline
+from speedtune.system.progress import progress, say
+from speedtune.system.units import show_seconds
+
+_HEAT_RUNS_A_TRIAL = 0.6
+_LEAST_HEAT_RUNS = 6
+_CEILING_ROUNDS = range(0, finals.ROUNDS, 2)
+_LONG_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class Decision:
+    winner: Score
+    baseline: Score | None
+    first_batches: dict[Config, float]
+    """Seconds."""
+    waiting: dict[Config, float]
+    """The share of the time spent asking for a batch. Empty where the duel had no round."""
+    ceiling: list[float]
+    confirmed: bool = True
+    """False where the deadline cut the duel short. If it left no round, the figures are the search's."""
+
+
+class Referee:
+    def __init__(
+        self, field: Field, lab: Lab, trials: list[Trial], goal: Goal, admit: Callable[[Config], bool], has_step: bool
+    ) -> None:
+        self._field, self._lab, self._trials, self._goal = field, lab, trials, goal
+        self._admit, self._has_step = admit, has_step
+        self._failed = {trial.config for trial in trials if trial.state == "failed"}
+        self._readings: dict[Config, list[Reading]] = defaultdict(list)
+
+    def decide(self) -> Decision | None:
+        """None if nothing that may win can be measured."""
+        left = self._candidates()
+        while left := {config: merit for config, merit in left.items() if config not in self._failed}:
+            if (challenger := self._heats(finals.entrants(left))) and (decision := self._duel(challenger)):
+                return decision
+            if challenger:
+                self._failed.add(challenger)
+        return None
+
+    def _candidates(self) -> dict[Config, float]:
+        field, trials, usable = self._field, self._trials, set(self._field.settings)
+        merits = {
+            trial.config: self._goal.merit(trial.rate, trial.setup)
+            for trial in trials
+            if trial.rate and (trial.config in usable or field.is_baseline(trial.config))
+            if self._goal.may_win(trial.config)
+        }
+        # With too few trials to reach anything that the user asked for, a probe stands in.
+        tried = {trial.config for trial in trials}
+        untried = [probe for probe in field.probes if probe not in tried and not is_ruled_out(probe, trials)]
+        return merits or dict.fromkeys(untried[:1], 1.0)
+
+    def _heats(self, entered: dict[Config, float]) -> Config | None:
+        if len(entered) == 1:
+            return next(iter(entered))
+        runs = max(_LEAST_HEAT_RUNS, round(_HEAT_RUNS_A_TRIAL * len(self._trials)))
+        self._warn_if_long("heats", runs)
+        for_the_duel = 3 * finals.ROUNDS * usual_seconds(self._trials)
+        with deadline.limited(deadline.left() - for_the_duel), self._measuring("Heats", runs) as measure:
+            return finals.heats(entered, measure, runs)
+
+    def _duel(self, challenger: Config) -> Decision | None:
+        baseline, ceiling = self._field.baseline_at(challenger.batch_size), list[float]()
+
+        def time_the_step(number: int) -> None:
+            if self._has_step and number in _CEILING_ROUNDS:
+                with suppress(Fault):
+                    ceiling.append(self._lab.measure(challenger, part="step")[0].rate)
+
+        self._readings.clear()
+        may_lose = self._goal.may_win(baseline)
+        runs = finals.ROUNDS * len({challenger, baseline})
+        self._warn_if_long("finals", runs + self._has_step * len(_CEILING_ROUNDS))
+        with self._measuring("Finals", runs) as measure:
+            merits = finals.duel(challenger, baseline, measure, may_extend=may_lose, after_round=time_the_step)
+        if not merits:
+            return None
+        readings = {config: self._readings[config][: len(each)] for config, each in merits.items()}
+        confirmed = len(merits[challenger]) >= finals.ROUNDS
+        waiting = {
+            config: statistics.median(each.waiting for each in found) for config, found in readings.items() if found
+        }
+        if not merits[challenger]:
+            # A probe that stood in has no trial, but may have run in the round that was cut short.
+            readings = {config: each for config in merits if (each := self._readings[config])}
+            searched = [trial for trial in self._trials if trial.rate and trial.config in merits]
+            merits = {config: [self._merit(config, each[0])] for config, each in readings.items()}
+            for trial in searched:
+                readings[trial.config] = [Reading(trial.rate or 0.0, trial.startup, 0.0)]
+                merits[trial.config] = [self._goal.merit(trial.rate, trial.setup)]
+            if challenger not in merits:
+                return None
+        loses = may_lose and baseline in merits and not finals.beats(merits[challenger], merits[baseline])
+        scores = {config: Score(config, [reading.rate for reading in each]) for config, each in readings.items()}
+        starts = {config: statistics.median(reading.startup for reading in each) for config, each in readings.items()}
+        winner = scores[baseline if loses else challenger]
+        return Decision(winner, scores.get(baseline), starts, waiting, ceiling, confirmed)
+
+    def _merit(self, config: Config, reading: Reading) -> float:
+        return self._goal.merit(reading.rate, self._lab.job_setup(config) + reading.startup)
+
+    def _warn_if_long(self, stage: str, runs: int) -> None:
+        if _LONG_SECONDS < (seconds := runs * usual_seconds(self._trials)) < deadline.left():
+            say(f"The {stage} take {runs} more runs, about {show_seconds(seconds)}. timeout= (--timeout) bounds that.")
+
+    @contextmanager
+    def _measuring(self, title: str, total: int) -> Iterator[finals.Measure]:
+        done = 0
+
+        def measure(config: Config) -> float | None:
+            nonlocal done
+            advance(min(done, total - 1))
+            done += 1
+            if config not in self._failed and not self._lab.why_too_big(config) and self._admit(config):
+                try:
+                    self._readings[config].append(reading := self._lab.measure(config)[0])
+                    return self._merit(config, reading)
+                except Fault as fault:
+                    say(f"Dropped from the finals: {config}: {fault}")
+            self._failed.add(config)
+            return None
+
+        with progress(title, total) as advance:
+            yield measure

@@ -1,0 +1,66 @@
+"""Images that are already pixels in memory."""
+
+import copy
+import hashlib
+from typing import Any, Self
+
+import numpy as np
+from PIL import Image
+
+from speedtune.cache.store import Cache
+from speedtune.sources.base import Form, ImageSource, Survey
+
+
+def as_form(pixels: np.ndarray, form: Form) -> Any:
+    """A copy of one height x width x channels image, in the type that a transform expects."""
+    if form == "pil":
+        return Image.fromarray(np.array(pixels[:, :, 0] if pixels.shape[2] == 1 else pixels, order="C"))
+    import torch
+    from torchvision import tv_tensors
+
+    tensor = torch.from_numpy(np.array(pixels.transpose(2, 0, 1), order="C"))
+    return tv_tensors.Image(tensor) if form == "image" else tensor
+
+
+class ArraySource(ImageSource):
+    def __init__(self, images: np.ndarray, labels: np.ndarray, form: Form = "pil") -> None:
+        """`images` is uint8, count x height x width x channels. It is read in place."""
+        self._images = images
+        self._rows = np.arange(len(labels))
+        self.labels = np.asarray(labels, np.int64)
+        self.channels = images.shape[3]
+        self.form = form
+
+    def load(self, index: int) -> Any:
+        return as_form(self._images[self._rows[index]], self.form)
+
+    def pixels(self, indices: np.ndarray) -> np.ndarray:
+        return self._images[self._rows[indices]]
+
+    def survey(self, cache: Cache) -> Survey:
+        return Survey(sizes=np.tile(self._images.shape[1:3], (len(self), 1)), plain=np.zeros(len(self), bool))
+
+    def identity(self) -> dict[str, Any]:
+        return {
+            "kind": "stand-in" if self.stand_in else "pixels",
+            "count": len(self),
+            "classes": len(np.unique(self.labels)),
+            "shape": list(self._images.shape[1:]),
+        }
+
+    def digest(self) -> str:
+        digest = hashlib.sha256(np.array(self._images.shape[1:], np.int64).tobytes() + self.labels.tobytes())
+        for start in range(0, len(self), 256):
+            digest.update(np.ascontiguousarray(self._images[self._rows[start : start + 256]]).data)
+        return digest.hexdigest()
+
+    def sample(self, count: int) -> Self:
+        """With pixels of its own, so that trials are not sent the rest."""
+        part = super().sample(count)
+        part._images, part._rows = self._images[part._rows], np.arange(count)
+        return part
+
+    def take(self, indices: np.ndarray) -> Self:
+        part = copy.copy(self)
+        part._rows, part.labels = self._rows[indices], self.labels[indices]
+        return part

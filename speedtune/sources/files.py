@@ -1,0 +1,97 @@
+"""Image files on a disk, with a label each."""
+
+import copy
+import hashlib
+import json
+import os
+import stat
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from speedtune.sources.encoded import EncodedSource
+from speedtune.system import deadline
+
+_CHUNK = 1024
+
+
+def stamp_of(*parts: object) -> int:
+    """Fits an int64."""
+    return int.from_bytes(hashlib.blake2b(json.dumps(parts).encode(), digest_size=8).digest(), signed=True)
+
+
+class NamedSource(EncodedSource):
+    """The index is flat arrays, because a forked worker ends up with its own copy of every Python object it reads."""
+
+    def _build_index(self, samples: Iterable[tuple[bytes, int, int, int]]) -> None:
+        """From each sample's name, size, version (such as a time) and label."""
+        samples, names, parts = iter(samples), bytearray(), [np.zeros((0, 5), np.int64)]
+        while chunk := list(islice(samples, _CHUNK)):
+            deadline.check("indexing the data")
+            own, *numbers = zip(*chunk, strict=True)
+            lengths = np.array(list(map(len, own)))
+            ends = len(names) + lengths.cumsum()
+            parts.append(np.column_stack([ends - lengths, ends, *numbers]))
+            names += b"".join(own)
+        self._index, self._names = np.concatenate(parts), bytes(names)
+        self.labels = self._index[:, 4].copy()
+
+    def _name(self, index: int) -> bytes:
+        return self._names[self._index[index, 0] : self._index[index, 1]]
+
+    @property
+    def file_sizes(self) -> np.ndarray:
+        return self._index[:, 2]
+
+    def stamps(self) -> np.ndarray:
+        rows = (row for part in np.array_split(self._index, len(self) // _CHUNK + 1) for row in part[:, :4].tolist())
+        keys = (b"%d %d %b" % (size, version, self._names[start:end]) for start, end, size, version in rows)
+        return np.fromiter((hashlib.blake2b(key, digest_size=8).digest() for key in keys), "S8").view(np.uint64)
+
+    def digest(self) -> str:
+        return hashlib.sha256(self.stamps().tobytes() + self.labels.tobytes() + bytes([self.scale_16_bit])).hexdigest()
+
+    def take(self, indices: np.ndarray) -> Self:
+        part = copy.copy(self)
+        part._index, part.labels = self._index[indices], self.labels[indices]
+        return part
+
+
+class FileSource(NamedSource):
+    location: Path
+
+    def __init__(self, root: Path, samples: Iterable[tuple[str, int]], *, scale_16_bit: bool) -> None:
+        """`samples` holds each file's label and its path, which is relative to `root` or absolute."""
+        self.location = root
+        self.scale_16_bit = scale_16_bit
+        self._prefix = os.path.join(os.fsencode(root), b"")
+        self._build_index(self._described(samples))
+
+    def _described(self, samples: Iterable[tuple[str, int]]) -> Iterator[tuple[bytes, int, int, int]]:
+        for path, label in samples:
+            name = os.fsencode(path).removeprefix(self._prefix)
+            try:
+                status = os.stat(self._absolute(name))
+            except (OSError, ValueError):
+                yield name, 0, 0, label  # it is named with the other bad files
+            else:
+                yield name, status.st_size if stat.S_ISREG(status.st_mode) else 0, status.st_mtime_ns % 2**63, label
+
+    def _absolute(self, name: bytes) -> bytes:
+        return name if name.startswith(b"/") else self._prefix + name
+
+    def path(self, index: int) -> str:
+        return os.fsdecode(self._absolute(self._name(index)))
+
+    def read(self, indices: np.ndarray) -> list[bytes]:
+        return [self._read(index) for index in indices.tolist()]
+
+    def _read(self, index: int) -> bytes:
+        if not self._index[index, 2]:  # a pipe, for one, would never end
+            os.stat(self.path(index))
+            return b""
+        with open(self.path(index), "rb", buffering=0) as file:
+            return file.read()

@@ -1,0 +1,131 @@
+"""Decode every image once, to learn its size and to find the bad ones before a job does."""
+
+import io
+import os
+from typing import TYPE_CHECKING
+
+import numpy as np
+from PIL import Image, ImageFile, UnidentifiedImageError
+
+from speedtune.cache.store import Cache
+from speedtune.errors import InputError
+from speedtune.identity.keys import key_of
+from speedtune.sources.decode import UNREADABLE, is_16_bit
+from speedtune.system.parallel import in_order
+from speedtune.system.progress import progress
+from speedtune.system.s3 import Missing
+from speedtune.system.units import counted
+
+if TYPE_CHECKING:
+    from speedtune.sources.encoded import EncodedSource
+
+OTHER, PLAIN_JPEG, DEEP = range(3)
+"""An image's kind. A plain JPEG is RGB or gray, and a deep image has 16 bits."""
+
+_VERSION = 2
+_BAD = (0, 0, 0)
+_CHUNK = 128
+_WORTH_PROCESSES = 5_000
+_LISTED = 20
+
+
+def inspect_images(source: "EncodedSource", cache: Cache) -> np.ndarray:
+    """A row an image: height, width and kind. A bad image's is all zero.
+
+    Good rows are remembered by their stamps, so only new and changed files are read again.
+    """
+    rules = [_VERSION, ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS]
+    name = f"images-{key_of([source.remote or str(source.location), rules])[:24]}.npz"
+    with cache.alone(name):  # else each of a node's ranks would read everything
+        return _inspect_the_unknown(source, cache, name)
+
+
+def _inspect_the_unknown(source: "EncodedSource", cache: Cache, name: str) -> np.ndarray:
+    known, rows = _recall(cache, name)
+    stamps = source.stamps()
+    table = np.zeros((len(source), 3), np.int32)
+    places = np.searchsorted(known, stamps).clip(max=len(known) - 1)
+    seen = known[places] == stamps if len(known) else np.zeros(len(source), bool)
+    table[seen] = rows[places[seen]]
+    todo = np.flatnonzero(~seen)
+    if len(todo):
+        table[todo] = _inspect_all(source, todo)
+        if len(good := todo[table[todo, 0] > 0]):
+            known, order = np.unique(np.concatenate([known, stamps[good]]), return_index=True)
+            cache.keep_arrays(name, stamps=known, rows=np.concatenate([rows, table[good]])[order])
+    return table
+
+
+def _recall(cache: Cache, name: str) -> tuple[np.ndarray, np.ndarray]:
+    saved = cache.recall_arrays(name)
+    return (saved["stamps"], saved["rows"]) if saved else (np.zeros(0, np.uint64), np.zeros((0, 3), np.int32))
+
+
+def _inspect_all(source: "EncodedSource", indices: np.ndarray) -> np.ndarray:
+    def inspect(chunk: np.ndarray) -> np.ndarray:
+        try:
+            files: list[bytes | None] = list(source.read(chunk))
+        except UNREADABLE:
+            files = [None] * len(chunk)  # each is then read alone, to tell which
+        return np.array([_inspect(source, *each) for each in zip(chunk.tolist(), files, strict=True)], np.int32)
+
+    chunks = np.array_split(indices, -(-len(indices) // _CHUNK))
+    much = len(indices) > _WORTH_PROCESSES or source.file_sizes[indices].sum() > _WORTH_PROCESSES * 10_000
+    parts: list[np.ndarray] = []
+    with progress("Checking images", len(indices), quiet_below=500) as advance:
+        for part in in_order(inspect, chunks, worth_it=much):
+            parts.append(part)
+            advance(min(len(indices), len(parts) * _CHUNK))
+    return np.concatenate(parts)
+
+
+def _inspect(source: "EncodedSource", index: int, content: bytes | None) -> tuple[int, int, int]:
+    try:
+        return _decode_cheaply(source, index, content)
+    except UNREADABLE as error:
+        if isinstance(error, InputError) and not isinstance(error, Missing):
+            raise  # a refusal by the server says nothing about the image
+        return _BAD
+
+
+def _decode_cheaply(source: "EncodedSource", index: int, content: bytes | None = None) -> tuple[int, int, int]:
+    with Image.open(io.BytesIO(source.read(np.array([index]))[0] if content is None else content)) as image:
+        is_plain = image.format == "JPEG" and image.mode in ("RGB", "L")
+        row = image.height, image.width, PLAIN_JPEG if is_plain else DEEP if is_16_bit(image) else OTHER
+        image.draft(None, (1, 1))  # a JPEG is still read to its end, at an eighth of its size
+        image.load()
+    return row
+
+
+def problems_in(source: "EncodedSource", table: np.ndarray) -> dict[int, str]:
+    """Each bad image's place and fault, by its index. Only as many are explained as can be listed."""
+    problems = {}
+    for index in np.flatnonzero(table[:, 0] == 0).tolist():
+        problems[index] = source.path(index)
+        if len(problems) <= _LISTED:
+            try:
+                _decode_cheaply(source, index)
+            except UNREADABLE as error:
+                problems[index] += f": {why_unreadable(error) if source.file_sizes[index] else _why_empty(error)}"
+    return problems
+
+
+def _why_empty(error: Exception) -> str:
+    return "it is empty" if isinstance(error, UnidentifiedImageError) else why_unreadable(error)
+
+
+def why_unreadable(error: Exception) -> str:
+    if isinstance(error, Image.DecompressionBombError):
+        most = 2 * (Image.MAX_IMAGE_PIXELS or 0)
+        return f"it has over {most:,} pixels, the limit (twice PIL.Image.MAX_IMAGE_PIXELS)"
+    if isinstance(error, UnidentifiedImageError):
+        return "it is not in a known image format"
+    if isinstance(error, OSError) and error.errno:
+        return os.strerror(error.errno)
+    return str(error) if isinstance(error, InputError | OSError) else f"{type(error).__name__}: {error}"
+
+
+def list_problems(problems: dict[int, str], verdict: str) -> str:
+    lines = list(problems.values())
+    more = [f"and {len(lines) - _LISTED:,} more"] if len(lines) > _LISTED else []
+    return "\n  ".join([f"{counted(len(lines), 'file')} {verdict}:", *lines[:_LISTED], *more])

@@ -1,0 +1,99 @@
+"""What the user's own `DataLoader` does beyond reading its dataset."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from speedtune.errors import InputError
+from speedtune.identity.fingerprint import fingerprint, name_of
+
+
+@dataclass(frozen=True)
+class Habits:
+    """The defaults are for data that came with no `DataLoader`."""
+
+    batch_size: int | None = None
+    batched: bool = True
+    """False for `batch_size=None`, where each item is delivered as it is."""
+    shuffle: bool = True
+    drop_last: bool = False
+    sampler: Any = None
+    """One that is more than a plain shuffle, and so defines the epoch."""
+    batch_sampler: Any = None
+    collate: Callable[[Any], Any] | None = None
+    worker_init: Callable[[int], None] | None = None
+    generator: Any = None
+    num_workers: int | None = None
+    prefetch: int = 2
+    persistent: bool = False
+    pin_memory: bool = False
+
+    @property
+    def given(self) -> bool:
+        return self.num_workers is not None
+
+    @property
+    def order(self) -> Any:
+        """The sampler or batch sampler that defines the epoch, if there is one."""
+        return self.sampler if self.batch_sampler is None else self.batch_sampler
+
+    @property
+    def sets_own_batches(self) -> bool:
+        return self.batch_sampler is not None or not self.batched
+
+    def identity(self) -> list[str]:
+        """A sampler counts by its class: its attributes hold a rank and an epoch."""
+        parts = {"collate_fn": self.collate, "worker_init_fn": self.worker_init}
+        parts["sampler"] = None if self.order is None else type(self.order)
+        lines = [f"{role}: {name_of(part)} {fingerprint(part)}" for role, part in parts.items() if part is not None]
+        return lines + ([] if self.batched else ["batch_size=None"])
+
+    def for_other_data(self) -> "Habits":
+        """Other samples are collated alike, but are not the ones that a sampler was made for."""
+        return Habits(
+            batched=self.batched, collate=self.collate, worker_init=self.worker_init, pin_memory=self.pin_memory
+        )
+
+
+def habits_of(loader: Any) -> Habits:
+    from torch.utils import data
+
+    if type(loader).__iter__ is not data.DataLoader.__iter__:
+        raise InputError(
+            f"{type(loader).__name__} iterates with its own code, which speedtune cannot keep. "
+            "Pass the plain DataLoader, as it was before a framework wrapped it."
+        )
+    batches, sampler, size, drop_last = loader.batch_sampler, loader.sampler, loader.batch_size, loader.drop_last
+    own_batches = batches is not None and type(batches) is not data.BatchSampler
+    if batches is not None and not own_batches:
+        sampler, size, drop_last = batches.sampler, batches.batch_size, batches.drop_last
+    streamed = isinstance(loader.dataset, data.IterableDataset)
+    plain = streamed or own_batches or _is_plain(sampler, loader.dataset)
+    if own_batches:
+        size = getattr(batches, "batch_size", None)
+    usual = data.default_convert if batches is None else data.default_collate
+    return Habits(
+        batch_size=size if isinstance(size, int) and size > 0 else 1,
+        batched=batches is not None,
+        shuffle=type(sampler) is not data.SequentialSampler or own_batches,
+        drop_last=drop_last,
+        sampler=None if plain else sampler,
+        batch_sampler=batches if own_batches else None,
+        collate=None if loader.collate_fn is usual else loader.collate_fn,
+        worker_init=loader.worker_init_fn,
+        generator=getattr(sampler, "generator", None) if plain and loader.generator is None else loader.generator,
+        num_workers=loader.num_workers,
+        prefetch=loader.prefetch_factor or 2,
+        persistent=loader.persistent_workers,
+        pin_memory=loader.pin_memory,
+    )
+
+
+def _is_plain(sampler: Any, dataset: Any) -> bool:
+    """Whether it gives every sample once, in order or shuffled."""
+    from torch.utils.data import RandomSampler, SequentialSampler
+
+    kind = type(sampler)
+    if kind is not SequentialSampler and not (kind is RandomSampler and not sampler.replacement):
+        return False
+    return hasattr(dataset, "__len__") and len(sampler) == len(sampler.data_source) == len(dataset)

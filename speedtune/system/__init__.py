@@ -1,0 +1,1 @@
+"""The machine, its files and its processes, with no knowledge of data."""

@@ -1,0 +1,133 @@
+"""What this machine offers a job, found without importing torch."""
+
+import functools
+import math
+import os
+import platform
+import re
+import shutil
+import subprocess
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from speedtune.system.paths import nearest_existing
+
+_NETWORK_FILESYSTEMS = ("nfs", "cifs", "smb", "lustre", "gpfs", "ceph", "beegfs", "fuse", "9p")
+_CGROUPS = Path("/sys/fs/cgroup")
+
+
+def allowed_cpus() -> list[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
+def core_limits(environ: Mapping[str, str] = os.environ, cgroups: Path = _CGROUPS) -> dict[str, float]:
+    """Every limit on this process's cores, by its origin."""
+    limits: dict[str, float] = {"affinity": len(allowed_cpus())}
+    quotas = []
+    for folder in _cgroup_folders(cgroups, "cpu"):
+        words = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
+        if len(words) == 2 and words[0].isdigit():
+            quotas.append(int(words[0]) / int(words[1]))
+    if quotas:
+        limits["cgroup quota"] = min(quotas)
+    for name in ("SLURM_CPUS_ON_NODE", "SLURM_JOB_CPUS_PER_NODE"):
+        # The second lists every node, as in "24(x2),16".
+        if counts := re.findall(r"(?:^|,)(\d+)", environ.get(name, "")):
+            limits[name] = min(map(int, counts))
+            break
+    return limits
+
+
+def node_cores(environ: Mapping[str, str] = os.environ, cgroups: Path = _CGROUPS) -> int:
+    """The smallest limit."""
+    return max(1, math.floor(min(core_limits(environ, cgroups).values())))
+
+
+def usable_cores(environ: Mapping[str, str] = os.environ, cgroups: Path = _CGROUPS, ranks: int | None = None) -> int:
+    """One rank's share of them."""
+    launched = environ.get("LOCAL_WORLD_SIZE", "")
+    return max(1, node_cores(environ, cgroups) // max(1, ranks or (int(launched) if launched.isdigit() else 1)))
+
+
+def memory_limit(cgroups: Path = _CGROUPS) -> int:
+    limits = [psutil.virtual_memory().total]
+    for folder in _cgroup_folders(cgroups, "memory"):
+        words = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
+        limits += [int(word) for word in words if word.isdigit()]
+    return min(limits)
+
+
+def free_memory() -> int:
+    return min(psutil.virtual_memory().available, memory_limit())
+
+
+def shared_memory() -> tuple[int, int] | None:
+    """Bytes used and free in /dev/shm, through which worker processes hand over batches."""
+    if not os.path.isdir("/dev/shm"):
+        return None
+    usage = shutil.disk_usage("/dev/shm")
+    return usage.used, usage.free
+
+
+def storage_kind(path: Path | None) -> str:
+    """'memory', 'network' or 'local'. Data with no path is in memory."""
+    if path is None:
+        return "memory"
+    real = nearest_existing(path).resolve()
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if real.is_relative_to(mount.mountpoint)]
+    kind = max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype if mounts else ""
+    if kind in ("tmpfs", "ramfs"):
+        return "memory"
+    return "network" if kind.startswith(_NETWORK_FILESYSTEMS) and kind != "fuseblk" else "local"
+
+
+@functools.cache
+def accelerator() -> str | None:
+    if shutil.which("nvidia-smi"):
+        with suppress(OSError, subprocess.SubprocessError):
+            query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
+            names = subprocess.run(query, capture_output=True, text=True, timeout=20, check=True).stdout
+            return ", ".join(sorted(set(names.splitlines()))) or None
+    return None
+
+
+def cpu_model() -> str:
+    with suppress(OSError), open("/proc/cpuinfo") as lines:
+        for line in lines:
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
+def machine_identity() -> dict[str, Any]:
+    """The kind of machine that a result holds for. Memory is rounded, since like nodes differ by a little."""
+    return {
+        "cpu": cpu_model(),
+        "cores": node_cores(),
+        "memory_gib": round(2 ** (round(2 * math.log2(memory_limit() / 2**30)) / 2)),
+        "accelerator": accelerator(),
+    }
+
+
+def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
+    """This process's control group and its ancestors, for cgroups 1 and 2: any of them may hold the limit."""
+    groups = {Path()}
+    for line in _words(Path("/proc/self/cgroup")):
+        controllers, _, group = line.partition(":")[2].partition(":")
+        if not controllers or controller in controllers.split(","):
+            own = Path(group.lstrip("/"))
+            groups |= {own, *own.parents}
+    return (base / group for base in (root, root / controller) for group in groups)
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []

@@ -1,0 +1,111 @@
+"""Progress on stderr: bars on a terminal, plain lines elsewhere."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import TYPE_CHECKING
+
+from speedtune.system import deadline
+from speedtune.system.units import show_seconds
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+Advance = Callable[[int], None]
+"""Told how many items are done in all."""
+
+_PLAIN_INTERVAL = 5.0
+_BAR_INTERVAL = 0.1
+_LONGEST_SILENCE = 60.0
+
+
+def say(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def printable(text: str) -> str:
+    """File and class names may hold control characters or bytes that are not text; a terminal gets neither."""
+    return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)
+
+
+def sign_of_life(doing: str, expected_seconds: float) -> Callable[[], None]:
+    """To call often during work that has no count. It says a line a minute, so that slow is not taken for hung."""
+    began = time.monotonic()
+    show = _throttled(
+        lambda _: say(f"Still {doing}, after {show_seconds(time.monotonic() - began)}"),
+        _LONGEST_SILENCE + expected_seconds,
+    )
+    return lambda: show(0)
+
+
+@contextmanager
+def progress(title: str, total: int, *, plain: bool = True, quiet_below: int = 0) -> Iterator[Advance]:
+    """Show progress towards `total`. Turn `plain` off where the caller says a line for each item itself.
+
+    Advancing raises `OutOfTime` once the deadline has passed.
+    """
+    with _shown(title, total, plain, quiet_below) as show:
+
+        def advance(done: int) -> None:
+            show(done)
+            if done < total:
+                deadline.check(title[0].lower() + title[1:])
+
+        yield advance
+
+
+@contextmanager
+def _shown(title: str, total: int, plain: bool, quiet_below: int) -> Iterator[Advance]:
+    if getattr(sys.stderr, "rich_proxied_file", sys.stderr).isatty():
+        with _bar(printable(title), total) as show:
+            yield _throttled(show, _BAR_INTERVAL)
+    elif plain and total >= quiet_below:
+        say(f"{title} ({total:,})")
+        yield _throttled(lambda done: say(f"{title}: {done:,} of {total:,}"), _PLAIN_INTERVAL)
+    else:
+        yield lambda done: None
+
+
+def _throttled(show: Advance, interval: float) -> Advance:
+    shown = time.monotonic()
+
+    def advance(done: int) -> None:
+        nonlocal shown
+        if time.monotonic() - shown >= interval:
+            shown = time.monotonic()
+            show(done)
+
+    return advance
+
+
+@cache
+def _display() -> "Progress":
+    """One for all bars, since a conversion's bar appears while the search's is up."""
+    from rich import progress as bars
+    from rich.console import Console
+
+    columns = [bars.TextColumn("{task.description}", markup=False), bars.BarColumn(), bars.MofNCompleteColumn()]
+    # No refresh thread: it would compete with the trial for a core, and be alive when workers fork.
+    return bars.Progress(
+        *columns,
+        bars.TimeElapsedColumn(),
+        console=Console(stderr=True),
+        auto_refresh=False,
+        transient=True,
+        redirect_stdout=False,
+    )
+
+
+@contextmanager
+def _bar(title: str, total: int) -> Iterator[Advance]:
+    display = _display()
+    display.start()
+    task = display.add_task(title, total=total)
+    try:
+        yield lambda done: display.update(task, completed=done, refresh=True)
+    finally:
+        display.remove_task(task)
+        if not display.tasks:
+            display.stop()

@@ -1,0 +1,271 @@
+"""Objects in S3, or in a server that speaks its protocol. botocore finds the credentials and the endpoint."""
+
+import io
+import os
+import re
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import IO, Any, NamedTuple, TypeVar
+
+from speedtune.errors import InputError, SpeedtuneError, keep_secret, without_secrets
+from speedtune.system import deadline
+
+INSTALL = "pip install boto3"
+CONCURRENT = 32
+"""Requests that one process has in flight for a batch."""
+
+_ATTEMPTS = 5
+_STALL_SECONDS = 20
+_FIRST_CONTACT_SECONDS = 3
+_CAUSES = {
+    "NoSuchBucket": "there is no such bucket",
+    "NoSuchKey": "there is no such object",
+    "InvalidAccessKeyId": "the server does not know the access key (AWS_ACCESS_KEY_ID)",
+    "SignatureDoesNotMatch": "the secret key is wrong (AWS_SECRET_ACCESS_KEY)",
+    "ExpiredToken": "the session token has expired",
+    "AccessDenied": "access is denied. Check the credentials, such as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY",
+    "PreconditionFailed": "it changed while it was being read",
+}
+
+T = TypeVar("T")
+
+
+class Dropped(SpeedtuneError):
+    """The server could not be reached, or kept breaking off."""
+
+
+class Missing(InputError):
+    pass
+
+
+class Listed(NamedTuple):
+    key: str
+    size: int
+    etag: str
+
+
+def is_s3(value: object) -> bool:
+    return isinstance(value, str) and value.lower().startswith("s3://")
+
+
+@cache
+def _session(environment: tuple[tuple[str, str], ...]) -> Any:
+    """Forked workers inherit it, with the service's description loaded."""
+    try:
+        import boto3
+    except ImportError:
+        raise InputError(f"Reading from S3 needs boto3. Run: {INSTALL}") from None
+    try:
+        return boto3.Session()
+    except Exception as error:
+        raise InputError(f"The AWS settings cannot be used: {without_secrets(str(error))}") from None
+
+
+@dataclass
+class _Process:
+    """Sockets and threads do not survive a fork, so each process has its own."""
+
+    session: Any
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    clients: dict[tuple[int, int], Any] = field(default_factory=dict)
+    pool: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(CONCURRENT, "speedtune-s3"))
+
+    def client(self, patience: int = _STALL_SECONDS, attempts: int = 1) -> Any:
+        import botocore.config
+
+        with self.lock:
+            if (patience, attempts) not in self.clients:
+                settings = botocore.config.Config(
+                    connect_timeout=min(patience, 10),
+                    read_timeout=patience,
+                    retries={"total_max_attempts": attempts},
+                    max_pool_connections=2 * CONCURRENT,
+                    signature_version=None if self.credentials() else botocore.UNSIGNED,
+                    response_checksum_validation="when_required",
+                )
+                self.clients[patience, attempts] = self.session.client("s3", config=settings)
+        return self.clients[patience, attempts]
+
+    def credentials(self) -> Any:
+        found = self.session.get_credentials()
+        frozen = found and found.get_frozen_credentials()
+        if frozen:
+            keep_secret(frozen.secret_key, frozen.token)
+        return frozen
+
+
+_processes: dict[object, _Process] = {}
+os.register_at_fork(after_in_child=_processes.clear)
+
+
+def _here() -> _Process:
+    environment = tuple((name, os.environ[name]) for name in os.environ if name.startswith("AWS_"))
+    if environment not in _processes:
+        _processes.setdefault(environment, _Process(_session(environment)))
+    return _processes[environment]
+
+
+@dataclass(frozen=True)
+class S3Path:
+    bucket: str
+    key: str
+
+    @classmethod
+    def reach(cls, url: str) -> "S3Path":
+        """Names a wrong key, bucket or endpoint within seconds."""
+        bucket, _, key = url[len("s3://") :].partition("/")
+        if not re.fullmatch(r"[\w.-]+", bucket) or re.search(r"[?&](x-amz-|signature=)", key, re.IGNORECASE):
+            raise InputError("An S3 URL is s3://bucket/prefix. Credentials go in the usual AWS variables or files.")
+        path = cls(bucket, key.strip("/"))
+        # With its slash, since a policy may allow listing only what lies under the prefix.
+        prefix = re.split(r"[{*]", path.key)[0] if re.search(r"[{*]|\.tar$", path.key) else f"{path.key}/".lstrip("/")
+        query = {"Bucket": bucket, "Prefix": prefix, "MaxKeys": 1}
+        try:
+            path._retry(lambda: _here().client(_FIRST_CONTACT_SECONDS).list_objects_v2(**query), attempts=2)
+        except Dropped as error:
+            raise InputError(f"{error} Check --endpoint-url or AWS_ENDPOINT_URL.") from None
+        return path
+
+    def __str__(self) -> str:
+        return f"s3://{self.bucket}/{self.key}".rstrip("/")
+
+    def __truediv__(self, name: str) -> "S3Path":
+        return S3Path(self.bucket, f"{self.key}/{name}" if self.key else name)
+
+    def walk(self, prefix: str = "/") -> Iterator[Listed]:
+        """Every object whose key is this one's, followed by `prefix` and anything."""
+        for page in self._pages({"Bucket": self.bucket, "Prefix": (self.key + prefix).lstrip("/")}):
+            yield from (Listed(each["Key"], each["Size"], each["ETag"]) for each in page.get("Contents", ()))
+
+    def folders(self) -> list[str]:
+        query = {"Bucket": self.bucket, "Prefix": f"{self.key}/".lstrip("/"), "Delimiter": "/"}
+        return [each["Prefix"].split("/")[-2] for page in self._pages(query) for each in page.get("CommonPrefixes", ())]
+
+    def _pages(self, query: dict[str, str]) -> Iterator[dict[str, Any]]:
+        while True:
+            deadline.check("listing the bucket")
+            page = self._retry(lambda: _here().client().list_objects_v2(**query))
+            yield page
+            if not page.get("IsTruncated"):
+                return
+            query["ContinuationToken"] = page["NextContinuationToken"]
+
+    def open(self, mode: str = "rb") -> IO[bytes]:
+        return io.BufferedReader(_Download(self, 0, None), 1 << 18)
+
+    def read_bytes(self, offset: int = 0, size: int | None = None) -> bytes:
+        if size == 0:
+            return b""
+        with _Download(self, offset, size) as download:
+            content = download.readall()
+        if size not in (None, len(content)):
+            raise InputError(f"{self} is shorter than it was.")
+        return content
+
+    def write_bytes(self, content: bytes) -> None:
+        self._retry(lambda: _here().client().put_object(Bucket=self.bucket, Key=self.key, Body=content))
+
+    def upload(self, file: Path) -> None:
+        # With botocore's own retries, which repeat one part and not the whole file.
+        self._retry(lambda: _here().client(attempts=_ATTEMPTS).upload_file(str(file), self.bucket, self.key))
+
+    def delete(self) -> None:
+        self._retry(lambda: _here().client().delete_object(Bucket=self.bucket, Key=self.key))
+
+    def _retry(self, request: Callable[[], T], attempts: int = _ATTEMPTS) -> T:
+        _here()
+        import botocore.exceptions as boto
+        import urllib3.exceptions
+        from boto3.exceptions import S3UploadFailedError
+
+        passing = (boto.ConnectionError, boto.HTTPClientError, boto.IncompleteReadError, urllib3.exceptions.HTTPError)
+        for attempt in range(attempts):
+            if attempt:
+                time.sleep(0.05 * (2**attempt - 1))
+            try:
+                return request()
+            except (boto.ClientError, S3UploadFailedError) as error:
+                answer = getattr(error, "response", None) or getattr(error.__context__, "response", {})
+                cause = answer.get("Error", {}).get("Code") or "an answer that is not S3's"
+                if (status := answer.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)) < 500 and status != 429:
+                    kind = Missing if cause == "NoSuchKey" else InputError
+                    raise kind(f"Cannot use {self} at {_endpoint()}: {_CAUSES.get(cause, cause)}.") from None
+            except (*passing, ConnectionError, TimeoutError) as error:
+                cause = type(error).__name__
+            except Exception as error:
+                raise InputError(f"Cannot use {self}: {without_secrets(str(error))[:300]}") from None
+        raise Dropped(f"Cannot reach {self} at {_endpoint()}, after {attempts} tries: {cause}.")
+
+
+def _endpoint() -> str:
+    return without_secrets(_here().client().meta.endpoint_url)
+
+
+class _Download(io.RawIOBase):
+    """An object's bytes as one stream, which picks up where a dropped connection left it."""
+
+    def __init__(self, path: S3Path, offset: int, size: int | None) -> None:
+        self._path, self._at, self._end = path, offset, None if size is None else offset + size
+        self._body: Any = None
+        self._same: dict[str, str] = {}
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._path._retry(lambda: self._read(len(buffer)))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def readall(self) -> bytes:
+        return b"".join(iter(lambda: self._path._retry(lambda: self._read(1 << 24)), b""))
+
+    def _read(self, most: int) -> bytes:
+        if self._at == self._end:
+            return b""
+        if self._body is None:
+            last = "" if self._end is None else self._end - 1
+            part = {"Range": f"bytes={self._at}-{last}"} if self._at or self._end else {}
+            answer = _here().client().get_object(Bucket=self._path.bucket, Key=self._path.key, **part, **self._same)
+            self._body, self._same = answer["Body"], {"IfMatch": answer["ETag"]}
+            self._end = self._at + answer["ContentLength"]
+        try:
+            data = self._body.read(min(most, (self._end or 0) - self._at))
+            if not data and self._at != self._end:
+                raise ConnectionError
+        except BaseException:
+            self._hang_up()
+            raise
+        self._at += len(data)
+        return data
+
+    def _hang_up(self) -> None:
+        if self._body is not None and self._at != self._end:
+            self._body.close()
+        self._body = None
+
+    def close(self) -> None:
+        self._hang_up()
+        super().close()
+
+
+def concurrently(function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
+    """So that a batch waits for one round trip, and not for one a sample."""
+    return list((_here().pool.map if len(items) > 1 else map)(function, items))
+
+
+def deeplake_credentials() -> dict[str, str]:
+    """What botocore found, in Deep Lake's words, so that one setting reaches every library."""
+    client, found = _here().client(), _here().credentials()
+    values = {"aws_region": client.meta.region_name}
+    if found:
+        values |= {"aws_access_key_id": found.access_key, "aws_secret_access_key": found.secret_key}
+        values |= {"aws_session_token": found.token} if found.token else {}
+    if not client.meta.endpoint_url.endswith(".amazonaws.com"):
+        values |= {"endpoint_url": client.meta.endpoint_url, "s3_force_path_style": "true"}
+    return values
