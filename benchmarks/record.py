@@ -24,9 +24,9 @@ from speedtune.libraries.job import Job
 from speedtune.loading.build import make_job
 from speedtune.measure.limits import Limits
 from speedtune.measure.meter import Bound
-from speedtune.measure.runner import Lab, pack_setup
+from speedtune.measure.runner import TrialRunner, pack_setup
 from speedtune.measure.training import Training
-from speedtune.search.candidates import draw_up
+from speedtune.search.candidates import enumerate_candidates
 from speedtune.search.space import load_space
 from speedtune.sources.resolve import Opener
 from speedtune.system.machine import usable_cores
@@ -57,9 +57,9 @@ def job_for(name: str, folder: Path | None) -> Iterator[Job]:
         yield make_job(Opener.of(data, cache).open(), transform, None, cache)
 
 
-def can_run(lab: Lab, config: Config) -> bool:
+def can_run(runner: TrialRunner, config: Config) -> bool:
     try:
-        lab.admit(config)
+        runner.admit(config)
     except UnsupportedError as error:
         print(f"Left out: {config}: {error}", file=sys.stderr)
         return False
@@ -67,20 +67,20 @@ def can_run(lab: Lab, config: Config) -> bool:
 
 
 def record(name: str, job: Job, arguments: argparse.Namespace) -> Recording:
-    field = draw_up(job, load_space(None, SPACES[name], usable_cores()), usable_cores())
+    candidates = enumerate_candidates(job, load_space(None, SPACES[name], usable_cores()), usable_cores())
     limits = Limits(Bound(arguments.cutoff), hang_timeout=60, tolerance=2, max_disk=None)
     chance = random.Random(0)
-    with Lab(job, pack_setup(job, Training()), limits) as lab:
-        settings = [config for config in field.settings if can_run(lab, config)]
-        probes = [config for config in field.probes if config in settings]
-        recording = Recording(name, arguments.cutoff, settings, field.baseline, probes, [])
+    with TrialRunner(job, pack_setup(job, Training()), limits) as runner:
+        settings = [config for config in candidates.settings if can_run(runner, config)]
+        probes = [config for config in candidates.probes if config in settings]
+        recording = Recording(name, arguments.cutoff, settings, candidates.baseline, probes, [])
 
         def rounds(configs: list[Config], first: int, count: int) -> None:
             for number in range(first, first + count):
                 with progress(f"Round {number + 1}", len(configs)) as advance:
                     for done, config in enumerate(chance.sample(configs, len(configs))):
                         began = time.perf_counter()
-                        rate = lab.measure(config)[0].rate
+                        rate = runner.measure(config)[0].rate
                         recording.runs.append(Run(config, number, rate, time.perf_counter() - began))
                         advance(done)
                 recording.save(FOLDER / f"{name}.json")

@@ -12,17 +12,17 @@ from recording import Recording, Run
 from speedtune.config import Config
 from speedtune.measure.meter import Reading
 from speedtune.measure.process.tree import Usage
-from speedtune.search.candidates import Field
-from speedtune.search.finals_runner import Decision, Referee
+from speedtune.search.candidates import Candidates
+from speedtune.search.finals_runner import Decision, FinalsRunner
 from speedtune.search.goal import Goal
 from speedtune.search.proposer import choices_in
-from speedtune.search.study_log import Journal, quiet_optuna
+from speedtune.search.study_log import StudyLog, quiet_optuna
 from speedtune.search.trials import Search
 
 
 @dataclass
 class Tape:
-    """Stands in for the lab, and adds up the time that the trials would have taken."""
+    """Stands in for the trial runner, and adds up the time that the trials would have taken."""
 
     draw: Callable[[Config], Run]
     cutoff: float
@@ -44,12 +44,12 @@ class Tape:
 
 
 def study(recording: Recording, tape: Any, trials: int, seed: int) -> Decision:
-    field = Field(recording.settings, recording.baseline, recording.probes, {}, {})
+    candidates = Candidates(recording.settings, recording.baseline, recording.probes, {}, {})
     with quiet_optuna(), contextlib.redirect_stderr(io.StringIO()):
-        choices = choices_in([field.baseline, *field.settings])
-        journal = Journal(optuna.storages.InMemoryStorage(), "", "", choices, fresh=False, about={})
-        search = Search(field, tape, journal, seed, Goal())
+        choices = choices_in([candidates.baseline, *candidates.settings])
+        log = StudyLog(optuna.storages.InMemoryStorage(), "", "", choices, fresh=False, about={})
+        search = Search(candidates, tape, log, seed, Goal())
         search.run(trials, [])
-        decision = Referee(field, tape, journal.trials, Goal(), search.admit, has_step=False).decide()
+        decision = FinalsRunner(candidates, tape, log.trials, Goal(), search.admit, has_step=False).decide()
     assert decision is not None
     return decision

@@ -176,7 +176,7 @@ def load_best(
     }
     if device is None:
         del wanted["device"]
-    size = job.habits.batch_size if batch_size is None else whole("batch_size", batch_size, 1)
+    size = job.loader_options.batch_size if batch_size is None else whole("batch_size", batch_size, 1)
     record = find(store, wanted, batch_size=size, name=name)
     _warn_if_stale(record, ())
     if device is None:
@@ -251,7 +251,7 @@ def _workload_fields(job: Job, training: Training, ranks: int) -> dict[str, Any]
 
 
 def _load_best_arguments(source: Source, data: Any, transform: object, **plain: object) -> dict[str, str]:
-    variable = "dataloader" if source.habits.given else "dataset"
+    variable = "dataloader" if source.loader_options.given else "dataset"
     arguments = {"": repr(anchored(data)) if isinstance(data, str | os.PathLike) else variable}
     if transform is not None:
         arguments["transform"] = repr(absolute_spec(transform)) if isinstance(transform, str) else "transform"

@@ -7,7 +7,7 @@ from typing import Any
 from speedtune.config import Config, save_config
 from speedtune.errors import InputError, UnsupportedError
 from speedtune.libraries.job import Job
-from speedtune.libraries.registry import load_library, settle
+from speedtune.libraries.registry import load_library, normalize_config
 from speedtune.libraries.torch import plain_loader
 from speedtune.loading.build import build_loader, for_an_unchecked_stream, make_job
 from speedtune.loading.footprint import why_too_big
@@ -95,7 +95,9 @@ class Best:
             transform = self._job.transform
         job = make_job(source, transform, self._job.device if device is None else device, self._job.cache)
         job.max_disk = self._job.max_disk
-        config = self._config_for(job, self.batch_size if data is None else source.habits.batch_size or self.batch_size)
+        config = self._config_for(
+            job, self.batch_size if data is None else source.loader_options.batch_size or self.batch_size
+        )
         if data is not None and isinstance(source, StreamSource):
             config = for_an_unchecked_stream(config, source)
         if as_tuned and (reason := why_too_big(job, config, self._record.sample_bytes)):
@@ -116,7 +118,7 @@ class Best:
         problem = None
         for config in [*ranked, plain_loader(job, batch_size, self.num_workers)]:
             try:
-                config = settle(load_library(config.library), job, replace(config, batch_size=batch_size))
+                config = normalize_config(load_library(config.library), job, replace(config, batch_size=batch_size))
             except (UnsupportedError, InputError) as error:
                 problem = problem or f"The winner's library, {self.library}, cannot be used: {error}"
                 continue

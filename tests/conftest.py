@@ -37,8 +37,8 @@ def quick_start(warm_host, monkeypatch):
     have short finals. The tests of the finals and of the commands do without this.
     """
     monkeypatch.setattr(runner, "start_host", warm_host.fork)
-    monkeypatch.setattr(tuning, "exclusive_turn", lambda key: nullcontext())
-    monkeypatch.setattr(grid, "exclusive_turn", lambda key: nullcontext())
+    monkeypatch.setattr(tuning, "cpu_lock", lambda key: nullcontext())
+    monkeypatch.setattr(grid, "cpu_lock", lambda key: nullcontext())
     monkeypatch.setattr(finals, "ROUNDS", 2)
     monkeypatch.setattr(finals_runner, "_LEAST_HEAT_RUNS", 0)
 

@@ -18,7 +18,7 @@ from torchvision import transforms as T
 from speedtune import InputError, UnsupportedError, make_loader
 from speedtune.cache.store import Cache
 from speedtune.loading.build import make_job
-from speedtune.search.candidates import draw_up
+from speedtune.search.candidates import enumerate_candidates
 from speedtune.search.space import load_space
 from speedtune.sources.resolve import Opener
 from speedtune.system import s3
@@ -151,9 +151,9 @@ def test_a_sampler_is_refused_by_blocks_and_tuned_without_them(numbered, bucket)
     assert not Cache(bucket).entries()
     assert numbers_of(make_loader(theirs, blocks())) == [5, 90, 5, 1]
     job = make_job(Opener.of(theirs, Cache(bucket)).open(), None, None, Cache(bucket))
-    field = draw_up(job, load_space("quick", {"libraries": "torchdata"}, 2), 2)
-    assert {"decoded", "encoded"} <= {probe.layout for probe in field.probes}
-    assert not any("reads" in config.options for config in [*field.probes, *field.settings])
+    candidates = enumerate_candidates(job, load_space("quick", {"libraries": "torchdata"}, 2), 2)
+    assert {"decoded", "encoded"} <= {probe.layout for probe in candidates.probes}
+    assert not any("reads" in config.options for config in [*candidates.probes, *candidates.settings])
 
 
 def test_a_state_from_mid_epoch_is_refused_where_the_order_would_differ(numbered, bucket):

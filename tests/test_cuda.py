@@ -13,7 +13,7 @@ from speedtune.cache.convert import Copy
 from speedtune.cache.store import Cache
 from speedtune.engines.floats import convert, convert_on_device
 from speedtune.libraries import Job, Task
-from speedtune.libraries.registry import library_names, settle
+from speedtune.libraries.registry import library_names, normalize_config
 from speedtune.loading.device import deliver
 from speedtune.pipeline.stages import ToFloat
 from speedtune.sources.resolve import open_source
@@ -38,8 +38,8 @@ def test_the_next_batch_is_sent_before_this_one_is_handed_over(monkeypatch):
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: own)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: calls.append(tensor.dtype) or tensor)
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: None)
-    parcels = [([torch.zeros(2, 3, 4, 4, dtype=torch.uint8)], ToFloat((0.5,)))] * 2
-    for (images,) in deliver(parcels, "meta"):
+    pending = [([torch.zeros(2, 3, 4, 4, dtype=torch.uint8)], ToFloat((0.5,)))] * 2
+    for (images,) in deliver(pending, "meta"):
         calls.append((images.device.type, images.dtype))
     arrived = ("meta", torch.float32)
     assert calls == [torch.uint8, "sent", torch.uint8, "sent", "await 1", arrived, "await 2", arrived]
@@ -52,7 +52,9 @@ def test_batches_bound_for_a_gpu_leave_the_library_as_uint8(numbered, name):
     options = {knob: library.knobs[knob][-1] for knob in library.cuda_knobs if knob in library.knobs}
     for device in ("cpu", "cuda"):
         job = Job(open_source(numbered, Cache()), TRANSFORM, device, Cache())
-        config = settle(library, job, speedtune.Config(library=name, batch_size=4, layout="decoded", options=options))
+        config = normalize_config(
+            library, job, speedtune.Config(library=name, batch_size=4, layout="decoded", options=options)
+        )
         with Copy(job, library.format, "decoded").hold() as copy:
             reader = library.open(job, config, copy.path)
             (batches[device],) = reader.epoch([Task(torch.arange(4).numpy(), 1)])

@@ -18,7 +18,7 @@ from helpers import BIN, SMALL, Numbers, children, command, studies, wait_until
 
 import speedtune
 from speedtune.libraries.registry import library_names
-from speedtune.measure.cpu_lock import exclusive_turn
+from speedtune.measure.cpu_lock import cpu_lock
 from speedtune.measure.process.client import Host
 from speedtune.system import machine
 from speedtune.testing.base import require
@@ -119,7 +119,7 @@ def test_a_hundred_trials_leave_files_and_children_flat(few_files):
         counts = set()
         for _ in range(100):
             with root.fork() as trial:
-                theirs = trial.call(spawn_and_count, patience=60)
+                theirs = trial.call(spawn_and_count, timeout=60)
             counts.add((theirs, psutil.Process().num_fds(), len(root.process.children(recursive=True))))
     assert len(counts) == 1
     assert counts.pop()[2] == 0
@@ -129,10 +129,10 @@ def test_two_searches_take_turns():
     events = []
 
     def second():
-        with exclusive_turn("bb"):
+        with cpu_lock("bb"):
             events.append("second")
 
-    with exclusive_turn("aa"):
+    with cpu_lock("aa"):
         (thread := threading.Thread(target=second)).start()
         thread.join(0.5)
         events.append("first")

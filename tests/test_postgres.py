@@ -76,7 +76,7 @@ def test_two_machines_that_start_the_same_study_at_once_tune_it_once(numbered, s
     script = f"""
 import contextlib, os, sys, speedtune, speedtune.search.tuning as tuning
 os.environ["SPEEDTUNE_HOME"] = sys.argv[1]
-tuning.exclusive_turn = lambda key: contextlib.nullcontext()  # two machines share no cores
+tuning.cpu_lock = lambda key: contextlib.nullcontext()  # two machines share no cores
 print("ready", flush=True), input()
 print(repr(speedtune.tune({str(numbered)!r}, storage={storage!r}, **{SMALL})))
 """

@@ -138,7 +138,7 @@ def test_the_paper_preset_is_the_papers_experiment(run, monkeypatch):
     )
     assert [(each.name, each.ranks) for each in noise.conditions] == [("plain", 1), ("filtered", 1), ("2-rank", 2)]
     assert (noise.training.model, list(noise.parts), list(cifar.parts)) == ("resnet18", ["loader", "both"], ["loader"])
-    assert [each.conditions[1].job.source.marks["only"] for each in grids] == [[0, 13], [5, 9]]
+    assert [each.conditions[1].job.source.key_options["only"] for each in grids] == [[0, 13], [5, 9]]
 
 
 def test_the_paper_preset_on_coco_has_its_classes_batches_and_model(run, monkeypatch, tmp_path):

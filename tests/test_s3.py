@@ -183,16 +183,16 @@ def test_a_wrong_key_bucket_or_endpoint_is_named(bucket, monkeypatch, point_at):
 
 
 def test_no_trial_gains_from_what_an_earlier_one_downloaded(numbered, bucket, proxy, monkeypatch):
-    from speedtune.measure.runner import Lab
+    from speedtune.measure.runner import TrialRunner
 
-    downloads, measure = [], Lab.measure
+    downloads, measure = [], TrialRunner.measure
 
     def counted(self, config, *arguments, **keywords):
         before, result = proxy.received, measure(self, config, *arguments, **keywords)
         downloads.append((config.library, proxy.received - before))
         return result
 
-    monkeypatch.setattr(Lab, "measure", counted)
+    monkeypatch.setattr(TrialRunner, "measure", counted)
     search = {**SMALL, "libraries": "deeplake", "num_workers": 0, "batch_size": COUNT, "trials": 3, "max_disk": 0}
     best = speedtune.tune(numbered, cache_dir=f"{bucket}/cache", **search)
     assert best._record.condition == "remote"

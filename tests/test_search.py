@@ -7,17 +7,17 @@ from torchvision import transforms as T
 
 from speedtune import Config
 from speedtune.cache.store import Cache
-from speedtune.libraries.registry import get_library, settle
+from speedtune.libraries.registry import get_library, normalize_config
 from speedtune.loading.build import make_job
 from speedtune.loading.footprint import known_sample_bytes, why_too_big
 from speedtune.measure.meter import Reading
 from speedtune.measure.process.client import Fault
 from speedtune.measure.process.tree import Usage
-from speedtune.search.candidates import draw_up
+from speedtune.search.candidates import enumerate_candidates
 from speedtune.search.goal import Goal
 from speedtune.search.proposer import choices_in
 from speedtune.search.space import load_space
-from speedtune.search.study_log import Journal, quiet_optuna
+from speedtune.search.study_log import StudyLog, quiet_optuna
 from speedtune.search.trials import Search
 from speedtune.sources.resolve import open_source
 from speedtune.system import machine
@@ -27,11 +27,11 @@ def job_for(folder, transform=None):
     return make_job(open_source(folder, Cache()), transform, None, Cache())
 
 
-def field_for(job, **keywords):
-    return draw_up(job, load_space(None, {"libraries": "torch,torchdata,webdataset", **keywords}, 8), 8)
+def candidates_for(job, **keywords):
+    return enumerate_candidates(job, load_space(None, {"libraries": "torch,torchdata,webdataset", **keywords}, 8), 8)
 
 
-class MadeUpLab:
+class MadeUpRunner:
     def __init__(self, rate):
         self.rate = rate
 
@@ -48,12 +48,12 @@ class MadeUpLab:
         return Reading(rate, 0, 0, pruned=rate < floor), Usage()
 
 
-def search(job, field, rate, trials):
+def search(job, candidates, rate, trials):
     with quiet_optuna():
-        choices = choices_in([field.baseline, *field.settings])
-        journal = Journal(optuna.storages.InMemoryStorage(), "key", "title", choices, fresh=False, about={})
-        Search(field, MadeUpLab(rate), journal, 0, Goal()).run(trials, [])
-    return journal.trials
+        choices = choices_in([candidates.baseline, *candidates.settings])
+        log = StudyLog(optuna.storages.InMemoryStorage(), "key", "title", choices, fresh=False, about={})
+        Search(candidates, MadeUpRunner(rate), log, 0, Goal()).run(trials, [])
+    return log.trials
 
 
 def test_a_study_is_resumed_unless_it_began_without_one_of_the_options():
@@ -61,7 +61,7 @@ def test_a_study_is_resumed_unless_it_began_without_one_of_the_options():
 
     def name(**choices):
         with quiet_optuna():
-            return Journal(storage, "key", "title", choices, fresh=False, about={}).name
+            return StudyLog(storage, "key", "title", choices, fresh=False, about={}).name
 
     assert name(library=["torchdata"]) == name(library=["torchdata"]) == "title #1"
     assert name(library=["torchdata"], reads=["blocks"]) == name(library=["torchdata"]) == "title #2"
@@ -69,11 +69,11 @@ def test_a_study_is_resumed_unless_it_began_without_one_of_the_options():
 
 def test_settings_that_mean_the_same_count_once(numbered):
     job = job_for(numbered)
-    settings = field_for(job).settings
+    settings = candidates_for(job).settings
     assert len(set(settings)) == len(settings)
-    assert all(settle(get_library(config.library), job, config) == config for config in settings)
+    assert all(normalize_config(get_library(config.library), job, config) == config for config in settings)
     idle = Config(library="torch", batch_size=8, num_workers=0, prefetch=8, options={"persistent": True})
-    assert settle(get_library("torch"), job, idle) == settle(
+    assert normalize_config(get_library("torch"), job, idle) == normalize_config(
         get_library("torch"), job, Config(library="torch", batch_size=8)
     )
     assert {name for config in settings for name in config.options} == {"persistent", "method", "transform"}
@@ -81,15 +81,18 @@ def test_settings_that_mean_the_same_count_once(numbered):
 
 def test_pinned_memory_is_searched_only_for_a_gpu(numbered):
     job = replace(job_for(numbered), device="cuda")
-    assert {config.options.get("pin_memory") for config in field_for(job, libraries="torch").settings} == {True, False}
+    assert {config.options.get("pin_memory") for config in candidates_for(job, libraries="torch").settings} == {
+        True,
+        False,
+    }
 
 
 def test_the_baseline_comes_first_then_every_library_layout_and_batch_size_and_nothing_twice(numbered):
     job = job_for(numbered)
-    field = field_for(job)
-    configs = [trial.config for trial in search(job, field, lambda config: 100 + config.num_workers, 50)]
-    assert configs[0] == field.baseline
-    assert (field.baseline.num_workers, field.baseline.options["transform"]) == (4, "sample")
+    candidates = candidates_for(job)
+    configs = [trial.config for trial in search(job, candidates, lambda config: 100 + config.num_workers, 50)]
+    assert configs[0] == candidates.baseline
+    assert (candidates.baseline.num_workers, candidates.baseline.options["transform"]) == (4, "sample")
     assert [config.library for config in configs[1:4]] == ["torch", "torchdata", "webdataset"]
     assert len({(config.library, config.layout) for config in configs[:10]}) == 8
     assert {config.batch_size for config in configs[:13]} == {32, 64, 128, 256}
@@ -98,17 +101,19 @@ def test_the_baseline_comes_first_then_every_library_layout_and_batch_size_and_n
 
 def test_a_small_space_is_covered_and_the_search_ends(numbered):
     job = job_for(numbered)
-    field = field_for(job, libraries="webdataset", batch_size=8, num_workers=[0, 1], prefetch=[1, 2])
-    assert len(search(job, field, lambda config: 1, 50)) == 2 * 3 + 1
+    candidates = candidates_for(job, libraries="webdataset", batch_size=8, num_workers=[0, 1], prefetch=[1, 2])
+    assert len(search(job, candidates, lambda config: 1, 50)) == 2 * 3 + 1
 
 
 def test_a_clear_loser_is_stopped_early_but_never_a_probe(numbered):
     job = job_for(numbered)
-    field = field_for(job)
-    trials = search(job, field, lambda config: 100 if config in field.probes[1:2] else 10, 60)
-    at_that_size = [trial for trial in trials if trial.config.batch_size == field.baseline.batch_size]
-    assert {trial.state for trial in at_that_size if trial.config in field.probes} == {"complete"}
-    assert {trial.state for trial in at_that_size if trial.config not in (*field.probes, field.baseline)} == {"pruned"}
+    candidates = candidates_for(job)
+    trials = search(job, candidates, lambda config: 100 if config in candidates.probes[1:2] else 10, 60)
+    at_that_size = [trial for trial in trials if trial.config.batch_size == candidates.baseline.batch_size]
+    assert {trial.state for trial in at_that_size if trial.config in candidates.probes} == {"complete"}
+    assert {trial.state for trial in at_that_size if trial.config not in (*candidates.probes, candidates.baseline)} == {
+        "pruned"
+    }
 
 
 def test_the_sampler_keeps_away_from_what_fails(numbered):
@@ -118,17 +123,19 @@ def test_the_sampler_keeps_away_from_what_fails(numbered):
         return 100 + config.batch_size
 
     job = job_for(numbered)
-    field = field_for(job)
-    sampled = search(job, field, rate, 60)[13:]
-    share_of_space = sum(config.library == "torch" for config in field.settings) / len(field.settings)
+    candidates = candidates_for(job)
+    sampled = search(job, candidates, rate, 60)[13:]
+    share_of_space = sum(config.library == "torch" for config in candidates.settings) / len(candidates.settings)
     assert sum(trial.state == "failed" for trial in sampled) / len(sampled) < share_of_space / 2
 
 
 def test_a_queue_that_overflows_shared_memory_is_not_started(numbered, monkeypatch):
     monkeypatch.setattr(machine, "shared_memory", lambda: (0, 32_000_000))
     job = job_for(numbered, T.Compose([T.Resize(224), T.ToTensor()]))
-    field = field_for(job, libraries="torch", batch_size=16)
-    assert "67 MB of shared memory" in why_too_big(job, field.baseline, known_sample_bytes(job))
-    monkeypatch.setattr(MadeUpLab, "why_too_big", lambda _, config: why_too_big(job, config, known_sample_bytes(job)))
-    first, second = search(job, field, lambda config: 1, 2)
+    candidates = candidates_for(job, libraries="torch", batch_size=16)
+    assert "67 MB of shared memory" in why_too_big(job, candidates.baseline, known_sample_bytes(job))
+    monkeypatch.setattr(
+        MadeUpRunner, "why_too_big", lambda _, config: why_too_big(job, config, known_sample_bytes(job))
+    )
+    first, second = search(job, candidates, lambda config: 1, 2)
     assert (first.state, first.rate, second.state) == ("pruned", None, "complete")

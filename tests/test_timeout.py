@@ -23,7 +23,7 @@ def test_the_best_so_far_is_returned_stored_and_continued_by_a_longer_one(number
     assert "ended by the timeout" in str(best)
     assert len(list(best.loader())) == -(-103 // best.batch_size)
     with monkeypatch.context() as patch:
-        patch.setattr(tuning, "Lab", None)
+        patch.setattr(tuning, "TrialRunner", None)
         assert speedtune.tune(numbered, **search, timeout=10).config == best.config
     before = len(studies()[0].trials)
     speedtune.tune(numbered, **search, timeout=11)
@@ -71,7 +71,7 @@ def test_with_nothing_measured_it_is_an_error_and_no_process_is_left():
 
 
 def test_it_holds_while_waiting_for_another_process(numbered, tmp_path, monkeypatch):
-    monkeypatch.setattr(tuning, "exclusive_turn", lambda key: Lock(tmp_path / "lock"))
+    monkeypatch.setattr(tuning, "cpu_lock", lambda key: Lock(tmp_path / "lock"))
     with Lock(tmp_path / "lock"), pytest.raises(speedtune.SpeedtuneError, match="waiting for another process"):
         speedtune.tune(numbered, **SMALL, timeout=3)
 

@@ -131,8 +131,8 @@ def test_a_backbone_that_outlasts_the_hang_timeout_is_no_hang():
         return model[1].bias.grad is not None
 
     with Host.start() as host:
-        host.call(lambda beat: callable(Training(Text()).build(None, "cpu")), patience=120)  # the slow imports
-        assert host.call(train, patience=3)
+        host.call(lambda beat: callable(Training(Text()).build(None, "cpu")), timeout=120)  # the slow imports
+        assert host.call(train, timeout=3)
 
 
 @pytest.mark.parametrize(("pauses", "hooked"), [(0, False), (2, True)])

@@ -10,10 +10,10 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from speedtune import InputError
-from speedtune.engines.batchwise import run_recipe
+from speedtune.engines.batchwise import run_pipeline
 from speedtune.engines.floats import convert
 from speedtune.engines.reference import run_reference
-from speedtune.pipeline.default import Usual
+from speedtune.pipeline.default import DefaultPipeline
 from speedtune.pipeline.readers.torchvision import read_pipeline
 from speedtune.system.seeding import seeded
 
@@ -31,14 +31,14 @@ def pictures(sizes):
 
 
 def compare(steps, T, sizes):
-    """The recipe, and its largest mean difference from the user's own objects."""
-    recipe, images = read_pipeline(T.Compose(steps), "pil"), pictures(sizes)
-    given, _ = run_recipe(recipe, images, 5, finish=True)
-    expected = default_collate(run_reference(recipe, list(map(Image.fromarray, images)), 5))
+    """The pipeline, and its largest mean difference from the user's own objects."""
+    pipeline, images = read_pipeline(T.Compose(steps), "pil"), pictures(sizes)
+    given, _ = run_pipeline(pipeline, images, 5, finish=True)
+    expected = default_collate(run_reference(pipeline, list(map(Image.fromarray, images)), 5))
     assert (given.shape, given.dtype) == (expected.shape, expected.dtype)
-    deferred, to_float = run_recipe(recipe, images, 5, finish=False)
+    deferred, to_float = run_pipeline(pipeline, images, 5, finish=False)
     assert torch.equal(convert(deferred, to_float) if to_float else deferred, given)
-    return recipe, (given.float() - expected.float()).abs().flatten(1).mean(1).max().item()
+    return pipeline, (given.float() - expected.float()).abs().flatten(1).mean(1).max().item()
 
 
 KNOWN = {
@@ -64,8 +64,8 @@ SIZES = {"small": [(32, 32)] * 9, "mixed": [(32, 47), (120, 33), (65, 64), (200,
 @pytest.mark.parametrize("sizes", SIZES)
 @pytest.mark.parametrize("name", KNOWN)
 def test_known_steps_give_torchvisions_pixels(T, sizes, name):
-    recipe, difference = compare([*KNOWN[name](T), *tail(T), T.Normalize(MEAN, STD)], T, SIZES[sizes])
-    assert recipe.unknown == []
+    pipeline, difference = compare([*KNOWN[name](T), *tail(T), T.Normalize(MEAN, STD)], T, SIZES[sizes])
+    assert pipeline.unknown == []
     assert difference * 0.25 * 255 < 0.5
 
 
@@ -78,8 +78,8 @@ def test_v1_and_v2_are_the_same_workload(name):
 @pytest.mark.parametrize("T", [v1, v2], ids=["v1", "v2"])
 def test_geometry_after_to_tensor_is_known_where_it_commutes(T):
     steps = [*tail(T), T.RandomCrop(30, 2), T.Normalize(MEAN, STD), T.Resize(20), T.RandomHorizontalFlip()]
-    recipe, difference = compare(steps, T, SIZES["small"])
-    assert recipe.unknown == []
+    pipeline, difference = compare(steps, T, SIZES["small"])
+    assert pipeline.unknown == []
     assert difference * 0.25 * 255 < 0.5
 
 
@@ -102,8 +102,8 @@ UNKNOWN = {
 @pytest.mark.parametrize("T", [v1, v2], ids=["v1", "v2"])
 @pytest.mark.parametrize("name", UNKNOWN)
 def test_an_unknown_step_is_named_and_the_steps_around_it_stay_known(T, name):
-    recipe, difference = compare(UNKNOWN[name](T), T, SIZES["mixed"])
-    assert recipe.unknown == [name]
+    pipeline, difference = compare(UNKNOWN[name](T), T, SIZES["mixed"])
+    assert pipeline.unknown == [name]
     assert difference * 255 < 0.5
 
 
@@ -124,16 +124,16 @@ def test_an_unknown_step_gets_the_type_that_it_would_have_had(before, kind, dtyp
         seen.append((type(image), getattr(image, "dtype", None)))
         return torch.zeros(1)
 
-    run_recipe(read_pipeline(v1.Compose([v1.CenterCrop(8), *before, spy]), "pil"), pictures([(9, 9)]), 0, finish=True)
+    run_pipeline(read_pipeline(v1.Compose([v1.CenterCrop(8), *before, spy]), "pil"), pictures([(9, 9)]), 0, finish=True)
     assert seen == [(kind, dtype)]
 
 
 def test_the_reference_really_runs_the_users_objects():
     normalize = v1.Normalize(MEAN, STD)
-    recipe, images = read_pipeline(v1.Compose([v1.ToTensor(), normalize]), "pil"), pictures([(8, 8)])
+    pipeline, images = read_pipeline(v1.Compose([v1.ToTensor(), normalize]), "pil"), pictures([(8, 8)])
     normalize.mean = [0, 0, 0]
-    expected = run_reference(recipe, [Image.fromarray(images[0])], 0)[0]
-    assert not torch.allclose(run_recipe(recipe, images, 0, finish=True)[0][0], expected, atol=0.1)
+    expected = run_reference(pipeline, [Image.fromarray(images[0])], 0)[0]
+    assert not torch.allclose(run_pipeline(pipeline, images, 0, finish=True)[0][0], expected, atol=0.1)
 
 
 @pytest.mark.parametrize(
@@ -148,14 +148,14 @@ def test_the_reference_really_runs_the_users_objects():
     ],
 )
 def test_only_leading_fixed_steps_that_shrink_are_applied_once(steps, once):
-    assert len(read_pipeline(v1.Compose(steps), "pil").split(np.array([[100, 120]]))[0].steps) == once
+    assert len(read_pipeline(v1.Compose(steps), "pil").split(np.array([[100, 120]]))[0].ops) == once
 
 
 def test_mistakes_are_named():
     with pytest.raises(InputError, match="larger than an image of 32x32"):
-        run_recipe(read_pipeline(v1.RandomCrop(40), "pil"), pictures([(32, 32)]), 0, finish=True)
+        run_pipeline(read_pipeline(v1.RandomCrop(40), "pil"), pictures([(32, 32)]), 0, finish=True)
     with pytest.raises(InputError, match="cannot share a batch"):
-        run_recipe(read_pipeline(v1.ToTensor(), "pil"), pictures([(8, 8), (9, 9)]), 0, finish=True)
+        run_pipeline(read_pipeline(v1.ToTensor(), "pil"), pictures([(8, 8), (9, 9)]), 0, finish=True)
 
 
 def test_seeding_repeats_differs_by_generator_and_restores():
@@ -177,5 +177,5 @@ def test_seeding_repeats_differs_by_generator_and_restores():
     "rest", [{}, {"flip": True, "mean_and_std": ((0.4914, 0.4822, 0.4465), (0.247, 0.2435, 0.26))}]
 )
 def test_a_usual_pipeline_describes_itself_as_torchvisions_is_read(crop, rest):
-    usual = Usual(**crop, **rest)
-    assert usual.recipe.identity() == read_pipeline(usual.build(), "pil").identity()
+    usual = DefaultPipeline(**crop, **rest)
+    assert usual.pipeline.identity() == read_pipeline(usual.build(), "pil").identity()

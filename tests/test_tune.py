@@ -79,7 +79,7 @@ def test_the_summary_has_every_part_and_its_lines_run(tuned):
 
 def test_the_same_call_measures_nothing_also_on_a_copy_of_the_data(tuned, numbered, tmp_path, monkeypatch):
     best, search, _ = tuned
-    monkeypatch.setattr(tuning, "Lab", None)
+    monkeypatch.setattr(tuning, "TrialRunner", None)
     moved = shutil.copytree(numbered, tmp_path / "moved", copy_function=shutil.copy)
     assert speedtune.tune(moved, **search).samples_per_second == best.samples_per_second
     assert speedtune.tune(ImageFolder(moved, T.ToTensor()), **search).config == best.config

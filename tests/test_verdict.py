@@ -11,7 +11,7 @@ import torch
 from helpers import RELEASED, SMALL, studies
 
 import speedtune
-from speedtune.cache.budget import Stock
+from speedtune.cache.budget import CopyBudget
 from speedtune.cache.store import Cache
 from speedtune.loading.sampler import samples_in_an_epoch
 from speedtune.measure.neighbours import Neighbours
@@ -150,7 +150,7 @@ def test_a_slow_dataset_is_named_as_what_the_job_waits_on(quick_start, ranks):
 
 @pytest.mark.slow
 def test_with_epochs_a_conversion_must_pay_for_itself(numbered, monkeypatch, quick_start):
-    monkeypatch.setattr(Stock, "cost", lambda stock, config: stock.copy_of(config) and (1000, 3600.0))
+    monkeypatch.setattr(CopyBudget, "cost", lambda budget, config: budget.copy_of(config) and (1000, 3600.0))
     search = {**SMALL, "libraries": "torch,webdataset", "num_workers": 0, "trials": 4}
     assert speedtune.tune(numbered, **search, epochs=1).config.layout == "source"
     setups = {trial.params["layout"]: trial.user_attrs["job_setup_s"] for trial in studies()[0].trials}

@@ -16,7 +16,7 @@ from speedtune.system.page_cache import Cold, PageCache, evict, fits
 from speedtune.system.units import show_bytes
 
 
-class Stock:
+class CopyBudget:
     def __init__(self, job: Job, max_disk: int | None) -> None:
         self._job, self._is_default = job, max_disk is None
         self._disk = job.cache.free_bytes() // 2 if max_disk is None else max_disk

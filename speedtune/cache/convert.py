@@ -55,7 +55,7 @@ class Copy:
 
     @property
     def name(self) -> str:
-        applied = [step.key() for step in self.job.applied_once.steps] if self.layout == "decoded" else None
+        applied = [step.key() for step in self.job.applied_once.ops] if self.layout == "decoded" else None
         key = key_of([self.job.digest, applied, self.format.version, self._mixed, self.remote and str(self.job.cache)])
         return f"{self.format.name}-{self.layout}-{key[:16]}"
 

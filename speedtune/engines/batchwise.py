@@ -1,4 +1,4 @@
-"""Run a recipe on a batch."""
+"""Run a pipeline on a batch."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -9,17 +9,17 @@ from PIL import Image
 from torch.utils.data import default_collate
 
 from speedtune.engines.floats import collate
-from speedtune.engines.numpy import apply_moves, same_shape, sizes_of
-from speedtune.pipeline.stages import Python, Recipe, Stage, ToFloat
+from speedtune.engines.numpy import apply_program, same_shape, sizes_of
+from speedtune.pipeline.stages import Pipeline, Python, Stage, ToFloat
 from speedtune.sources.arrays import as_form
 from speedtune.sources.base import Form, Pixels, Transform
 from speedtune.system import vision
 from speedtune.system.seeding import seeded
 
 
-def run_recipe(recipe: Recipe, images: Pixels, seed: int, *, finish: bool) -> tuple[Any, ToFloat | None]:
+def run_pipeline(pipeline: Pipeline, images: Pixels, seed: int, *, finish: bool) -> tuple[Any, ToFloat | None]:
     """The collated images, and the conversion that they still need. With `finish` they need none."""
-    stage, images, objects = _run(recipe, images, seed)
+    stage, images, objects = _run(pipeline, images, seed)
     if stage is None or stage.gives == "pil":  # for PIL images, this raises what DataLoader would
         return default_collate(objects if stage is None else _to_objects(images, stage)), None
     if finish:
@@ -27,18 +27,18 @@ def run_recipe(recipe: Recipe, images: Pixels, seed: int, *, finish: bool) -> tu
     return collate(images, None), stage.to_float
 
 
-def run_each(recipe: Recipe, images: Pixels, seed: int) -> list[Any]:
+def run_each(pipeline: Pipeline, images: Pixels, seed: int) -> list[Any]:
     """The images one by one, as the user's pipeline gives them."""
-    stage, images, objects = _run(recipe, images, seed)
+    stage, images, objects = _run(pipeline, images, seed)
     return objects if stage is None else _to_objects(images, stage)
 
 
-def _run(recipe: Recipe, images: Pixels, seed: int) -> tuple[Stage | None, Pixels, list[Any]]:
+def _run(pipeline: Pipeline, images: Pixels, seed: int) -> tuple[Stage | None, Pixels, list[Any]]:
     """The last stage and its pixels, or no stage and the objects that the user's code gave."""
-    stage: Stage | None = recipe.first
-    images = run_stage(recipe.first, images, seed)
+    stage: Stage | None = pipeline.first
+    images = run_stage(pipeline.first, images, seed)
     objects: list[Any] = []
-    for place, part in enumerate(recipe.rest, 1):
+    for place, part in enumerate(pipeline.rest, 1):
         if stage is not None:
             objects, stage = _to_objects(images, stage), None
         if isinstance(part, Stage) and have_form(objects, part.takes):
@@ -49,7 +49,7 @@ def _run(recipe: Recipe, images: Pixels, seed: int) -> tuple[Stage | None, Pixel
 
 
 def run_stage(stage: Stage, images: Pixels, seed: int) -> Pixels:
-    return apply_moves(images, stage.moves(sizes_of(images), seed))
+    return apply_program(images, stage.program(sizes_of(images), seed))
 
 
 def run_python(part: Stage | Python, objects: Iterable[Any], seed: int) -> list[Any]:

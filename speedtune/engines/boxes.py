@@ -9,7 +9,7 @@ import torch
 
 from speedtune.errors import InputError
 from speedtune.identity.fingerprint import name_of
-from speedtune.pipeline.program import Mirror, Move, Scale
+from speedtune.pipeline.program import Instruction, Mirror, Scale
 from speedtune.pipeline.readers.torchvision import flatten
 from speedtune.sources.base import Transform
 from speedtune.system import vision
@@ -85,21 +85,21 @@ def make_target(boxes: np.ndarray, labels: np.ndarray, image_id: int, size: list
 
 
 def moved_target(
-    boxes: np.ndarray, labels: np.ndarray, image_id: int, size: list[int], moves: list[Move], row: int
+    boxes: np.ndarray, labels: np.ndarray, image_id: int, size: list[int], program: list[Instruction], row: int
 ) -> Target:
     """The target of an image of this height and width, after its row of the moves."""
     boxes = _clipped(boxes, size)
-    for move in moves:
-        if isinstance(move, Mirror):
-            if move.chosen[row]:
-                near, far = (0, 2) if move.axis else (1, 3)
-                boxes[:, [near, far]] = size[move.axis] - boxes[:, [far, near]]
+    for instruction in program:
+        if isinstance(instruction, Mirror):
+            if instruction.chosen[row]:
+                near, far = (0, 2) if instruction.axis else (1, 3)
+                boxes[:, [near, far]] = size[instruction.axis] - boxes[:, [far, near]]
             continue
-        after = move.sizes[row].tolist()
-        if isinstance(move, Scale):
+        after = instruction.sizes[row].tolist()
+        if isinstance(instruction, Scale):
             boxes = boxes * np.array([after[1] / size[1], after[0] / size[0]] * 2, np.float32)
         else:
-            boxes = boxes - np.tile(move.corners[row, ::-1], 2).astype(np.float32)
+            boxes = boxes - np.tile(instruction.corners[row, ::-1], 2).astype(np.float32)
         boxes, size = _clipped(boxes, after), after
     kept = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
     return {"boxes": torch.from_numpy(boxes[kept]), "labels": torch.from_numpy(labels[kept]), "image_id": image_id}

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
-from speedtune.pipeline.program import Border, Mirror, Move, Scale, Window
+from speedtune.pipeline.program import Border, Instruction, Mirror, Scale, Window
 from speedtune.sources.base import Pixels
 
 SMALL_BYTES = 80 * 80 * 3
@@ -27,57 +27,57 @@ def same_shape(images: Pixels) -> bool:
     return isinstance(images, np.ndarray) or len({image.shape for image in images}) == 1
 
 
-def apply_moves(images: Pixels, moves: list[Move]) -> Pixels:
+def apply_program(images: Pixels, program: list[Instruction]) -> Pixels:
     """The result may be views of `images`, which are never written to."""
     images = stack_if_small(images)
-    while moves and isinstance(images, np.ndarray) and images[0].nbytes <= SMALL_BYTES:
-        move = moves[0]
-        if not isinstance(move, Mirror) and (move.sizes != move.sizes[0]).any():
+    while program and isinstance(images, np.ndarray) and images[0].nbytes <= SMALL_BYTES:
+        instruction = program[0]
+        if not isinstance(instruction, Mirror) and (instruction.sizes != instruction.sizes[0]).any():
             break
-        images, moves = _move_all(images, move), moves[1:]
-    if not moves:
+        images, program = _apply_to_all(images, instruction), program[1:]
+    if not program:
         return images
-    return stack_if_small([_move_one(image, moves, row) for row, image in enumerate(images)])
+    return stack_if_small([_apply_to_one(image, program, row) for row, image in enumerate(images)])
 
 
-def _move_all(images: np.ndarray, move: Move) -> np.ndarray:
-    if isinstance(move, Mirror):
+def _apply_to_all(images: np.ndarray, instruction: Instruction) -> np.ndarray:
+    if isinstance(instruction, Mirror):
         # Channels first, where a row reverses quickly and where the batch has to end up anyway.
         planes = np.array(images.transpose(0, 3, 1, 2), order="C")
-        if move.axis == 1 and planes.shape[3] % 8 == 0:  # eight pixels at a time, by swapping a word's bytes
+        if instruction.axis == 1 and planes.shape[3] % 8 == 0:  # eight pixels at a time, by swapping a word's bytes
             words = planes.view(np.uint64)
-            words[move.chosen] = words[move.chosen].byteswap(inplace=True)[..., ::-1]
+            words[instruction.chosen] = words[instruction.chosen].byteswap(inplace=True)[..., ::-1]
         else:
-            planes[move.chosen] = np.flip(planes[move.chosen], move.axis + 2)
+            planes[instruction.chosen] = np.flip(planes[instruction.chosen], instruction.axis + 2)
         return planes.transpose(0, 2, 3, 1)
-    if isinstance(move, Scale):
-        return _scale(images, move.sizes[0].tolist(), move.filter)
-    before = np.maximum(-move.corners.min(axis=0), 0)
-    after = np.maximum(move.corners.max(axis=0) + move.sizes[0] - images.shape[1:3], 0)
-    padded = _pad(images, before.tolist(), after.tolist(), move.border)
-    windows = sliding_window_view(padded, (*move.sizes[0], images.shape[3]), axis=(1, 2, 3))
-    top, left = (move.corners + before).T
+    if isinstance(instruction, Scale):
+        return _scale(images, instruction.sizes[0].tolist(), instruction.filter)
+    before = np.maximum(-instruction.corners.min(axis=0), 0)
+    after = np.maximum(instruction.corners.max(axis=0) + instruction.sizes[0] - images.shape[1:3], 0)
+    padded = _pad(images, before.tolist(), after.tolist(), instruction.border)
+    windows = sliding_window_view(padded, (*instruction.sizes[0], images.shape[3]), axis=(1, 2, 3))
+    top, left = (instruction.corners + before).T
     return windows[np.arange(len(images)), top, left, 0]
 
 
-def _move_one(image: np.ndarray, moves: list[Move], row: int) -> np.ndarray:
-    for move in moves:
-        if isinstance(move, Mirror):
-            if move.chosen[row]:
-                image = image[:, ::-1] if move.axis else image[::-1]
-        elif isinstance(move, Scale):
-            image = _scale(image[None], move.sizes[row].tolist(), move.filter)[0]
+def _apply_to_one(image: np.ndarray, program: list[Instruction], row: int) -> np.ndarray:
+    for instruction in program:
+        if isinstance(instruction, Mirror):
+            if instruction.chosen[row]:
+                image = image[:, ::-1] if instruction.axis else image[::-1]
+        elif isinstance(instruction, Scale):
+            image = _scale(image[None], instruction.sizes[row].tolist(), instruction.filter)[0]
         else:
-            image = _window(image, move, row)
+            image = _window(image, instruction, row)
     return image
 
 
-def _window(image: np.ndarray, move: Window, row: int) -> np.ndarray:
-    (top, left), (height, width) = move.corners[row].tolist(), move.sizes[row].tolist()
-    if move.border:
+def _window(image: np.ndarray, instruction: Window, row: int) -> np.ndarray:
+    (top, left), (height, width) = instruction.corners[row].tolist(), instruction.sizes[row].tolist()
+    if instruction.border:
         before = [max(-top, 0), max(-left, 0)]
         after = [max(top + height - image.shape[0], 0), max(left + width - image.shape[1], 0)]
-        image, top, left = _pad(image[None], before, after, move.border)[0], top + before[0], left + before[1]
+        image, top, left = _pad(image[None], before, after, instruction.border)[0], top + before[0], left + before[1]
     return image[top : top + height, left : left + width]
 
 

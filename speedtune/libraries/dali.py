@@ -1,4 +1,4 @@
-"""NVIDIA DALI: the recipe as its native operators, on CPU threads or, with a GPU, there."""
+"""NVIDIA DALI: the pipeline as its native operators, on CPU threads or, with a GPU, there."""
 
 import io
 from collections.abc import Generator, Iterator, Sequence
@@ -14,7 +14,7 @@ from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Knobs, Library, Reader, Task
 from speedtune.libraries.shared.batches import Images
 from speedtune.libraries.shared.pack import Pack, PackFormat
-from speedtune.pipeline.program import Mirror, Move, Scale, Window
+from speedtune.pipeline.program import Instruction, Mirror, Scale, Window
 from speedtune.sources.files import FileSource
 
 _BORDERS = {"constant": "pad", "edge": "clamp", "reflect": "reflect_101", "symmetric": "reflect_1001"}
@@ -55,7 +55,7 @@ class _Reader(Reader):
 
     def __init__(self, job: Job, config: Config, pack: Pack | None) -> None:
         self._job, self._config, self._pack = job, config, pack
-        self._stage = job.recipe_for(config.layout).first
+        self._stage = job.pipeline_for(config.layout).first
         self._sizes = job.sizes_in(config.layout)
         self._labels = pack.labels if pack else job.images.labels
         self._depth = config.num_workers * config.prefetch
@@ -89,9 +89,9 @@ class _Reader(Reader):
 
     def _feed(self, tasks: Sequence[Task]) -> Iterator[list[Any]]:
         for task in tasks:
-            moves = self._stage.moves(self._sizes[task.indices], task.seed)
+            program = self._stage.program(self._sizes[task.indices], task.seed)
             stored = [self._stored(self._pack, self._full(task.indices))] if self._pack else []
-            yield stored + [self._full(values) for move in moves for values in _arguments(move)]
+            yield stored + [self._full(values) for instruction in program for values in _arguments(instruction)]
 
     def _stored(self, pack: Pack, indices: np.ndarray) -> Any:
         items = pack.items(indices)
@@ -107,7 +107,7 @@ class _Reader(Reader):
         from nvidia.dali import Pipeline, fn
 
         config = self._config
-        moves = self._stage.moves(self._sizes[:1], 0)
+        program = self._stage.program(self._sizes[:1], 0)
         pipeline = Pipeline(
             config.batch_size,
             config.num_workers,
@@ -116,14 +116,14 @@ class _Reader(Reader):
             exec_dynamic=True,
         )
         with pipeline:
-            count = bool(self._pack) + sum(len(_arguments(move)) for move in moves)
+            count = bool(self._pack) + sum(len(_arguments(instruction)) for instruction in program)
             inputs = iter(fn.external_source(self._feed(tasks), num_outputs=count) if count else [])
             if self._pack:
                 data = next(inputs)
             else:
                 paths = [self._job.files.path(index) for task in tasks for index in self._full(task.indices).tolist()]
                 data, _ = fn.readers.file(files=paths, dont_use_mmap=True)
-            steps = [(move, [next(inputs) for _ in _arguments(move)]) for move in moves]
+            steps = [(instruction, [next(inputs) for _ in _arguments(instruction)]) for instruction in program]
             pipeline.set_outputs(self._graph(data, steps))
         pipeline.build()
         return pipeline
@@ -132,7 +132,7 @@ class _Reader(Reader):
         number = torch.device(self._job.device).index
         return torch.cuda.current_device() if number is None else number
 
-    def _graph(self, data: Any, steps: list[tuple[Move, list[Any]]]) -> Any:
+    def _graph(self, data: Any, steps: list[tuple[Instruction, list[Any]]]) -> Any:
         from nvidia.dali import fn, types
 
         decoding: dict[str, Any] = {"adjust_orientation": False}
@@ -148,8 +148,8 @@ class _Reader(Reader):
         last: dict[str, Any] = {}
         if steps and isinstance(final := steps[-1][0], Mirror) and final.axis == 1:
             last["mirror"] = steps.pop()[1][0]
-        for move, arguments in steps:
-            images = _operator(images, move, arguments)
+        for instruction, arguments in steps:
+            images = _operator(images, instruction, arguments)
         if self._to_float:
             scale, bias = np.broadcast_arrays(self._to_float.scale, self._to_float.bias)
             last.update(mean=(-bias / scale).tolist(), std=(1 / scale).tolist())
@@ -157,21 +157,27 @@ class _Reader(Reader):
         return fn.crop_mirror_normalize(images, dtype=dtype, output_layout="CHW", **last)
 
 
-def _arguments(move: Move) -> list[np.ndarray]:
-    if isinstance(move, Window):
-        return [move.corners.astype(np.int32), move.sizes.astype(np.int32)]
-    return [move.sizes.astype(np.float32) if isinstance(move, Scale) else move.chosen.astype(np.int32)]
+def _arguments(instruction: Instruction) -> list[np.ndarray]:
+    if isinstance(instruction, Window):
+        return [instruction.corners.astype(np.int32), instruction.sizes.astype(np.int32)]
+    return [
+        instruction.sizes.astype(np.float32) if isinstance(instruction, Scale) else instruction.chosen.astype(np.int32)
+    ]
 
 
-def _operator(images: Any, move: Move, arguments: list[Any]) -> Any:
+def _operator(images: Any, instruction: Instruction, arguments: list[Any]) -> Any:
     from nvidia.dali import fn, types
 
-    if isinstance(move, Scale):
-        kind = types.INTERP_LINEAR if move.filter == "bilinear" else types.INTERP_CUBIC
+    if isinstance(instruction, Scale):
+        kind = types.INTERP_LINEAR if instruction.filter == "bilinear" else types.INTERP_CUBIC
         return fn.resize(images, size=arguments[0], interp_type=kind, antialias=True)
-    if isinstance(move, Mirror):
-        return fn.flip(images, horizontal=arguments[0] if move.axis else 0, vertical=0 if move.axis else arguments[0])
+    if isinstance(instruction, Mirror):
+        return fn.flip(
+            images, horizontal=arguments[0] if instruction.axis else 0, vertical=0 if instruction.axis else arguments[0]
+        )
     outside = (
-        {"out_of_bounds_policy": _BORDERS[move.border.mode], "fill_values": move.border.fill} if move.border else {}
+        {"out_of_bounds_policy": _BORDERS[instruction.border.mode], "fill_values": instruction.border.fill}
+        if instruction.border
+        else {}
     )
     return fn.slice(images, start=arguments[0], shape=arguments[1], axes=(0, 1), **outside)

@@ -19,7 +19,7 @@ from speedtune.libraries.protocol import CHECKPOINT_SECONDS, Chunk, Folder, Form
 from speedtune.libraries.shared.batches import Batcher, Images, per_batch
 from speedtune.libraries.shared.pack import raw_bytes
 from speedtune.libraries.shared.workers import KNOBS, PoolReader, pool_knobs
-from speedtune.sources.deeplake import LakeSource
+from speedtune.sources.deeplake import DeepLakeSource
 from speedtune.system.s3 import deeplake_credentials, is_s3
 
 _COMMITTED = "committed"
@@ -91,7 +91,7 @@ class DeepLake(Library):
     install = "pip install 'deeplake>=4,<5'"
     layouts = ("encoded", "decoded")
     format = _Columns()
-    native = (LakeSource,)
+    native = (DeepLakeSource,)
     runs_worker_init = True
     reads_s3 = True
     knobs: ClassVar[Knobs] = KNOBS

@@ -13,15 +13,15 @@ from speedtune.cache.store import Cache
 from speedtune.engines.boxes import as_lists
 from speedtune.errors import UnsupportedError
 from speedtune.identity.fingerprint import fingerprint, generators_in, name_of
-from speedtune.pipeline.default import Usual
+from speedtune.pipeline.default import DefaultPipeline
 from speedtune.pipeline.readers.torchvision import read_pipeline
-from speedtune.pipeline.stages import Recipe, Stage
+from speedtune.pipeline.stages import Pipeline, Stage
 from speedtune.sources.base import ImageSource, SampleBound, Source, Survey, Transform
 from speedtune.sources.coco import CocoSource
 from speedtune.sources.dataset.frozen import FrozenSamples, freeze
 from speedtune.sources.dataset.opaque import OpaqueSource, StreamSource
 from speedtune.sources.encoded import EncodedSource
-from speedtune.sources.options import Habits
+from speedtune.sources.options import LoaderOptions
 from speedtune.system import deadline
 
 
@@ -41,13 +41,13 @@ class Job:
         return self.device.startswith("cuda")
 
     @property
-    def habits(self) -> Habits:
-        return self.source.habits
+    def loader_options(self) -> LoaderOptions:
+        return self.source.loader_options
 
     @property
     def pins_for_the_user(self) -> bool:
         """Their loader pinned its batches, and their own code sends those to the GPU."""
-        return self.habits.pin_memory and not self.on_cuda and torch.cuda.is_available()
+        return self.loader_options.pin_memory and not self.on_cuda and torch.cuda.is_available()
 
     @property
     def images(self) -> ImageSource:
@@ -68,23 +68,23 @@ class Job:
     @cached_property
     def collate(self) -> Callable[[Any], Any] | None:
         """What makes a batch of a list of samples, where that is not torch's default."""
-        return self.habits.collate or (as_lists if getattr(self.source, "detection", False) else None)
+        return self.loader_options.collate or (as_lists if getattr(self.source, "detection", False) else None)
 
     @cached_property
-    def recipe(self) -> Recipe:
-        if isinstance(self.transform, Usual):
-            return self.transform.recipe
+    def pipeline(self) -> Pipeline:
+        if isinstance(self.transform, DefaultPipeline):
+            return self.transform.pipeline
         return read_pipeline(self.transform, self.source.form if isinstance(self.source, ImageSource) else "tensor")
 
     def pipeline_identity(self) -> list[str]:
         targets = self.source.target_transform
         labels = [f"labels: {name_of(targets)} {fingerprint(targets)}"] if targets else []
-        return self.recipe.identity() + labels + self.habits.identity()
+        return self.pipeline.identity() + labels + self.loader_options.identity()
 
     @property
     def runs_user_code(self) -> bool:
         """Such code draws from global generators and may not be thread-safe, so it never runs in threads."""
-        return not isinstance(self.source, ImageSource) or bool(self.recipe.unknown) or self.collate is not None
+        return not isinstance(self.source, ImageSource) or bool(self.pipeline.unknown) or self.collate is not None
 
     @cached_property
     def own_generators(self) -> list[Any]:
@@ -123,9 +123,9 @@ class Job:
     def _frozen(self) -> "Job | str":
         source = self.source
         assert isinstance(source, OpaqueSource)
-        if isinstance(source, StreamSource) or source.count is None or not self.habits.batched:
+        if isinstance(source, StreamSource) or source.count is None or not self.loader_options.batched:
             return f"it needs a copy, and the Dataset can only be read in place: {source.why}"
-        if not source.marks.get("convert"):
+        if not source.key_options.get("convert"):
             return (
                 f"it needs a copy, and the Dataset can only be read in place: {source.why}. "
                 "convert=True copies it, and freezes any augmentation inside it"
@@ -153,10 +153,10 @@ class Job:
         return source.digest()
 
     @cached_property
-    def _split(self) -> tuple[Stage, Recipe]:
+    def _split(self) -> tuple[Stage, Pipeline]:
         if self.transforms_pairs or not isinstance(self.source, ImageSource):
-            return Stage(self.recipe.first.takes, self.recipe.first.takes), self.recipe
-        return self.recipe.split(np.unique(self.survey.sizes, axis=0))
+            return Stage(self.pipeline.first.takes, self.pipeline.first.takes), self.pipeline
+        return self.pipeline.split(np.unique(self.survey.sizes, axis=0))
 
     @property
     def applied_once(self) -> Stage:
@@ -167,9 +167,9 @@ class Job:
     def decoded_sizes(self) -> np.ndarray:
         return self.applied_once.sizes_after(self.survey.sizes)
 
-    def recipe_for(self, layout: str | None) -> Recipe:
+    def pipeline_for(self, layout: str | None) -> Pipeline:
         """What is left to do to images read from this layout."""
-        return self._split[1] if layout == "decoded" else self.recipe
+        return self._split[1] if layout == "decoded" else self.pipeline
 
     def sizes_in(self, layout: str | None) -> np.ndarray:
         return self.decoded_sizes if layout == "decoded" else self.survey.sizes
@@ -186,8 +186,8 @@ class Job:
 
     @cached_property
     def output_sizes(self) -> np.ndarray:
-        """The distinct heights and widths that the recipe's first stage gives."""
-        return np.unique(self.recipe.first.sizes_after(np.unique(self.survey.sizes, axis=0)), axis=0)
+        """The distinct heights and widths that the pipeline's first stage gives."""
+        return np.unique(self.pipeline.first.sizes_after(np.unique(self.survey.sizes, axis=0)), axis=0)
 
     def why_not(self, layout: str) -> str | None:
         """Why no library can have this source in this layout."""
@@ -203,11 +203,11 @@ class Job:
             return f"it cannot run the Dataset's code: {self.source.why}"
         if isinstance(self.source, FrozenSamples):
             return self.source.why
-        if unknown := [*self.recipe.unknown, *(["your collate_fn"] if self.collate else [])]:
+        if unknown := [*self.pipeline.unknown, *(["your collate_fn"] if self.collate else [])]:
             return f"it cannot run {', '.join(unknown)}, which only your own Python can"
-        if self.habits.batch_sampler is not None:
+        if self.loader_options.batch_sampler is not None:
             return "its batches have one size, and your batch_sampler's may not"
-        if self.recipe.first.gives == "pil":
+        if self.pipeline.first.gives == "pil":
             return "the transform does not end in a tensor"
         if len(self.output_sizes) > 1:
             return "it stacks a batch, and the transform does not give images of one size"

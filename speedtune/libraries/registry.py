@@ -98,9 +98,9 @@ def refusal(library: Library, job: Job, layout: str) -> str | None:
         return f"it has no {layout} layout, only {' and '.join(library.layouts)}"
     if isinstance(job.source, StreamSource) and not isinstance(job.source, library.native):
         return "only a DataLoader can read an IterableDataset"
-    if job.habits.worker_init and not library.runs_worker_init:
+    if job.loader_options.worker_init and not library.runs_worker_init:
         return "its workers cannot run your worker_init_fn"
-    if job.habits.order is not None and library.format.sequential:
+    if job.loader_options.order is not None and library.format.sequential:
         return _NO_SAMPLER
     return job.why_not(layout) or library.refusal(job.at(layout), layout)
 
@@ -122,7 +122,7 @@ def live_knobs(library: Library, job: Job, layout: str, workers: int) -> Knobs:
     return {name: choices for name, choices in knobs.items() if name not in dead}
 
 
-def settle(library: Library, job: Job, config: Config) -> Config:
+def normalize_config(library: Library, job: Job, config: Config) -> Config:
     """The one form of all settings that mean the same: defaults filled in, and what does not apply dropped."""
     for name, value in config.options.items():
         if name not in library.knobs:
@@ -133,7 +133,7 @@ def settle(library: Library, job: Job, config: Config) -> Config:
     layout = next((layout for layout in layouts if not refusal(library, job, layout)), None)
     if layout is None:
         raise UnsupportedError(refusal(library, job, layouts[0]))
-    if job.habits.order is not None and _in_a_bucket(job, layout) and library.format_for(config).sequential:
+    if job.loader_options.order is not None and _in_a_bucket(job, layout) and library.format_for(config).sequential:
         raise UnsupportedError(_NO_SAMPLER)
     workers = library.workers(config.num_workers)
     options = {
@@ -144,8 +144,8 @@ def settle(library: Library, job: Job, config: Config) -> Config:
     return replace(config, library=library.name, layout=layout, num_workers=workers, prefetch=prefetch, options=options)
 
 
-def with_usual_options(library: Library, job: Job, config: Config) -> Config:
+def with_default_options(library: Library, job: Job, config: Config) -> Config:
     """The library's defaults, and for a copy in a bucket what it prefers there."""
     live = live_knobs(library, job, str(config.layout), config.num_workers)
     options = {name: value for name, value in library.bucket_options.items() if name in live}
-    return settle(library, job, replace(config, options=options))
+    return normalize_config(library, job, replace(config, options=options))

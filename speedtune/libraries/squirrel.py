@@ -11,7 +11,7 @@ from speedtune.config import Config
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Knobs, Library, Reader
 from speedtune.libraries.shared.pack import raw_bytes
-from speedtune.libraries.shared.shards import Record, ShardFormat, ShardReader, written_shards
+from speedtune.libraries.shared.shards import ShardFormat, ShardReader, ShardSample, written_shards
 from speedtune.libraries.shared.workers import PINNING, data_loader
 
 
@@ -19,7 +19,7 @@ class _Store(ShardFormat):
     name = "squirrel"
     overhead = 64
 
-    def write_shard(self, folder: Path, number: int, records: list[Record]) -> None:
+    def write_shard(self, folder: Path, number: int, records: list[ShardSample]) -> None:
         from squirrel.serialization import MessagepackSerializer
 
         # The store's own `set` always compresses, and inflating pixels is slower than reading them. Level 0 is the
@@ -47,10 +47,12 @@ class Squirrel(Library):
         assert copy is not None
         driver = MessagepackDriver(str(copy))
 
-        def read(number: int) -> Generator[Record, None, None]:
+        def read(number: int) -> Generator[ShardSample, None, None]:
             # No object hook: the default one looks for arrays in every record, and these hold none.
             for sample in driver.get(f"{number:06}", unpacker_kwargs={"object_hook": None, "max_buffer_size": 0}):
                 shape, data = sample["shape"], sample["data"]
-                yield Record(sample["index"], sample["label"], np.ndarray(shape, np.uint8, data) if shape else data)
+                yield ShardSample(
+                    sample["index"], sample["label"], np.ndarray(shape, np.uint8, data) if shape else data
+                )
 
         return ShardReader(job, config, written_shards(copy), read, lambda lanes: data_loader(lanes, job, config))

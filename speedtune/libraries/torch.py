@@ -6,7 +6,7 @@ from typing import ClassVar
 from speedtune.config import Config
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Folder, Knobs, Library, Reader
-from speedtune.libraries.registry import settle
+from speedtune.libraries.registry import normalize_config
 from speedtune.libraries.shared.batches import per_batch, per_sample, reads_in_batches
 from speedtune.libraries.shared.pack import PackFormat
 from speedtune.libraries.shared.streams import StreamReader
@@ -46,8 +46,8 @@ def is_per_sample(config: Config) -> bool:
 
 def plain_loader(job: Job, batch_size: int, workers: int) -> Config:
     """The user's `DataLoader`, or what people write: one on the source, with the transform run per sample."""
-    habits = job.habits
-    options: dict[str, str | bool] = {"transform": "sample", "persistent": habits.persistent}
-    options |= {"pin_memory": habits.pin_memory} if habits.given else {}
+    loader_options = job.loader_options
+    options: dict[str, str | bool] = {"transform": "sample", "persistent": loader_options.persistent}
+    options |= {"pin_memory": loader_options.pin_memory} if loader_options.given else {}
     plain = Config(library=Torch.name, layout="source", batch_size=batch_size, num_workers=workers, options=options)
-    return settle(Torch(), job, replace(plain, prefetch=habits.prefetch))
+    return normalize_config(Torch(), job, replace(plain, prefetch=loader_options.prefetch))

@@ -43,7 +43,9 @@ class TorchData(Library):
         return BlockFormat() if config.options.get("reads") == "blocks" else self.format
 
     def knobs_for(self, job: Job, layout: str, workers: int) -> Knobs:
-        reads = {"reads": self.knobs["reads"]} if job.habits.order is None else {}  # blocks cannot follow a sampler
+        reads = (
+            {"reads": self.knobs["reads"]} if job.loader_options.order is None else {}
+        )  # blocks cannot follow a sampler
         methods = ("process",) if job.runs_user_code or not job.source.thread_safe else self.knobs["method"]
         return {"method": methods, **reads, **PINNING} if workers else reads
 

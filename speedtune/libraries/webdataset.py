@@ -11,7 +11,7 @@ from speedtune.config import Config
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Folder, Knobs, Library, Reader
 from speedtune.libraries.shared.pack import raw_bytes
-from speedtune.libraries.shared.shards import Record, ShardFormat, ShardReader, written_shards
+from speedtune.libraries.shared.shards import ShardFormat, ShardReader, ShardSample, written_shards
 from speedtune.libraries.shared.workers import PINNING, data_loader
 from speedtune.sources.tar import TarSource, is_sample_image
 
@@ -26,7 +26,7 @@ class _Tars(ShardFormat):
     name = "webdataset"
     overhead = 800
 
-    def write_shard(self, folder: Path, number: int, records: list[Record]) -> None:
+    def write_shard(self, folder: Path, number: int, records: list[ShardSample]) -> None:
         from webdataset import TarWriter
 
         with _shard(folder, number).open("wb") as file, TarWriter(file, encoder=False, mtime=0) as tar:
@@ -35,17 +35,17 @@ class _Tars(ShardFormat):
                 tar.write({"__key__": key, "bin": raw_bytes(item)})
 
 
-def _read(folder: Folder, number: int) -> Generator[Record, None, None]:
+def _read(folder: Folder, number: int) -> Generator[ShardSample, None, None]:
     from webdataset.tariterators import group_by_keys, tar_file_expander
 
     # Opened here, because WebDataset would read the path as a URL and expand braces in it.
     with _shard(folder, number).open("rb") as file:
         for sample in group_by_keys(tar_file_expander([{"url": str(folder), "stream": file}])):
             index, label, *shape = map(int, sample["__key__"].split("_"))
-            yield Record(index, label, np.ndarray(shape, np.uint8, sample["bin"]) if shape else sample["bin"])
+            yield ShardSample(index, label, np.ndarray(shape, np.uint8, sample["bin"]) if shape else sample["bin"])
 
 
-def _read_in_place(source: TarSource, shards: list[np.ndarray], number: int) -> Generator[Record, None, None]:
+def _read_in_place(source: TarSource, shards: list[np.ndarray], number: int) -> Generator[ShardSample, None, None]:
     from webdataset.tariterators import tar_file_iterator
 
     # Samples that are filtered out are read past, and labels come from the index.
@@ -53,7 +53,7 @@ def _read_in_place(source: TarSource, shards: list[np.ndarray], number: int) -> 
     with source.shards[number].open() as file:
         for place, member in enumerate(tar_file_iterator(file, select_files=is_sample_image)):
             if place in wanted:
-                yield Record(wanted[place], int(source.labels[wanted[place]]), member["data"])
+                yield ShardSample(wanted[place], int(source.labels[wanted[place]]), member["data"])
 
 
 class WebDataset(Library):

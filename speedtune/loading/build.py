@@ -13,12 +13,12 @@ from speedtune.config import Config
 from speedtune.engines.boxes import joint
 from speedtune.errors import InputError, SpeedtuneError, UnsupportedError
 from speedtune.libraries.job import Job
-from speedtune.libraries.registry import load_library, settle
+from speedtune.libraries.registry import load_library, normalize_config
 from speedtune.loading.device import device_name
 from speedtune.loading.loader import Loader, StreamLoader
 from speedtune.loading.plan import Plan
 from speedtune.loading.readers import Readers
-from speedtune.pipeline.default import Usual, usual_transform
+from speedtune.pipeline.default import DefaultPipeline, default_transform
 from speedtune.sources.base import ImageSource, Source, Transform
 from speedtune.sources.dataset.frozen import frozen_name
 from speedtune.sources.dataset.opaque import OpaqueSource, StreamSource
@@ -42,9 +42,9 @@ def job_to_look_up(source: Source, transform: Transform | str | None, device: An
     if transform is not None and source.transform is not None:
         raise InputError(f"The {source.label} has a transform of its own, and transform= gives another. Keep one.")
     if transform is None:
-        transform = usual_transform(source, cache) if source.transform is None else source.transform
+        transform = default_transform(source, cache) if source.transform is None else source.transform
     job = Job(source, transform, device_name("cpu" if device is None else device), cache)
-    if job.has_boxes and not isinstance(transform, Usual):
+    if job.has_boxes and not isinstance(transform, DefaultPipeline):
         joint(transform)  # which refuses a step that boxes cannot follow
     return job
 
@@ -52,7 +52,7 @@ def job_to_look_up(source: Source, transform: Transform | str | None, device: An
 def runnable(job: Job) -> Job:
     if isinstance(job.source, ImageSource):
         vision.load()
-    return replace(job, transform=job.transform.build()) if isinstance(job.transform, Usual) else job
+    return replace(job, transform=job.transform.build()) if isinstance(job.transform, DefaultPipeline) else job
 
 
 def build_loader(
@@ -67,36 +67,36 @@ def build_loader(
     prepare: bool = True,
     for_timing: bool = False,
 ) -> Loader:
-    habits = job.habits
+    loader_options = job.loader_options
     if job.source.stand_in and not for_timing:
         raise InputError(job.source.stand_in)
-    if shuffle is not None and habits.order is not None:
-        raise InputError(f"Your {type(habits.order).__name__} sets the order, so shuffle does not apply.")
+    if shuffle is not None and loader_options.order is not None:
+        raise InputError(f"Your {type(loader_options.order).__name__} sets the order, so shuffle does not apply.")
     if shuffle and isinstance(job.source, StreamSource):
         raise InputError("An IterableDataset sets its own order, so shuffle does not apply.")
-    if habits.sets_own_batches:
+    if loader_options.sets_own_batches:
         if drop_last:
             raise InputError("Your DataLoader makes its own batches, so drop_last does not apply.")
-        config = replace(config, batch_size=habits.batch_size or 1)
+        config = replace(config, batch_size=loader_options.batch_size or 1)
     if isinstance(job.source, ImageSource) and not for_timing and not (job.source.remote and job.source.is_large):
         _ = job.survey  # so that a bad image is named now, and not hours into training
         check_batchable(job, config.batch_size)
     plan = Plan(
         len(job.source),
         config.batch_size,
-        habits.shuffle if shuffle is None else bool(shuffle),
-        habits.drop_last if drop_last is None else bool(drop_last),
-        _drawn_seed(habits.generator) if seed is None else whole("seed", seed, 0),
+        loader_options.shuffle if shuffle is None else bool(shuffle),
+        loader_options.drop_last if drop_last is None else bool(drop_last),
+        _drawn_seed(loader_options.generator) if seed is None else whole("seed", seed, 0),
         pad=bool(pad),
     )
     kind = StreamLoader if isinstance(job.source, StreamSource) else Loader
-    engage = partial(_engage, job, shuffle=plan.shuffle, prepare=prepare)
-    return kind(job, config, plan, shard=shard, seeded=seed is not None, engage=engage)
+    open_readers = partial(_open_readers, job, shuffle=plan.shuffle, prepare=prepare)
+    return kind(job, config, plan, shard=shard, seeded=seed is not None, open_readers=open_readers)
 
 
 def for_an_unchecked_stream(config: Config, source: Source) -> Config:
     """Only the tuned `IterableDataset` is known to give the same samples with the winner's workers."""
-    workers = source.habits.num_workers or 0
+    workers = source.loader_options.num_workers or 0
     if workers != config.num_workers:
         say(f"This IterableDataset is not the tuned one, so it keeps its {counted(workers, 'worker')}.")
     return replace(config, num_workers=workers, prefetch=config.prefetch or 2)
@@ -106,9 +106,9 @@ def check_batchable(job: Job, batch_size: int) -> None:
     """Mistakes that would fail a batch, and can be told without running the user's code."""
     if job.runs_user_code:
         return
-    if job.recipe.first.gives == "pil":
+    if job.pipeline.first.gives == "pil":
         raise InputError("The transform gives PIL images, which cannot be batched. End it with ToTensor().")
-    if len(job.output_sizes) > 1 and batch_size > 1 and not (job.has_boxes or job.habits.order is not None):
+    if len(job.output_sizes) > 1 and batch_size > 1 and not (job.has_boxes or job.loader_options.order is not None):
         sizes = " and ".join(f"{height}x{width}" for height, width in job.output_sizes[:2])
         raise InputError(
             f"The transform gives images of {sizes}, which cannot be batched. Add a crop or Resize((h, w))."
@@ -120,7 +120,7 @@ def _drawn_seed(generator: torch.Generator | None) -> int:
     return int(torch.randint(2**62, (), generator=generator, device=generator.device if generator else "cpu"))
 
 
-def _engage(job: Job, config: Config, *, shuffle: bool, prepare: bool) -> Readers:
+def _open_readers(job: Job, config: Config, *, shuffle: bool, prepare: bool) -> Readers:
     missing = SpeedtuneError(
         f"There is no {config.layout or 'converted'} copy of this data for {config.library} in {job.cache}, or "
         "the data has changed since it was made. Run `speedtune prepare`, or build a loader with prepare=True."
@@ -130,7 +130,7 @@ def _engage(job: Job, config: Config, *, shuffle: bool, prepare: bool) -> Reader
         in_place = (config.layout or library.layouts_for(job)[0]) == "source"
         if not (prepare or in_place) and _would_freeze(job):
             raise missing
-        config = settle(library, job, config)
+        config = normalize_config(library, job, config)
     except UnsupportedError as error:
         raise UnsupportedError(f"{config.library} cannot be used: {error}") from error
     served = job.at(config.layout)
@@ -146,6 +146,6 @@ def _engage(job: Job, config: Config, *, shuffle: bool, prepare: bool) -> Reader
 
 
 def _would_freeze(job: Job) -> bool:
-    if not (isinstance(job.source, OpaqueSource) and job.source.marks.get("convert")) or job.is_frozen:
+    if not (isinstance(job.source, OpaqueSource) and job.source.key_options.get("convert")) or job.is_frozen:
         return False
     return job.cache.entry(frozen_name(job.source)) is None

@@ -23,14 +23,14 @@ def dataset_of(job: Job) -> Any:
 
 
 def check_unchanged(dataset: Any, job: Job) -> None:
-    """A `DataLoader` would follow an edit of its dataset's transform. A recipe cannot, and must not ignore it."""
+    """A `DataLoader` would follow an edit of its dataset's transform. A pipeline cannot, and must not ignore it."""
     if not isinstance(job.source, ImageSource) or job.has_boxes:
         return
     while isinstance(dataset, Subset):
         dataset = dataset.dataset
-    recipe = read_pipeline(getattr(dataset, "transform", job.transform), job.source.form)
+    pipeline = read_pipeline(getattr(dataset, "transform", job.transform), job.source.form)
     targets = job.source.target_transform
-    if recipe != job.recipe or getattr(dataset, "target_transform", targets) is not targets:
+    if pipeline != job.pipeline or getattr(dataset, "target_transform", targets) is not targets:
         raise InputError("The transform has changed since this loader was built. Build a new one with best.loader().")
 
 

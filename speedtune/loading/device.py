@@ -19,7 +19,7 @@ from speedtune.pipeline.stages import ToFloat
 from speedtune.sources.coco import CocoSource
 from speedtune.system.seeding import seeded
 
-Parcel = tuple[Any, ToFloat | None]
+PendingBatch = tuple[Any, ToFloat | None]
 """A batch, and the conversion that its first tensor still needs."""
 
 _WORTH_A_THREAD = 1 << 20
@@ -40,14 +40,14 @@ def device_name(device: object, ranks: int = 1) -> str:
     return "cpu" if parsed.type == "cpu" else str(parsed)
 
 
-def parcel(batch: Any, task: Task, job: Job) -> Parcel:
+def pending_batch(batch: Any, task: Task, job: Job) -> PendingBatch:
     if not isinstance(batch, Images):
         return batch, None
     if isinstance(job.source, CocoSource):
         sizes = job.survey.sizes[task.indices]
-        moves = job.recipe.first.moves(sizes, task.seed)
+        program = job.pipeline.first.program(sizes, task.seed)
         rows = enumerate(zip(task.indices.tolist(), sizes.tolist(), strict=True))
-        targets = [moved_target(*job.source.target(index), size, moves, row) for row, (index, size) in rows]
+        targets = [moved_target(*job.source.target(index), size, program, row) for row, (index, size) in rows]
         return [list(batch.images), targets], batch.to_float
     if (target_transform := job.source.target_transform) is None:
         return [batch.images, torch.from_numpy(batch.labels)], batch.to_float
@@ -57,13 +57,13 @@ def parcel(batch: Any, task: Task, job: Job) -> Parcel:
     return [batch.images, labels], batch.to_float
 
 
-def deliver(parcels: Iterable[Parcel], device: str, *, pin: bool = False) -> Generator[Any, None, None]:
+def deliver(pending: Iterable[PendingBatch], device: str, *, pin: bool = False) -> Generator[Any, None, None]:
     if pin:
-        yield from (map_tensors(_finish(*each), torch.Tensor.pin_memory) for each in parcels)
+        yield from (map_tensors(_finish(*each), torch.Tensor.pin_memory) for each in pending)
     elif device == "cpu":
-        yield from _on_the_cpu(iter(parcels))
+        yield from _on_the_cpu(iter(pending))
     else:
-        yield from _through_cuda(parcels, torch.device(device))
+        yield from _through_cuda(pending, torch.device(device))
 
 
 def _finish(batch: Any, to_float: ToFloat | None) -> Any:
@@ -72,19 +72,19 @@ def _finish(batch: Any, to_float: ToFloat | None) -> Any:
     return [convert(batch[0], to_float), *batch[1:]] if to_float else batch
 
 
-def _on_the_cpu(parcels: Iterator[Parcel]) -> Iterator[Any]:
+def _on_the_cpu(pending: Iterator[PendingBatch]) -> Iterator[Any]:
     """Large batches are converted one ahead, on a thread, while the caller waits for its accelerator."""
-    for batch, to_float in parcels:
+    for batch, to_float in pending:
         if to_float and isinstance(batch[0], torch.Tensor) and batch[0].nbytes >= _WORTH_A_THREAD:
-            yield from _one_ahead(chain([(batch, to_float)], parcels))
+            yield from _one_ahead(chain([(batch, to_float)], pending))
         else:
             yield _finish(batch, to_float)
 
 
-def _one_ahead(parcels: Iterable[Parcel]) -> Iterator[Any]:
+def _one_ahead(pending: Iterable[PendingBatch]) -> Iterator[Any]:
     ahead: Future[Any] | None = None
     with ThreadPoolExecutor(1, "speedtune-convert") as thread:
-        for each in parcels:
+        for each in pending:
             due, ahead = ahead, thread.submit(_finish, *each)
             if due:
                 yield due.result()
@@ -92,7 +92,7 @@ def _one_ahead(parcels: Iterable[Parcel]) -> Iterator[Any]:
         yield ahead.result()
 
 
-def _through_cuda(parcels: Iterable[Parcel], device: torch.device) -> Iterator[Any]:
+def _through_cuda(pending: Iterable[PendingBatch], device: torch.device) -> Iterator[Any]:
     """Copy and normalise one batch ahead on a side stream, while the caller's step runs on its own."""
     side = torch.cuda.Stream(device)
 
@@ -107,7 +107,7 @@ def _through_cuda(parcels: Iterable[Parcel], device: torch.device) -> Iterator[A
         return batch
 
     ahead = None
-    for batch, to_float in parcels:
+    for batch, to_float in pending:
         with torch.cuda.stream(side):
             sent = _finish(map_tensors(batch, send), to_float), side.record_event()
         if ahead:

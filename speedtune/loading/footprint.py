@@ -16,7 +16,7 @@ def known_sample_bytes(job: Job) -> int:
     """A delivered sample's size, or 0 if it takes the user's code to tell."""
     if job.runs_user_code:
         return 0
-    return int(job.output_sizes.prod(axis=1).max()) * job.images.channels * (4 if job.recipe.first.to_float else 1)
+    return int(job.output_sizes.prod(axis=1).max()) * job.images.channels * (4 if job.pipeline.first.to_float else 1)
 
 
 def why_too_big(job: Job, config: Config, sample_bytes: int, budget: int | None = None, ranks: int = 1) -> str | None:
@@ -24,7 +24,7 @@ def why_too_big(job: Job, config: Config, sample_bytes: int, budget: int | None 
     batch = min(config.batch_size, count)
     queued = min(ranks * (config.num_workers * config.prefetch + 1), -(-count // batch))
     if get_library(config.library).uses_processes(config) and (shared := machine.shared_memory()):
-        last = job.recipe.last
+        last = job.pipeline.last
         as_uint8 = isinstance(job.source, ImageSource) and not job.collate and isinstance(last, Stage) and last.to_float
         needed = queued * batch * sample_bytes // (4 if as_uint8 and not is_per_sample(config) else 1)
         if needed > shared[1]:

@@ -18,10 +18,10 @@ from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Reader, Task
 from speedtune.libraries.registry import get_library
 from speedtune.loading.dataset import check_unchanged, dataset_of
-from speedtune.loading.device import deliver, parcel
+from speedtune.loading.device import deliver, pending_batch
 from speedtune.loading.plan import Plan
 from speedtune.loading.readers import Readers
-from speedtune.loading.sampler import Sampled, order_digest, restore_sampler, sampler_state, set_sampler_epoch
+from speedtune.loading.sampler import SamplerPlan, order_digest, restore_sampler, sampler_state, set_sampler_epoch
 from speedtune.system.progress import say
 from speedtune.system.units import whole
 
@@ -48,20 +48,33 @@ class Loader:
     """Iterate it once an epoch. Each pass has its own order and augmentation, with no call to `set_epoch`."""
 
     def __init__(
-        self, job: Job, config: Config, plan: Plan, *, shard: bool, seeded: bool, engage: Callable[[Config], Readers]
+        self,
+        job: Job,
+        config: Config,
+        plan: Plan,
+        *,
+        shard: bool,
+        seeded: bool,
+        open_readers: Callable[[Config], Readers],
     ) -> None:
-        self._job, self._base_plan, self._shard, self._seeded, self._engage = job, plan, shard, seeded, engage
+        self._job, self._base_plan, self._shard, self._seeded, self._open_readers = (
+            job,
+            plan,
+            shard,
+            seeded,
+            open_readers,
+        )
         self.dataset: Any = dataset_of(job)
         self.drop_last = plan.drop_last
         self._next = _Position(0)
         self._latest: _Position | None = None
         self._delivered = 0
         """Samples, over all passes."""
-        self._use(engage(config))
+        self._use(open_readers(config))
 
     def _use(self, readers: Readers) -> None:
         self._readers, self.config, self.num_workers = readers, readers.config, readers.config.num_workers
-        self.batch_size = None if self._job.habits.sets_own_batches else self.config.batch_size
+        self.batch_size = None if self._job.loader_options.sets_own_batches else self.config.batch_size
         self._base_plan = replace(self._base_plan, batch_size=self.config.batch_size)
         # This also runs at exit, where a thread that is still in native code would abort the process.
         weakref.finalize(self, readers.close)
@@ -81,8 +94,8 @@ class Loader:
             return plan
         if (
             torch.distributed.get_world_size() > 1
-            and self._job.habits.given
-            and self._job.habits.order is None
+            and self._job.loader_options.given
+            and self._job.loader_options.order is None
             and not isinstance(self, StreamLoader)
         ):
             warnings.warn(_SPLITTING, stacklevel=1)
@@ -94,13 +107,15 @@ class Loader:
         return True
 
     def __len__(self) -> int:
-        habits = self._job.habits
-        return (self._plan() if habits.order is None else Sampled(habits, self._plan())).batches
+        loader_options = self._job.loader_options
+        return (self._plan() if loader_options.order is None else SamplerPlan(loader_options, self._plan())).batches
 
     @property
     def _seekable(self) -> bool:
         """Whether a pass can start at any batch without working through those before it."""
-        return self._job.habits.order is None or Sampled(self._job.habits, self._plan()).in_one_leg
+        return (
+            self._job.loader_options.order is None or SamplerPlan(self._job.loader_options, self._plan()).in_one_segment
+        )
 
     def __iter__(self) -> Iterator[Any]:
         if self._readers.closed:
@@ -127,11 +142,11 @@ class Loader:
 
     def _batches(self, reader: Reader, plan: Plan, position: _Position) -> Generator[tuple[Any, int], None, None]:
         job, skip = self._job.at(self.config.layout), position.batch
-        for leg, last in self._legs(reader, plan, position):
-            tasks, skip, done = leg[skip:], max(0, skip - len(leg)), 0
+        for segment, last in self._segments(reader, plan, position):
+            tasks, skip, done = segment[skip:], max(0, skip - len(segment)), 0
             with closing(reader.epoch(tasks)) as batches:
-                parcels = (parcel(batch, task, job) for task, batch in zip(tasks, batches, strict=False))
-                for done, batch in enumerate(deliver(parcels, job.device, pin=job.pins_for_the_user), 1):
+                pending = (pending_batch(batch, task, job) for task, batch in zip(tasks, batches, strict=False))
+                for done, batch in enumerate(deliver(pending, job.device, pin=job.pins_for_the_user), 1):
                     # Counted as over before it is handed out, for callers that never ask past the last batch.
                     position.ended = last and done == len(tasks)
                     yield batch, len(tasks[done - 1].indices)
@@ -139,21 +154,21 @@ class Loader:
                     position.ended = False
                     raise SpeedtuneError(f"{self.config.library} did not deliver the {len(tasks)} batches planned.")
 
-    def _legs(self, reader: Reader, plan: Plan, position: _Position) -> Iterator[tuple[list[Task], bool]]:
-        habits = self._job.habits
-        if habits.order is None:
+    def _segments(self, reader: Reader, plan: Plan, position: _Position) -> Iterator[tuple[list[Task], bool]]:
+        loader_options = self._job.loader_options
+        if loader_options.order is None:
             yield plan.tasks(position.epoch, reader.streams), True
             return
         if position.sampler is not None:
-            restore_sampler(habits.order, position.sampler)
-        position.sampler = sampler_state(habits.order)
-        for number, (tasks, last) in enumerate(Sampled(habits, plan).legs(position.epoch)):
+            restore_sampler(loader_options.order, position.sampler)
+        position.sampler = sampler_state(loader_options.order)
+        for number, (tasks, last) in enumerate(SamplerPlan(loader_options, plan).segments(position.epoch)):
             # One rank's checkpoint is loaded by all, so with several there is nothing to compare with.
             if not number and plan.ranks == 1:
                 if position.batch and position.order not in (None, order_digest(tasks)):
                     warnings.warn(
-                        f"Your {type(habits.order).__name__} gave another order than before the checkpoint, so the "
-                        "rest of this epoch differs. Restore its own random state before iterating.",
+                        f"Your {type(loader_options.order).__name__} gave another order than before the checkpoint, "
+                        "so the rest of this epoch differs. Restore its own random state before iterating.",
                         stacklevel=4,
                     )
                 position.order = order_digest(tasks)
@@ -164,7 +179,7 @@ class Loader:
         if whole("epoch", epoch, 0) != self._next.epoch:
             self._next = _Position(int(epoch))
         self._latest = None
-        set_sampler_epoch(self._job.habits.order, int(epoch))
+        set_sampler_epoch(self._job.loader_options.order, int(epoch))
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loader is, as plain values."""
@@ -175,7 +190,7 @@ class Loader:
             "batch": position.batch,
             "seed": self._plan().seed,
             "config": as_dict(self.config),
-            "sampler": position.sampler or sampler_state(self._job.habits.order),
+            "sampler": position.sampler or sampler_state(self._job.loader_options.order),
             "order": position.order,
             **self._shape(),
         }
@@ -193,11 +208,11 @@ class Loader:
         self._next, self._latest = _Position(state["epoch"], state["batch"]), None
         if state["batch"]:
             self._next.sampler, self._next.order = state["sampler"], state["order"]
-        restore_sampler(self._job.habits.order, state["sampler"])
+        restore_sampler(self._job.loader_options.order, state["sampler"])
 
     def _switch_to(self, config: Config, *, must: bool) -> None:
         try:
-            readers = self._engage(config)
+            readers = self._open_readers(config)
             if must and _is_sequential(config) != _is_sequential(readers.config):
                 readers.close()
                 raise UnsupportedError(f"Here that becomes {readers.config}, which shuffles in another way.")
@@ -254,10 +269,10 @@ class StreamLoader(Loader):
             kept = (each for each in stream if not plan.drop_last or each.samples == plan.batch_size)
             counts: deque[int] = deque()
 
-            def parcels() -> Iterator[Any]:
+            def pending() -> Iterator[Any]:
                 for batch, samples in islice(kept, position.batch, None):
                     counts.append(samples)
                     yield batch, None
 
-            for batch in deliver(parcels(), self._job.device, pin=self._job.pins_for_the_user):
+            for batch in deliver(pending(), self._job.device, pin=self._job.pins_for_the_user):
                 yield batch, counts.popleft()

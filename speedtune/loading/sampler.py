@@ -13,17 +13,17 @@ import torch
 from speedtune.libraries.protocol import Task
 from speedtune.loading.plan import Plan
 from speedtune.sources.base import Source
-from speedtune.sources.options import Habits
+from speedtune.sources.options import LoaderOptions
 from speedtune.system.seeding import seeded
 
-_LEG = 1 << 18
+_SEGMENT = 1 << 18
 """A sampler may have no end. One with no length, or a huge one, is read about this many samples at a time."""
 _WHOLE = 1 << 24
 
 
-class Sampled:
-    def __init__(self, habits: Habits, plan: Plan) -> None:
-        self._order, self._in_batches = habits.order, habits.batch_sampler is not None
+class SamplerPlan:
+    def __init__(self, loader_options: LoaderOptions, plan: Plan) -> None:
+        self._order, self._in_batches = loader_options.order, loader_options.batch_sampler is not None
         self._rank = plan.rank
         self._plan = replace(plan, rank=0, ranks=1) if _splits_itself(self._order) else plan
         if self._plan.ranks > 1:
@@ -43,16 +43,16 @@ class Sampled:
         return self._share(len(self._order)).batches
 
     @property
-    def in_one_leg(self) -> bool:
+    def in_one_segment(self) -> bool:
         try:
             return len(self._order) * (self._plan.batch_size if self._in_batches else 1) <= _WHOLE
         except (TypeError, NotImplementedError):
             return False
 
-    def legs(self, epoch: int) -> Iterator[tuple[list[Task], bool]]:
+    def segments(self, epoch: int) -> Iterator[tuple[list[Task], bool]]:
         """The tasks a stretch at a time, each with whether it is the last."""
         plan = self._plan
-        size = max(1, _LEG // plan.batch_size) * plan.ranks * (1 if self._in_batches else plan.batch_size)
+        size = max(1, _SEGMENT // plan.batch_size) * plan.ranks * (1 if self._in_batches else plan.batch_size)
         own = np.random.default_rng([plan.seed, epoch, 1, self._rank])
         # Ranks that share a sampler's output must draw alike from the global generators, as must a resumed run.
         common = np.random.default_rng([plan.seed, epoch, 0])
@@ -60,7 +60,7 @@ class Sampled:
             with seeded(int(common.integers(2**62))):
                 if not number:
                     stream = iter(self._order)
-                whole = len(self._order) if self.in_one_leg and not number else None
+                whole = len(self._order) if self.in_one_segment and not number else None
                 items = list(islice(stream, size if whole is None else whole + 1))
                 if whole is not None and len(items) > whole:  # some have a length, and yet no end
                     items, whole = items + list(islice(stream, -len(items) % size)), None
@@ -93,16 +93,16 @@ def _nested(order: Any) -> Iterator[Any]:
 
 def samples_in_an_epoch(source: Source) -> int | None:
     """Over all ranks. None where that cannot be told."""
-    habits, count = source.habits, len(source) or None
-    if habits.order is None or _splits_itself(habits.order):
+    loader_options, count = source.loader_options, len(source) or None
+    if loader_options.order is None or _splits_itself(loader_options.order):
         return count
     try:
-        length = len(habits.order)
+        length = len(loader_options.order)
     except (TypeError, NotImplementedError):
         return None
-    if habits.batch_sampler is None:
+    if loader_options.batch_sampler is None:
         return length
-    return length * habits.batch_size if habits.batch_size and habits.batch_size > 1 else count
+    return length * loader_options.batch_size if loader_options.batch_size and loader_options.batch_size > 1 else count
 
 
 def _splits_itself(order: Any) -> bool:

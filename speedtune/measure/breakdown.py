@@ -37,7 +37,7 @@ class _Stopwatch:
 
 def breakdown(job: Job, plain: Config, seconds: float, beat: Callable[[], object]) -> dict[str, float]:
     """Seconds a sample, by part. An opaque dataset's own work cannot be told apart, and is the part 'dataset'."""
-    size = min(plain.batch_size, _MOST_AT_ONCE) if job.habits.batched else 1
+    size = min(plain.batch_size, _MOST_AT_ONCE) if job.loader_options.batched else 1
     batches = _samples(job, size, timed := _Stopwatch())
     count, began = 0, time.perf_counter()
     for number, samples in enumerate(batches):

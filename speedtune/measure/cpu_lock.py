@@ -13,7 +13,7 @@ from speedtune.system.progress import say
 
 
 @contextmanager
-def exclusive_turn(study_key: str) -> Iterator[None]:
+def cpu_lock(study_key: str) -> Iterator[None]:
     # Not under TMPDIR, which differs from job to job on a cluster.
     folder = Path("/tmp" if os.access("/tmp", os.W_OK) else tempfile.gettempdir()) / "speedtune.locks"
     with suppress(FileExistsError):

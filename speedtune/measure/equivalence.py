@@ -18,7 +18,7 @@ from speedtune.errors import UnsupportedError
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Folder, Library, Task
 from speedtune.libraries.shared.batches import per_sample
-from speedtune.loading.device import deliver, parcel
+from speedtune.loading.device import deliver, pending_batch
 from speedtune.pipeline.stages import Stage
 from speedtune.samples.codecs import pack_sample
 from speedtune.sources.coco import CocoSource
@@ -49,8 +49,8 @@ def pixel_difference(library: Library, job: Job, config: Config, folder: Folder 
     tasks = [Task(indices[start : start + size], seed=start) for start in range(0, len(indices), size)]
     differences: list[float] = []
     with closing(library.open(job, config, folder)) as reader, closing(reader.epoch(tasks)) as batches:
-        parcels = (parcel(batch, task, job) for task, batch in zip(tasks, batches, strict=True))
-        for task, batch in zip(tasks, deliver(parcels, job.device if job.collate is None else "cpu"), strict=True):
+        pending = (pending_batch(batch, task, job) for task, batch in zip(tasks, batches, strict=True))
+        for task, batch in zip(tasks, deliver(pending, job.device if job.collate is None else "cpu"), strict=True):
             differences += _compare(job, task, batch)
     mean, worst = float(np.mean(differences)), float(np.max(differences))
     if not (mean <= tolerance + 1e-3 and worst <= _WORST_IMAGE * tolerance + 1e-3):  # written so that NaN fails
@@ -88,14 +88,14 @@ def _compare(job: Job, task: Task, batch: Any) -> Iterator[float]:
         if job.transforms_pairs:
             expected, targets = per_sample(job)(task)
         else:
-            expected, targets = as_lists(run_reference_with_boxes(job.recipe.first, samples, task.seed))
+            expected, targets = as_lists(run_reference_with_boxes(job.pipeline.first, samples, task.seed))
         if not all(map(_same_boxes, labels, targets)):
             raise UnsupportedError("its boxes differ from your pipeline's")
     else:
         labels = torch.as_tensor(labels)
         if labels.dtype != torch.int64 or labels.tolist() != job.images.labels[task.indices].tolist():
             raise UnsupportedError("its labels differ from the source's")
-        expected = run_reference(job.recipe, originals, task.seed)
+        expected = run_reference(job.pipeline, originals, task.seed)
     if job.collate or job.has_boxes:
         for one, other in zip(images, expected, strict=True):
             yield from _differences(_alone(one), _alone(other), job)
@@ -140,7 +140,7 @@ def _differences(given: object, expected: object, job: Job) -> list[float]:
 
 def _one_level(expected: torch.Tensor, job: Job) -> torch.Tensor | float:
     """What one of a pixel's 255 levels comes to in the output."""
-    last = job.recipe.last
+    last = job.pipeline.last
     if isinstance(last, Stage) and last.to_float and expected.ndim == 4:
         return torch.tensor(last.to_float.scale).abs().reshape(-1, 1, 1)
     if not expected.is_floating_point():

@@ -23,7 +23,7 @@ Build = Callable[[int], tuple[Any, Step | None]]
 """Gives a rank its loader and its step."""
 
 
-class Team:
+class RankGroup:
     """A loader's face, and a step's, over all ranks."""
 
     def __init__(self, ranks: int, device: str, build: Build) -> None:
@@ -80,7 +80,7 @@ class Team:
     def __len__(self) -> int:
         return len(self.loader)
 
-    def __iter__(self) -> "Team":
+    def __iter__(self) -> "RankGroup":
         self._tell("iter")
         self._batches = iter(self.loader)
         return self

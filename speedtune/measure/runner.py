@@ -14,7 +14,7 @@ from functools import cached_property
 
 import cloudpickle
 
-from speedtune.cache.budget import Stock
+from speedtune.cache.budget import CopyBudget
 from speedtune.cache.convert import Copy
 from speedtune.config import Config
 from speedtune.errors import InputError, SpeedtuneError, UnsupportedError, one_line
@@ -72,7 +72,7 @@ def runs_as_it_is(job: Job, config: Config) -> bool:
 def start_host() -> Host:
     with _closed_on_error(Host.start()) as host:
         try:
-            host.call(entry.ready, patience=SETUP_SECONDS)
+            host.call(entry.ready, timeout=SETUP_SECONDS)
         except Fault as fault:
             raise SpeedtuneError(f"Cannot start a process for trials: {fault}") from None
     return host
@@ -82,7 +82,7 @@ def host_for_library(root: Host, name: str) -> Host:
     install = get_library(name).install
     with _closed_on_error(root.fork()) as host:
         try:
-            host.call(entry.load, name, patience=SETUP_SECONDS)
+            host.call(entry.load, name, timeout=SETUP_SECONDS)
         except Fault as fault:
             raise UnsupportedError(
                 str(fault) if install in str(fault) else f"on import {fault}. Run: {install}"
@@ -90,11 +90,11 @@ def host_for_library(root: Host, name: str) -> Host:
     return host
 
 
-class Lab:
+class TrialRunner:
     def __init__(self, job: Job, setup: bytes, limits: Limits, ranks: int = 1) -> None:
         self._ranks = ranks
         self._job, self._setup, self._limits = job, setup, limits
-        self.stock = Stock(job, limits.max_disk)
+        self.budget = CopyBudget(job, limits.max_disk)
         self._root: Host | None = None
         self._hosts: dict[str, tuple[Host, set[str]]] = {}
         self._differences: dict[object, float] = {}
@@ -116,7 +116,7 @@ class Lab:
 
     def job_setup(self, config: Config) -> float:
         """The seconds that a job with this setting spends before its loader starts, conversion in full included."""
-        cost = self.stock.cost(config)
+        cost = self.budget.cost(config)
         return self.library_seconds(config) + (cost[1] if cost else 0.0)
 
     @contextmanager
@@ -127,7 +127,7 @@ class Lab:
         finally:
             self._starts[what] = time.monotonic() - began
 
-    def __enter__(self) -> "Lab":
+    def __enter__(self) -> "TrialRunner":
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -135,7 +135,7 @@ class Lab:
             if self._root:
                 self._root.close()
         finally:
-            self.stock.release()
+            self.budget.release()
 
     def admit(self, config: Config) -> float | None:
         """Get a library and layout ready; give its pixel difference. Raises `UnsupportedError` to leave it out."""
@@ -148,7 +148,7 @@ class Lab:
                 small = replace(config, num_workers=min(config.num_workers, 1), prefetch=1)
                 arguments = small, self._copy_path(config), self._limits.tolerance
                 with host.fork() as trial:
-                    self._differences[key] = trial.call(entry.check, *arguments, patience=self._limits.hang_timeout)
+                    self._differences[key] = trial.call(entry.check, *arguments, timeout=self._limits.hang_timeout)
             return self._differences[key]
         except Fault as fault:
             raise UnsupportedError(str(fault)) from None
@@ -159,37 +159,37 @@ class Lab:
         """Raises `Fault` if the trial fails, hangs or crashes."""
         self._count += 1
         host = self._warm_host(config)
-        cold = None if part == "step" else self.stock.stage(config)
+        cold = None if part == "step" else self.budget.stage(config)
         with host.fork() as trial:
             gauge = Gauge(trial.process)
-            budget = self._limits.max_memory
+            most = self._limits.max_memory
             still_running = sign_of_life(f"measuring {config}", self._limits.bound.seconds)
 
             def watch() -> Usage:
                 usage = gauge.sample()
-                if budget is not None and usage.memory > budget:
-                    raise OverBudget(f"it reached {show_bytes(usage.memory)} of the {show_bytes(budget)} allowed")
+                if most is not None and usage.memory > most:
+                    raise OverBudget(f"it reached {show_bytes(usage.memory)} of the {show_bytes(most)} allowed")
                 return usage
 
             def on_tick() -> None:
                 still_running()
-                if budget is not None or gauge.is_due:
+                if most is not None or gauge.is_due:
                     watch()
 
             arguments = config, self._limits.bound, floor, self._count, ranks or self._ranks, cold, part
-            tick = 0.5 if budget is None else 0.15
+            tick = 0.5 if most is None else 0.15
             reading = trial.call(
-                entry.measure, *arguments, patience=self._limits.hang_timeout, on_tick=on_tick, tick=tick
+                entry.measure, *arguments, timeout=self._limits.hang_timeout, on_tick=on_tick, tick=tick
             )
             self.loading_seconds += reading.seconds
             return reading, watch()
 
     def break_down(self, plain: Config) -> dict[str, float]:
         """Where a sample's time goes in the user's own pipeline. Raises `Fault` like a trial."""
-        self.stock.stage(plain)
+        self.budget.stage(plain)
         seconds = min(_BREAKDOWN_SECONDS, self._limits.bound.seconds)
         with self._first_host().fork() as trial:
-            return trial.call(entry.break_down, plain, seconds, patience=self._limits.hang_timeout)
+            return trial.call(entry.break_down, plain, seconds, timeout=self._limits.hang_timeout)
 
     def checked_difference(self, config: Config) -> float | None:
         """What `admit` found, with no work done."""
@@ -200,14 +200,14 @@ class Lab:
 
     def read_stream(self, workers: int, seed: int, known: int | None) -> Pass:
         with self._first_host().fork() as trial:
-            return trial.call(entry.read_stream, workers, seed, known, patience=self._limits.hang_timeout)
+            return trial.call(entry.read_stream, workers, seed, known, timeout=self._limits.hang_timeout)
 
     @cached_property
     def sample_bytes(self) -> int:
         """0 if it cannot be told."""
         if self._job.runs_user_code and not isinstance(self._job.source, StreamSource):
             with suppress(Fault, deadline.OutOfTime), self._first_host().fork() as trial:
-                return trial.call(entry.weigh, patience=self._limits.hang_timeout)
+                return trial.call(entry.weigh, timeout=self._limits.hang_timeout)
         return known_sample_bytes(self._job)
 
     def _first_host(self) -> Host:
@@ -218,7 +218,7 @@ class Lab:
             with self._starting("the first process"):
                 self._root = start_host()
                 try:
-                    self._root.call(entry.install, self._setup, patience=SETUP_SECONDS)
+                    self._root.call(entry.install, self._setup, timeout=SETUP_SECONDS)
                 except Fault as fault:
                     raise SpeedtuneError(f"The job cannot be loaded in a trial's process: {fault}") from None
         return self._root
@@ -237,12 +237,12 @@ class Lab:
         if config.layout not in warm:
             path = self._copy_path(config)
             with _closed_on_error(host), self._starting((config.library, config.layout)):
-                host.call(entry.warm, config.library, config.layout, path, patience=SETUP_SECONDS)
+                host.call(entry.warm, config.library, config.layout, path, timeout=SETUP_SECONDS)
             warm.add(str(config.layout))
         return host
 
     def _copy_path(self, config: Config) -> Folder | None:
-        return self.stock.folder(config, self._convert)
+        return self.budget.folder(config, self._convert)
 
     def _convert(self, config: Config, copy: Copy) -> None:
         if copy.name in self._too_slow:
@@ -261,7 +261,7 @@ class Lab:
 
         try:
             with host.fork() as writer, progress(copy.title, count) as advance:
-                writer.call(entry.convert, config, patience=SETUP_SECONDS, on_beat=on_beat)
+                writer.call(entry.convert, config, timeout=SETUP_SECONDS, on_beat=on_beat)
         except BaseException as error:
             self._job.cache.remove(copy.name)
             if isinstance(error, deadline.OutOfTime):

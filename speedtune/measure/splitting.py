@@ -61,8 +61,8 @@ def probe(source: StreamSource, workers: int, seed: int, known: int | None, beat
     def begin(number: int) -> None:
         show_in_worker_info(source.dataset)
         spy.info, torch_worker._worker_info = get_worker_info(), spy  # type: ignore[assignment]
-        if source.habits.worker_init:
-            source.habits.worker_init(number)
+        if source.loader_options.worker_init:
+            source.loader_options.worker_init(number)
 
     loader = DataLoader(
         _Digests(source.dataset, spy, known),

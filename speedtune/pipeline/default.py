@@ -8,7 +8,7 @@ from speedtune.identity.fingerprint import name_of
 from speedtune.pipeline import ops
 from speedtune.pipeline.program import Border
 from speedtune.pipeline.readers.torchvision import flatten
-from speedtune.pipeline.stages import Recipe, Stage, ToFloat
+from speedtune.pipeline.stages import Pipeline, Stage, ToFloat
 from speedtune.sources.base import ImageSource, Source, Transform
 from speedtune.sources.coco import CocoSource
 from speedtune.system import vision
@@ -19,8 +19,8 @@ _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 @dataclass(frozen=True)
-class Usual:
-    """A pipeline that can give its recipe with no torchvision imported."""
+class DefaultPipeline:
+    """A pipeline that can give its pipeline with no torchvision imported."""
 
     crop: int | None = None
     padding: int = 0
@@ -39,29 +39,29 @@ class Usual:
         return self.build()(image)
 
     @property
-    def recipe(self) -> Recipe:
-        moves: list[ops.Step] = []
+    def pipeline(self) -> Pipeline:
+        program: list[ops.Op] = []
         if self.crop and (pad := self.padding):
-            moves.append(ops.RandomCrop((self.crop, self.crop), (pad, pad, pad, pad), False, Border()))
+            program.append(ops.RandomCrop((self.crop, self.crop), (pad, pad, pad, pad), False, Border()))
         elif self.crop:
-            moves.append(ops.RandomResizedCrop((self.crop, self.crop), (0.08, 1.0), (3 / 4, 4 / 3), "bilinear"))
-        moves += [ops.Flip(1, 0.5)] if self.flip else []
+            program.append(ops.RandomResizedCrop((self.crop, self.crop), (0.08, 1.0), (3 / 4, 4 / 3), "bilinear"))
+        program += [ops.Flip(1, 0.5)] if self.flip else []
         pairs = list(zip(*(self.mean_and_std or ((0.0,), (1.0,))), strict=True))
         to_float = ToFloat(tuple(1 / 255 / std for _, std in pairs), tuple((0 - mean) / std for mean, std in pairs))
-        return Recipe(Stage("pil", "tensor", tuple(moves), to_float))
+        return Pipeline(Stage("pil", "tensor", tuple(program), to_float))
 
 
-def usual_transform(source: Source, cache: Cache) -> Usual | None:
-    if not isinstance(source, ImageSource) or source.form != "pil" or source.habits.collate:
+def default_transform(source: Source, cache: Cache) -> DefaultPipeline | None:
+    if not isinstance(source, ImageSource) or source.form != "pil" or source.loader_options.collate:
         return None  # a collate_fn may be waiting for PIL images
-    if source.usual_pipeline == "cifar10":
-        return Usual(crop=32, padding=4, flip=True, mean_and_std=_CIFAR10)
+    if source.default_pipeline == "cifar10":
+        return DefaultPipeline(crop=32, padding=4, flip=True, mean_and_std=_CIFAR10)
     if isinstance(source, CocoSource):
-        return Usual(flip=True)
+        return DefaultPipeline(flip=True)
     sizes = (source.sample(min(len(source), _LOOKED_AT)) if source.is_large else source).survey(cache).sizes
-    if source.usual_pipeline == "random":
-        return Usual(crop=max(1, int(sizes[0, 0]) * 7 // 8), flip=True, mean_and_std=_IMAGENET)
-    return Usual() if (sizes == sizes[0]).all() else Usual(crop=224)
+    if source.default_pipeline == "random":
+        return DefaultPipeline(crop=max(1, int(sizes[0, 0]) * 7 // 8), flip=True, mean_and_std=_IMAGENET)
+    return DefaultPipeline() if (sizes == sizes[0]).all() else DefaultPipeline(crop=224)
 
 
 def describe(transform: Transform | None) -> str:

@@ -1,4 +1,4 @@
-"""The geometric steps of a recipe. Each draws its choices for a whole batch, from torchvision's distributions.
+"""The geometric steps of a pipeline. Each draws its choices for a whole batch, from torchvision's distributions.
 
 Libraries are handed the choices and never draw their own, so one seed gives one augmentation in all of them.
 """
@@ -10,7 +10,7 @@ from typing import ClassVar
 import numpy as np
 
 from speedtune.errors import InputError
-from speedtune.pipeline.program import Border, Mirror, Move, Scale, Window
+from speedtune.pipeline.program import Border, Instruction, Mirror, Scale, Window
 
 Size = tuple[int, int]
 Margins = tuple[int, int, int, int]
@@ -26,11 +26,11 @@ def _up_to(most: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return (rng.random(most.shape) * (most + 1)).astype(np.int64)
 
 
-class Step(ABC):
+class Op(ABC):
     random: ClassVar[bool] = False
 
     @abstractmethod
-    def draw(self, sizes: np.ndarray, rng: np.random.Generator) -> list[Move]:
+    def draw(self, sizes: np.ndarray, rng: np.random.Generator) -> list[Instruction]:
         """The moves for images of these heights and widths. Their kinds and order never depend on either argument."""
 
     @abstractmethod
@@ -39,7 +39,7 @@ class Step(ABC):
 
 
 @dataclass(frozen=True)
-class Resize(Step):
+class Resize(Op):
     size: tuple[int, ...]
     """Height and width, or the shorter side alone."""
     filter: str
@@ -48,7 +48,7 @@ class Resize(Step):
     def key(self) -> str:
         return f"Resize(size={self.size}, filter='{self.filter}', max_size={self.max_size})"
 
-    def draw(self, sizes: np.ndarray, rng: np.random.Generator) -> list[Move]:
+    def draw(self, sizes: np.ndarray, rng: np.random.Generator) -> list[Instruction]:
         if len(self.size) == 2:
             return [Scale(_each((self.size[0], self.size[1]), sizes), self.filter)]
         short = np.full(len(sizes), self.size[0])
@@ -61,33 +61,33 @@ class Resize(Step):
 
 
 @dataclass(frozen=True)
-class CenterCrop(Step):
+class CenterCrop(Op):
     size: Size
 
     def key(self) -> str:
         return f"CenterCrop(size={self.size})"
 
-    def draw(self, sizes: np.ndarray, rng: np.random.Generator) -> list[Move]:
+    def draw(self, sizes: np.ndarray, rng: np.random.Generator) -> list[Instruction]:
         spare = sizes - self.size
         corners = np.where(spare >= 0, np.rint(spare / 2), -(-spare // 2)).astype(np.int64)
         return [Window(corners, _each(self.size, sizes), Border())]
 
 
 @dataclass(frozen=True)
-class Pad(Step):
+class Pad(Op):
     margins: Margins
     border: Border
 
     def key(self) -> str:
         return f"Pad(margins={self.margins}, border={self.border.key()})"
 
-    def draw(self, sizes: np.ndarray, rng: np.random.Generator) -> list[Move]:
+    def draw(self, sizes: np.ndarray, rng: np.random.Generator) -> list[Instruction]:
         left, top, right, bottom = self.margins
         return [Window(_each((-top, -left), sizes), sizes + np.array([top + bottom, left + right]), self.border)]
 
 
 @dataclass(frozen=True)
-class RandomCrop(Step):
+class RandomCrop(Op):
     random = True
     size: Size
     margins: Margins
@@ -105,7 +105,7 @@ class RandomCrop(Step):
         lacking = np.maximum(np.array(self.size) - padded, 0) * self.pad_if_needed
         return lacking + np.array([top, left]), padded + 2 * lacking
 
-    def draw(self, sizes: np.ndarray, rng: np.random.Generator) -> list[Move]:
+    def draw(self, sizes: np.ndarray, rng: np.random.Generator) -> list[Instruction]:
         start, padded = self.padded(sizes)
         spare = padded - self.size
         if spare.min() < 0:
@@ -116,7 +116,7 @@ class RandomCrop(Step):
 
 
 @dataclass(frozen=True)
-class RandomResizedCrop(Step):
+class RandomResizedCrop(Op):
     random = True
     size: Size
     scale: tuple[float, float]
@@ -126,7 +126,7 @@ class RandomResizedCrop(Step):
     def key(self) -> str:
         return f"RandomResizedCrop(size={self.size}, scale={self.scale}, ratio={self.ratio}, filter='{self.filter}')"
 
-    def draw(self, sizes: np.ndarray, rng: np.random.Generator) -> list[Move]:
+    def draw(self, sizes: np.ndarray, rng: np.random.Generator) -> list[Instruction]:
         # Ten tries each; the first that fits counts, and with none the crop is the largest central one.
         tries = (len(sizes), 10)
         area = sizes.prod(axis=1, keepdims=True) * rng.uniform(*self.scale, tries)
@@ -142,7 +142,7 @@ class RandomResizedCrop(Step):
 
 
 @dataclass(frozen=True)
-class Flip(Step):
+class Flip(Op):
     random = True
     axis: int
     p: float
@@ -150,5 +150,5 @@ class Flip(Step):
     def key(self) -> str:
         return f"Flip(axis={self.axis}, p={self.p})"
 
-    def draw(self, sizes: np.ndarray, rng: np.random.Generator) -> list[Move]:
+    def draw(self, sizes: np.ndarray, rng: np.random.Generator) -> list[Instruction]:
         return [Mirror(rng.random(len(sizes)) < self.p, self.axis)]

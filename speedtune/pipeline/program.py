@@ -45,8 +45,8 @@ class Mirror:
     """0 turns an image upside down, and 1 swaps left and right."""
 
 
-Move = Window | Scale | Mirror
+Instruction = Window | Scale | Mirror
 
 
-def sizes_after(moves: list[Move], sizes: np.ndarray) -> np.ndarray:
-    return next((move.sizes for move in reversed(moves) if not isinstance(move, Mirror)), sizes)
+def sizes_after(program: list[Instruction], sizes: np.ndarray) -> np.ndarray:
+    return next((instruction.sizes for instruction in reversed(program) if not isinstance(instruction, Mirror)), sizes)

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from speedtune.identity.fingerprint import fingerprint, name_of
-from speedtune.pipeline.ops import Step
-from speedtune.pipeline.program import Move, sizes_after
+from speedtune.pipeline.ops import Op
+from speedtune.pipeline.program import Instruction, sizes_after
 from speedtune.sources.base import Form, Transform
 
 
@@ -28,27 +28,27 @@ class Stage:
 
     takes: Form
     gives: Form
-    steps: tuple[Step, ...] = ()
+    ops: tuple[Op, ...] = ()
     to_float: ToFloat | None = None
-    originals: tuple[tuple[Transform, Step | None], ...] = field(default=(), repr=False)
+    originals: tuple[tuple[Transform, Op | None], ...] = field(default=(), repr=False)
     """The user's own objects in their order, each with the step that it became."""
 
-    def draw(self, sizes: np.ndarray, seed: int) -> list[list[Move]]:
+    def draw(self, sizes: np.ndarray, seed: int) -> list[list[Instruction]]:
         """Each step's moves."""
         rng = np.random.default_rng(seed)
         drawn = []
-        for step in self.steps:
+        for step in self.ops:
             drawn.append(step.draw(sizes, rng))
             sizes = sizes_after(drawn[-1], sizes)
         return drawn
 
-    def moves(self, sizes: np.ndarray, seed: int) -> list[Move]:
-        return [move for moves in self.draw(sizes, seed) for move in moves]
+    def program(self, sizes: np.ndarray, seed: int) -> list[Instruction]:
+        return [instruction for program in self.draw(sizes, seed) for instruction in program]
 
     def sizes_after(self, sizes: np.ndarray) -> np.ndarray:
         """No step's output size is random, so any seed will do."""
         chunks = np.array_split(sizes, len(sizes) // 65536 + 1)
-        return np.concatenate([sizes_after(self.moves(chunk, 0), chunk) for chunk in chunks])
+        return np.concatenate([sizes_after(self.program(chunk, 0), chunk) for chunk in chunks])
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Python:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Pipeline:
     first: Stage
     """May be empty."""
     rest: tuple[Stage | Python, ...] = ()
@@ -80,17 +80,17 @@ class Recipe:
             if isinstance(part, Python):
                 lines += [f"{name_of(step)} {fingerprint(step)}" for step in part.originals]
             else:
-                lines += [each.key() for each in (*part.steps, part.to_float) if each]
+                lines += [each.key() for each in (*part.ops, part.to_float) if each]
         return lines
 
-    def split(self, sizes: np.ndarray) -> tuple[Stage, "Recipe"]:
+    def split(self, sizes: np.ndarray) -> tuple[Stage, "Pipeline"]:
         """The leading deterministic steps worth applying once, at conversion, and what is left to do each epoch.
 
         The cut is where the images are smallest: a copy should not hold an enlargement.
         """
-        steps = self.first.steps
+        steps = self.first.ops
         fixed = next((place for place, step in enumerate(steps) if step.random), len(steps))
-        pixels = [replace(self.first, steps=steps[:cut]).sizes_after(sizes).prod(1).sum() for cut in range(fixed + 1)]
+        pixels = [replace(self.first, ops=steps[:cut]).sizes_after(sizes).prod(1).sum() for cut in range(fixed + 1)]
         cut = min(reversed(range(fixed + 1)), key=pixels.__getitem__)
         once = Stage(self.first.takes, self.first.takes, steps[:cut])
-        return once, replace(self, first=replace(self.first, steps=steps[cut:]))
+        return once, replace(self, first=replace(self.first, ops=steps[cut:]))

@@ -1,4 +1,4 @@
-"""One trial, from its entry in the journal to its end."""
+"""One trial, from its entry in the study to its end."""
 
 import time
 from dataclasses import replace
@@ -7,15 +7,15 @@ from speedtune.config import Config
 from speedtune.errors import SpeedtuneError
 from speedtune.measure.process.client import Fault
 from speedtune.measure.process.entry import Part
-from speedtune.measure.runner import Lab, OverBudget
+from speedtune.measure.runner import OverBudget, TrialRunner
 from speedtune.search.memory import OVER_BUDGET
-from speedtune.search.study_log import Journal, Trial
+from speedtune.search.study_log import StudyLog, Trial
 from speedtune.system.units import show_rate
 
 
 def attempt(
-    lab: Lab,
-    journal: Journal,
+    runner: TrialRunner,
+    log: StudyLog,
     config: Config,
     origin: str,
     *,
@@ -24,23 +24,23 @@ def attempt(
     part: Part = "both",
 ) -> Trial:
     """The setting has been admitted."""
-    began, too_big = time.monotonic(), lab.why_too_big(config)
-    number = journal.begin(config, origin, run)
+    began, too_big = time.monotonic(), runner.why_too_big(config)
+    number = log.begin(config, origin, run)
     details: dict[str, object] = {}
     try:
         if too_big:
             trial = Trial(config, "pruned", reason=f"not started: {too_big}")
         else:
-            trial, details = _measure(lab, config, floor, part)
+            trial, details = _measure(runner, config, floor, part)
     except OverBudget as fault:
         trial = Trial(config, "pruned", reason=f"{OVER_BUDGET}: {fault}")
     except Fault as fault:
         trial = Trial(config, "failed", reason=str(fault))
     except (KeyboardInterrupt, SpeedtuneError):
-        journal.interrupt(number)
+        log.interrupt(number)
         raise
     trial = replace(trial, seconds=time.monotonic() - began, run=run)
-    journal.end(number, trial, details)
+    log.end(number, trial, details)
     return trial
 
 
@@ -51,14 +51,14 @@ def outcome(trial: Trial) -> str:
     return f"{trial.config}: {trial.state}: {trial.reason}"
 
 
-def _measure(lab: Lab, config: Config, floor: float, part: Part) -> tuple[Trial, dict[str, object]]:
-    reading, usage = lab.measure(config, floor, part=part)
+def _measure(runner: TrialRunner, config: Config, floor: float, part: Part) -> tuple[Trial, dict[str, object]]:
+    reading, usage = runner.measure(config, floor, part=part)
     details: dict[str, object] = {
         "waiting_percent": round(100 * reading.waiting, 1),
         "memory_mb": round(usage.memory / 1e6),
         "shared_memory_mb": round(usage.shared_memory / 1e6),
         "cores_used": round(usage.cores, 2),
-        "pixel_difference": round(lab.checked_difference(config) or 0.0, 3),
+        "pixel_difference": round(runner.checked_difference(config) or 0.0, 3),
     }
     if reading.pause is not None:
         details["epoch_pause_s"] = round(reading.pause, 3)
@@ -66,4 +66,4 @@ def _measure(lab: Lab, config: Config, floor: float, part: Part) -> tuple[Trial,
         details["flag"] = reading.flag
     state, reason = ("pruned", "stopped early: far behind the best") if reading.pruned else ("complete", None)
     rate = float(f"{reading.rate:.6g}")  # the dashboard shows every digit
-    return Trial(config, state, rate, reason, reading.startup, lab.job_setup(config) + reading.startup), details
+    return Trial(config, state, rate, reason, reading.startup, runner.job_setup(config) + reading.startup), details

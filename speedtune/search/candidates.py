@@ -12,10 +12,10 @@ from speedtune.libraries.registry import (
     get_library,
     library_names,
     live_knobs,
+    normalize_config,
     pixel_route,
     refusal,
-    settle,
-    with_usual_options,
+    with_default_options,
 )
 from speedtune.libraries.torch import plain_loader
 from speedtune.search.space import Space
@@ -27,7 +27,7 @@ _USUAL_WORKERS = 4
 
 
 @dataclass
-class Field:
+class Candidates:
     settings: list[Config]
     baseline: Config
     probes: list[Config]
@@ -64,23 +64,25 @@ class Field:
 
 
 def baseline_workers(job: Job, cores: int) -> int:
-    return min(_USUAL_WORKERS, cores) if job.habits.num_workers is None else job.habits.num_workers
+    return min(_USUAL_WORKERS, cores) if job.loader_options.num_workers is None else job.loader_options.num_workers
 
 
-def draw_up(job: Job, space: Space, cores: int, barred_workers: Mapping[int, str] = {}) -> Field:
-    own = job.habits.batch_size
+def enumerate_candidates(job: Job, space: Space, cores: int, barred_workers: Mapping[int, str] = {}) -> Candidates:
+    own = job.loader_options.batch_size
     batch_size = own if own is not None and own in space.batch_size else space.batch_size[len(space.batch_size) // 2]
     barred = dict(barred_workers)
-    if job.habits.worker_init and job.habits.num_workers and isinstance(job.source, OpaqueSource):
+    if job.loader_options.worker_init and job.loader_options.num_workers and isinstance(job.source, OpaqueSource):
         barred.setdefault(0, "your worker_init_fn, which the Dataset may rely on, would not run")
     usual = baseline_workers(job, cores)
-    field = Field(
+    candidates = Candidates(
         [], plain_loader(job, batch_size, usual if usual not in barred else 0 if 1 in barred else 1), [], {}, {}
     )
-    field.barred_workers = {count: barred[count] for count in sorted(barred) if count in (*space.num_workers, usual)}
+    candidates.barred_workers = {
+        count: barred[count] for count in sorted(barred) if count in (*space.num_workers, usual)
+    }
     allowed = tuple(count for count in space.num_workers if count not in barred)
     if not allowed:
-        reasons = "".join(f"\n  {what}: {why}" for what, why in field.reasons().items())
+        reasons = "".join(f"\n  {what}: {why}" for what, why in candidates.reasons().items())
         raise InputError(f"None of the chosen worker counts leaves the samples as they are:{reasons}")
     space = replace(space, num_workers=allowed)
     libraries = []
@@ -88,52 +90,52 @@ def draw_up(job: Job, space: Space, cores: int, barred_workers: Mapping[int, str
         try:
             libraries.append(get_library(name))
         except UnsupportedError as error:
-            field.left_out[name, None] = str(error)
+            candidates.left_out[name, None] = str(error)
     # Copies in the baseline's format serve several libraries, so they have the first claim on the disk budget.
-    shared = get_library(field.baseline.library)
+    shared = get_library(candidates.baseline.library)
     libraries.sort(key=lambda each: (each is not shared, each.format.name != shared.format.name))
     rounds: list[list[Config]] = [[] for _ in LAYOUTS]
     for library in libraries:
-        for probes, layout in zip(rounds, _layouts(library, job, space, field), strict=False):
-            field.settings += _settings(library, job, layout, space)
+        for probes, layout in zip(rounds, _layouts(library, job, space, candidates), strict=False):
+            candidates.settings += _settings(library, job, layout, space)
             counts = _worker_counts(library, space)
             workers = max((count for count in counts if count <= cores), default=counts[0])
             prefetch = min(space.prefetch, key=lambda depth: abs(depth - 2))
             probe = Config(
                 library=library.name, layout=layout, batch_size=batch_size, num_workers=workers, prefetch=prefetch
             )
-            probes.append(with_usual_options(library, job, probe))
-    if not field.settings:
-        reasons = "".join(f"\n  {what}: {why}" for what, why in field.reasons().items())
+            probes.append(with_default_options(library, job, probe))
+    if not candidates.settings:
+        reasons = "".join(f"\n  {what}: {why}" for what, why in candidates.reasons().items())
         raise InputError(f"None of the chosen libraries can serve this job:{reasons}")
     # Workers cost more than they give where a batch is cheap, and some datasets fail in them.
     leader = rounds[0][0]
-    alone = settle(get_library(leader.library), job, replace(leader, num_workers=0))
-    field.probes = [*rounds[0], *([alone] if alone in field.settings else []), *rounds[1], *rounds[2]]
-    return field
+    alone = normalize_config(get_library(leader.library), job, replace(leader, num_workers=0))
+    candidates.probes = [*rounds[0], *([alone] if alone in candidates.settings else []), *rounds[1], *rounds[2]]
+    return candidates
 
 
 def _worker_counts(library: Library, space: Space) -> list[int]:
     return [count for count in space.num_workers if library.workers(count) == count]
 
 
-def _layouts(library: Library, job: Job, space: Space, field: Field) -> list[str]:
+def _layouts(library: Library, job: Job, space: Space, candidates: Candidates) -> list[str]:
     """Those that it can serve, the likely fastest first."""
     wanted = [layout for layout in reversed(LAYOUTS) if layout in library.layouts_for(job) and layout in space.layouts]
     if not wanted:
-        field.left_out[library.name, None] = f"it has only the layouts {' and '.join(library.layouts)}"
+        candidates.left_out[library.name, None] = f"it has only the layouts {' and '.join(library.layouts)}"
         return []
     if not _worker_counts(library, space):
-        field.left_out[library.name, None] = f"it cannot run with num_workers in {list(space.num_workers)}"
+        candidates.left_out[library.name, None] = f"it cannot run with num_workers in {list(space.num_workers)}"
         return []
     refusals = {layout: refusal(library, job, layout) for layout in wanted}
     if all(refusals.values()):
-        field.left_out[library.name, None] = str(refusals["source" if "source" in wanted else wanted[0]])
+        candidates.left_out[library.name, None] = str(refusals["source" if "source" in wanted else wanted[0]])
         return []
     for layout, reason in refusals.items():
         # A layout that no library can have is no news, unless the user asked for copies.
-        if reason and (not job.why_not(layout) or (job.source.marks.get("convert") and layout == "decoded")):
-            field.left_out[library.name, layout] = reason
+        if reason and (not job.why_not(layout) or (job.source.key_options.get("convert") and layout == "decoded")):
+            candidates.left_out[library.name, layout] = reason
     return [layout for layout in wanted if not refusals[layout]]
 
 

@@ -107,7 +107,7 @@ def _runs(asked: list[str] | None, given: Mapping[str, Any], *, say_missing: boo
 def _paper_classes(job: Job) -> list[Any] | None:
     if not isinstance(source := job.source, ImageSource):
         return None
-    if source.usual_pipeline == "random":
+    if source.default_pipeline == "random":
         return [0, 13]
     names = _PAPER_CLASSES[job.has_boxes]
     return list(names) if set(names) <= source.class_numbers.keys() else None

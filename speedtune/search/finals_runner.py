@@ -1,4 +1,4 @@
-"""Run the finals in the lab, within the time that is left."""
+"""Run the finals in trials, within the time that is left."""
 
 import statistics
 from collections import defaultdict
@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from speedtune.config import Config
 from speedtune.measure.meter import Reading
 from speedtune.measure.process.client import Fault
-from speedtune.measure.runner import Lab
+from speedtune.measure.runner import TrialRunner
 from speedtune.search import finals
-from speedtune.search.candidates import Field
+from speedtune.search.candidates import Candidates
 from speedtune.search.goal import Goal
 from speedtune.search.memory import is_ruled_out
 from speedtune.search.study_log import Trial, usual_seconds
@@ -39,18 +39,24 @@ class Decision:
     """False where the deadline cut the duel short. If it left no round, the figures are the search's."""
 
 
-class Referee:
+class FinalsRunner:
     def __init__(
-        self, field: Field, lab: Lab, trials: list[Trial], goal: Goal, admit: Callable[[Config], bool], has_step: bool
+        self,
+        candidates: Candidates,
+        runner: TrialRunner,
+        trials: list[Trial],
+        goal: Goal,
+        admit: Callable[[Config], bool],
+        has_step: bool,
     ) -> None:
-        self._field, self._lab, self._trials, self._goal = field, lab, trials, goal
+        self._candidates, self._runner, self._trials, self._goal = candidates, runner, trials, goal
         self._admit, self._has_step = admit, has_step
         self._failed = {trial.config for trial in trials if trial.state == "failed"}
         self._readings: dict[Config, list[Reading]] = defaultdict(list)
 
     def decide(self) -> Decision | None:
         """None if nothing that may win can be measured."""
-        left = self._candidates()
+        left = self._merits()
         while left := {config: merit for config, merit in left.items() if config not in self._failed}:
             if (challenger := self._heats(finals.entrants(left))) and (decision := self._duel(challenger)):
                 return decision
@@ -58,17 +64,17 @@ class Referee:
                 self._failed.add(challenger)
         return None
 
-    def _candidates(self) -> dict[Config, float]:
-        field, trials, usable = self._field, self._trials, set(self._field.settings)
+    def _merits(self) -> dict[Config, float]:
+        candidates, trials, usable = self._candidates, self._trials, set(self._candidates.settings)
         merits = {
             trial.config: self._goal.merit(trial.rate, trial.setup)
             for trial in trials
-            if trial.rate and (trial.config in usable or field.is_baseline(trial.config))
+            if trial.rate and (trial.config in usable or candidates.is_baseline(trial.config))
             if self._goal.may_win(trial.config)
         }
         # With too few trials to reach anything that the user asked for, a probe stands in.
         tried = {trial.config for trial in trials}
-        untried = [probe for probe in field.probes if probe not in tried and not is_ruled_out(probe, trials)]
+        untried = [probe for probe in candidates.probes if probe not in tried and not is_ruled_out(probe, trials)]
         return merits or dict.fromkeys(untried[:1], 1.0)
 
     def _heats(self, entered: dict[Config, float]) -> Config | None:
@@ -81,12 +87,12 @@ class Referee:
             return finals.heats(entered, measure, runs)
 
     def _duel(self, challenger: Config) -> Decision | None:
-        baseline, ceiling = self._field.baseline_at(challenger.batch_size), list[float]()
+        baseline, ceiling = self._candidates.baseline_at(challenger.batch_size), list[float]()
 
         def time_the_step(number: int) -> None:
             if self._has_step and number in _CEILING_ROUNDS:
                 with suppress(Fault):
-                    ceiling.append(self._lab.measure(challenger, part="step")[0].rate)
+                    ceiling.append(self._runner.measure(challenger, part="step")[0].rate)
 
         self._readings.clear()
         may_lose = self._goal.may_win(baseline)
@@ -118,7 +124,7 @@ class Referee:
         return Decision(winner, scores.get(baseline), starts, waiting, ceiling, confirmed)
 
     def _merit(self, config: Config, reading: Reading) -> float:
-        return self._goal.merit(reading.rate, self._lab.job_setup(config) + reading.startup)
+        return self._goal.merit(reading.rate, self._runner.job_setup(config) + reading.startup)
 
     def _warn_if_long(self, stage: str, runs: int) -> None:
         if _LONG_SECONDS < (seconds := runs * usual_seconds(self._trials)) < deadline.left():
@@ -132,9 +138,9 @@ class Referee:
             nonlocal done
             advance(min(done, total - 1))
             done += 1
-            if config not in self._failed and not self._lab.why_too_big(config) and self._admit(config):
+            if config not in self._failed and not self._runner.why_too_big(config) and self._admit(config):
                 try:
-                    self._readings[config].append(reading := self._lab.measure(config)[0])
+                    self._readings[config].append(reading := self._runner.measure(config)[0])
                     return self._merit(config, reading)
                 except Fault as fault:
                     say(f"Dropped from the finals: {config}: {fault}")

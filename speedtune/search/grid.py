@@ -12,18 +12,18 @@ from speedtune.config import LAYOUTS, Config
 from speedtune.errors import SpeedtuneError, UnsupportedError
 from speedtune.identity.keys import key_of
 from speedtune.libraries.job import Job
-from speedtune.libraries.registry import get_library, with_usual_options
+from speedtune.libraries.registry import get_library, with_default_options
 from speedtune.libraries.torch import plain_loader
-from speedtune.measure.cpu_lock import exclusive_turn
+from speedtune.measure.cpu_lock import cpu_lock
 from speedtune.measure.limits import Limits
 from speedtune.measure.process.entry import Part
-from speedtune.measure.runner import Lab, pack_setup
+from speedtune.measure.runner import TrialRunner, pack_setup
 from speedtune.measure.training import Training
 from speedtune.search.attempt import attempt, outcome
-from speedtune.search.candidates import Field, draw_up
+from speedtune.search.candidates import Candidates, enumerate_candidates
 from speedtune.search.proposer import choices_in
 from speedtune.search.space import Space
-from speedtune.search.study_log import Journal, quiet_optuna
+from speedtune.search.study_log import StudyLog, quiet_optuna
 from speedtune.search.tuning import about, job_for_trials, remove_losers
 from speedtune.search.worker_counts import barred_workers
 from speedtune.sources.dataset.opaque import StreamSource
@@ -57,7 +57,7 @@ class Grid:
     @property
     def key(self) -> str:
         jobs = [
-            [each.name, each.job.source.identity(), dict(each.job.source.marks), each.job.pipeline_identity()]
+            [each.name, each.job.source.identity(), dict(each.job.source.key_options), each.job.pipeline_identity()]
             for each in self.conditions
         ]
         step = [
@@ -74,75 +74,77 @@ class _Arm(NamedTuple):
     """A condition, ready to be measured."""
 
     condition: Condition
-    field: Field
+    candidates: Candidates
     plan: list[Config]
-    lab: Lab
+    runner: TrialRunner
 
 
 def run_grid(grid: Grid, store: Store) -> str:
     """Gives the study's token. An interrupted comparison resumes; a finished one is measured again."""
     largest = max(grid.space.batch_size)
     conditions = [replace(each, job=job_for_trials(each.job, largest, each.ranks)) for each in grid.conditions]
-    fields = [draw_up(each.job, grid.space, usable_cores(ranks=each.ranks)) for each in conditions]
+    all_candidates = [enumerate_candidates(each.job, grid.space, usable_cores(ranks=each.ranks)) for each in conditions]
     setups = [pack_setup(each.job, grid.training, each.ranks) for each in conditions]
-    plans = [_settings(each, field, grid.space) for each, field in zip(conditions, fields, strict=True)]
+    plans = [
+        _settings(each, candidates, grid.space) for each, candidates in zip(conditions, all_candidates, strict=True)
+    ]
     runs = [each.name + ending for each in conditions for ending in grid.parts.values()]
     choices = choices_in(config for plan in plans for config in plan) | {"layout": list(LAYOUTS), "run": runs}
     facts = about(conditions[0].job) | {"comparison": _described(grid)}
-    with store.turn(key := grid.key), exclusive_turn(key), quiet_optuna(), store.studies(create=True) as storage:
-        journal = Journal(storage, key, grid.title, choices, fresh=True, about=facts)
-        if journal.trials:
-            say(f"Resuming the comparison {journal.name!r} after {len(journal.trials)} trials")
-        with ExitStack() as labs:
+    with store.turn(key := grid.key), cpu_lock(key), quiet_optuna(), store.studies(create=True) as storage:
+        log = StudyLog(storage, key, grid.title, choices, fresh=True, about=facts)
+        if log.trials:
+            say(f"Resuming the comparison {log.name!r} after {len(log.trials)} trials")
+        with ExitStack() as runners:
             arms = [
-                _Arm(each, field, plan, labs.enter_context(Lab(each.job, setup, grid.limits, each.ranks)))
-                for each, field, plan, setup in zip(conditions, fields, plans, setups, strict=True)
+                _Arm(
+                    each, candidates, plan, runners.enter_context(TrialRunner(each.job, setup, grid.limits, each.ranks))
+                )
+                for each, candidates, plan, setup in zip(conditions, all_candidates, plans, setups, strict=True)
             ]
-            _run(grid, arms, journal)
-        left_out = journal.noted("left_out")
-        is_empty = not any(trial.rate for trial in journal.trials)
-        journal.set_status("abandoned" if is_empty else "finished")
+            _run(grid, arms, log)
+        left_out = log.noted("left_out")
+        is_empty = not any(trial.rate for trial in log.trials)
+        log.set_status("abandoned" if is_empty else "finished")
     for arm in arms:
-        remove_losers(arm.lab.stock, store)
+        remove_losers(arm.runner.budget, store)
     if is_empty:
-        reasons = {trial.reason or "" for trial in journal.trials} | {
-            f"{what}: {why}" for what, why in left_out.items()
-        }
+        reasons = {trial.reason or "" for trial in log.trials} | {f"{what}: {why}" for what, why in left_out.items()}
         raise SpeedtuneError("\n  ".join(["No setting could be measured.", *sorted(reasons)[:10]]))
-    return journal.token
+    return log.token
 
 
-def _settings(condition: Condition, field: Field, space: Space) -> list[Config]:
+def _settings(condition: Condition, candidates: Candidates, space: Space) -> list[Config]:
     """Each library with its usual options on the same encoded files, and beside them a plain `DataLoader`."""
     job, layouts = condition.job, dict[str, list[str | None]]()
-    for probe in field.probes:
+    for probe in candidates.probes:
         layouts.setdefault(probe.library, []).append(probe.layout)
     if "layouts" not in space.chosen:
         order = ("encoded", "decoded", "source") if condition.streaming_only else ("encoded", "source", "decoded")
         layouts = {library: [min(own, key=order.index)] for library, own in layouts.items()}
     settings = [
-        with_usual_options(get_library(config.library), job, config)
-        for config in field.settings
+        with_default_options(get_library(config.library), job, config)
+        for config in candidates.settings
         if config.layout in layouts[config.library]
     ]
     if condition.streaming_only:
         for library in [name for name in layouts if not get_library(name).reads_s3]:
-            field.left_out[library, None] = "it cannot stream from a bucket"
+            candidates.left_out[library, None] = "it cannot stream from a bucket"
         settings = [each for each in settings if each.layout != "source" and get_library(each.library).reads_s3]
     else:
-        counts = [each for each in space.num_workers if each not in field.barred_workers]
+        counts = [each for each in space.num_workers if each not in candidates.barred_workers]
         settings = [plain_loader(job, *pair) for pair in product(space.batch_size, counts)] + settings
     return list(dict.fromkeys(settings))
 
 
-def _run(grid: Grid, arms: Sequence[_Arm], journal: Journal) -> None:
+def _run(grid: Grid, arms: Sequence[_Arm], log: StudyLog) -> None:
     """Each repeat is a shuffled round of the settings. A setting's runs follow each other, so that drift cancels."""
     groups: dict[Config, list[tuple[_Arm, Config, Part]]] = {}
     for arm in arms:
-        for config, part in product(filter(journal.can_hold, _allowed(arm, grid.space)), grid.parts):
+        for config, part in product(filter(log.can_hold, _allowed(arm, grid.space)), grid.parts):
             groups.setdefault(replace(config, options={}), []).append((arm, config, part))
-    done = Counter((trial.config, trial.run) for trial in journal.trials)
-    failed = {(trial.config, trial.run) for trial in journal.trials if not trial.rate}
+    done = Counter((trial.config, trial.run) for trial in log.trials)
+    failed = {(trial.config, trial.run) for trial in log.trials if not trial.rate}
     chance, numbers, total = random.Random(0), count(), grid.repeats * sum(map(len, groups.values()))
     with progress("Comparing", total, plain=False) as advance:
         for repeat in range(grid.repeats):
@@ -150,38 +152,42 @@ def _run(grid: Grid, arms: Sequence[_Arm], journal: Journal) -> None:
                 for arm, config, part in chance.sample(group, len(group)):
                     advance(number := next(numbers))
                     run = arm.condition.name + grid.parts[part]
-                    if done[config, run] > repeat or (config, run) in failed or not _admit(config, arm.field, arm.lab):
+                    if (
+                        done[config, run] > repeat
+                        or (config, run) in failed
+                        or not _admit(config, arm.candidates, arm.runner)
+                    ):
                         continue
-                    trial = attempt(arm.lab, journal, config, "grid", run=run, part=part)
+                    trial = attempt(arm.runner, log, config, "grid", run=run, part=part)
                     say(f"Trial {number + 1}/{total}, {run}: {outcome(trial)}")
                     if not trial.rate:
                         failed.add((config, run))
-            journal.note("formats", _formats(arms, journal.noted("formats") or []))
-            journal.note("left_out", _left_out(arms, journal.noted("left_out") or {}))
+            log.note("formats", _formats(arms, log.noted("formats") or []))
+            log.note("left_out", _left_out(arms, log.noted("left_out") or {}))
 
 
 def _allowed(arm: _Arm, space: Space) -> list[Config]:
     if isinstance((job := arm.condition.job).source, StreamSource):
-        arm.field.barred_workers |= barred_workers(job, space, usable_cores(ranks=arm.condition.ranks), arm.lab)
-    return [config for config in arm.plan if config.num_workers not in arm.field.barred_workers]
+        arm.candidates.barred_workers |= barred_workers(job, space, usable_cores(ranks=arm.condition.ranks), arm.runner)
+    return [config for config in arm.plan if config.num_workers not in arm.candidates.barred_workers]
 
 
 def _left_out(arms: Sequence[_Arm], known: dict[str, str]) -> dict[str, str]:
     for arm in arms:
-        for what, why in arm.field.reasons().items():
+        for what, why in arm.candidates.reasons().items():
             if known.get(what) != why:
                 known[what if arm is arms[0] else f"{what}, in the {arm.condition.name} run"] = why
     return known
 
 
-def _admit(config: Config, field: Field, lab: Lab) -> bool:
-    if field.is_left_out(config):
+def _admit(config: Config, candidates: Candidates, runner: TrialRunner) -> bool:
+    if candidates.is_left_out(config):
         return False
     try:
-        lab.admit(config)
+        runner.admit(config)
         return True
     except UnsupportedError as error:
-        field.leave_out(config, str(error))
+        candidates.leave_out(config, str(error))
         return False
 
 
@@ -189,7 +195,7 @@ def _formats(arms: Sequence[_Arm], known: list[dict[str, Any]]) -> list[dict[str
     """Of the first run, and of one that writes to a bucket."""
     shown = [arm for arm in arms if arm is arms[0] or arm.condition.streaming_only]
     formats = {each["name"]: each for each in known}
-    for copy in (arm.lab.stock.copy_of(config) for arm in shown for config in arm.plan):
+    for copy in (arm.runner.budget.copy_of(config) for arm in shown for config in arm.plan):
         if copy and (entry := copy.entry):
             name = f"{copy.format.name} ({copy.layout}){', in the bucket' * copy.remote}"
             formats[name] = {

@@ -5,19 +5,19 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 from datetime import UTC, datetime
 
-from speedtune.cache.budget import Stock
+from speedtune.cache.budget import CopyBudget
 from speedtune.config import Config
 from speedtune.errors import without_secrets
 from speedtune.libraries.job import Job
 from speedtune.libraries.registry import library_names, usable_versions
 from speedtune.loading.sampler import samples_in_an_epoch
-from speedtune.measure.runner import Lab, runs_as_it_is
+from speedtune.measure.runner import TrialRunner, runs_as_it_is
 from speedtune.pipeline.default import describe
-from speedtune.search.candidates import Field
+from speedtune.search.candidates import Candidates
 from speedtune.search.finals_runner import Decision
 from speedtune.search.memory import too_large_a_batch
 from speedtune.search.request import Request
-from speedtune.search.study_log import Journal, Trial
+from speedtune.search.study_log import StudyLog, Trial
 from speedtune.store.record import Cost, Record, Score
 
 _UNSTEADY_SPREAD = 0.15
@@ -25,21 +25,23 @@ _BUSY_CORES, _BUSY_SHARE = 0.25, 0.1
 _UNCONFIRMED = "The timeout cut the finals short, so this result is unconfirmed, and its figures may be too high."
 
 
-def record_of(request: Request, job: Job, field: Field, lab: Lab, journal: Journal, decision: Decision) -> Record:
+def record_of(
+    request: Request, job: Job, candidates: Candidates, runner: TrialRunner, log: StudyLog, decision: Decision
+) -> Record:
     """`job` is what the trials read, which may be a sample of the request's."""
     winner, baseline = decision.winner, decision.baseline
-    trials, served = journal.trials, job.at(winner.config.layout)
-    copy, cost = lab.stock.copy_of(winner.config), _cost(winner.config, lab.stock)
+    trials, served = log.trials, job.at(winner.config.layout)
+    copy, cost = runner.budget.copy_of(winner.config), _cost(winner.config, runner.budget)
     by_library = _best_of_each(trials, lambda config: config.library)
-    costs = {score.config.library: _cost(score.config, lab.stock) for score in by_library}
+    costs = {score.config.library: _cost(score.config, runner.budget) for score in by_library}
     return Record(
         workload=request.workload,
         request_key=request.key,
         name=request.name,
         created=datetime.now(UTC).isoformat(timespec="seconds"),
-        study=journal.name,
+        study=log.name,
         dataset=job.source.label,
-        named=job.source.usual_pipeline,
+        named=job.source.default_pipeline,
         stand_in=job.source.stand_in,
         pipeline=describe(job.transform),
         arguments=request.arguments,
@@ -49,27 +51,27 @@ def record_of(request: Request, job: Job, field: Field, lab: Lab, journal: Journ
         by_batch_size=sorted(
             _best_of_each(trials, lambda config: config.batch_size), key=lambda s: s.config.batch_size
         ),
-        left_out=_left_out(field, trials, winner.config),
+        left_out=_left_out(candidates, trials, winner.config),
         trials=dict(Counter(trial.state for trial in trials)),
-        pixel_difference=_pixel_difference(job, winner.config, lab, journal),
-        sample_bytes=lab.sample_bytes,
+        pixel_difference=_pixel_difference(job, winner.config, runner, log),
+        sample_bytes=runner.sample_bytes,
         copy=copy.name if copy else None,
         copy_bytes=cost["bytes"] if cost else 0,
         versions=usable_versions(library_names()),
         notes=_notes(job, trials) + ([] if decision.confirmed else [_UNCONFIRMED]),
-        own_baseline=job.habits.num_workers == field.baseline.num_workers,
+        own_baseline=job.loader_options.num_workers == candidates.baseline.num_workers,
         opened_in=job.source.opened_in,
         copy_seconds=cost["seconds"] if cost else 0.0,
         costs={library: each for library, each in costs.items() if each},
         sample=len(served.source) if served.scale > 1 else None,
-        condition=lab.stock.condition(winner.config),
-        token=journal.token,
+        condition=runner.budget.condition(winner.config),
+        token=log.token,
         confirmed=decision.confirmed,
         baseline_may_win=baseline is None or request.space.honours(baseline.config),
         epoch_samples=samples_in_an_epoch(request.job.source),
         ceiling=decision.ceiling,
         epochs=request.epochs,
-        library_seconds=lab.library_seconds(winner.config),
+        library_seconds=runner.library_seconds(winner.config),
         first_batch=decision.first_batches[winner.config],
         baseline_first_batch=decision.first_batches[baseline.config] if baseline else 0.0,
         waiting={
@@ -92,16 +94,16 @@ def unsteadiness(record: Record) -> str | None:
     return f"This result may be unsteady: {cause}. On a quiet machine, tune again with fresh=True (--fresh)."
 
 
-def _pixel_difference(job: Job, winner: Config, lab: Lab, journal: Journal) -> float | None:
+def _pixel_difference(job: Job, winner: Config, runner: TrialRunner, log: StudyLog) -> float | None:
     """A resumed search that ran out of time may not have checked the winner itself."""
     if runs_as_it_is(job, winner):
         return None
-    found = lab.checked_difference(winner)
-    return journal.detail(winner, "pixel_difference") if found is None else found
+    found = runner.checked_difference(winner)
+    return log.detail(winner, "pixel_difference") if found is None else found
 
 
-def _cost(config: Config, stock: Stock) -> Cost | None:
-    copy, cost = stock.copy_of(config), stock.cost(config)
+def _cost(config: Config, budget: CopyBudget) -> Cost | None:
+    copy, cost = budget.copy_of(config), budget.cost(config)
     return Cost(bytes=cost[0], seconds=cost[1], remote=copy.remote) if copy and cost else None
 
 
@@ -119,7 +121,7 @@ def _notes(job: Job, trials: list[Trial]) -> list[str]:
         notes.append(f"{count} of {len(trials)} trials gave no rate: {reason}")
     if job.is_frozen:
         notes.append("convert=True: a copy holds each sample as it came once, so the Dataset's augmentation is frozen.")
-    if job.habits.sets_own_batches:
+    if job.loader_options.sets_own_batches:
         notes.append("Your DataLoader makes its own batches, which are kept as they are.")
     endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
     if endpoint and (job.source.remote or job.cache.bucket):
@@ -127,11 +129,11 @@ def _notes(job: Job, trials: list[Trial]) -> list[str]:
     return notes
 
 
-def _left_out(field: Field, trials: list[Trial], winner: Config) -> dict[str, str]:
-    left_out = field.reasons()
+def _left_out(candidates: Candidates, trials: list[Trial], winner: Config) -> dict[str, str]:
+    left_out = candidates.reasons()
     if limit := too_large_a_batch(trials):
         left_out[f"batch {limit} and up"] = "that size ran out of memory"
-    for library in {probe.library for probe in field.probes} - {trial.config.library for trial in trials}:
-        if library != winner.library and not any(name == library for name, _ in field.left_out):
+    for library in {probe.library for probe in candidates.probes} - {trial.config.library for trial in trials}:
+        if library != winner.library and not any(name == library for name, _ in candidates.left_out):
             left_out[library] = "the search ended before its turn"
     return dict(sorted(left_out.items()))

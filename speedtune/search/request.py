@@ -46,8 +46,13 @@ class Request:
     @property
     def study_key(self) -> str:
         """Without `trials` and `timeout`, so that asking for more goes on with the same study."""
-        habits = self.job.habits
-        baseline = [habits.num_workers, habits.prefetch, habits.persistent, habits.pin_memory]
+        loader_options = self.job.loader_options
+        baseline = [
+            loader_options.num_workers,
+            loader_options.prefetch,
+            loader_options.persistent,
+            loader_options.pin_memory,
+        ]
         choices = [self.space.key(), self.limits.key(), self.seed, self.name, self.epochs]
         return key_of([self.workload.key, *choices, baseline])
 
@@ -84,10 +89,10 @@ def check_step_time(training: Training, values: Space) -> None:
 
 def space_for(values: Space, job: Job, *, pinned: bool) -> Space:
     source = job.source
-    own = source.habits.batch_size
-    if own is not None and source.habits.sets_own_batches and pinned and values.batch_size != (own,):
+    own = source.loader_options.batch_size
+    if own is not None and source.loader_options.sets_own_batches and pinned and values.batch_size != (own,):
         raise InputError("Your DataLoader makes its own batches, so batch_size cannot be searched.")
-    if own is not None and ("batch_size" not in values.chosen or source.habits.sets_own_batches):
+    if own is not None and ("batch_size" not in values.chosen or source.loader_options.sets_own_batches):
         return replace(values, batch_size=(own,))
     if "batch_size" not in values.chosen and (job.has_boxes or getattr(source, "detection", False)):
         return replace(values, batch_size=_DETECTION_BATCHES)

@@ -55,7 +55,7 @@ def quiet_optuna() -> Iterator[None]:
         optuna.logging.set_verbosity(verbosity)
 
 
-class Journal:
+class StudyLog:
     def __init__(
         self,
         storage: optuna.storages.BaseStorage,

@@ -6,13 +6,13 @@ from dataclasses import replace
 
 from speedtune.config import Config
 from speedtune.errors import UnsupportedError
-from speedtune.measure.runner import Lab
+from speedtune.measure.runner import TrialRunner
 from speedtune.search.attempt import attempt, outcome
-from speedtune.search.candidates import Field
+from speedtune.search.candidates import Candidates
 from speedtune.search.goal import Goal
 from speedtune.search.memory import is_ruled_out
 from speedtune.search.proposer import Proposer, nearest, parameters
-from speedtune.search.study_log import Journal, Trial, usual_seconds
+from speedtune.search.study_log import StudyLog, Trial, usual_seconds
 from speedtune.system import deadline
 from speedtune.system.progress import progress, say
 
@@ -25,23 +25,25 @@ _SHARE_FOR_A_START = 2 / 3
 
 
 class Search:
-    def __init__(self, field: Field, lab: Lab, journal: Journal, seed: int | None, goal: Goal) -> None:
-        self._field, self._lab, self._journal, self._goal = field, lab, journal, goal
-        self._proposer = Proposer([*field.settings, field.baseline], seed)
-        for trial in journal.trials:
+    def __init__(
+        self, candidates: Candidates, runner: TrialRunner, log: StudyLog, seed: int | None, goal: Goal
+    ) -> None:
+        self._candidates, self._runner, self._log, self._goal = candidates, runner, log, goal
+        self._proposer = Proposer([*candidates.settings, candidates.baseline], seed)
+        for trial in log.trials:
             self._proposer.tell(trial.config, self._merit(trial))
-        tried = {trial.config for trial in journal.trials}
-        self._sizes = sorted({config.batch_size for config in field.settings})
-        everything = dict.fromkeys([field.baseline, *field.settings])
-        self._untried = [config for config in everything if config not in tried and journal.can_hold(config)]
+        tried = {trial.config for trial in log.trials}
+        self._sizes = sorted({config.batch_size for config in candidates.settings})
+        everything = dict.fromkeys([candidates.baseline, *candidates.settings])
+        self._untried = [config for config in everything if config not in tried and log.can_hold(config)]
         self._drop_what_cannot_fit()
         self.timed_out = False
 
     def run(self, total: int, earlier_winners: Sequence[Config]) -> None:
-        trials = self._journal.trials
+        trials = self._log.trials
         total = min(total, len(trials) + len(self._untried))
         if trials:
-            say(f"Resuming the study {self._journal.name!r} after {len(trials)} trials")
+            say(f"Resuming the study {self._log.name!r} after {len(trials)} trials")
         proposals, share = self._proposals(earlier_winners), _SHARE_FOR_FINALS * deadline.left()
         try:
             with progress("Searching", total, plain=False) as advance:
@@ -59,7 +61,7 @@ class Search:
     def admit(self, config: Config) -> bool:
         """Whether this setting's library and layout can compete. If not, they are left out from here on."""
         try:
-            self._lab.admit(config)
+            self._runner.admit(config)
             return True
         except UnsupportedError as error:
             self._leave_out(config, str(error))
@@ -67,37 +69,39 @@ class Search:
 
     @property
     def _has_an_answer(self) -> bool:
-        return any(trial.rate and self._goal.may_win(trial.config) for trial in self._journal.trials)
+        return any(trial.rate and self._goal.may_win(trial.config) for trial in self._log.trials)
 
     def _starts_in_time(self, config: Config) -> bool:
         try:
             with deadline.limited(deadline.left() * (_SHARE_FOR_A_START if self._has_an_answer else 1)):
                 return self.admit(config)
         except deadline.OutOfTime:
-            if deadline.left() < usual_seconds(self._journal.trials) or deadline.left() <= 0:
+            if deadline.left() < usual_seconds(self._log.trials) or deadline.left() <= 0:
                 raise
             self._leave_out(config, "converting and starting it would take too much of the timeout")
             return False
 
     def _leave_out(self, config: Config, reason: str) -> None:
-        self._field.leave_out(config, reason)
+        self._candidates.leave_out(config, reason)
         self._untried = [
-            each for each in self._untried if each.library != config.library or not self._field.is_left_out(each)
+            each for each in self._untried if each.library != config.library or not self._candidates.is_left_out(each)
         ]
 
     def _proposals(self, earlier_winners: Sequence[Config]) -> Iterator[tuple[Config, str]]:
-        field, trials = self._field, self._journal.trials
-        first_of_each = len({probe.library for probe in field.probes})
-        related = [config for config in earlier_winners if any(each.library == config.library for each in field.probes)]
+        candidates, trials = self._candidates, self._log.trials
+        first_of_each = len({probe.library for probe in candidates.probes})
+        related = [
+            config for config in earlier_winners if any(each.library == config.library for each in candidates.probes)
+        ]
         # Where time is short, for the job or for us, a setting that needs no conversion must not wait for its turn.
         is_hurried = self._goal.samples is not None or deadline.left() < math.inf
-        in_place = [probe for probe in field.probes if probe.layout == "source" and is_hurried]
+        in_place = [probe for probe in candidates.probes if probe.layout == "source" and is_hurried]
         planned = [
-            (field.baseline, "baseline"),
+            (candidates.baseline, "baseline"),
             *((probe, "probe") for probe in in_place[:1]),
-            *((probe, "probe") for probe in field.probes[:first_of_each]),
-            *((nearest(parameters(config), field.settings), "earlier winner") for config in related),
-            *((probe, "probe") for probe in field.probes[first_of_each:]),
+            *((probe, "probe") for probe in candidates.probes[:first_of_each]),
+            *((nearest(parameters(config), candidates.settings), "earlier winner") for config in related),
+            *((probe, "probe") for probe in candidates.probes[first_of_each:]),
         ]
         for config, origin in planned:
             yield from ((each, origin) for each in self._until_one_fits(config, is_baseline=origin == "baseline"))
@@ -113,7 +117,7 @@ class Search:
 
     def _until_one_fits(self, config: Config, *, is_baseline: bool) -> Iterator[Config]:
         """The setting, and for as long as memory runs out, the same at each smaller batch size."""
-        trials = self._journal.trials
+        trials = self._log.trials
         for size in [config.batch_size, *(size for size in reversed(self._sizes) if size < config.batch_size)]:
             smaller = replace(config, batch_size=size)
             is_new = smaller not in self._untried and all(trial.config != smaller for trial in trials)
@@ -125,7 +129,7 @@ class Search:
                 return
 
     def _drop_what_cannot_fit(self) -> None:
-        trials = self._journal.trials
+        trials = self._log.trials
         if not all(trial.rate for trial in trials):
             self._untried = [config for config in self._untried if not is_ruled_out(config, trials)]
 
@@ -135,11 +139,11 @@ class Search:
     def _try(self, config: Config, origin: str) -> Trial:
         rivals = [
             self._merit(trial)
-            for trial in self._journal.trials
+            for trial in self._log.trials
             if trial.config.batch_size == config.batch_size and self._goal.may_win(trial.config)
         ]
         floor = 0.0 if origin in ("baseline", "probe") else _CLEAR_LOSER * max(rivals, default=0.0)
-        trial = attempt(self._lab, self._journal, config, origin, floor=floor)
+        trial = attempt(self._runner, self._log, config, origin, floor=floor)
         self._untried.remove(config)
         if not trial.rate:
             self._drop_what_cannot_fit()

@@ -6,24 +6,24 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 
-from speedtune.cache.budget import Stock
+from speedtune.cache.budget import CopyBudget
 from speedtune.config import LAYOUTS, Config
 from speedtune.errors import SpeedtuneError
 from speedtune.libraries.job import Job
 from speedtune.loading.build import check_batchable, runnable
 from speedtune.loading.sampler import samples_in_an_epoch
-from speedtune.measure.cpu_lock import exclusive_turn
+from speedtune.measure.cpu_lock import cpu_lock
 from speedtune.measure.neighbours import Neighbours
 from speedtune.measure.process.client import Fault
-from speedtune.measure.runner import Lab, pack_setup
+from speedtune.measure.runner import TrialRunner, pack_setup
 from speedtune.pipeline.default import describe
-from speedtune.search.candidates import Field, draw_up
-from speedtune.search.finals_runner import Referee
+from speedtune.search.candidates import Candidates, enumerate_candidates
+from speedtune.search.finals_runner import FinalsRunner
 from speedtune.search.goal import Goal
 from speedtune.search.outcome import record_of, unsteadiness
 from speedtune.search.proposer import choices_in
 from speedtune.search.request import Request
-from speedtune.search.study_log import Journal, Trial, quiet_optuna
+from speedtune.search.study_log import StudyLog, Trial, quiet_optuna
 from speedtune.search.subset import sampled
 from speedtune.search.trials import Search
 from speedtune.search.worker_counts import barred_workers
@@ -36,7 +36,7 @@ from speedtune.system.units import counted
 
 _EARLIER_WINNERS = 3
 _SCALING_ROUNDS = 3
-_LEAST_PATIENCE = 5.0
+_LEAST_HANG_TIMEOUT = 5.0
 _LARGE_COPY = 100_000_000
 
 
@@ -51,58 +51,60 @@ def job_for_trials(job: Job, largest_batch: int, ranks: int) -> Job:
 def search_and_store(request: Request, store: Store) -> Record:
     space, cores, ranks = request.space, request.cores, request.workload.ranks
     job = job_for_trials(request.job, max(space.batch_size), ranks)
-    field = draw_up(job, space, cores)
+    candidates = enumerate_candidates(job, space, cores)
     setup = pack_setup(job, request.training, ranks)
     asked = time.monotonic()
-    with store.turn(request.study_key), exclusive_turn(request.study_key):
+    with store.turn(request.study_key), cpu_lock(request.study_key):
         request = replace(request, began=request.began + time.monotonic() - asked)  # waiting is not the study's cost
         if record := request.stored_result(store):  # the process that we waited for was tuning the same
             return record
-        patience = min(request.limits.hang_timeout, max(_LEAST_PATIENCE, round(deadline.left() / 4, 0)))
-        limits = replace(request.limits, hang_timeout=patience)  # one hang must not use up the timeout
-        with quiet_optuna(), store.studies(create=True) as storage, Lab(job, setup, limits, ranks) as lab:
+        timeout = min(request.limits.hang_timeout, max(_LEAST_HANG_TIMEOUT, round(deadline.left() / 4, 0)))
+        limits = replace(request.limits, hang_timeout=timeout)  # one hang must not use up the timeout
+        with quiet_optuna(), store.studies(create=True) as storage, TrialRunner(job, setup, limits, ranks) as runner:
             if isinstance(job.source, StreamSource):
-                field = draw_up(job, space, cores, barred_workers(job, space, cores, lab))
-            choices = choices_in([field.baseline, *field.settings]) | {"layout": list(LAYOUTS)}
+                candidates = enumerate_candidates(job, space, cores, barred_workers(job, space, cores, runner))
+            choices = choices_in([candidates.baseline, *candidates.settings]) | {"layout": list(LAYOUTS)}
             title = study_title(job, request.name, request.workload.model, request.workload.step_time, ranks)
-            journal = Journal(storage, request.study_key, title, choices, fresh=request.fresh, about=about(job))
+            log = StudyLog(storage, request.study_key, title, choices, fresh=request.fresh, about=about(job))
             earlier = _earlier_winners(request, store)
-            if earlier and not journal.trials:
-                say(f"Starting the new study {journal.name!r} from the winners of {len(earlier)} earlier")
-            record = _search(request, job, field, lab, journal, earlier)
+            if earlier and not log.trials:
+                say(f"Starting the new study {log.name!r} from the winners of {len(earlier)} earlier")
+            record = _search(request, job, candidates, runner, log, earlier)
             store.add(record)
-            journal.note("winner", str(record.winner.config))
-            journal.set_status("finished", seconds=record.timing["tuning"])
-    remove_losers(lab.stock, store)
+            log.note("winner", str(record.winner.config))
+            log.set_status("finished", seconds=record.timing["tuning"])
+    remove_losers(runner.budget, store)
     return record
 
 
-def _search(request: Request, job: Job, field: Field, lab: Lab, journal: Journal, earlier: list[Config]) -> Record:
-    began, set_up, workload = time.monotonic(), lab.setup_seconds, request.workload
+def _search(
+    request: Request, job: Job, candidates: Candidates, runner: TrialRunner, log: StudyLog, earlier: list[Config]
+) -> Record:
+    began, set_up, workload = time.monotonic(), runner.setup_seconds, request.workload
     goal = Goal(
         request.space.honours, request.epochs and request.epochs * (samples_in_an_epoch(request.job.source) or 0)
     )
-    during_search, search = Neighbours(), Search(field, lab, journal, request.seed, goal)
+    during_search, search = Neighbours(), Search(candidates, runner, log, request.seed, goal)
     search.run(request.trials, earlier)
     other_load, during_finals = during_search.cores(), Neighbours()
     breakdown = {}
     with suppress(Fault, deadline.OutOfTime), deadline.limited(deadline.left() / 5):
-        if any(trial.rate and field.is_baseline(trial.config) for trial in journal.trials):
-            breakdown = lab.break_down(field.baseline)
+        if any(trial.rate and candidates.is_baseline(trial.config) for trial in log.trials):
+            breakdown = runner.break_down(candidates.baseline)
     has_step = bool(workload.model or workload.step_time)
-    decision = Referee(field, lab, journal.trials, goal, search.admit, has_step).decide()
+    decision = FinalsRunner(candidates, runner, log.trials, goal, search.admit, has_step).decide()
     if decision is None:
         deadline.check("measuring the first setting that may win")
-        journal.set_status("abandoned")
-        raise _nothing_ran(journal.trials, field)
-    scaling = _scaling(decision.winner.config, lab, workload.ranks) if workload.ranks > 1 else []
-    record = record_of(request, job, field, lab, journal, decision)
-    usable = 0.0 if record.sample else lab.converted.get(record.copy or "", 0.0)
+        log.set_status("abandoned")
+        raise _nothing_ran(log.trials, candidates)
+    scaling = _scaling(decision.winner.config, runner, workload.ranks) if workload.ranks > 1 else []
+    record = record_of(request, job, candidates, runner, log, decision)
+    usable = 0.0 if record.sample else runner.converted.get(record.copy or "", 0.0)
     timing = {
         "search": time.monotonic() - began,
-        "loading": lab.loading_seconds,
-        "setup": lab.setup_seconds - set_up,
-        "tuning": journal.seconds_with(time.monotonic() - request.began - usable),
+        "loading": runner.loading_seconds,
+        "setup": runner.setup_seconds - set_up,
+        "tuning": log.seconds_with(time.monotonic() - request.began - usable),
     }
     other_load = max(other_load, during_finals.cores())
     record = replace(
@@ -118,7 +120,7 @@ def study_title(job: Job, name: str | None, model: str | None, step_time: float 
     source = job.source
     parts = [
         "/".join(source.label.split(os.sep)[-2:]),
-        *([counted(len(source.marks["only"]), "class")] if source.marks.get("only") else []),
+        *([counted(len(source.key_options["only"]), "class")] if source.key_options.get("only") else []),
         *([model.partition(" ")[0]] if model else []),
         *([f"{1000 * step_time:g} ms step"] if step_time else []),
         *([f"{ranks} ranks"] if ranks > 1 else []),
@@ -133,7 +135,7 @@ def about(job: Job) -> dict[str, str]:
 
 def _earlier_winners(request: Request, store: Store) -> list[Config]:
     """Of the same data with other arguments or on another machine, and of a named dataset's stand-in."""
-    named = request.job.source.usual_pipeline
+    named = request.job.source.default_pipeline
     related = [
         record.winner.config
         for record in store.results()
@@ -142,29 +144,29 @@ def _earlier_winners(request: Request, store: Store) -> list[Config]:
     return list(dict.fromkeys(related))[:_EARLIER_WINNERS]
 
 
-def _nothing_ran(trials: list[Trial], field: Field) -> SpeedtuneError:
+def _nothing_ran(trials: list[Trial], candidates: Candidates) -> SpeedtuneError:
     reasons = Counter(trial.reason for trial in trials if trial.reason and not trial.rate)
     lines = [f"{count} of {len(trials)} trials: {reason}" for reason, count in reasons.most_common(3)]
-    lines += [f"{what}: {why}" for what, why in field.reasons().items()]
+    lines += [f"{what}: {why}" for what, why in candidates.reasons().items()]
     return SpeedtuneError("\n  ".join(["No setting could be measured.", *lines]))
 
 
-def _scaling(winner: Config, lab: Lab, ranks: int) -> list[float]:
+def _scaling(winner: Config, runner: TrialRunner, ranks: int) -> list[float]:
     """The winner's global rate over its rate with one rank, in alternating rounds."""
     ratios = []
     with suppress(Fault, deadline.OutOfTime), progress("Scaling from one rank", _SCALING_ROUNDS) as advance:
         for number in range(_SCALING_ROUNDS):
             rates = {
-                count: lab.measure(winner, ranks=count)[0].rate for count in (1, ranks)[:: -1 if number % 2 else 1]
+                count: runner.measure(winner, ranks=count)[0].rate for count in (1, ranks)[:: -1 if number % 2 else 1]
             }
             ratios.append(rates[ranks] / rates[1])
             advance(number + 1)
     return ratios
 
 
-def remove_losers(stock: Stock, store: Store) -> None:
+def remove_losers(budget: CopyBudget, store: Store) -> None:
     winners = {record.copy for record in store.results() if not record.sample}
-    for name, (copy, size, _) in stock.copies.items():
+    for name, (copy, size, _) in budget.copies.items():
         # Another machine may be training from a full copy in a bucket, and no lock says so.
         if size >= _LARGE_COPY and name not in winners and (copy.job.scale > 1 or not copy.remote):
             copy.remove()

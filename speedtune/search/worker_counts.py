@@ -5,7 +5,7 @@ from contextlib import suppress
 from speedtune.errors import SpeedtuneError
 from speedtune.libraries.job import Job
 from speedtune.measure.process.client import Fault
-from speedtune.measure.runner import Lab
+from speedtune.measure.runner import TrialRunner
 from speedtune.measure.splitting import why_changed
 from speedtune.search.candidates import baseline_workers
 from speedtune.search.space import Space
@@ -16,12 +16,12 @@ from speedtune.system.units import counted
 _UNCHECKED = "the timeout left no time to check that the samples stay the same"
 
 
-def barred_workers(job: Job, space: Space, cores: int, lab: Lab) -> dict[int, str]:
+def barred_workers(job: Job, space: Space, cores: int, runner: TrialRunner) -> dict[int, str]:
     counts = sorted({*space.num_workers, baseline_workers(job, cores)} - {1})
-    if job.own_generators and not job.habits.num_workers:
+    if job.own_generators and not job.loader_options.num_workers:
         why = "each would start every epoch with the same copy of the dataset's own random generator"
         return {count: why for count in (1, *counts) if count}
-    own = job.habits.num_workers
+    own = job.loader_options.num_workers
     counts.sort(key=lambda count: count != own)
     # Until it is checked, only the user's own count is trusted, or else one that cannot split at all.
     barred = {count: _UNCHECKED for count in counts if count != (own or 0)}
@@ -32,18 +32,18 @@ def barred_workers(job: Job, space: Space, cores: int, lab: Lab) -> dict[int, st
         progress("Checking how the dataset splits among workers", len(counts)) as advance,
     ):
         try:
-            one = lab.read_stream(1, 0, None)
+            one = runner.read_stream(1, 0, None)
             known = one.samples.total() if one.ended else None
-            repeatable = one.ended and lab.read_stream(1, 1, known).samples == one.samples
+            repeatable = one.ended and runner.read_stream(1, 1, known).samples == one.samples
         except Fault as fault:
             say(f"The dataset cannot be read in a worker: {fault}")
-            if job.habits.num_workers or 0 not in space.num_workers:
+            if job.loader_options.num_workers or 0 not in space.num_workers:
                 raise SpeedtuneError(f"The dataset cannot be read: {fault}") from None
             return {count: f"it fails in a worker: {fault}" for count in (1, *counts) if count}
         for done, count in enumerate(counts, 1):
             try:
-                theirs = count == job.habits.num_workers
-                reason = why_changed(count, lab.read_stream(count, 0, known), one, repeatable, is_theirs=theirs)
+                theirs = count == job.loader_options.num_workers
+                reason = why_changed(count, runner.read_stream(count, 0, known), one, repeatable, is_theirs=theirs)
             except Fault as fault:
                 reason = str(fault)
             barred.pop(count, None)

@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from speedtune.cache.store import Cache
-from speedtune.sources.options import Habits
+from speedtune.sources.options import LoaderOptions
 
 Transform = Callable[[Any], Any]
 
@@ -56,8 +56,8 @@ class Source(ABC):
     """Where a class's label is not simply its place in `classes`."""
     classes_from_folders: bool = False
     """Whether speedtune gave the classes their numbers, and so may give others."""
-    habits: Habits = Habits()
-    marks: Mapping[str, Any] = {}
+    loader_options: LoaderOptions = LoaderOptions()
+    key_options: Mapping[str, Any] = {}
     """The keywords that shaped it, as part of a result's key."""
     thread_safe: bool = True
     opened_in: float = 0.0
@@ -67,7 +67,7 @@ class Source(ABC):
     transform: Transform | None = None
     """The transform that a recognised Dataset came with."""
     target_transform: Transform | None = None
-    usual_pipeline: str | None = None
+    default_pipeline: str | None = None
     """For a named dataset, which training pipeline it gets by default."""
     stand_in: str | None = None
     """Set for generated data that stands in for a named dataset: why, and how to get the real one."""
@@ -78,7 +78,7 @@ class Source(ABC):
     """The user's `DataLoader`, which stays there too."""
 
     def __getstate__(self) -> dict[str, Any]:
-        stay = {"own_loader", "_original", *(() if self.habits.worker_init else ("unpacked_from",))}
+        stay = {"own_loader", "_original", *(() if self.loader_options.worker_init else ("unpacked_from",))}
         return {name: value for name, value in vars(self).items() if name not in stay}
 
     def __copy__(self) -> Self:

@@ -11,7 +11,7 @@ import numpy as np
 from speedtune.cache.store import Cache
 from speedtune.errors import InputError, unknown
 from speedtune.sources.base import Source
-from speedtune.sources.deeplake import LOG, LakeSource
+from speedtune.sources.deeplake import LOG, DeepLakeSource
 from speedtune.sources.files import NamedSource, stamp_of
 from speedtune.sources.folder import is_image, is_junk
 from speedtune.sources.tar import Shard, TarSource, expand, is_shard
@@ -76,7 +76,7 @@ def open_bucket(url: str, split: str | None, cache: Cache) -> Source:
     if is_shard(root.key):
         source = TarSource(_matching(root), cache, remote=True)
     elif next((root / LOG).walk(), None):
-        source = LakeSource(str(root), cache, deeplake_credentials)
+        source = DeepLakeSource(str(root), cache, deeplake_credentials)
     else:
         start = list(islice(root.walk(), 100))
         if any(is_shard(each.key) for each in start) and not any(is_image(each.key) for each in start):

@@ -44,7 +44,7 @@ def open_cifar10(data_dir: Path, split: str | None, *, may_download: bool) -> Im
                 "(data_dir=) at a copy, as torchvision keeps it or as class folders."
             )
     source.classes = CLASSES
-    source.usual_pipeline = "cifar10"
+    source.default_pipeline = "cifar10"
     return source
 
 

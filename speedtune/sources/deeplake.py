@@ -20,13 +20,13 @@ LOG = "_deeplake_log"
 _BLOCK = 256
 
 
-def is_lake(path: Path) -> bool:
+def is_deeplake(path: Path) -> bool:
     if os.path.isfile(path / "dataset_meta.json") and not os.path.isdir(path / LOG):
         raise InputError(f"{path} is a Deep Lake 3 dataset. Bring it to version 4 with deeplake.convert().")
     return os.path.isdir(path / LOG)
 
 
-class LakeSource(EncodedSource):
+class DeepLakeSource(EncodedSource):
     thread_safe = False
 
     def __init__(self, url: str, cache: Cache, credentials: Callable[[], dict[str, str]] = dict) -> None:
@@ -111,8 +111,8 @@ class LakeSource(EncodedSource):
         return part
 
 
-def open_lake(path: Path, cache: Cache) -> LakeSource:
-    source = LakeSource(str(path), cache)
+def open_deeplake(path: Path, cache: Cache) -> DeepLakeSource:
+    source = DeepLakeSource(str(path), cache)
     source.location = path
     return source
 

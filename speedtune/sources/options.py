@@ -9,7 +9,7 @@ from speedtune.identity.fingerprint import fingerprint, name_of
 
 
 @dataclass(frozen=True)
-class Habits:
+class LoaderOptions:
     """The defaults are for data that came with no `DataLoader`."""
 
     batch_size: int | None = None
@@ -48,14 +48,14 @@ class Habits:
         lines = [f"{role}: {name_of(part)} {fingerprint(part)}" for role, part in parts.items() if part is not None]
         return lines + ([] if self.batched else ["batch_size=None"])
 
-    def for_other_data(self) -> "Habits":
+    def for_other_data(self) -> "LoaderOptions":
         """Other samples are collated alike, but are not the ones that a sampler was made for."""
-        return Habits(
+        return LoaderOptions(
             batched=self.batched, collate=self.collate, worker_init=self.worker_init, pin_memory=self.pin_memory
         )
 
 
-def habits_of(loader: Any) -> Habits:
+def options_of(loader: Any) -> LoaderOptions:
     from torch.utils import data
 
     if type(loader).__iter__ is not data.DataLoader.__iter__:
@@ -72,7 +72,7 @@ def habits_of(loader: Any) -> Habits:
     if own_batches:
         size = getattr(batches, "batch_size", None)
     usual = data.default_convert if batches is None else data.default_collate
-    return Habits(
+    return LoaderOptions(
         batch_size=size if isinstance(size, int) and size > 0 else 1,
         batched=batches is not None,
         shuffle=type(sampler) is not data.SequentialSampler or own_batches,

@@ -14,9 +14,9 @@ from speedtune.sources.base import ImageSource, Source
 from speedtune.sources.bucket import open_bucket
 from speedtune.sources.cifar10 import open_cifar10
 from speedtune.sources.coco import open_coco
-from speedtune.sources.deeplake import is_lake, open_lake
+from speedtune.sources.deeplake import is_deeplake, open_deeplake
 from speedtune.sources.folder import open_folder, subfolders
-from speedtune.sources.options import Habits
+from speedtune.sources.options import LoaderOptions
 from speedtune.sources.selection import only_classes, renumbered, without_bad
 from speedtune.sources.synthetic import open_random
 from speedtune.sources.tar import is_shard, open_tars
@@ -81,17 +81,17 @@ class Opener:
     def open(self, *, may_download: bool = True, like: Source | None = None) -> Source:
         """`like` is the tuned data, whose class numbers and collation other data takes over."""
         began = time.perf_counter()
-        habits = Habits() if like is None else like.habits.for_other_data()
+        loader_options = LoaderOptions() if like is None else like.loader_options.for_other_data()
         source: Source
         if isinstance(self.data, str | os.PathLike):
             source = _open_named(self.data, self.cache, self.split, self.data_dir, may_download)
-            source.habits = habits
+            source.loader_options = loader_options
         else:
             from speedtune.sources.dataset.recognise import unpack
 
             if self.split is not None:
                 raise InputError("split applies to named datasets and folders. A Dataset object is already one split.")
-            source = unpack(self.data, habits)
+            source = unpack(self.data, loader_options)
         source.label = self.label or source.label
         if like is not None and like.classes and source.classes_from_folders and isinstance(source, ImageSource):
             source = renumbered(source, like)
@@ -100,9 +100,9 @@ class Opener:
         if self.skip_bad and (like is None or isinstance(source, ImageSource)):
             source = without_bad(source, self.cache)
         if self.convert and not isinstance(source, ImageSource):
-            source.marks = {**source.marks, "convert": True}
+            source.key_options = {**source.key_options, "convert": True}
         if self.data_version is not None:
-            source.marks = {**source.marks, "data_version": self.data_version}
+            source.key_options = {**source.key_options, "data_version": self.data_version}
         source.opened_in = time.perf_counter() - began
         return source
 
@@ -142,12 +142,12 @@ def _open_path(data: PathLike, cache: Cache, split: str | None, images: Path | N
     if "://" in text:
         raise InputError("Of URLs, only s3://bucket/prefix can be read. Copy other data to a folder first.")
     is_folder = bool(text) and os.path.isdir(path)
-    if is_folder and not is_lake(path) and not _holds_shards(path):
+    if is_folder and not is_deeplake(path) and not _holds_shards(path):
         return open_folder(path, split)
     if split is not None:
         raise InputError(f"split applies to named datasets and image folders, and {path} is neither.")
-    if is_folder and is_lake(path):
-        return open_lake(path, cache)
+    if is_folder and is_deeplake(path):
+        return open_deeplake(path, cache)
     if is_folder or is_shard(text):
         return open_tars(path, cache)
     if text and os.path.exists(path):

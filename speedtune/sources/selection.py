@@ -22,7 +22,7 @@ def only_classes(source: Source, classes: Any) -> ImageSource:
         raise InputError(f"No sample of {source.label} is in the classes {classes!r}.")
     names = {label: f"{name} ({label})" for name, label in images.class_numbers.items()}
     shown = ", ".join(names.get(label, str(label)) for label in labels)
-    part.marks = {**source.marks, "only": labels}
+    part.key_options = {**source.key_options, "only": labels}
     part.notes = [*source.notes, f"Kept {len(part):,} of {len(source):,} samples, for the classes {shown}."]
     part.unpacked_from = None
     return part
@@ -58,7 +58,7 @@ def _selectable(source: Source, keyword: str) -> ImageSource:
     if not isinstance(source, ImageSource):
         why = getattr(source, "why", "")
         raise InputError(f"{keyword} needs data that speedtune reads itself, and {why}. Use a Subset instead.")
-    if source.habits.order is not None:
+    if source.loader_options.order is not None:
         raise InputError(f"{keyword} would renumber the samples that your sampler refers to. Use a Subset instead.")
     return source
 

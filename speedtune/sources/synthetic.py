@@ -38,7 +38,7 @@ def open_random(settings: str, split: str | None, cache: Cache) -> FileSource:
     held = cache.hold(name, write, about=f"random: {count:,} JPEGs", expected_bytes=count * (size**2 + 4096))
     source = open_folder(held.path, None)
     weakref.finalize(source, held.release)  # loaders read these files in place
-    source.usual_pipeline = "random"
+    source.default_pipeline = "random"
     return source
 
 

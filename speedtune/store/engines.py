@@ -65,8 +65,8 @@ class SQLite(Engine):
         # Readers use 'rw', to roll back what a killed writer left. SQLite falls back to reading where it must.
         uri = f"{self.path.as_uri()}?mode={'rwc' if create else 'rw'}"
         # The URL is only a name: Optuna runs it through str.format, which a path with braces would break.
-        patience = min(_BUSY_SECONDS, max(1.0, deadline.left()))
-        return "sqlite:///store", {"creator": lambda: sqlite3.connect(uri, patience, uri=True, check_same_thread=False)}
+        timeout = min(_BUSY_SECONDS, max(1.0, deadline.left()))
+        return "sqlite:///store", {"creator": lambda: sqlite3.connect(uri, timeout, uri=True, check_same_thread=False)}
 
     def back_up(self, revision: str) -> None:
         backup = self.path.with_name(f"{self.path.name}.format-{revision}.backup")

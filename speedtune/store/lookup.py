@@ -18,7 +18,7 @@ def where_and_what(source: Source, cache: Cache) -> dict[str, Any]:
     """The parts of a workload that can be told without torch."""
     machine = {**machine_identity(), "storage": "s3" if source.remote else storage_kind(source.location)}
     machine |= {"copies": "s3"} if cache.bucket else {}
-    return {"data": {**source.identity(), **source.marks}, "machine": machine}
+    return {"data": {**source.identity(), **source.key_options}, "machine": machine}
 
 
 def find(store: Store, wanted: Mapping[str, Any], *, batch_size: int | None, name: str | None) -> Record:

@@ -68,12 +68,12 @@ def from_rank_zero(work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
 def _rendezvous_store(rank: int) -> Any:
     """The one that `init_process_group` will use: torchrun's, or else one in rank 0, which it then shares."""
     hosts = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-    address, port, patience = (
+    address, port, timeout = (
         os.environ["MASTER_ADDR"],
         int(os.environ["MASTER_PORT"]),
         timedelta(seconds=_SILENCE_SECONDS),
     )
-    return torch.distributed.TCPStore(address, port, None, hosts, patience, wait_for_workers=False, multi_tenant=True)
+    return torch.distributed.TCPStore(address, port, None, hosts, timeout, wait_for_workers=False, multi_tenant=True)
 
 
 def _lead(store: Any, key: str, work: Callable[[], dict[str, Any]], world: int) -> dict[str, Any]:

@@ -75,21 +75,21 @@ class _Process:
     clients: dict[tuple[int, int], Any] = field(default_factory=dict)
     pool: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(CONCURRENT, "speedtune-s3"))
 
-    def client(self, patience: int = _STALL_SECONDS, attempts: int = 1) -> Any:
+    def client(self, timeout: int = _STALL_SECONDS, attempts: int = 1) -> Any:
         import botocore.config
 
         with self.lock:
-            if (patience, attempts) not in self.clients:
+            if (timeout, attempts) not in self.clients:
                 settings = botocore.config.Config(
-                    connect_timeout=min(patience, 10),
-                    read_timeout=patience,
+                    connect_timeout=min(timeout, 10),
+                    read_timeout=timeout,
                     retries={"total_max_attempts": attempts},
                     max_pool_connections=2 * CONCURRENT,
                     signature_version=None if self.credentials() else botocore.UNSIGNED,
                     response_checksum_validation="when_required",
                 )
-                self.clients[patience, attempts] = self.session.client("s3", config=settings)
-        return self.clients[patience, attempts]
+                self.clients[timeout, attempts] = self.session.client("s3", config=settings)
+        return self.clients[timeout, attempts]
 
     def credentials(self) -> Any:
         found = self.session.get_credentials()

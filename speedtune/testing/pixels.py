@@ -50,7 +50,7 @@ def _assert_close(given: torch.Tensor, expected: torch.Tensor, level: float) -> 
 def _assert_as_reference(loader: Any, level: float) -> None:
     """For an unshuffled loader in its first epoch."""
     job, tasks = loader._job, loader._plan().tasks(0)
-    expected = [run_reference(job.recipe, list(map(job.images.load, task.indices)), task.seed) for task in tasks]
+    expected = [run_reference(job.pipeline, list(map(job.images.load, task.indices)), task.seed) for task in tasks]
     images, labels = (torch.cat(parts) for parts in zip(*loader, strict=True))
     assert labels.tolist() == job.images.labels.tolist()
     _assert_close(images, torch.stack([image for batch in expected for image in batch]), level)

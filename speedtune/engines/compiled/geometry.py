@@ -1,4 +1,4 @@
-"""A recipe's moves as compiled code, for use inside FFCV's decoder.
+"""A pipeline's moves as compiled code, for use inside FFCV's decoder.
 
 FFCV's stock operations resize with another filter than Pillow's, and draw their own random numbers. These give
 torchvision's pixels for choices made outside. Crops and flips only edit a list of rows and a list of columns; pixels
@@ -11,25 +11,25 @@ from typing import Any
 import numba
 import numpy as np
 
-from speedtune.pipeline.program import Border, Move, Scale, Window
+from speedtune.pipeline.program import Border, Instruction, Scale, Window
 
 _WINDOW, _SCALE, _MIRROR = range(3)
 _BORDERS = ("constant", "edge", "reflect", "symmetric")
 _CONSTANT, _EDGE, _REFLECT, _SYMMETRIC = range(4)
 
 
-def encode_moves(moves: list[Move], count: int) -> np.ndarray:
+def encode_program(program: list[Instruction], count: int) -> np.ndarray:
     """A table for each sample, with a row for each move: its kind, then its numbers."""
-    programs = np.zeros((count, len(moves), 9), np.int64)
-    for move, row in zip(moves, programs.transpose(1, 0, 2), strict=True):
-        if isinstance(move, Window):
-            border = move.border or Border()
-            row[:, 0], row[:, 1:3], row[:, 3:5] = _WINDOW, move.sizes, move.corners
+    programs = np.zeros((count, len(program), 9), np.int64)
+    for instruction, row in zip(program, programs.transpose(1, 0, 2), strict=True):
+        if isinstance(instruction, Window):
+            border = instruction.border or Border()
+            row[:, 0], row[:, 1:3], row[:, 3:5] = _WINDOW, instruction.sizes, instruction.corners
             row[:, 5], row[:, 6:] = _BORDERS.index(border.mode), border.fill
-        elif isinstance(move, Scale):
-            row[:, 0], row[:, 1:3], row[:, 3] = _SCALE, move.sizes, move.filter == "bicubic"
+        elif isinstance(instruction, Scale):
+            row[:, 0], row[:, 1:3], row[:, 3] = _SCALE, instruction.sizes, instruction.filter == "bicubic"
         else:
-            row[:, 0], row[:, 1], row[:, 2] = _MIRROR, move.axis, move.chosen
+            row[:, 0], row[:, 1], row[:, 2] = _MIRROR, instruction.axis, instruction.chosen
     return programs
 
 
@@ -177,25 +177,30 @@ def render(image: np.ndarray, program: np.ndarray, table: np.ndarray, out: np.nd
     rows, columns = np.arange(image.shape[0]), np.arange(image.shape[1])
     fill = program[0, 6:] if len(program) else np.zeros(3, np.int64)
     for number in range(len(program)):
-        move = program[number]
-        if move[0] == _MIRROR:
-            if move[2] and move[1]:
+        instruction = program[number]
+        if instruction[0] == _MIRROR:
+            if instruction[2] and instruction[1]:
                 columns = columns[::-1].copy()
-            elif move[2]:
+            elif instruction[2]:
                 rows = rows[::-1].copy()
             continue
-        if move[0] == _SCALE:
+        if instruction[0] == _SCALE:
             flatten = not (_is_run(rows) and _is_run(columns))
         else:  # the lists can stand for one fill colour at a time
-            flatten = move[5] == _CONSTANT and (rows.min() < 0 or columns.min() < 0)
+            flatten = instruction[5] == _CONSTANT and (rows.min() < 0 or columns.min() < 0)
         if flatten:
             image = _gather(image, rows, columns, fill)
             rows, columns = np.arange(len(rows)), np.arange(len(columns))
-        if move[0] == _SCALE:
-            image = _resize(image, rows[0], columns[0], len(rows), len(columns), move[1], move[2], move[3] == 1)
-            rows, columns = np.arange(move[1]), np.arange(move[2])
+        if instruction[0] == _SCALE:
+            image = _resize(
+                image, rows[0], columns[0], len(rows), len(columns), instruction[1], instruction[2], instruction[3] == 1
+            )
+            rows, columns = np.arange(instruction[1]), np.arange(instruction[2])
         else:
-            rows, columns = _cut(rows, move[3], move[1], move[5]), _cut(columns, move[4], move[2], move[5])
-            if move[5] == _CONSTANT:
-                fill = move[6:]
+            rows, columns = (
+                _cut(rows, instruction[3], instruction[1], instruction[5]),
+                _cut(columns, instruction[4], instruction[2], instruction[5]),
+            )
+            if instruction[5] == _CONSTANT:
+                fill = instruction[6:]
     _write(image, rows, columns, fill, table, out)

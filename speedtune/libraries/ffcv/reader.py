@@ -26,7 +26,7 @@ from ffcv.loader.epoch_iterator import EpochIterator
 from ffcv.pipeline.compiler import Compiler
 
 from speedtune.config import Config
-from speedtune.engines.compiled.geometry import encode_moves, render
+from speedtune.engines.compiled.geometry import encode_program, render
 from speedtune.errors import SpeedtuneError
 from speedtune.libraries.ffcv.writer import FILE, JPEG, VerbatimImageField
 from speedtune.libraries.job import Job
@@ -50,7 +50,7 @@ def _decode_jpeg(data: np.ndarray, image: np.ndarray) -> int:
     return status
 
 
-class _RecipeDecoder(SimpleRGBImageDecoder):
+class _PipelineDecoder(SimpleRGBImageDecoder):
     """Decodes, moves and normalises in one pass. `_Lane` supplies its buffers."""
 
     def declare_state_and_memory(self, previous_state: Any) -> tuple[Any, None]:
@@ -77,7 +77,7 @@ class _RecipeDecoder(SimpleRGBImageDecoder):
 
 
 _compiled: dict[str, Any] = {}
-"""The first loader's pipeline. Nothing in it depends on the file or the recipe, so it is compiled once a process."""
+"""The first loader's pipeline. Nothing in it depends on the file or the pipeline, so it is compiled once a process."""
 
 
 @lru_cache(maxsize=4)
@@ -90,7 +90,7 @@ def _loader(path: Path, written: int) -> Any:
             num_workers=1,
             os_cache=True,
             seed=0,
-            pipelines={"image": [_RecipeDecoder()], "label": [IntDecoder()]},
+            pipelines={"image": [_PipelineDecoder()], "label": [IntDecoder()]},
             custom_fields={"image": VerbatimImageField},
         )
         if not _compiled:
@@ -109,7 +109,7 @@ class BetonReader(Reader):
         self._workers = config.num_workers
         self.image_node, self.label_node = (self.loader.graph.leaf_nodes[name].id for name in ("image", "label"))
         self._job = job
-        self._stage = job.recipe_for(config.layout).first
+        self._stage = job.pipeline_for(config.layout).first
         self._sizes = job.sizes_in(config.layout)
         self._shape = (job.images.channels, *job.output_sizes[0])
         to_float = self._stage.to_float if job.device == "cpu" else None
@@ -122,7 +122,7 @@ class BetonReader(Reader):
 
     def buffers(self, task: Task) -> tuple[np.ndarray, ...]:
         count = len(task.indices)
-        programs = encode_moves(self._stage.moves(self._sizes[task.indices], task.seed), count)
+        programs = encode_program(self._stage.program(self._sizes[task.indices], task.seed), count)
         return np.empty((count, *self._shape), self._table.dtype), programs, self._table, np.zeros(count, np.int64)
 
     def batch(self, task: Task, images: np.ndarray, labels: np.ndarray, status: np.ndarray) -> Images:

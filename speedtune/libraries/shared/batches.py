@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import default_collate, default_convert
 
 from speedtune.engines import floats
-from speedtune.engines.batchwise import run_each, run_recipe, run_stage
+from speedtune.engines.batchwise import run_each, run_pipeline, run_stage
 from speedtune.engines.boxes import as_lists, joint, make_target, tidy
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Folder, Task
@@ -38,7 +38,7 @@ class Batcher:
     def __init__(self, job: Job, layout: str | None, *, in_process: bool) -> None:
         """`in_process` says that batches are made in the caller's process, and so need not travel as uint8."""
         self._job, self._layout = job, layout
-        self._recipe = job.recipe_for(layout)
+        self._pipeline = job.pipeline_for(layout)
         self._finish = in_process and job.device == "cpu"
 
     def __call__(self, task: Task, items: Any, labels: np.ndarray) -> Any:
@@ -50,7 +50,7 @@ class Batcher:
         return self.from_pixels(task, items if is_pixels else self._job.files.decode(task.indices, items), labels)
 
     def from_pixels(self, task: Task, pixels: Any, labels: np.ndarray) -> Any:
-        job, stage = self._job, self._recipe.first
+        job, stage = self._job, self._pipeline.first
         if job.transforms_pairs:
             with seeded(task.seed):
                 return _with_boxes(job, task, (as_form(image, "pil") for image in pixels))
@@ -59,10 +59,10 @@ class Batcher:
             images = [floats.collate([image], now)[0] for image in run_stage(stage, pixels, task.seed)]
             return Images(images, labels, later)
         if job.collate:
-            images = run_each(self._recipe, pixels, task.seed)
+            images = run_each(self._pipeline, pixels, task.seed)
             with seeded(task.seed ^ (1 << 61)):
                 return job.collate(labelled(job, images, labels))
-        batch, to_float = run_recipe(self._recipe, pixels, task.seed, finish=self._finish)
+        batch, to_float = run_pipeline(self._pipeline, pixels, task.seed, finish=self._finish)
         return Images(batch, labels, to_float)
 
 
@@ -113,7 +113,7 @@ def collate_samples(job: Job, samples: Any) -> Any:
 
 
 def collated(job: Job, samples: Any) -> Any:
-    if not job.habits.batched:
+    if not job.loader_options.batched:
         return (job.collate or default_convert)(samples[0])
     return (job.collate or (as_lists if job.has_boxes else default_collate))(samples)
 

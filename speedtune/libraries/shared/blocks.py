@@ -16,7 +16,7 @@ from speedtune.config import Config
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Chunk, Streams, Task
 from speedtune.libraries.shared.pack import checked, raw_bytes
-from speedtune.libraries.shared.shards import Record, ShardFormat, buffer_samples, shard_samples, written_shards
+from speedtune.libraries.shared.shards import ShardFormat, ShardSample, buffer_samples, shard_samples, written_shards
 from speedtune.system.s3 import CONCURRENT, S3Path
 
 BLOCK_BYTES = 8 << 20
@@ -36,7 +36,7 @@ class BlockFormat(ShardFormat):
     def write(self, folder: Path, job: Job, layout: str, chunks: Iterator[Chunk]) -> None:
         super().write(folder, job, layout, checked(chunks, job, layout))
 
-    def write_shard(self, folder: Path, number: int, records: list[Record]) -> None:
+    def write_shard(self, folder: Path, number: int, records: list[ShardSample]) -> None:
         with _shard(folder, number).open("wb") as file:
             file.writelines(raw_bytes(record.item) for record in records)
 

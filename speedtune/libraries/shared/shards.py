@@ -24,13 +24,13 @@ _BUFFER_BYTES = 64 << 20
 _MOST_SAMPLES = 1000
 
 
-class Record(NamedTuple):
+class ShardSample(NamedTuple):
     sample: int
     label: int
     item: Any
 
 
-ReadShard = Callable[[int], Generator[Record, None, None]]
+ReadShard = Callable[[int], Generator[ShardSample, None, None]]
 
 
 def _samples_in(budget: int, job: Job, layout: str | None) -> int:
@@ -58,7 +58,7 @@ class ShardFormat(Format):
     def write(self, folder: Path, job: Job, layout: str, chunks: Iterator[Chunk]) -> None:
         size = shard_samples(job, layout)
         records = (
-            Record(*parts)
+            ShardSample(*parts)
             for chunk in chunks
             for parts in zip(chunk.indices.tolist(), chunk.labels.tolist(), chunk.items, strict=True)
         )
@@ -69,7 +69,7 @@ class ShardFormat(Format):
         (folder / "shard-size").write_text(str(size))
 
     @abstractmethod
-    def write_shard(self, folder: Path, number: int, records: list[Record]) -> None: ...
+    def write_shard(self, folder: Path, number: int, records: list[ShardSample]) -> None: ...
 
 
 class Lanes(IterableDataset[Images]):
@@ -93,15 +93,15 @@ def _laps(tasks: Sequence[Task]) -> Iterator[list[Task]]:
     return (list(lap) for _, lap in groupby(tasks, lambda task: task.lap))
 
 
-def gather(tasks: Sequence[Task], shard_of: np.ndarray, read: ReadShard) -> Generator[list[Record], None, None]:
+def gather(tasks: Sequence[Task], shard_of: np.ndarray, read: ReadShard) -> Generator[list[ShardSample], None, None]:
     """Each task's records. One that is read before its turn is held, which is the shuffle buffer."""
     if not tasks:
         return
     uses = np.bincount(np.concatenate([task.indices for task in tasks]), minlength=len(shard_of))
     unread = np.bincount(shard_of[uses > 0]).tolist()
     wanted = uses.data  # a memoryview gives plain ints, much faster than the array
-    held: dict[int, Record] = {}
-    reading: dict[int, Generator[Record, None, None]] = {}
+    held: dict[int, ShardSample] = {}
+    reading: dict[int, Generator[ShardSample, None, None]] = {}
     try:
         for task in tasks:
             records = []

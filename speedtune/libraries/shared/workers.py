@@ -33,7 +33,7 @@ KNOBS: Knobs = {"persistent": (True, False), **PINNING}
 
 def pool_knobs(job: Job, workers: int) -> Knobs:
     """Workers that stay would miss what the user changes between epochs, as with `dataset.set_epoch`."""
-    return KNOBS if workers and (job.habits.persistent or not job.runs_user_code) else PINNING
+    return KNOBS if workers and (job.loader_options.persistent or not job.runs_user_code) else PINNING
 
 
 def worker_setup(job: Job) -> Callable[..., None]:
@@ -77,8 +77,8 @@ def _worker_start(job: Job) -> Callable[[int], None]:
         limit()
         if own is not None:
             show_in_worker_info(own)
-        if job.habits.worker_init:
-            job.habits.worker_init(number)
+        if job.loader_options.worker_init:
+            job.loader_options.worker_init(number)
 
     return begin
 

@@ -98,7 +98,7 @@ class Host:
         self,
         function: Callable[..., Any],
         *arguments: Any,
-        patience: float,
+        timeout: float,
         on_beat: Callable[[int], None] | None = None,
         on_tick: Callable[[], object] | None = None,
         tick: float = _TICK_SECONDS,
@@ -109,7 +109,7 @@ class Host:
         with suppress(OSError):
             os.truncate(self._log, 0)
         self._send("call", payload)
-        return self._answer(patience, on_beat, on_tick, tick, time.monotonic() + deadline.left())
+        return self._answer(timeout, on_beat, on_tick, tick, time.monotonic() + deadline.left())
 
     @property
     def alive(self) -> bool:
@@ -134,7 +134,7 @@ class Host:
 
     def _answer(
         self,
-        patience: float,
+        timeout: float,
         on_beat: Callable[[int], None] | None = None,
         on_tick: Callable[[], object] | None = None,
         tick: float = _TICK_SECONDS,
@@ -165,9 +165,9 @@ class Host:
                     on_beat(value)
             elif not self.alive:  # its workers keep the socket open
                 raise self._crash()
-            elif now - heard > patience:
+            elif now - heard > timeout:
                 self.close()
-                raise Fault(f"it hung: no progress for {patience:g} s")
+                raise Fault(f"it hung: no progress for {timeout:g} s")
             if on_tick and now - ticked >= tick:
                 ticked = now
                 on_tick()

@@ -28,7 +28,7 @@ from speedtune.measure.ceiling import Replay
 from speedtune.measure.equivalence import pixel_difference
 from speedtune.measure.meter import Bound, Meter, Reading
 from speedtune.measure.process.host import Beat
-from speedtune.measure.ranks import Team, wait_for_device
+from speedtune.measure.ranks import RankGroup, wait_for_device
 from speedtune.measure.splitting import Pass, probe
 from speedtune.measure.training import Step, Training
 from speedtune.sources.dataset.opaque import StreamSource
@@ -100,29 +100,29 @@ def measure(
 
     def build(rank: int) -> tuple[Any, Step | None]:
         torch.set_num_threads(_setup.torch_threads)
-        if team_needed:
+        if in_ranks:
             job.device = "cpu" if job.device == "cpu" else f"cuda:{rank}"
-            take_rank(job.habits.order, rank)
+            take_rank(job.loader_options.order, rank)
         training = Training() if part == "loader" else _setup.training
         step = training.build(job.source, job.device, beat if rank == 0 else lambda: None)
         loader = build_loader(job, config, seed=seed, prepare=False, for_timing=True)
         return Replay(loader) if part == "step" else loader, step
 
-    team_needed = ranks > 1 or _setup.in_a_group
-    team = Team(ranks, job.device, build) if team_needed else None
-    loader, step = (team.loader, team.step) if team else build(0)
+    in_ranks = ranks > 1 or _setup.in_a_group
+    group = RankGroup(ranks, job.device, build) if in_ranks else None
+    loader, step = (group.loader, group.step) if group else build(0)
     beat()
 
     def chill() -> None:
         if cold:
-            (team.forget if team else loader._forget)()
+            (group.forget if group else loader._forget)()
             evict(cold.paths)
 
     served, workers = job.at(config.layout), 0 if part == "step" else config.num_workers
     ahead = get_library(config.library).read_ahead(served, config) if part != "step" else 0
     meter = Meter(
-        team or loader,
-        delivered=team.delivered if team else lambda: loader._delivered,
+        group or loader,
+        delivered=group.delivered if group else lambda: loader._delivered,
         seekable=loader._seekable,
         workers=workers,
         queue=workers * config.prefetch + (job.on_cuda or workers > 0),
@@ -131,15 +131,15 @@ def measure(
         reserve=-(-ahead // config.batch_size),
         floor=floor,
         scale=max(1.0, (served.full_count or 0) / LONGEST_TRIAL_EPOCH)
-        if served.scale > 1 and job.habits.order is None
+        if served.scale > 1 and job.loader_options.order is None
         else 1.0,
         most_batches=max(1, len(served.source) // (ranks * config.batch_size)) if cold and served.scale > 1 else None,
         between_epochs=chill,
-        synchronize=team.synchronize if team else partial(wait_for_device, job.device),
+        synchronize=group.synchronize if group else partial(wait_for_device, job.device),
         beat=beat,
     )
     _kept.append(meter)
-    with team.explained() if team else nullcontext():
+    with group.explained() if group else nullcontext():
         return meter.read()
 
 

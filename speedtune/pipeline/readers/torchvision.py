@@ -1,4 +1,4 @@
-"""Read a torchvision pipeline, v1 or v2, into a recipe. What cannot be expressed exactly stays the user's own code."""
+"""Read torchvision's transforms, v1 or v2, into a pipeline. What cannot be expressed exactly stays the user's own code."""
 
 import numbers
 from collections.abc import Callable, Iterator
@@ -10,7 +10,7 @@ import torch
 
 from speedtune.pipeline import ops
 from speedtune.pipeline.program import Border
-from speedtune.pipeline.stages import Python, Recipe, Stage, ToFloat
+from speedtune.pipeline.stages import Pipeline, Python, Stage, ToFloat
 from speedtune.sources.base import Form, Transform
 from speedtune.system import vision
 
@@ -21,7 +21,7 @@ class _Unknown(Exception):
     pass
 
 
-def read_pipeline(transform: Transform | None, form: Form) -> Recipe:
+def read_pipeline(transform: Transform | None, form: Form) -> Pipeline:
     parts: list[Stage | Python] = [Stage(form, form)]
     is_float = False
     for original in flatten(transform):
@@ -42,7 +42,7 @@ def read_pipeline(transform: Transform | None, form: Form) -> Recipe:
                 parts.append(Python((original,)))
     first, *rest = parts
     assert isinstance(first, Stage)
-    return Recipe(first, tuple(rest))
+    return Pipeline(first, tuple(rest))
 
 
 def flatten(transform: Any) -> Iterator[Transform]:
@@ -62,7 +62,7 @@ def _extend(stage: Stage, original: Any) -> Stage:
         raise _Unknown
     if name in _GEOMETRY:
         step = _GEOMETRY[name](original, stage)
-        return replace(stage, steps=(*stage.steps, step), originals=(*stage.originals, (original, step)))
+        return replace(stage, ops=(*stage.ops, step), originals=(*stage.originals, (original, step)))
     return replace(_convert(name, original, stage), originals=(*stage.originals, (original, None)))
 
 
@@ -130,20 +130,20 @@ def _margins(padding: Any) -> ops.Margins:
     return left, top, right, bottom
 
 
-def _resize(original: Any, stage: Stage) -> ops.Step:
+def _resize(original: Any, stage: Stage) -> ops.Op:
     size = _numbers(original.size, 1, 2)
     if original.max_size is not None and (len(size) == 2 or original.max_size <= size[0]):
         raise _Unknown
     return ops.Resize(size, _filter(original, stage), original.max_size)
 
 
-def _center_crop(original: Any, stage: Stage) -> ops.Step:
+def _center_crop(original: Any, stage: Stage) -> ops.Op:
     if stage.to_float and any(stage.to_float.bias):  # it pads a small image with zeros
         raise _Unknown
     return ops.CenterCrop(_size(original))
 
 
-def _random_crop(original: Any, stage: Stage) -> ops.Step:
+def _random_crop(original: Any, stage: Stage) -> ops.Op:
     margins = _margins(original.padding or 0)
     if isinstance(original, vision.v2.RandomCrop):  # which stores left, right, top, bottom
         margins = margins[0], margins[2], margins[1], margins[3]
@@ -153,14 +153,14 @@ def _random_crop(original: Any, stage: Stage) -> ops.Step:
     return ops.RandomCrop(_size(original), margins, bool(original.pad_if_needed), border)
 
 
-def _random_resized_crop(original: Any, stage: Stage) -> ops.Step:
+def _random_resized_crop(original: Any, stage: Stage) -> ops.Op:
     scale, ratio = ((float(pair[0]), float(pair[1])) for pair in (original.scale, original.ratio))
     if not (0 <= scale[0] <= scale[1] and 0 < ratio[0] <= ratio[1]):
         raise _Unknown
     return ops.RandomResizedCrop(_size(original), scale, ratio, _filter(original, stage))
 
 
-_GEOMETRY: dict[str, Callable[[Any, Stage], ops.Step]] = {
+_GEOMETRY: dict[str, Callable[[Any, Stage], ops.Op]] = {
     "Resize": _resize,
     "CenterCrop": _center_crop,
     "Pad": lambda original, stage: ops.Pad(_margins(original.padding), _border(original, stage)),

@@ -28,7 +28,7 @@ from speedtune.system.parallel import end_with_parent
 from speedtune.system.progress import progress
 from speedtune.system.units import show_bytes
 
-_PATIENCE = 600.0
+_TIMEOUT = 600.0
 _BATCH = 32
 _MANY = 200
 _NO_IMAGE = (0, 0, 0, 0, 0)
@@ -93,7 +93,7 @@ class FrozenImages(_Stored, ImageSource):
 
 def frozen_name(source: OpaqueSource) -> str:
     """With no `data_version`, nothing says that the dataset is as it was, and the name is new each time."""
-    version = source.marks.get("data_version")
+    version = source.key_options.get("data_version")
     key = uuid.uuid4().hex if version is None else key_of([len(source), fingerprint(source.dataset, "exact"), version])
     return f"samples-{key[:16]}"
 
@@ -112,9 +112,11 @@ def freeze(source: OpaqueSource, cache: Cache, max_disk: int | None, bound: Samp
     held = cache.hold(name, lambda folder, send: _write(source, indices, folder, budget), about=about, expected_bytes=0)
     rows = _Stored(held.path)._rows
     frozen = (FrozenImages if rows[0, 4] and (rows[:, 4:] == rows[0, 4:]).all() else FrozenSamples)(held.path)
-    frozen.label, frozen.classes, frozen.habits = source.label, source.classes, source.habits
+    frozen.label, frozen.classes, frozen.loader_options = source.label, source.classes, source.loader_options
     frozen.made_in = entry.seconds if (entry := cache.entry(name)) else 0.0
-    weakref.finalize(frozen, _let_go, held, os.getpid(), None if "data_version" in source.marks else (cache, name))
+    weakref.finalize(
+        frozen, _let_go, held, os.getpid(), None if "data_version" in source.key_options else (cache, name)
+    )
     return frozen
 
 
@@ -130,8 +132,8 @@ def _write(source: OpaqueSource, indices: np.ndarray, folder: Path, budget: int)
 
     def begin(worker: int) -> None:
         end_with_parent()
-        if source.habits.worker_init:
-            source.habits.worker_init(worker)
+        if source.loader_options.worker_init:
+            source.loader_options.worker_init(worker)
 
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         # In workers, so that a hang or a crash is not the caller's. Their seeds are fixed, and so is the content.
@@ -144,7 +146,7 @@ def _write(source: OpaqueSource, indices: np.ndarray, folder: Path, budget: int)
             worker_init_fn=begin,
             generator=torch.Generator().manual_seed(0),
             multiprocessing_context="fork",
-            timeout=min(_PATIENCE, max(0.1, deadline.left())),
+            timeout=min(_TIMEOUT, max(0.1, deadline.left())),
         )
         batches: Any = iter(loader)
     try:

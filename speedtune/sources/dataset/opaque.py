@@ -42,7 +42,7 @@ class OpaqueSource(Source):
 
     def samples(self, indices: np.ndarray) -> Any:
         """Fetched as `DataLoader` would."""
-        if self.habits.batched and getattr(self.dataset, "__getitems__", None):
+        if self.loader_options.batched and getattr(self.dataset, "__getitems__", None):
             return self.dataset.__getitems__(indices.tolist())
         return [self.dataset[index] for index in indices.tolist()]
 

@@ -19,7 +19,7 @@ from speedtune.sources.base import ImageSource, Source
 from speedtune.sources.coco import unpack_coco
 from speedtune.sources.dataset.opaque import OpaqueSource, StreamSource, TensorSource
 from speedtune.sources.files import FileSource
-from speedtune.sources.options import Habits, habits_of
+from speedtune.sources.options import LoaderOptions, options_of
 from speedtune.system.paths import user_path
 
 _READING = ("__getitem__", "__getitems__", "__len__")
@@ -29,27 +29,27 @@ class _Opaque(Exception):
     """Says why a dataset cannot be taken apart."""
 
 
-def unpack(data: Any, habits: Habits) -> Source:
-    """`habits` are those that a dataset gets if it does not come in a `DataLoader`."""
+def unpack(data: Any, loader_options: LoaderOptions) -> Source:
+    """`loader_options` are those that a dataset gets if it does not come in a `DataLoader`."""
     is_loader = isinstance(data, DataLoader)
-    dataset, habits = (data.dataset, habits_of(data)) if is_loader else (data, habits)
+    dataset, loader_options = (data.dataset, options_of(data)) if is_loader else (data, loader_options)
     source: Source
     if isinstance(dataset, IterableDataset):
         source = StreamSource(dataset)
-    elif not hasattr(dataset, "__getitem__") or not (hasattr(dataset, "__len__") or habits.order is not None):
+    elif not hasattr(dataset, "__getitem__") or not (hasattr(dataset, "__len__") or loader_options.order is not None):
         raise InputError(f"data must be a name, a path, a Dataset or a DataLoader, not a {type(dataset).__name__}.")
     elif not hasattr(dataset, "__len__"):
         source = OpaqueSource(dataset, "it has no length")
     else:
-        source = _indexed(dataset, habits)
+        source = _indexed(dataset, loader_options)
     source.label, source.unpacked_from = type(dataset).__name__, dataset
     if isinstance(source, FileSource):
         source.label += f" of {source.location}"
-    source.habits, source.own_loader = habits, data if is_loader else None
+    source.loader_options, source.own_loader = loader_options, data if is_loader else None
     return source
 
 
-def _indexed(dataset: Any, habits: Habits) -> Source:
+def _indexed(dataset: Any, loader_options: LoaderOptions) -> Source:
     name = type(dataset).__name__
     if len(dataset) == 0:
         raise InputError(f"The {name} has no samples.")
@@ -58,7 +58,7 @@ def _indexed(dataset: Any, habits: Habits) -> Source:
         inner, rows = inner.dataset, np.asarray(inner.indices)[rows]
     source: Source
     try:
-        if not habits.batched:
+        if not loader_options.batched:
             raise _Opaque("its DataLoader has batch_size=None")
         if rows.dtype.kind not in "iu":
             raise _Opaque("its indices are not whole numbers")
@@ -66,11 +66,11 @@ def _indexed(dataset: Any, habits: Habits) -> Source:
             raise InputError(f"The {name} has indices outside its dataset of {len(inner):,} samples.")
         rows = rows.astype(np.int64) % len(inner)
         if _reads_as(inner, datasets.CocoDetection):
-            return _detection(inner, rows, habits)
+            return _detection(inner, rows, loader_options)
         source = _tensors(dataset, inner, rows) if _reads_as(inner, TensorDataset) else _images(inner, rows)
     except _Opaque as reason:
         source = OpaqueSource(dataset, str(reason))
-        source.detection = isinstance(inner, datasets.CocoDetection) and not habits.given
+        source.detection = isinstance(inner, datasets.CocoDetection) and not loader_options.given
     classes = getattr(inner, "classes", ())
     source.classes = tuple(map(str, classes)) if isinstance(classes, list | tuple) else ()
     numbers = getattr(inner, "class_to_idx", None)
@@ -106,13 +106,18 @@ def _images(dataset: Any, rows: np.ndarray) -> ImageSource:
     return source
 
 
-def _detection(dataset: Any, rows: np.ndarray, habits: Habits) -> ImageSource:
+def _detection(dataset: Any, rows: np.ndarray, loader_options: LoaderOptions) -> ImageSource:
     """Its raw annotations become boxes only where none of the user's code is waiting for them."""
     kind, base = type(dataset), datasets.CocoDetection
     if (kind._load_image, kind._load_target) != (base._load_image, base._load_target):
         raise _Opaque(f"{kind.__name__} reads its samples with its own code")
     joint = None if type(dataset.transforms) is StandardTransform else dataset.transforms
-    if habits.given or habits.collate or dataset.target_transform or not (joint is None or type(joint) is v2.Compose):
+    if (
+        loader_options.given
+        or loader_options.collate
+        or dataset.target_transform
+        or not (joint is None or type(joint) is v2.Compose)
+    ):
         raise _Opaque("your DataLoader or transforms take its annotations as they are")
     source = unpack_coco(dataset, rows)
     source.transform = joint or getattr(dataset.transforms, "transform", None)
