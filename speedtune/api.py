@@ -31,9 +31,9 @@ from speedtune.store.lookup import find, where_and_what
 from speedtune.store.record import Record
 from speedtune.system import deadline
 from speedtune.system.launch import from_rank_zero
+from speedtune.system.log import logger
 from speedtune.system.machine import usable_cores
 from speedtune.system.paths import PathLike
-from speedtune.system.progress import say
 from speedtune.system.units import positive, whole
 from speedtune.system.user_code import absolute_spec, is_spec
 
@@ -126,7 +126,7 @@ def tune(
             job, training, workload, settings, limits, trials, seed, name, fresh, arguments, epochs, timeout, began
         )
         if record := request.stored_result(store):
-            say(f"Using the result stored on {record.created[:10]}. To measure again: fresh=True (--fresh).")
+            logger.info(f"Using the result stored on {record.created[:10]}. To measure again: fresh=True (--fresh).")
             _warn_if_stale(record, settings.libraries)
         return (record or _search(request, store)).to_json()
 
@@ -235,7 +235,7 @@ def _search(request: Request, store: Store) -> Record:
         if (history := read_history(store, token=record.token)).entries:
             annotate(store, history)
     except SpeedtuneError as error:
-        say(f"Warning: the result is stored, but not its note for the dashboard. {error}")
+        logger.warning(f"the result is stored, but not its note for the dashboard. {error}")
     return record
 
 
@@ -266,4 +266,6 @@ def _warn_if_stale(record: Record, searched: Sequence[str] | None) -> None:
         change = f"{winner} {then.get(winner)}, and {now[winner]} is installed now"
         warnings.warn(f"This result may be stale: it was measured with {change}. Tune with fresh=True.", stacklevel=3)
     if new := sorted(now.keys() - then.keys()):
-        say(f"Installed since this result was measured: {', '.join(new)}. To include them: fresh=True (--fresh).")
+        logger.info(
+            f"Installed since this result was measured: {', '.join(new)}. To include them: fresh=True (--fresh)."
+        )

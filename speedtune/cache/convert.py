@@ -18,9 +18,10 @@ from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Chunk, Format
 from speedtune.libraries.registry import get_library
 from speedtune.libraries.shared.shards import ORDER, SHARD_BYTES
+from speedtune.system.log import logger
 from speedtune.system.machine import node_cores
 from speedtune.system.parallel import in_order
-from speedtune.system.progress import Advance, progress, say
+from speedtune.system.progress import Advance, progress
 from speedtune.system.units import show_bytes, show_seconds
 
 _CHUNK_BYTES = 8 << 20
@@ -77,7 +78,7 @@ class Copy:
         def write(folder: Path, send: Send) -> None:
             count, done = len(self.job.source), self.format.resume(folder, self.job, self.layout)
             if done:
-                say(f"Resuming an interrupted conversion after {done:,} of {count:,} samples")
+                logger.info(f"Resuming an interrupted conversion after {done:,} of {count:,} samples")
             if watch is progress and count - done > _LONG_CHUNKS * self._chunk_size:
                 self._announce(folder, count - done)
             with watch(self.title, count) as advance, closing(self._chunks(done, advance, send)) as chunks:
@@ -113,7 +114,9 @@ class Copy:
             if self.remote
             else f"{self.job.cache.root}, which has {show_bytes(self.job.cache.free_bytes())} free"
         )
-        say(f"The copy will take about {show_seconds(seconds)}, and {show_bytes(self.expected_bytes)} in {where}")
+        logger.info(
+            f"The copy will take about {show_seconds(seconds)}, and {show_bytes(self.expected_bytes)} in {where}"
+        )
 
     @property
     def _chunk_size(self) -> int:

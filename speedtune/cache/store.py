@@ -16,8 +16,8 @@ from typing import Any
 from speedtune.cache.remote import RemoteCopies
 from speedtune.errors import InputError, SpeedtuneError, UnsupportedError
 from speedtune.system.locks import Lock
+from speedtune.system.log import logger
 from speedtune.system.paths import PathLike, default_cache, nearest_existing, user_path
-from speedtune.system.progress import say
 from speedtune.system.s3 import is_s3
 from speedtune.system.units import show_bytes
 
@@ -216,7 +216,7 @@ class Cache:
         (self.root / ".locks").mkdir(parents=True, exist_ok=True)
         return Lock(
             self.root / ".locks" / f"{name}.{purpose}",
-            on_wait=lambda: say(f"Waiting for another process, which is making {name}"),
+            on_wait=lambda: logger.info(f"Waiting for another process, which is making {name}"),
         )
 
 

@@ -10,7 +10,7 @@ import typer
 
 from speedtune.cli import cache, compare, dashboard, doctor, optimize, prepare, report, results
 from speedtune.errors import InputError, SpeedtuneError
-from speedtune.system.progress import say
+from speedtune.system.log import logger
 
 app = typer.Typer(
     help="Find the fastest PyTorch data loader for a job on this machine.",
@@ -50,10 +50,10 @@ def main() -> NoReturn:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a class's name must not be what loses the summary
         sys.stdout.reconfigure(errors="backslashreplace")
-    warnings.showwarning = lambda message, *_, **__: say(f"Warning: {message}")
+    warnings.showwarning = lambda message, *_, **__: logger.warning(message)
     try:
         app(prog_name="speedtune")
     except SpeedtuneError as error:
-        say(f"Error: {error}")
+        logger.error(error)
         sys.exit(2 if isinstance(error, InputError) else 1)
     sys.exit(0)

@@ -6,7 +6,7 @@ import typer
 from typer import Option
 
 from speedtune.cli import flags
-from speedtune.system.progress import say
+from speedtune.system.log import logger
 
 
 def compare(
@@ -70,7 +70,7 @@ def compare(
             history = read_history(store, token=run_grid(plan_grid(given), store))
         annotate(store, history)
     except KeyboardInterrupt:
-        say("Interrupted. Finished trials are kept, and the same command resumes.")
+        logger.info("Interrupted. Finished trials are kept, and the same command resumes.")
         raise typer.Exit(130) from None
     if json:
         flags.print_json({"format_version": FORMAT_VERSION, **comparison_json(history), "storage": store.url})

@@ -8,7 +8,7 @@ from typer import Option
 
 from speedtune.cli import flags
 from speedtune.system import deadline
-from speedtune.system.progress import say
+from speedtune.system.log import logger
 
 _AROUND = 1.0
 """Seconds that Python takes to start and to end."""
@@ -67,7 +67,7 @@ def optimize(
         with deadline.limited(deadline.for_work(timeout if is_first else None, began)):  # importing torch counts too
             best = tune(dataset, **keywords)
     except KeyboardInterrupt:
-        say("Interrupted. Finished trials are kept, and the same command resumes.")
+        logger.info("Interrupted. Finished trials are kept, and the same command resumes.")
         raise typer.Exit(130) from None
     if is_first:
         show(best._record, Store(storage), json)

@@ -6,7 +6,7 @@ import typer
 from typer import Option
 
 from speedtune.cli import flags
-from speedtune.system.progress import printable, say
+from speedtune.system.log import logger, printable
 from speedtune.system.units import show_bytes
 
 
@@ -55,7 +55,7 @@ def prepare(
                 entry = Copy.of(job, setting, loader._base_plan.shuffle).entry
                 size = entry.size if entry else 0
     except KeyboardInterrupt:
-        say("Interrupted. The same command resumes.")
+        logger.info("Interrupted. The same command resumes.")
         raise typer.Exit(130) from None
     if json:
         flags.print_json({"format_version": FORMAT_VERSION, **as_dict(setting), "copy_bytes": size})

@@ -7,8 +7,8 @@ from typer import Option
 
 from speedtune.cli import flags
 from speedtune.errors import InputError
+from speedtune.system.log import printable
 from speedtune.system.paths import user_path, write_whole
-from speedtune.system.progress import printable
 
 
 def report(

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from speedtune.cli import flags
+from speedtune.system.log import logger
 from speedtune.system.machine import machine_identity
-from speedtune.system.progress import say
 from speedtune.system.units import show_rate
 from speedtune.system.user_code import is_spec
 
@@ -61,7 +61,7 @@ def best(
         wanted["model"] = Training.of(model, None).model_identity()
     record = find(store, wanted, batch_size=batch_size, name=name)
     if not machine_identity().items() <= record.workload.machine.items():
-        say("This result is from another kind of machine, and a training job here will not use it.")
+        logger.info("This result is from another kind of machine, and a training job here will not use it.")
     show(record, store, json)
 
 

@@ -24,7 +24,7 @@ from speedtune.sources.dataset.frozen import frozen_name
 from speedtune.sources.dataset.opaque import OpaqueSource, StreamSource
 from speedtune.sources.tar import SORTED
 from speedtune.system import vision
-from speedtune.system.progress import say
+from speedtune.system.log import logger
 from speedtune.system.units import counted, whole
 from speedtune.system.user_code import load_object
 
@@ -98,7 +98,7 @@ def for_an_unchecked_stream(config: Config, source: Source) -> Config:
     """Only the tuned `IterableDataset` is known to give the same samples with the winner's workers."""
     workers = source.loader_options.num_workers or 0
     if workers != config.num_workers:
-        say(f"This IterableDataset is not the tuned one, so it keeps its {counted(workers, 'worker')}.")
+        logger.info(f"This IterableDataset is not the tuned one, so it keeps its {counted(workers, 'worker')}.")
     return replace(config, num_workers=workers, prefetch=config.prefetch or 2)
 
 

@@ -1,7 +1,6 @@
 """The last stretch of a batch's way: to the device, and there to float."""
 
-import copy
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain
 from typing import Any
@@ -16,6 +15,7 @@ from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Task
 from speedtune.libraries.shared.batches import Images
 from speedtune.pipeline.stages import ToFloat
+from speedtune.samples.tree import map_leaves
 from speedtune.sources.coco import CocoSource
 from speedtune.system.seeding import seeded
 
@@ -118,14 +118,4 @@ def _through_cuda(pending: Iterable[PendingBatch], device: torch.device) -> Iter
 
 
 def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
-    if isinstance(value, torch.Tensor):
-        return change(value)
-    if isinstance(value, Mapping):
-        changed = copy.copy(value) if isinstance(value, MutableMapping) else {}
-        for name, part in value.items():
-            changed[name] = map_tensors(part, change)
-        return changed
-    if isinstance(value, list | tuple):
-        parts = [map_tensors(part, change) for part in value]
-        return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
-    return value
+    return map_leaves(change, value, torch.Tensor)

@@ -22,7 +22,7 @@ from speedtune.loading.device import deliver, pending_batch
 from speedtune.loading.plan import Plan
 from speedtune.loading.readers import Readers
 from speedtune.loading.sampler import SamplerPlan, order_digest, restore_sampler, sampler_state, set_sampler_epoch
-from speedtune.system.progress import say
+from speedtune.system.log import logger
 from speedtune.system.units import whole
 
 LONGEST_TRIAL_EPOCH = 500_000
@@ -222,7 +222,7 @@ class Loader:
             warnings.warn(f"The state was saved with {config}. {error}. Going on with {self.config}.", stacklevel=3)
             return
         if readers.config != self.config:  # else the state only lacks an option's default
-            say(f"Resuming with the checkpoint's setting, {readers.config}, in place of {self.config}.")
+            logger.info(f"Resuming with the checkpoint's setting, {readers.config}, in place of {self.config}.")
         self._readers.close()
         self._use(readers)
 

@@ -8,8 +8,8 @@ from functools import cache
 from pathlib import Path
 
 from speedtune.system.locks import Lock
+from speedtune.system.log import logger
 from speedtune.system.machine import allowed_cpus
-from speedtune.system.progress import say
 
 
 @contextmanager
@@ -19,7 +19,7 @@ def cpu_lock(study_key: str) -> Iterator[None]:
     with suppress(FileExistsError):
         folder.mkdir()
         folder.chmod(0o1777)
-    announce = cache(lambda: say("Waiting for another speedtune process to finish measuring"))
+    announce = cache(lambda: logger.info("Waiting for another speedtune process to finish measuring"))
     with ExitStack() as held:
         # Everyone takes them in this order, so nobody waits in a circle. Studies share a bounded set of files.
         for name in [f"study-{study_key[:2]}", *(f"cpu-{cpu}" for cpu in allowed_cpus())]:

@@ -21,6 +21,7 @@ from speedtune.libraries.shared.batches import per_sample
 from speedtune.loading.device import deliver, pending_batch
 from speedtune.pipeline.stages import Stage
 from speedtune.samples.codecs import pack_sample
+from speedtune.samples.tree import leaves, map_leaves
 from speedtune.sources.coco import CocoSource
 from speedtune.sources.dataset.frozen import FrozenSamples
 
@@ -98,7 +99,7 @@ def _compare(job: Job, task: Task, batch: Any) -> Iterator[float]:
         expected = run_reference(job.pipeline, originals, task.seed)
     if job.collate or job.has_boxes:
         for one, other in zip(images, expected, strict=True):
-            yield from _differences(_alone(one), _alone(other), job)
+            yield from _differences(map_leaves(_alone, one), map_leaves(_alone, other), job)
     else:
         yield from _differences(images, default_collate(expected), job)
 
@@ -113,10 +114,6 @@ def _same_boxes(given: Any, expected: Any) -> bool:
 
 def _alone(image: Any) -> Any:
     """As a batch of one."""
-    if isinstance(image, dict):
-        return {name: _alone(part) for name, part in image.items()}
-    if isinstance(image, list | tuple):
-        return list(map(_alone, image))
     if isinstance(image, Image.Image):
         return pil_to_tensor(image)[None]
     return torch.as_tensor(image)[None] if isinstance(image, np.ndarray | torch.Tensor) else image
@@ -124,10 +121,13 @@ def _alone(image: Any) -> Any:
 
 def _differences(given: object, expected: object, job: Job) -> list[float]:
     """One for each image, or for each view of it where the transform gives several."""
-    if isinstance(expected, dict) and isinstance(given, dict) and expected.keys() == given.keys():
-        given, expected = [given[name] for name in expected], list(expected.values())
-    if isinstance(expected, list | tuple) and isinstance(given, list | tuple) and len(given) == len(expected):
-        return [each for pair in zip(given, expected, strict=True) for each in _differences(*pair, job)]
+    ours, theirs = dict(leaves(given)), dict(leaves(expected))
+    if ours.keys() != theirs.keys():
+        return [np.inf]
+    return [each for path in theirs for each in _leaf_differences(ours[path], theirs[path], job)]
+
+
+def _leaf_differences(given: object, expected: object, job: Job) -> list[float]:
     if not (isinstance(given, torch.Tensor) and isinstance(expected, torch.Tensor)):
         return [0.0 if type(given) is type(expected) and given == expected else np.inf]
     if (given.shape, given.dtype) != (expected.shape, expected.dtype):

@@ -4,7 +4,7 @@ import hashlib
 import pickle
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from torch.utils.data._utils import worker as torch_worker
 
 from speedtune.libraries.shared.workers import START_METHOD, show_in_worker_info, start
+from speedtune.samples.tree import leaves
 from speedtune.sources.dataset.opaque import StreamSource
 from speedtune.system.seeding import seeded
 
@@ -103,7 +104,7 @@ class _Digests(IterableDataset[Any]):
         began = sent = time.monotonic()
         digests, ended = [], True
         for count, sample in enumerate(self._dataset, 1):
-            digests.append(int.from_bytes(hashlib.blake2b(_content(sample), digest_size=8).digest()))
+            digests.append(_digest(sample))
             now = time.monotonic()
             if count > (self._known or _MOST_SAMPLES) or (self._known is None and now - began > _SECONDS):
                 ended = False
@@ -114,11 +115,14 @@ class _Digests(IterableDataset[Any]):
         yield worker, digests, ended, self._spy.asked
 
 
+def _digest(sample: Any) -> int:
+    content = b"|".join(str(path).encode() + _content(leaf) for path, leaf in leaves(sample))
+    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest())
+
+
 def _content(value: Any) -> bytes:
     if isinstance(value, torch.Tensor) and value.layout == torch.strided:
         return value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
-    if isinstance(value, Mapping | list | tuple):
-        return b"|".join(map(_content, value.items() if isinstance(value, Mapping) else value))
     if hasattr(value, "tobytes") and not (isinstance(value, np.ndarray) and value.dtype == object):
         return value.tobytes()
     try:

@@ -4,7 +4,7 @@ import csv
 import io
 
 from speedtune.search.history import History
-from speedtune.system.progress import printable
+from speedtune.system.log import printable
 
 _SETTING = ("library", "layout", "batch_size", "num_workers", "prefetch")
 _DETAILS = (

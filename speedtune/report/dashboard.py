@@ -15,7 +15,7 @@ from speedtune.report.summary import STAND_IN, Section, as_text, sections
 from speedtune.search.history import History
 from speedtune.search.study_log import quiet_optuna
 from speedtune.store.database import Store
-from speedtune.system.progress import printable
+from speedtune.system.log import printable
 
 
 @dataclass

@@ -4,7 +4,7 @@ from html import escape
 
 from speedtune.report.summary import Section, sections
 from speedtune.store.record import Record
-from speedtune.system.progress import printable
+from speedtune.system.log import printable
 
 _CELL = "padding:1px 12px 1px 0;vertical-align:top;white-space:pre-wrap"
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from speedtune.report.verdict import verdict_rows, winner_rows
 from speedtune.store.record import Record, Score
-from speedtune.system.progress import printable
+from speedtune.system.log import printable
 from speedtune.system.units import counted, show_bytes, show_rate, show_seconds
 
 STAND_IN = (

@@ -20,7 +20,7 @@ from speedtune.libraries.registry import (
 from speedtune.libraries.torch import plain_loader
 from speedtune.search.space import Space
 from speedtune.sources.dataset.opaque import OpaqueSource
-from speedtune.system.progress import say
+from speedtune.system.log import logger
 from speedtune.system.units import counted
 
 _USUAL_WORKERS = 4
@@ -46,7 +46,7 @@ class Candidates:
     def leave_out(self, config: Config, reason: str) -> None:
         """This setting, and all that get their pixels in the same way."""
         if (route := pixel_route(config)) not in self.left_out:
-            say(f"Leaving out {config.library} ({route[1]}): {reason}")
+            logger.info(f"Leaving out {config.library} ({route[1]}): {reason}")
         self.left_out[route] = reason
 
     def is_left_out(self, config: Config) -> bool:

@@ -20,8 +20,8 @@ from speedtune.search.space import load_space
 from speedtune.search.tuning import study_title
 from speedtune.sources.base import ImageSource
 from speedtune.sources.resolve import Opener
+from speedtune.system.log import logger
 from speedtune.system.machine import usable_cores
-from speedtune.system.progress import say
 from speedtune.system.s3 import is_s3
 from speedtune.system.units import whole
 
@@ -100,7 +100,7 @@ def _runs(asked: list[str] | None, given: Mapping[str, Any], *, say_missing: boo
         elif asked is not None:
             raise InputError(f"The {run} run needs --{flag}{' of 2 or more' if run == 'ranks' else ''}.")
         elif say_missing:
-            say(f"There will be no {run} run, which needs --{flag}.")
+            logger.info(f"There will be no {run} run, which needs --{flag}.")
     return runs
 
 

@@ -17,7 +17,8 @@ from speedtune.search.memory import is_ruled_out
 from speedtune.search.study_log import Trial, usual_seconds
 from speedtune.store.record import Score
 from speedtune.system import deadline
-from speedtune.system.progress import progress, say
+from speedtune.system.log import logger
+from speedtune.system.progress import progress
 from speedtune.system.units import show_seconds
 
 _HEAT_RUNS_A_TRIAL = 0.6
@@ -128,7 +129,9 @@ class FinalsRunner:
 
     def _warn_if_long(self, stage: str, runs: int) -> None:
         if _LONG_SECONDS < (seconds := runs * usual_seconds(self._trials)) < deadline.left():
-            say(f"The {stage} take {runs} more runs, about {show_seconds(seconds)}. timeout= (--timeout) bounds that.")
+            logger.info(
+                f"The {stage} take {runs} more runs, about {show_seconds(seconds)}. timeout= (--timeout) bounds that."
+            )
 
     @contextmanager
     def _measuring(self, title: str, total: int) -> Iterator[finals.Measure]:
@@ -143,7 +146,7 @@ class FinalsRunner:
                     self._readings[config].append(reading := self._runner.measure(config)[0])
                     return self._merit(config, reading)
                 except Fault as fault:
-                    say(f"Dropped from the finals: {config}: {fault}")
+                    logger.info(f"Dropped from the finals: {config}: {fault}")
             self._failed.add(config)
             return None
 

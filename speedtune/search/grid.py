@@ -28,8 +28,9 @@ from speedtune.search.tuning import about, job_for_trials, remove_losers
 from speedtune.search.worker_counts import barred_workers
 from speedtune.sources.dataset.opaque import StreamSource
 from speedtune.store.database import Store
+from speedtune.system.log import logger
 from speedtune.system.machine import machine_identity, usable_cores
-from speedtune.system.progress import progress, say
+from speedtune.system.progress import progress
 from speedtune.system.units import counted
 
 
@@ -94,7 +95,7 @@ def run_grid(grid: Grid, store: Store) -> str:
     with store.turn(key := grid.key), cpu_lock(key), quiet_optuna(), store.studies(create=True) as storage:
         log = StudyLog(storage, key, grid.title, choices, fresh=True, about=facts)
         if log.trials:
-            say(f"Resuming the comparison {log.name!r} after {len(log.trials)} trials")
+            logger.info(f"Resuming the comparison {log.name!r} after {len(log.trials)} trials")
         with ExitStack() as runners:
             arms = [
                 _Arm(
@@ -159,7 +160,7 @@ def _run(grid: Grid, arms: Sequence[_Arm], log: StudyLog) -> None:
                     ):
                         continue
                     trial = attempt(arm.runner, log, config, "grid", run=run, part=part)
-                    say(f"Trial {number + 1}/{total}, {run}: {outcome(trial)}")
+                    logger.info(f"Trial {number + 1}/{total}, {run}: {outcome(trial)}")
                     if not trial.rate:
                         failed.add((config, run))
             log.note("formats", _formats(arms, log.noted("formats") or []))

@@ -14,7 +14,7 @@ from speedtune.sources.tar import SORTED
 from speedtune.store.database import Store
 from speedtune.store.record import Record
 from speedtune.system.launch import ranks_on_this_node
-from speedtune.system.progress import say
+from speedtune.system.log import logger
 from speedtune.system.units import whole
 
 _DETECTION_BATCHES = (1, 2, 4)
@@ -77,7 +77,7 @@ def check_job(job: Job, training: Training, values: Space, ranks: int) -> None:
         raise InputError("A step holds one GPU's tensors, and cannot be copied to other ranks' GPUs. Pass model=.")
     training.check(job.source)
     if job.source.stand_in:
-        say(f"Using stand-in data: generated pixels, good for timing only. {job.source.stand_in}")
+        logger.info(f"Using stand-in data: generated pixels, good for timing only. {job.source.stand_in}")
     if SORTED in job.source.notes:
         warnings.warn(SORTED, stacklevel=6)
 

@@ -14,7 +14,8 @@ from speedtune.search.memory import is_ruled_out
 from speedtune.search.proposer import Proposer, nearest, parameters
 from speedtune.search.study_log import StudyLog, Trial, usual_seconds
 from speedtune.system import deadline
-from speedtune.system.progress import progress, say
+from speedtune.system.log import logger
+from speedtune.system.progress import progress
 
 _CLEAR_LOSER = 0.6
 """A trial below this share of the best at its batch size is stopped early."""
@@ -43,7 +44,7 @@ class Search:
         trials = self._log.trials
         total = min(total, len(trials) + len(self._untried))
         if trials:
-            say(f"Resuming the study {self._log.name!r} after {len(trials)} trials")
+            logger.info(f"Resuming the study {self._log.name!r} after {len(trials)} trials")
         proposals, share = self._proposals(earlier_winners), _SHARE_FOR_FINALS * deadline.left()
         try:
             with progress("Searching", total, plain=False) as advance:
@@ -53,10 +54,10 @@ class Search:
                         advance(len(trials))
                         if self._starts_in_time(proposal[0]):
                             trial = self._try(*proposal)
-                            say(f"Trial {len(trials)}/{total}: {outcome(trial)}")
+                            logger.info(f"Trial {len(trials)}/{total}: {outcome(trial)}")
         except deadline.OutOfTime:
             self.timed_out = True
-            say(f"The timeout ends the search after {len(trials)} of {total} trials")
+            logger.info(f"The timeout ends the search after {len(trials)} of {total} trials")
 
     def admit(self, config: Config) -> bool:
         """Whether this setting's library and layout can compete. If not, they are left out from here on."""

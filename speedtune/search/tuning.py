@@ -31,7 +31,8 @@ from speedtune.sources.dataset.opaque import StreamSource
 from speedtune.store.database import Store
 from speedtune.store.record import Record
 from speedtune.system import deadline
-from speedtune.system.progress import progress, say
+from speedtune.system.log import logger
+from speedtune.system.progress import progress
 from speedtune.system.units import counted
 
 _EARLIER_WINNERS = 3
@@ -43,7 +44,7 @@ _LARGE_COPY = 100_000_000
 def job_for_trials(job: Job, largest_batch: int, ranks: int) -> Job:
     job = sampled(runnable(job), 2 * ranks * largest_batch)
     if job.scale > 1:
-        say(f"Measuring on a sample of {len(job.source):,} of the {job.full_count:,} samples")
+        logger.info(f"Measuring on a sample of {len(job.source):,} of the {job.full_count:,} samples")
     check_batchable(job, largest_batch)
     return job
 
@@ -68,7 +69,7 @@ def search_and_store(request: Request, store: Store) -> Record:
             log = StudyLog(storage, request.study_key, title, choices, fresh=request.fresh, about=about(job))
             earlier = _earlier_winners(request, store)
             if earlier and not log.trials:
-                say(f"Starting the new study {log.name!r} from the winners of {len(earlier)} earlier")
+                logger.info(f"Starting the new study {log.name!r} from the winners of {len(earlier)} earlier")
             record = _search(request, job, candidates, runner, log, earlier)
             store.add(record)
             log.note("winner", str(record.winner.config))
@@ -111,7 +112,7 @@ def _search(
         record, scaling=scaling, breakdown=breakdown, timing=timing, other_load=other_load, timed_out=search.timed_out
     )
     if warning := unsteadiness(record):
-        say(f"Warning: {warning}")
+        logger.warning(warning)
         record.notes.append(warning)
     return record
 

@@ -10,7 +10,8 @@ from speedtune.measure.splitting import why_changed
 from speedtune.search.candidates import baseline_workers
 from speedtune.search.space import Space
 from speedtune.system import deadline
-from speedtune.system.progress import progress, say
+from speedtune.system.log import logger
+from speedtune.system.progress import progress
 from speedtune.system.units import counted
 
 _UNCHECKED = "the timeout left no time to check that the samples stay the same"
@@ -36,7 +37,7 @@ def barred_workers(job: Job, space: Space, cores: int, runner: TrialRunner) -> d
             known = one.samples.total() if one.ended else None
             repeatable = one.ended and runner.read_stream(1, 1, known).samples == one.samples
         except Fault as fault:
-            say(f"The dataset cannot be read in a worker: {fault}")
+            logger.info(f"The dataset cannot be read in a worker: {fault}")
             if job.loader_options.num_workers or 0 not in space.num_workers:
                 raise SpeedtuneError(f"The dataset cannot be read: {fault}") from None
             return {count: f"it fails in a worker: {fault}" for count in (1, *counts) if count}
@@ -51,7 +52,7 @@ def barred_workers(job: Job, space: Space, cores: int, runner: TrialRunner) -> d
                 barred[count] = reason
             advance(done)
     if own is not None and own in barred:
-        say(f"Warning: with your DataLoader's {counted(own, 'worker')}, {barred[own]}. The baseline has one worker.")
+        logger.warning(f"with your DataLoader's {counted(own, 'worker')}, {barred[own]}. The baseline has one worker.")
     if one and not one.ended:
         start = counted(one.samples.total(), "sample")
         job.source.notes = [*job.source.notes, f"Worker counts were checked on the dataset's first {start} only."]

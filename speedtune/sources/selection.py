@@ -11,7 +11,7 @@ from speedtune.cache.store import Cache
 from speedtune.errors import InputError, unknown
 from speedtune.sources.base import ImageSource, Source
 from speedtune.sources.inspection import list_problems
-from speedtune.system.progress import say
+from speedtune.system.log import logger
 
 
 def only_classes(source: Source, classes: Any) -> ImageSource:
@@ -35,7 +35,7 @@ def without_bad(source: Source, cache: Cache) -> Source:
     if len(problems) == len(source):
         raise InputError(list_problems(problems, "cannot be read as an image, which leaves none"))
     part = images.take(np.setdiff1d(np.arange(len(source)), list(problems)))
-    say(note := list_problems(problems, "left out as bad"))
+    logger.info(note := list_problems(problems, "left out as bad"))
     part.notes, part.unpacked_from = [*source.notes, note], None
     return part
 

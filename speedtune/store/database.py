@@ -13,8 +13,8 @@ from speedtune.identity.keys import key_of
 from speedtune.store.engines import engine_for
 from speedtune.store.record import Record
 from speedtune.store.tables import REVISIONS, VERSION_TABLE, results
+from speedtune.system.log import logger
 from speedtune.system.paths import PathLike
-from speedtune.system.progress import say
 
 if TYPE_CHECKING:
     import optuna
@@ -69,7 +69,7 @@ class Store:
         with ExitStack() as held:
             with self._explained():
                 waiting = "Waiting for another machine, which is tuning the same job"
-                held.enter_context(self._engine.turn(study_key, lambda: say(waiting)))
+                held.enter_context(self._engine.turn(study_key, lambda: logger.info(waiting)))
             yield
 
     @contextmanager

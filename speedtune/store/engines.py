@@ -14,9 +14,9 @@ from speedtune.errors import InputError, SpeedtuneError, keep_secret
 from speedtune.identity.keys import key_of
 from speedtune.system import deadline
 from speedtune.system.locks import Lock
+from speedtune.system.log import logger
 from speedtune.system.machine import storage_kind
 from speedtune.system.paths import PathLike, default_store, nearest_existing, user_path
-from speedtune.system.progress import say
 
 _BUSY_SECONDS = 120
 _FORMS = "storage must be a file's path, sqlite:///path or postgresql://user@host/database."
@@ -79,11 +79,11 @@ class SQLite(Engine):
         except sqlite3.Error as error:
             partial.unlink(missing_ok=True)
             raise SpeedtuneError(f"{self.path} is left as it was, since it cannot be backed up: {error}.") from None
-        say(f"Bringing {self.path} up to date. The old file is kept as {backup.name}")
+        logger.info(f"Bringing {self.path} up to date. The old file is kept as {backup.name}")
 
     def migrating(self) -> Lock:
         if storage_kind(self.path) == "network":
-            say(f"Warning: {self.path} is on a network file system, where SQLite's locks may not work.")
+            logger.warning(f"{self.path} is on a network file system, where SQLite's locks may not work.")
         return self._lock("lock", lambda: None)
 
     def turn(self, study_key: str, on_wait: Callable[[], None]) -> AbstractContextManager[object]:

@@ -1,5 +1,6 @@
 """Progress on stderr: bars on a terminal, plain lines elsewhere."""
 
+import logging
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -8,6 +9,7 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 from speedtune.system import deadline
+from speedtune.system.log import logger, printable
 from speedtune.system.units import show_seconds
 
 if TYPE_CHECKING:
@@ -21,20 +23,11 @@ _BAR_INTERVAL = 0.1
 _LONGEST_SILENCE = 60.0
 
 
-def say(text: str) -> None:
-    print(printable(text), file=sys.stderr, flush=True)
-
-
-def printable(text: str) -> str:
-    """File and class names may hold control characters or bytes that are not text; a terminal gets neither."""
-    return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)
-
-
 def sign_of_life(doing: str, expected_seconds: float) -> Callable[[], None]:
     """To call often during work that has no count. It says a line a minute, so that slow is not taken for hung."""
     began = time.monotonic()
     show = _throttled(
-        lambda _: say(f"Still {doing}, after {show_seconds(time.monotonic() - began)}"),
+        lambda _: logger.info(f"Still {doing}, after {show_seconds(time.monotonic() - began)}"),
         _LONGEST_SILENCE + expected_seconds,
     )
     return lambda: show(0)
@@ -58,12 +51,12 @@ def progress(title: str, total: int, *, plain: bool = True, quiet_below: int = 0
 
 @contextmanager
 def _shown(title: str, total: int, plain: bool, quiet_below: int) -> Iterator[Advance]:
-    if getattr(sys.stderr, "rich_proxied_file", sys.stderr).isatty():
+    if getattr(sys.stderr, "rich_proxied_file", sys.stderr).isatty() and logger.isEnabledFor(logging.INFO):
         with _bar(printable(title), total) as show:
             yield _throttled(show, _BAR_INTERVAL)
     elif plain and total >= quiet_below:
-        say(f"{title} ({total:,})")
-        yield _throttled(lambda done: say(f"{title}: {done:,} of {total:,}"), _PLAIN_INTERVAL)
+        logger.info(f"{title} ({total:,})")
+        yield _throttled(lambda done: logger.info(f"{title}: {done:,} of {total:,}"), _PLAIN_INTERVAL)
     else:
         yield lambda done: None
 

@@ -1,4 +1,4 @@
-"""Read torchvision's transforms, v1 or v2, into a pipeline. What cannot be expressed exactly stays the user's own code."""
+"""Read torchvision's transforms, v1 or v2. What cannot be expressed exactly stays the user's own code."""
 
 import numbers
 from collections.abc import Callable, Iterator
