@@ -49,7 +49,7 @@ class Numbers(torch.utils.data.Dataset):
 
 
 LIBRARIES = [
-    name if name == "torch" else pytest.param(name, key_options=pytest.mark.slow)
+    name if name == "torch" else pytest.param(name, marks=pytest.mark.slow)
     for name in ("torch", "torchdata", "webdataset", "deeplake", "squirrel", "ffcv", "dali")
 ]
 

@@ -78,7 +78,7 @@ def test_the_replacement_gives_what_their_loader_gives(numbered, kind, library, 
         assert (loader.dataset, loader.sampler, loader.collate_fn) == (own.dataset, own.sampler, own.collate_fn)
 
 
-@pytest.mark.parametrize("library", ["torch", "webdataset", pytest.param("deeplake", key_options=pytest.mark.slow)])
+@pytest.mark.parametrize("library", ["torch", "webdataset", pytest.param("deeplake", marks=pytest.mark.slow)])
 def test_a_collate_fn_does_not_cost_the_decoded_layout(numbered, library):
     def mirrored(samples):
         images, labels = data.default_collate(samples)
@@ -94,8 +94,8 @@ def test_a_collate_fn_does_not_cost_the_decoded_layout(numbered, library):
     [
         ("webdataset", {"sampler": [1, 2]}, "cannot follow your sampler"),
         ("torchdata", {"worker_init_fn": print}, "worker_init_fn"),
-        pytest.param("dali", {"collate_fn": list}, "your collate_fn", key_options=pytest.mark.slow),
-        pytest.param("ffcv", {"batch_sampler": Buckets()}, "batch_sampler", key_options=pytest.mark.slow),
+        pytest.param("dali", {"collate_fn": list}, "your collate_fn", marks=pytest.mark.slow),
+        pytest.param("ffcv", {"batch_sampler": Buckets()}, "batch_sampler", marks=pytest.mark.slow),
     ],
 )
 def test_a_library_that_cannot_keep_a_habit_says_so(numbered, library, keywords, reason):

@@ -64,8 +64,8 @@ def test_a_job_has_the_keys_that_it_had(release, case, recorded, monkeypatch):
 
 def position(release, number, case):
     library = case["state"]["config"]["library"]
-    key_options = [] if library == "torch" else [pytest.mark.slow]
-    return pytest.param(release, number, case, id=f"{case['job']}-{library}-{number}", key_options=key_options)
+    marks = [] if library == "torch" else [pytest.mark.slow]
+    return pytest.param(release, number, case, id=f"{case['job']}-{library}-{number}", marks=marks)
 
 
 @pytest.mark.parametrize(("release", "number", "case"), [position(*each) for each in cases("positions.json")])
