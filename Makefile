@@ -1,6 +1,6 @@
 BIN := .venv/bin
 
-.PHONY: demo test quick lint setup install-check
+.PHONY: demo test quick matrix lint setup install-check
 
 # For a copy of CIFAR-10 that you have already: make demo ARGS="--data-dir ~/data"
 demo: setup
@@ -15,6 +15,9 @@ test:
 
 quick:
 	@$(MAKE) --no-print-directory test ARGS='-m "not slow" $(ARGS)'
+
+matrix:
+	@FULL_MATRIX=1 $(MAKE) --no-print-directory test ARGS='tests/test_conformance.py tests/test_blocks.py $(ARGS)'
 
 install-check: setup
 	bash scripts/check-install.sh $(or $(ARGS),wheel git)

@@ -13,8 +13,6 @@ from typing import Any
 from torchvision import transforms as T
 from torchvision.datasets import ImageFolder
 
-from speedtune.cache.convert import Copy
-
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 Step = Callable[[Any], object]
@@ -58,11 +56,7 @@ def read_through(folder: Path) -> None:
 
 def files_of(loader: Any, workload: Workload) -> Path:
     """The folder that a speedtune loader reads."""
-    config = loader.config
-    if config.layout == "source":
-        return workload.root
-    with Copy.of(loader._job, config).hold() as copy:
-        return copy.path
+    return loader.readers.folder or workload.root
 
 
 def rate(loader: Iterable[Any], files: Path, seconds: float, step: Step | None = None) -> float:

@@ -19,6 +19,7 @@ from recording import FOLDER, Recording, Run
 from remote import BUCKET, places, servers
 
 from speedtune import Config, UnsupportedError
+from speedtune.cache.materialize import surveyed
 from speedtune.cache.store import Cache
 from speedtune.libraries.job import Job
 from speedtune.loading.build import make_job
@@ -54,7 +55,7 @@ def job_for(name: str, folder: Path | None) -> Iterator[Job]:
             transform = make_job(noise, None, None, Cache()).transform
         else:
             data, cache, transform = folder, Cache(), Workload(name, Path(), 0).transform()
-        yield make_job(Opener.of(data, cache).open(), transform, None, cache)
+        yield surveyed(make_job(Opener.of(data, cache).open(), transform, None, cache))
 
 
 def can_run(runner: TrialRunner, config: Config) -> bool:

@@ -37,7 +37,7 @@ FED = 0.05
 def epoch(loader: Any, port: int, step_time: float = 0.0) -> tuple[float, float]:
     """Its seconds, and the share spent waiting. With new readers, so that nothing downloaded earlier is reused."""
     os.environ.update(servers.aws_variables(port))
-    loader._forget()
+    loader.readers.forget()
     began, stepping = time.perf_counter(), 0.0
     for _ in loader:
         stepping -= time.perf_counter()
@@ -94,9 +94,9 @@ def each_library(data: str, ports: dict[str, int], rounds: int) -> None:
 
 def held_samples(loader: Any) -> int:
     """In its queue, its shuffle buffers and the blocks that it downloads ahead."""
-    with closing(loader._readers.take()) as reader:
+    with closing(loader.readers.take()) as reader:
         shuffling = reader.streams.lanes * reader.streams.buffer if reader.streams else 0
-    ahead = get_library(loader.config.library).read_ahead(loader._job, loader.config)
+    ahead = get_library(loader.config.library).read_ahead(loader.readers.served, loader.config)
     return shuffling + ahead + (loader.config.num_workers * loader.config.prefetch + 1) * BATCH
 
 

@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 checkout=$PWD
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
-export SPEEDTUNE_OFFLINE=1 AWS_EC2_METADATA_DISABLED=true
+export SPEEDTUNE_OFFLINE=1 AWS_EC2_METADATA_DISABLED=true HF_HUB_OFFLINE=1 NO_ALBUMENTATIONS_UPDATE=1
 
 # From a copy, so that nothing stale in build/ gets into the wheel.
 mkdir "$work/source"

@@ -24,7 +24,6 @@ from speedtune.measure.training import Training
 from speedtune.search.request import Request, check_job, check_step_time, ranks_of, space_for
 from speedtune.search.space import load_space
 from speedtune.sources.base import Source, Transform
-from speedtune.sources.dataset.opaque import StreamSource
 from speedtune.sources.resolve import Opener, anchored
 from speedtune.store.database import Store
 from speedtune.store.lookup import find, where_and_what
@@ -180,7 +179,7 @@ def load_best(
     record = find(store, wanted, batch_size=size, name=name)
     _warn_if_stale(record, ())
     if device is None:
-        job.device = record.workload.device
+        job = job.updated(device=record.workload.device)
     return Best(record, job, opener)
 
 
@@ -216,7 +215,7 @@ def make_loader(
         raise InputError(f"config must be a speedtune.Config or a file's path, not a {type(config).__name__}.")
     cache = Cache(cache_dir)
     source = Opener.of(data, cache, classes, split, data_dir, skip_bad, convert, data_version).open()
-    if from_file and isinstance(source, StreamSource) and source.identity()["code"] != stream:
+    if from_file and source.is_stream and source.identity()["code"] != stream:
         config = for_an_unchecked_stream(config, source)
     job = make_job(source, transform, device, cache)
     return build_loader(

@@ -4,6 +4,7 @@ import warnings
 from dataclasses import replace
 from typing import Any
 
+from speedtune.cache.materialize import ready_for
 from speedtune.config import Config, save_config
 from speedtune.errors import InputError, UnsupportedError
 from speedtune.libraries.job import Job
@@ -14,8 +15,7 @@ from speedtune.loading.footprint import why_too_big
 from speedtune.loading.loader import Loader
 from speedtune.report.html import as_html
 from speedtune.report.summary import summary
-from speedtune.sources.base import ImageSource, Transform
-from speedtune.sources.dataset.opaque import StreamSource
+from speedtune.sources.base import Transform
 from speedtune.sources.resolve import Opener
 from speedtune.store.record import Record
 from speedtune.system.paths import PathLike
@@ -88,17 +88,15 @@ class Best:
             source = self._opener.for_other_data(data).open(like=self._job.source)
         as_tuned = data is None and transform is None
         if data is None and transform is not None:
-            source.transform = None
+            source = source.updated(transform=None)
         # An opaque dataset transforms its own images, so a pipeline meant for raw ones is not put on top.
-        takes_it = isinstance(source, ImageSource) or not isinstance(self._job.source, ImageSource)
+        takes_it = source.images is not None or self._job.source.images is None
         if transform is None and source.transform is None and takes_it:
             transform = self._job.transform
         job = make_job(source, transform, self._job.device if device is None else device, self._job.cache)
-        job.max_disk = self._job.max_disk
-        config = self._config_for(
-            job, self.batch_size if data is None else source.loader_options.batch_size or self.batch_size
-        )
-        if data is not None and isinstance(source, StreamSource):
+        size = self.batch_size if data is None else source.loader_options.batch_size or self.batch_size
+        job, config = self._first_usable(replace(job, max_disk=self._job.max_disk), size, prepare)
+        if data is not None and source.is_stream:
             config = for_an_unchecked_stream(config, source)
         if as_tuned and (reason := why_too_big(job, config, self._record.sample_bytes)):
             raise UnsupportedError(f"The tuned setting ({config}) does not fit here now: {reason}.")
@@ -109,23 +107,29 @@ class Best:
     def save(self, path: PathLike) -> None:
         """Write the setting as a small JSON file, for `make_loader(data, path)`."""
         workload = self._record.workload
-        stream = workload.data["code"] if isinstance(self._job.source, StreamSource) else None
+        stream = workload.data["code"] if self._job.source.is_stream else None
         save_config(path, self.config, workload.device, stream)
 
-    def _config_for(self, job: Job, batch_size: int) -> Config:
+    def _first_usable(self, job: Job, batch_size: int, prepare: bool) -> tuple[Job, Config]:
         """The winner, or where it cannot be used the next best that can, at the same batch size."""
         ranked = [self.config, *(score.config for score in self._record.by_library)]
-        problem = None
+        problem, unusable = None, f"The winner's library, {self.library}, cannot be used"
         for config in [*ranked, plain_loader(job, batch_size, self.num_workers)]:
             try:
-                config = normalize_config(load_library(config.library), job, replace(config, batch_size=batch_size))
+                library = load_library(config.library)
             except (UnsupportedError, InputError) as error:
-                problem = problem or f"The winner's library, {self.library}, cannot be used: {error}"
+                problem = problem or error
+                continue
+            job = ready_for(job, library, config, prepare=prepare)
+            try:
+                config = normalize_config(library, job, replace(config, batch_size=batch_size))
+            except (UnsupportedError, InputError) as error:
+                problem = problem or error
                 continue
             if problem:
-                warnings.warn(f"{problem}. Falling back to the next best: {config}.", stacklevel=3)
-            return config
-        raise UnsupportedError(problem)
+                warnings.warn(f"{unusable}: {problem}. Falling back to the next best: {config}.", stacklevel=3)
+            return job, config
+        raise UnsupportedError(f"{unusable}: {problem}")
 
     def __str__(self) -> str:
         return summary(self._record)

@@ -21,6 +21,8 @@ from speedtune.testing.pictures import COUNT, label_of, numbers_in
 BIN = Path(sys.executable).parent
 RELEASED = Path(__file__).parent / "released"
 EXAMPLES = Path(__file__).parent.parent / "examples"
+FULL_MATRIX = bool(os.environ.get("FULL_MATRIX"))
+"""Every test of the conformance suite on every variant of every library: `make matrix`."""
 SMALL = {"libraries": "torch", "batch_size": 8, "num_workers": [0, 1], "prefetch": 2, "cutoff": 0.05, "trials": 3}
 """A search that takes a few seconds."""
 

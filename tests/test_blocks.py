@@ -9,13 +9,14 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import assert_one_epoch, config_for, numbers_of
+from helpers import FULL_MATRIX, assert_one_epoch, config_for, numbers_of
 from samples import write_coco
 from torch.utils.data import DataLoader, Dataset
 from torchvision import datasets
 from torchvision import transforms as T
 
 from speedtune import InputError, UnsupportedError, make_loader
+from speedtune.cache.materialize import surveyed
 from speedtune.cache.store import Cache
 from speedtune.loading.build import make_job
 from speedtune.search.candidates import enumerate_candidates
@@ -57,9 +58,11 @@ def downloads(monkeypatch):
 
 class TestContract(LibraryContract):
     library = "torchdata"
+    every_variant, refuses = FULL_MATRIX, {}
 
-    def pytest_generate_tests(self, metafunc):
-        metafunc.parametrize("variant", [("decoded", "thread"), ("encoded", "process")], ids="-".join)
+    def variants(self):
+        pairs = [("decoded", "thread"), ("encoded", "process")]
+        return {f"{layout}-{method}": {"layout": layout, "method": method} for layout, method in pairs}
 
     @pytest.fixture
     def build(self, variant, bucket):
@@ -72,7 +75,7 @@ class TestContract(LibraryContract):
         with ExitStack() as loaders:
 
             def build(data, batch_size=8, workers=1, prefetch=2, **more):
-                config = blocks(*variant, batch_size=batch_size, num_workers=workers, prefetch=prefetch)
+                config = blocks(**variant, batch_size=batch_size, num_workers=workers, prefetch=prefetch)
                 return loaders.enter_context(make_loader(data, config, **{"cache_dir": bucket, **more}))
 
             yield build
@@ -95,7 +98,7 @@ def test_a_rank_downloads_only_its_share(numbered, bucket, downloads, monkeypatc
 
 def test_each_lap_of_a_trial_downloads_again(numbered, bucket, downloads):
     with make_loader(numbered, blocks(), cache_dir=bucket) as loader:
-        reader = loader._readers.take()
+        reader = loader.readers.take()
         tasks = replace(loader._plan(), count=10 * 96, sample=COUNT).tasks(0, reader.streams)
         assert len(list(reader.epoch(tasks))) == 120
         reader.close()
@@ -150,7 +153,7 @@ def test_a_sampler_is_refused_by_blocks_and_tuned_without_them(numbered, bucket)
         make_loader(theirs, blocks(), cache_dir=bucket)
     assert not Cache(bucket).entries()
     assert numbers_of(make_loader(theirs, blocks())) == [5, 90, 5, 1]
-    job = make_job(Opener.of(theirs, Cache(bucket)).open(), None, None, Cache(bucket))
+    job = surveyed(make_job(Opener.of(theirs, Cache(bucket)).open(), None, None, Cache(bucket)))
     candidates = enumerate_candidates(job, load_space("quick", {"libraries": "torchdata"}, 2), 2)
     assert {"decoded", "encoded"} <= {probe.layout for probe in candidates.probes}
     assert not any("reads" in config.options for config in [*candidates.probes, *candidates.settings])
@@ -188,7 +191,7 @@ def test_a_comparison_streams_blocks_and_lists_their_format(numbered, bucket, ru
     flags = ["--libraries", "torchdata", "--batch-size", "8", "--num-workers", "0", "--repeats", "1", "--json"]
     result = json.loads(run("compare", "--dataset", numbered, "--remote", bucket, "--cutoff-batches", "3", *flags)[1])
     (remote,) = [row for row in result["rows"] if row["run"] == "remote"]
-    assert remote["options"] == {"reads": "blocks"}
+    assert remote["options"] == {"reads": "blocks", "engine": "compiled"}
     assert [each["name"] for each in result["formats"]] == ["pack (encoded)", "blocks (encoded), in the bucket"]
 
 

@@ -68,7 +68,7 @@ def test_boxes_follow_resize_and_flip_in_every_library(coco, library):
     samples = samples_of(coco, config_for(library, 4, layout="decoded"), transform=T.Compose(steps), shuffle=True)
     assert sorted(target["image_id"] for _, target in samples) == list(range(894, 901))
     assert_boxes_are_on_the_white(samples)
-    if library in ("ffcv", "dali"):
+    if library == "dali":
         with pytest.raises(UnsupportedError, match="images of one size"):
             samples_of(coco, config_for(library))
     else:

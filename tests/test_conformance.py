@@ -1,43 +1,114 @@
+from functools import partial
+
+import numpy as np
 import pytest
+import torch
+from helpers import FULL_MATRIX
+from samples import write_coco, write_lake, write_shards
+from torch.utils.data import TensorDataset
 
+from speedtune.cache.materialize import frozen
+from speedtune.cache.store import Cache
+from speedtune.engines.registry import ENGINES
 from speedtune.libraries.registry import library_names
+from speedtune.loading.build import make_job
+from speedtune.sources.resolve import open_source
 from speedtune.testing import LibraryContract
+from speedtune.testing.engines import EngineContract
+from speedtune.testing.samples import Captioned, Uniform
+from speedtune.testing.sources import SourceContract
+
+EVERY_LAYOUT = ("source", "decoded", "encoded")
 
 
-class TestTorch(LibraryContract):
+class Strictly(LibraryContract):
+    every_variant, refuses = FULL_MATRIX, {}
+
+
+class TestTorch(Strictly):
     library = "torch"
 
 
 @pytest.mark.slow
-class TestTorchData(LibraryContract):
+class TestTorchData(Strictly):
     library = "torchdata"
 
 
 @pytest.mark.slow
-class TestWebDataset(LibraryContract):
+class TestWebDataset(Strictly):
     library = "webdataset"
 
 
 @pytest.mark.slow
-class TestDeepLake(LibraryContract):
+class TestDeepLake(Strictly):
     library = "deeplake"
 
 
 @pytest.mark.slow
-class TestFFCV(LibraryContract):
-    library = "ffcv"
+class TestFFCV(Strictly):
+    library, refuses = "ffcv", {"unknown steps": EVERY_LAYOUT}
 
 
 @pytest.mark.slow
-class TestDALI(LibraryContract):
-    library = "dali"
+class TestDALI(Strictly):
+    library, refuses = (
+        "dali",
+        {
+            **dict.fromkeys(["unknown steps", "other samples"], EVERY_LAYOUT),
+            **dict.fromkeys(["awkward files", "pixels in memory"], ("source",)),
+        },
+    )
 
 
 @pytest.mark.slow
-class TestSquirrel(LibraryContract):
+class TestSquirrel(Strictly):
     library = "squirrel"
 
 
-def test_every_library_is_held_to_the_contract():
-    held = {each.library for each in LibraryContract.__subclasses__() if each.__module__ == __name__}
-    assert held == set(library_names())
+class TestCompiledEngine(EngineContract):
+    name = "compiled"
+
+
+class TestNumpyEngine(EngineContract):
+    name = "numpy"
+
+
+class TestPythonEngine(EngineContract):
+    name = "python"
+
+
+def test_every_library_and_engine_is_held_to_its_contract():
+    assert {each.library for each in Strictly.__subclasses__()} == set(library_names())
+    assert {each.name for each in EngineContract.__subclasses__()} == set(ENGINES)
+
+
+PIXELS = torch.from_numpy(np.random.default_rng(0).integers(0, 256, (9, 1, 8, 6), np.uint8))
+DATA = {
+    "folder": lambda root, numbered: numbered,
+    "generated": lambda root, numbered: "random:count=9,size=16",
+    "tensors": lambda root, numbered: TensorDataset(PIXELS, torch.arange(9)),
+    "coco": lambda root, numbered: write_coco(root),
+    "tar": write_shards,
+    "deeplake": write_lake,
+    "deeplake arrays": partial(write_lake, kind="array"),
+    "captions": lambda root, numbered: Captioned(),
+    "frozen images": lambda root, numbered: list(zip(PIXELS, range(9), strict=True)),
+    "frozen samples": lambda root, numbered: Uniform(),
+}
+
+
+@pytest.fixture(
+    scope="module", params=[pytest.param(name, marks=[pytest.mark.slow] * ("lake" in name)) for name in DATA]
+)
+def data(request, tmp_path_factory, numbered):
+    return DATA[request.param](tmp_path_factory.mktemp("source") / "data", numbered)
+
+
+class TestSources(SourceContract):
+    @pytest.fixture
+    def opened(self, data):
+        def opened():
+            job = make_job(open_source(data, Cache(), convert=True, data_version=1), None, None, Cache())
+            return frozen(job).at("decoded").source
+
+        return opened

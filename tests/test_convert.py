@@ -3,7 +3,6 @@
 import gc
 import random
 
-import numpy as np
 import pytest
 import torch
 from helpers import LIBRARIES, SMALL, Numbers, config_for, studies
@@ -14,7 +13,6 @@ from torchvision import transforms as T
 import speedtune
 from speedtune import UnsupportedError, make_loader
 from speedtune.cache.store import Cache
-from speedtune.samples.codecs import pack_sample, unpack_sample
 
 
 class Drawn(Dataset):
@@ -38,17 +36,6 @@ class Noisy(Dataset):
         return {"wave": torch.ones(index), "text": "é" * index, "noise": random.random()}
 
 
-def test_a_sample_comes_back_as_it_was():
-    sample = {
-        "tensors": (torch.rand(2, 3).T, torch.tensor(True), torch.zeros(0, 4), torch.ones(3, dtype=torch.bfloat16)),
-        "arrays": [np.arange(6, dtype=np.int16).reshape(2, 3).T, np.float32(0.5), np.array(["ab"]), np.zeros((0, 2))],
-        7: ["tuple", None, 1, 1.0, float("inf"), b"\x00\xff", "\ud800"],
-    }
-    assert repr(unpack_sample(pack_sample(sample))) == repr(sample)
-    with pytest.raises(UnsupportedError, match="hold a set"):
-        pack_sample([{1}])
-
-
 @pytest.mark.parametrize("library", LIBRARIES)
 def test_images_from_an_opaque_dataset_reach_every_library(library):
     transform = T.Compose([T.CenterCrop(12), T.ToTensor()])
@@ -60,7 +47,7 @@ def test_images_from_an_opaque_dataset_reach_every_library(library):
     assert labels.tolist() == [index % 4 for index in range(21)]
 
 
-@pytest.mark.parametrize("library", LIBRARIES[:5])
+@pytest.mark.parametrize("library", LIBRARIES[:6])
 def test_other_samples_are_frozen_as_they_came(library):
     own = DataLoader(Noisy(), 8, collate_fn=lambda samples: samples)
     with make_loader(own, config_for(library, layout="decoded"), convert=True) as loader:

@@ -10,16 +10,19 @@ from torchvision import transforms as T
 
 import speedtune
 from speedtune.cache.convert import Copy
+from speedtune.cache.materialize import materialize, surveyed
 from speedtune.cache.store import Cache
-from speedtune.engines.floats import convert, convert_on_device
+from speedtune.engines.floats import convert_on_device
+from speedtune.engines.registry import get_engine
 from speedtune.libraries import Job, Task
 from speedtune.libraries.registry import library_names, normalize_config
-from speedtune.loading.device import deliver
+from speedtune.loading.device import PendingBatch, deliver
 from speedtune.pipeline.stages import ToFloat
 from speedtune.sources.resolve import open_source
 from speedtune.testing.base import require
 
 TRANSFORM = T.Compose([T.RandomCrop(32, 4), T.ToTensor(), T.Normalize([0.5, 0.4, 0.3], [0.2, 0.25, 0.3])])
+convert = get_engine().to_float
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
@@ -38,8 +41,8 @@ def test_the_next_batch_is_sent_before_this_one_is_handed_over(monkeypatch):
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: own)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: calls.append(tensor.dtype) or tensor)
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: None)
-    pending = [([torch.zeros(2, 3, 4, 4, dtype=torch.uint8)], ToFloat((0.5,)))] * 2
-    for (images,) in deliver(pending, "meta"):
+    pending = [PendingBatch([torch.zeros(2, 3, 4, 4, dtype=torch.uint8)], ToFloat((0.5,)))] * 2
+    for (images,) in deliver(pending, "meta", get_engine()):
         calls.append((images.device.type, images.dtype))
     arrived = ("meta", torch.float32)
     assert calls == [torch.uint8, "sent", torch.uint8, "sent", "await 1", arrived, "await 2", arrived]
@@ -51,11 +54,11 @@ def test_batches_bound_for_a_gpu_leave_the_library_as_uint8(numbered, name):
     library, batches = require(name), {}
     options = {knob: library.knobs[knob][-1] for knob in library.cuda_knobs if knob in library.knobs}
     for device in ("cpu", "cuda"):
-        job = Job(open_source(numbered, Cache()), TRANSFORM, device, Cache())
+        job = surveyed(Job(open_source(numbered, Cache()), TRANSFORM, device, Cache()))
         config = normalize_config(
             library, job, speedtune.Config(library=name, batch_size=4, layout="decoded", options=options)
         )
-        with Copy(job, library.format, "decoded").hold() as copy:
+        with materialize(Copy(job, library.format, "decoded")) as copy:
             reader = library.open(job, config, copy.path)
             (batches[device],) = reader.epoch([Task(torch.arange(4).numpy(), 1)])
             reader.close()

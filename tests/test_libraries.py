@@ -90,12 +90,13 @@ from speedtune.sources.resolve import open_source
 from speedtune.libraries.registry import load_library
 from speedtune.loading.build import make_job
 from speedtune.cache.convert import Copy
-library, job = load_library("ffcv"), make_job(open_source({str(numbered)!r}, Cache()), None, None, Cache())
+from speedtune.cache.materialize import materialize, surveyed
+library, job = load_library("ffcv"), surveyed(make_job(open_source({str(numbered)!r}, Cache()), None, None, Cache()))
 def compilations(work):
     with numba.core.event.install_recorder("numba:compile") as recorder:
         work()
     return len(recorder.buffer)
-print(compilations(lambda: library.warm(job, "decoded", Copy(job, library.format, "decoded").hold().path)) > 0)
+print(compilations(lambda: library.warm(job, "decoded", materialize(Copy(job, library.format, "decoded")).path)) > 0)
 for size, workers, prefetch in [(8, 1, 1), (32, 2, 4)]:
     config = speedtune.Config(library="ffcv", batch_size=size, num_workers=workers, prefetch=prefetch)
     print(compilations(lambda: list(speedtune.make_loader({str(numbered)!r}, config))))

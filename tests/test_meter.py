@@ -190,8 +190,7 @@ def test_the_accelerator_is_awaited_at_the_ends_of_the_window_only():
 def test_the_reading_is_that_of_a_long_run(seconds, workers, prefetch, batches, spin_up, step_time):
     loader = Simulated(seconds, workers, prefetch, batches, spin_up)
     reading, truth = loader.read(step_time), loader.long_run(step_time)
-    assert reading.rate <= 1.1 * truth
-    assert reading.flag or reading.rate >= 0.9 * truth
+    assert reading.rate == pytest.approx(truth, rel=0.1)
 
 
 @pytest.mark.parametrize("prefetch", [1, 8])

@@ -6,6 +6,7 @@ import optuna
 from torchvision import transforms as T
 
 from speedtune import Config
+from speedtune.cache.materialize import surveyed
 from speedtune.cache.store import Cache
 from speedtune.libraries.registry import get_library, normalize_config
 from speedtune.loading.build import make_job
@@ -24,7 +25,7 @@ from speedtune.system import machine
 
 
 def job_for(folder, transform=None):
-    return make_job(open_source(folder, Cache()), transform, None, Cache())
+    return surveyed(make_job(open_source(folder, Cache()), transform, None, Cache()))
 
 
 def candidates_for(job, **keywords):
@@ -76,7 +77,7 @@ def test_settings_that_mean_the_same_count_once(numbered):
     assert normalize_config(get_library("torch"), job, idle) == normalize_config(
         get_library("torch"), job, Config(library="torch", batch_size=8)
     )
-    assert {name for config in settings for name in config.options} == {"persistent", "method", "transform"}
+    assert {name for config in settings for name in config.options} == {"persistent", "method", "transform", "engine"}
 
 
 def test_pinned_memory_is_searched_only_for_a_gpu(numbered):
@@ -102,7 +103,7 @@ def test_the_baseline_comes_first_then_every_library_layout_and_batch_size_and_n
 def test_a_small_space_is_covered_and_the_search_ends(numbered):
     job = job_for(numbered)
     candidates = candidates_for(job, libraries="webdataset", batch_size=8, num_workers=[0, 1], prefetch=[1, 2])
-    assert len(search(job, candidates, lambda config: 1, 50)) == 2 * 3 + 1
+    assert len(search(job, candidates, lambda config: 1, 50)) == 2 * 3 * 2 + 1  # layouts, queues and engines
 
 
 def test_a_clear_loser_is_stopped_early_but_never_a_probe(numbered):

@@ -10,63 +10,32 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from speedtune import InputError
-from speedtune.engines.batchwise import run_pipeline
-from speedtune.engines.floats import convert
-from speedtune.engines.reference import run_reference
+from speedtune.engines.python import run_reference
+from speedtune.engines.registry import get_engine
 from speedtune.pipeline.default import DefaultPipeline
-from speedtune.pipeline.readers.torchvision import read_pipeline
+from speedtune.pipeline.readers import read_pipeline
 from speedtune.system.seeding import seeded
+from speedtune.testing.engines import KNOWN, SIZES
+from speedtune.testing.engines import as_floats as tail
+from speedtune.testing.engines import smooth as pictures
 
 MEAN, STD = [0.5, 0.4, 0.3], [0.25] * 3
 
 
-def tail(T):
-    return [T.ToTensor()] if T is v1 else [T.ToImage(), T.ToDtype(torch.float32, scale=True)]
+@pytest.fixture(params=["compiled", "numpy"])
+def engine(request):
+    return get_engine(request.param)
 
 
-def pictures(sizes):
-    rng = np.random.default_rng(0)
-    coarse = [Image.fromarray(rng.integers(0, 256, (6, 6, 3), np.uint8)) for _ in sizes]
-    return [np.asarray(image.resize(size[::-1])) for image, size in zip(coarse, sizes, strict=True)]
-
-
-def compare(steps, T, sizes):
+def compare(engine, steps, T, sizes):
     """The pipeline, and its largest mean difference from the user's own objects."""
     pipeline, images = read_pipeline(T.Compose(steps), "pil"), pictures(sizes)
-    given, _ = run_pipeline(pipeline, images, 5, finish=True)
+    given, _ = engine.run(pipeline, images, 5, finish=True)
     expected = default_collate(run_reference(pipeline, list(map(Image.fromarray, images)), 5))
     assert (given.shape, given.dtype) == (expected.shape, expected.dtype)
-    deferred, to_float = run_pipeline(pipeline, images, 5, finish=False)
-    assert torch.equal(convert(deferred, to_float) if to_float else deferred, given)
+    deferred, to_float = engine.run(pipeline, images, 5, finish=False)
+    assert torch.equal(engine.to_float(deferred, to_float) if to_float else deferred, given)
     return pipeline, (given.float() - expected.float()).abs().flatten(1).mean(1).max().item()
-
-
-KNOWN = {
-    "resize": lambda T: [T.Resize((20, 30))],
-    "enlarge": lambda T: [T.Resize((150, 140), T.InterpolationMode.BICUBIC)],
-    "short side": lambda T: [T.Resize(24), T.CenterCrop(21)],
-    "max size": lambda T: [T.Resize(30, max_size=33), T.CenterCrop((37, 18))],
-    "pad and crop": lambda T: [T.RandomCrop(28, 4), T.RandomHorizontalFlip()],
-    "flip of whole words": lambda T: [T.RandomCrop(24), T.RandomHorizontalFlip()],
-    "uneven padding": lambda T: [T.RandomCrop((30, 25), (1, 2, 3, 4), fill=(1, 100, 200))],
-    "pad if needed": lambda T: [T.RandomCrop(64, (3, 1), pad_if_needed=True, fill=7)],
-    "reflect": lambda T: [T.RandomCrop(30, 5, padding_mode="reflect")],
-    "edge": lambda T: [T.Pad((2, 6), padding_mode="edge"), T.RandomCrop(33)],
-    "symmetric": lambda T: [T.Pad(4, padding_mode="symmetric"), T.RandomCrop(38)],
-    "resized crop": lambda T: [T.RandomResizedCrop(24), T.RandomVerticalFlip(0.7)],
-    "no crop fits": lambda T: [T.RandomResizedCrop(24, scale=(0.95, 1), ratio=(3, 4))],
-    "flip first": lambda T: [T.RandomHorizontalFlip(), T.Compose([T.Resize(40), T.RandomResizedCrop(16)])],
-}
-SIZES = {"small": [(32, 32)] * 9, "mixed": [(32, 47), (120, 33), (65, 64), (200, 310), (31, 31)]}
-
-
-@pytest.mark.parametrize("T", [v1, v2], ids=["v1", "v2"])
-@pytest.mark.parametrize("sizes", SIZES)
-@pytest.mark.parametrize("name", KNOWN)
-def test_known_steps_give_torchvisions_pixels(T, sizes, name):
-    pipeline, difference = compare([*KNOWN[name](T), *tail(T), T.Normalize(MEAN, STD)], T, SIZES[sizes])
-    assert pipeline.unknown == []
-    assert difference * 0.25 * 255 < 0.5
 
 
 @pytest.mark.parametrize("name", KNOWN)
@@ -76,9 +45,9 @@ def test_v1_and_v2_are_the_same_workload(name):
 
 
 @pytest.mark.parametrize("T", [v1, v2], ids=["v1", "v2"])
-def test_geometry_after_to_tensor_is_known_where_it_commutes(T):
+def test_geometry_after_to_tensor_is_known_where_it_commutes(engine, T):
     steps = [*tail(T), T.RandomCrop(30, 2), T.Normalize(MEAN, STD), T.Resize(20), T.RandomHorizontalFlip()]
-    pipeline, difference = compare(steps, T, SIZES["small"])
+    pipeline, difference = compare(engine, steps, T, SIZES["small"])
     assert pipeline.unknown == []
     assert difference * 0.25 * 255 < 0.5
 
@@ -101,8 +70,8 @@ UNKNOWN = {
 
 @pytest.mark.parametrize("T", [v1, v2], ids=["v1", "v2"])
 @pytest.mark.parametrize("name", UNKNOWN)
-def test_an_unknown_step_is_named_and_the_steps_around_it_stay_known(T, name):
-    pipeline, difference = compare(UNKNOWN[name](T), T, SIZES["mixed"])
+def test_an_unknown_step_is_named_and_the_steps_around_it_stay_known(engine, T, name):
+    pipeline, difference = compare(engine, UNKNOWN[name](T), T, SIZES["mixed"])
     assert pipeline.unknown == [name]
     assert difference * 255 < 0.5
 
@@ -117,23 +86,23 @@ def test_an_unknown_step_is_named_and_the_steps_around_it_stay_known(T, name):
         (tail(v2), tv_tensors.Image, torch.float32),
     ],
 )
-def test_an_unknown_step_gets_the_type_that_it_would_have_had(before, kind, dtype):
+def test_an_unknown_step_gets_the_type_that_it_would_have_had(engine, before, kind, dtype):
     seen = []
 
     def spy(image):
         seen.append((type(image), getattr(image, "dtype", None)))
         return torch.zeros(1)
 
-    run_pipeline(read_pipeline(v1.Compose([v1.CenterCrop(8), *before, spy]), "pil"), pictures([(9, 9)]), 0, finish=True)
+    engine.run(read_pipeline(v1.Compose([v1.CenterCrop(8), *before, spy]), "pil"), pictures([(9, 9)]), 0, finish=True)
     assert seen == [(kind, dtype)]
 
 
-def test_the_reference_really_runs_the_users_objects():
+def test_the_reference_really_runs_the_users_objects(engine):
     normalize = v1.Normalize(MEAN, STD)
     pipeline, images = read_pipeline(v1.Compose([v1.ToTensor(), normalize]), "pil"), pictures([(8, 8)])
     normalize.mean = [0, 0, 0]
     expected = run_reference(pipeline, [Image.fromarray(images[0])], 0)[0]
-    assert not torch.allclose(run_pipeline(pipeline, images, 0, finish=True)[0][0], expected, atol=0.1)
+    assert not torch.allclose(engine.run(pipeline, images, 0, finish=True)[0][0], expected, atol=0.1)
 
 
 @pytest.mark.parametrize(
@@ -151,11 +120,11 @@ def test_only_leading_fixed_steps_that_shrink_are_applied_once(steps, once):
     assert len(read_pipeline(v1.Compose(steps), "pil").split(np.array([[100, 120]]))[0].ops) == once
 
 
-def test_mistakes_are_named():
+def test_mistakes_are_named(engine):
     with pytest.raises(InputError, match="larger than an image of 32x32"):
-        run_pipeline(read_pipeline(v1.RandomCrop(40), "pil"), pictures([(32, 32)]), 0, finish=True)
+        engine.run(read_pipeline(v1.RandomCrop(40), "pil"), pictures([(32, 32)]), 0, finish=True)
     with pytest.raises(InputError, match="cannot share a batch"):
-        run_pipeline(read_pipeline(v1.ToTensor(), "pil"), pictures([(8, 8), (9, 9)]), 0, finish=True)
+        engine.run(read_pipeline(v1.ToTensor(), "pil"), pictures([(8, 8), (9, 9)]), 0, finish=True)
 
 
 def test_seeding_repeats_differs_by_generator_and_restores():

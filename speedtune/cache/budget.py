@@ -1,17 +1,16 @@
 """The copies that a search reads: their disk budget, their cost, and whether they are timed warm or cold."""
 
+import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
 from speedtune.cache.convert import Copy
+from speedtune.cache.materialize import materialize
 from speedtune.config import Config
 from speedtune.errors import UnsupportedError
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Folder
-from speedtune.sources.encoded import EncodedSource
-from speedtune.sources.files import FileSource
-from speedtune.sources.tar import TarSource
 from speedtune.system.page_cache import Cold, PageCache, evict, fits
 from speedtune.system.units import show_bytes
 
@@ -21,7 +20,7 @@ class CopyBudget:
         self._job, self._is_default = job, max_disk is None
         self._disk = job.cache.free_bytes() // 2 if max_disk is None else max_disk
         if job.is_frozen and max_disk is not None:
-            self._disk -= job.at("decoded").source.stored_bytes  # type: ignore[attr-defined]
+            self._disk -= sum(map(os.path.getsize, job.at("decoded").source.local_files()))
         self._held = ExitStack()
         self._folders: dict[str, Folder] = {}
         self._page_cache = PageCache()
@@ -49,7 +48,7 @@ class CopyBudget:
                 self._check_staging(copy)
             if entry is None:
                 convert(config, copy)
-            self._folders[copy.name] = self._held.enter_context(copy.hold()).path
+            self._folders[copy.name] = self._held.enter_context(materialize(copy)).path
             entry = copy.entry
             self.copies[copy.name] = copy, entry.size if entry else 0, entry.seconds if entry else 0.0
         return self._folders[copy.name]
@@ -93,8 +92,8 @@ class CopyBudget:
         source, size = self._job.source, 0.0
         if (copy := self.copy_of(config)) and (cost := self.cost(config)):
             remote, size = copy.remote, cost[0]
-        elif isinstance(source, EncodedSource):
-            remote, size = bool(source.remote), source.file_sizes.sum() * self._job.scale
+        elif source.files:
+            remote, size = bool(source.remote), source.files.file_sizes.sum() * self._job.scale
         else:
             return None
         return "remote" if remote else "warm" if fits(size) else "cold"
@@ -113,10 +112,7 @@ class CopyBudget:
         return None
 
     def _files(self, copy: Copy | None) -> list[str]:
-        source = self._job.source
-        if copy is None and isinstance(source, FileSource):
-            return list(map(source.path, range(len(source))))
-        if copy is None and isinstance(source, TarSource):
-            return [source.shards[number].path for number in set(source.places[:, 0].tolist())]
-        folder = self._folders[copy.name] if copy else source.location
+        if copy is None:
+            return self._job.source.local_files()
+        folder = self._folders[copy.name]
         return [str(path) for path in folder.rglob("*") if path.is_file()] if isinstance(folder, Path) else []

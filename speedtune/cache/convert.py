@@ -2,17 +2,17 @@
 
 import tempfile
 import time
-from collections.abc import Callable, Generator
-from contextlib import AbstractContextManager, closing
+from collections.abc import Generator
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from speedtune.cache.store import Entry, Held, Send
+from speedtune.cache.store import Entry, Send
 from speedtune.config import Config
-from speedtune.engines.batchwise import run_stage
+from speedtune.engines.batchwise import shapes_of
+from speedtune.engines.numpy import NumpyEngine
 from speedtune.identity.keys import key_of
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Chunk, Format
@@ -21,7 +21,7 @@ from speedtune.libraries.shared.shards import ORDER, SHARD_BYTES
 from speedtune.system.log import logger
 from speedtune.system.machine import node_cores
 from speedtune.system.parallel import in_order
-from speedtune.system.progress import Advance, progress
+from speedtune.system.progress import Advance, Watch, progress
 from speedtune.system.units import show_bytes, show_seconds
 
 _CHUNK_BYTES = 8 << 20
@@ -31,11 +31,11 @@ _MANY_CHUNKS = 4
 _LONG_CHUNKS = 60
 """From here on, the time is estimated first."""
 
-Watch = Callable[[str, int], AbstractContextManager[Advance]]
-
 
 @dataclass(frozen=True)
 class Copy:
+    """Says which copy a setting reads, and how it is written. `materialize` makes it."""
+
     job: Job
     """As at the layout."""
     format: Format
@@ -72,28 +72,29 @@ class Copy:
     def entry(self) -> Entry | None:
         return self.job.cache.entry(self.name, remote=self.remote)
 
-    def hold(self, watch: Watch = progress) -> Held:
-        """The copy, made first if it is missing."""
+    @property
+    def count(self) -> int:
+        return len(self.job.source)
 
-        def write(folder: Path, send: Send) -> None:
-            count, done = len(self.job.source), self.format.resume(folder, self.job, self.layout)
-            if done:
-                logger.info(f"Resuming an interrupted conversion after {done:,} of {count:,} samples")
-            if watch is progress and count - done > _LONG_CHUNKS * self._chunk_size:
-                self._announce(folder, count - done)
-            with watch(self.title, count) as advance, closing(self._chunks(done, advance, send)) as chunks:
-                self.format.write(folder, self.job, self.layout, chunks)
-
-        # Shards leave for the bucket as they are finished.
-        on_disk = 2 * SHARD_BYTES if self.remote and self.format.sequential else self.expected_bytes
-        return self.job.cache.hold(
-            self.name,
-            write,
-            about=f"{self.job.source.label}, {len(self.job.source):,} samples",
-            expected_bytes=min(on_disk, self.expected_bytes),
-            resumable=type(self.format).resume is not Format.resume,
-            remote=self.remote,
+    @property
+    def staged_bytes(self) -> int:
+        """The most that is on the local disk at a time. Shards leave for the bucket as they are finished."""
+        return (
+            min(2 * SHARD_BYTES, self.expected_bytes) if self.remote and self.format.sequential else self.expected_bytes
         )
+
+    @property
+    def resumable(self) -> bool:
+        return type(self.format).resume is not Format.resume
+
+    def write(self, folder: Path, send: Send, watch: Watch) -> None:
+        done = self.format.resume(folder, self.job, self.layout)
+        if done:
+            logger.info(f"Resuming an interrupted conversion after {done:,} of {self.count:,} samples")
+        if watch is progress and self.count - done > _LONG_CHUNKS * self._chunk_size:
+            self._announce(folder, self.count - done)
+        with watch(self.title, self.count) as advance, closing(self._chunks(done, advance, send)) as chunks:
+            self.format.write(folder, self.job, self.layout, chunks)
 
     def remove(self) -> bool:
         return self.job.cache.remove(self.name, remote=self.remote)
@@ -136,8 +137,11 @@ class Copy:
                     send([ORDER])
 
     def _read(self, indices: np.ndarray) -> Chunk:
-        source: Any = self.job.source
-        labels = source.labels[indices]
-        if not self.job.holds_pixels(self.layout):
-            return Chunk(indices, source.read(indices), labels)
-        return Chunk(indices, run_stage(self.job.applied_once, self.job.images.pixels(indices), 0), labels)
+        job, labels = self.job, self.job.readable.labels[indices]
+        if not job.holds_pixels(self.layout):
+            return Chunk(indices, (job.source.records or job.files).read(indices), labels)
+        # Always with this engine, so that a copy is the same for all of them.
+        pixels = job.images.pixels(indices)
+        return Chunk(
+            indices, NumpyEngine().apply(pixels, job.applied_once.program(shapes_of(pixels)[:, :2], 0)), labels
+        )

@@ -37,10 +37,9 @@ def prepare(
     lookup = {key: given[key] for key in ("model", "step_time", "ranks", "batch_size", "storage", "name")}
     try:
         from speedtune.api import load_best, make_loader
-        from speedtune.cache.convert import Copy
+        from speedtune.cache.materialize import surveyed
         from speedtune.config import as_dict
         from speedtune.report.as_json import FORMAT_VERSION
-        from speedtune.sources.base import ImageSource
 
         order: dict[str, Any] = {} if shuffle else {"shuffle": False}
         if config is None:
@@ -48,12 +47,9 @@ def prepare(
         else:
             loader = make_loader(dataset, config, **data, device="cpu", **order)
         with loader:
-            job, setting, size = loader._job, loader.config, 0
-            if isinstance(job.source, ImageSource):
-                _ = job.survey
-            if setting.layout != "source":
-                entry = Copy.of(job, setting, loader._base_plan.shuffle).entry
-                size = entry.size if entry else 0
+            surveyed(loader.readers.job)  # which a loader skips for large data that it streams from a bucket
+            setting, copy = loader.config, loader.readers.copy
+            size = entry.size if copy and (entry := copy.entry) else 0
     except KeyboardInterrupt:
         logger.info("Interrupted. The same command resumes.")
         raise typer.Exit(130) from None

@@ -1,15 +1,17 @@
-"""Run a pipeline on a batch."""
+"""What the engines that work on whole batches share: known stages as programs, with the user's own code between."""
 
+from abc import abstractmethod
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
 from torch.utils.data import default_collate
 
-from speedtune.engines.floats import collate
-from speedtune.engines.numpy import apply_program, same_shape, sizes_of
+from speedtune.engines.protocol import Engine
+from speedtune.errors import InputError
+from speedtune.pipeline.program import Program, sizes_after
 from speedtune.pipeline.stages import Pipeline, Python, Stage, ToFloat
 from speedtune.sources.arrays import as_form
 from speedtune.sources.base import Form, Pixels, Transform
@@ -17,39 +19,84 @@ from speedtune.system import vision
 from speedtune.system.seeding import seeded
 
 
-def run_pipeline(pipeline: Pipeline, images: Pixels, seed: int, *, finish: bool) -> tuple[Any, ToFloat | None]:
-    """The collated images, and the conversion that they still need. With `finish` they need none."""
-    stage, images, objects = _run(pipeline, images, seed)
-    if stage is None or stage.gives == "pil":  # for PIL images, this raises what DataLoader would
-        return default_collate(objects if stage is None else _to_objects(images, stage)), None
-    if finish:
-        return collate(images, stage.to_float), None
-    return collate(images, None), stage.to_float
+class _Drawn(NamedTuple):
+    """A stage with its choices made, and not yet run. What follows it decides in which form it is written."""
+
+    stage: Stage
+    images: Pixels
+    program: Program
+    shapes: np.ndarray
+    """Each result's height, width and channels."""
+
+    @classmethod
+    def of(cls, stage: Stage, images: Pixels, seed: int) -> "_Drawn":
+        shapes = shapes_of(images)
+        program = stage.program(shapes[:, :2], seed)
+        return cls(stage, images, program, shapes_after(program, shapes))
+
+    @property
+    def is_uniform(self) -> bool:
+        return bool((self.shapes == self.shapes[0]).all())
 
 
-def run_each(pipeline: Pipeline, images: Pixels, seed: int) -> list[Any]:
-    """The images one by one, as the user's pipeline gives them."""
-    stage, images, objects = _run(pipeline, images, seed)
-    return objects if stage is None else _to_objects(images, stage)
+class BatchEngine(Engine):
+    @abstractmethod
+    def apply(self, images: Pixels, program: Program) -> Pixels:
+        """The images after the program, as uint8 with channels last. They may be views of `images`."""
+
+    @abstractmethod
+    def render(self, images: Pixels, program: Program, to_float: ToFloat | None, *, stack: bool) -> Any:
+        """The same with channels first, in new memory: one tensor if `stack`, else a list of them."""
+
+    def run(
+        self, pipeline: Pipeline, images: Pixels, seed: int, *, finish: bool, stack: bool = True
+    ) -> tuple[Any, ToFloat | None]:
+        last = self._up_to_the_last_stage(pipeline, images, seed)
+        if isinstance(last, list) or last.stage.gives == "pil":  # for PIL images, this raises what DataLoader would
+            return (default_collate if stack else list)(self._objects(last)), None
+        if stack and not last.is_uniform:
+            sizes = " and ".join(f"{height}x{width}" for height, width, _ in np.unique(last.shapes, axis=0)[:2])
+            raise InputError(
+                f"Images of {sizes} cannot share a batch. End the transform with a crop or a fixed resize."
+            )
+        now, later = (last.stage.to_float, None) if finish else (None, last.stage.to_float)
+        return self.render(last.images, last.program, now, stack=stack), later
+
+    def run_each(self, pipeline: Pipeline, images: Pixels, seed: int) -> list[Any]:
+        return self._objects(self._up_to_the_last_stage(pipeline, images, seed))
+
+    def _up_to_the_last_stage(self, pipeline: Pipeline, images: Pixels, seed: int) -> _Drawn | list[Any]:
+        """Or, where the user's code comes last, the objects that it gave."""
+        last: _Drawn | list[Any] = _Drawn.of(pipeline.first, images, seed)
+        for place, part in enumerate(pipeline.rest, 1):
+            objects = self._objects(last)
+            if isinstance(part, Stage) and have_form(objects, part.takes):
+                last = _Drawn.of(part, [_to_pixels(each) for each in objects], seed + place)
+            else:
+                last = run_python(part, objects, seed + place)
+        return last
+
+    def _objects(self, drawn: _Drawn | list[Any]) -> list[Any]:
+        if isinstance(drawn, list):
+            return drawn
+        stage = drawn.stage
+        if stage.to_float is None:
+            return [as_form(image, stage.gives) for image in self.apply(drawn.images, drawn.program)]
+        tensors = list(self.render(drawn.images, drawn.program, stage.to_float, stack=drawn.is_uniform))
+        return [vision.tv_tensors.Image(tensor) for tensor in tensors] if stage.gives == "image" else tensors
 
 
-def _run(pipeline: Pipeline, images: Pixels, seed: int) -> tuple[Stage | None, Pixels, list[Any]]:
-    """The last stage and its pixels, or no stage and the objects that the user's code gave."""
-    stage: Stage | None = pipeline.first
-    images = run_stage(pipeline.first, images, seed)
-    objects: list[Any] = []
-    for place, part in enumerate(pipeline.rest, 1):
-        if stage is not None:
-            objects, stage = _to_objects(images, stage), None
-        if isinstance(part, Stage) and have_form(objects, part.takes):
-            images, stage = run_stage(part, [_to_pixels(each) for each in objects], seed + place), part
-        else:
-            objects = run_python(part, objects, seed + place)
-    return stage, images, objects
+def shapes_of(images: Pixels) -> np.ndarray:
+    """A row an image: height, width and channels."""
+    if isinstance(images, np.ndarray):
+        return np.full((len(images), 3), images.shape[1:], np.int64)
+    return np.array([image.shape for image in images], np.int64)
 
 
-def run_stage(stage: Stage, images: Pixels, seed: int) -> Pixels:
-    return apply_program(images, stage.program(sizes_of(images), seed))
+def shapes_after(program: Program, shapes: np.ndarray) -> np.ndarray:
+    after = shapes.copy()
+    after[:, :2] = sizes_after(program, shapes[:, :2])
+    return after
 
 
 def run_python(part: Stage | Python, objects: Iterable[Any], seed: int) -> list[Any]:
@@ -75,11 +122,3 @@ def have_form(objects: list[Any], form: Form) -> bool:
 
 def _to_pixels(image: Any) -> np.ndarray:
     return image.numpy().transpose(1, 2, 0) if isinstance(image, torch.Tensor) else np.atleast_3d(image)
-
-
-def _to_objects(images: Pixels, stage: Stage) -> list[Any]:
-    if stage.to_float is None:
-        return [as_form(image, stage.gives) for image in images]
-    batches = [images] if same_shape(images) else [[image] for image in images]
-    tensors = [tensor for batch in batches for tensor in collate(batch, stage.to_float)]
-    return [vision.tv_tensors.Image(tensor) for tensor in tensors] if stage.gives == "image" else tensors

@@ -1,7 +1,7 @@
 """Transforms for detection, under which boxes follow their image."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -9,8 +9,10 @@ import torch
 
 from speedtune.errors import InputError
 from speedtune.identity.fingerprint import name_of
-from speedtune.pipeline.program import Instruction, Mirror, Scale
+from speedtune.pipeline.program import Mirror, Program, Scale
 from speedtune.pipeline.readers.torchvision import flatten
+from speedtune.samples.schema import Columns, Schema
+from speedtune.samples.tree import part_at, with_part
 from speedtune.sources.base import Transform
 from speedtune.system import vision
 from speedtune.system.vision import get_size
@@ -74,20 +76,35 @@ def _takes_two(step: Any) -> bool:
     return len(needed) == 2 or list(parameters)[1:2] == ["target"]
 
 
-def make_target(boxes: np.ndarray, labels: np.ndarray, image_id: int, size: list[int]) -> Target:
-    """As torchvision's v2 transforms take it."""
-    corners = torch.from_numpy(_clipped(boxes, size))
-    return {
-        "boxes": vision.tv_tensors.BoundingBoxes(corners, format="XYXY", canvas_size=(size[0], size[1])),
-        "labels": torch.from_numpy(labels),
-        "image_id": image_id,
-    }
+def on_canvas(schema: Schema, sample: Any) -> Any:
+    """The sample with its boxes as torchvision's v2 transforms take them."""
+    height, width = size = get_size(part_at(sample, schema.image.path))
+    for field in schema.of_kind("boxes"):
+        corners = torch.from_numpy(_clipped(part_at(sample, field.path).numpy(), size))
+        boxes = vision.tv_tensors.BoundingBoxes(corners, format="XYXY", canvas_size=(height, width))
+        sample = with_part(sample, field.path, boxes)
+    return sample
 
 
-def moved_target(
-    boxes: np.ndarray, labels: np.ndarray, image_id: int, size: list[int], program: list[Instruction], row: int
-) -> Target:
-    """The target of an image of this height and width, after its row of the moves."""
+def transform_pairs(schema: Schema, samples: Iterable[Any], transform: Transform | None) -> list[Any]:
+    """The user's own objects on each image with its target."""
+    run = joint(transform)
+    return [tidy(*run(*on_canvas(schema, sample))) for sample in samples]
+
+
+def moved(columns: Columns, sizes: np.ndarray, program: Program) -> Columns:
+    """The columns of images of these sizes after the program. A box with no area left goes, with what belongs to it."""
+    result = dict(columns)
+    for field in (each for each in columns if each.kind == "boxes"):
+        rows = enumerate(zip(columns[field], sizes.tolist(), strict=True))
+        result[field] = [torch.from_numpy(_moved(boxes.numpy(), size, program, row)) for row, (boxes, size) in rows]
+        kept = [(boxes[:, 2:] > boxes[:, :2]).all(dim=1) for boxes in result[field]]
+        for each in (field, *(other for other in columns if other.rows_of == field.path)):
+            result[each] = [values[rows] for values, rows in zip(result[each], kept, strict=True)]
+    return result
+
+
+def _moved(boxes: np.ndarray, size: list[int], program: Program, row: int) -> np.ndarray:
     boxes = _clipped(boxes, size)
     for instruction in program:
         if isinstance(instruction, Mirror):
@@ -101,8 +118,7 @@ def moved_target(
         else:
             boxes = boxes - np.tile(instruction.corners[row, ::-1], 2).astype(np.float32)
         boxes, size = _clipped(boxes, after), after
-    kept = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
-    return {"boxes": torch.from_numpy(boxes[kept]), "labels": torch.from_numpy(labels[kept]), "image_id": image_id}
+    return boxes
 
 
 def _without_empty_boxes(target: Any) -> Any:
@@ -121,12 +137,11 @@ def tidy(image: Any, target: Any) -> tuple[Any, Any]:
     """As plain tensors, like those of the batch-wise way."""
     if isinstance(target, dict) and isinstance(target.get("boxes"), torch.Tensor):
         target = target | {"boxes": target["boxes"].as_subclass(torch.Tensor)}
-    return image.as_subclass(torch.Tensor) if isinstance(image, torch.Tensor) else image, target
+    return plain_tensor(image), target
 
 
-def as_lists(samples: list[Any]) -> list[list[Any]]:
-    """Images and targets differ in size, so they are not stacked."""
-    return [list(part) for part in zip(*samples, strict=True)]
+def plain_tensor(image: Any) -> Any:
+    return image.as_subclass(torch.Tensor) if isinstance(image, torch.Tensor) else image
 
 
 def _clipped(boxes: np.ndarray, size: list[int]) -> np.ndarray:

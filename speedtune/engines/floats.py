@@ -3,8 +3,6 @@
 import numpy as np
 import torch
 
-from speedtune.engines.numpy import same_shape
-from speedtune.errors import InputError
 from speedtune.pipeline.stages import ToFloat
 from speedtune.sources.base import Pixels
 
@@ -13,9 +11,6 @@ _CACHE_BYTES = 1 << 19
 
 def collate(images: Pixels, to_float: ToFloat | None) -> torch.Tensor:
     """Uses NumPy and so one thread: torch's pool would spin on the cores that the workers need."""
-    if not same_shape(images):
-        sizes = " and ".join(sorted({f"{image.shape[0]}x{image.shape[1]}" for image in images})[:2])
-        raise InputError(f"Images of {sizes} cannot share a batch. End the transform with a crop or a fixed resize.")
     height, width, channels = images[0].shape
     batch: np.ndarray = np.empty((len(images), channels, height, width), np.float32 if to_float else np.uint8)
     if to_float:
@@ -44,14 +39,8 @@ def _scale_in_place(values: np.ndarray, scale: np.ndarray, bias: np.ndarray) -> 
         np.setbufsize(usual)
 
 
-def convert(images: torch.Tensor, to_float: ToFloat) -> torch.Tensor:
-    """A channels-first uint8 batch as float32, on the device where it is."""
-    if images.is_cpu:
-        return collate(images.numpy().transpose(0, 2, 3, 1), to_float)
-    return convert_on_device(images, to_float)
-
-
 def convert_on_device(images: torch.Tensor, to_float: ToFloat) -> torch.Tensor:
+    """A channels-first uint8 batch as float32, on the GPU where it is."""
     result = images.to(torch.float32, memory_format=torch.contiguous_format)
     # Plain numbers, since sending a tensor of them would wait for the device.
     scales, biases = (np.broadcast_to(values, images.shape[1]).tolist() for values in (to_float.scale, to_float.bias))

@@ -1,35 +1,40 @@
-"""Carry out moves on uint8 images: small ones as one array, large ones singly so that each stays in the CPU's cache."""
+"""The NumPy engine: small images as one array, and large ones singly so that each stays in the CPU's cache."""
+
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
-from speedtune.pipeline.program import Border, Instruction, Mirror, Scale, Window
+from speedtune.engines.batchwise import BatchEngine
+from speedtune.engines.floats import collate
+from speedtune.pipeline.program import Border, Instruction, Mirror, Program, Scale, Window
+from speedtune.pipeline.stages import ToFloat
 from speedtune.sources.base import Pixels
 
 SMALL_BYTES = 80 * 80 * 3
 """Up to this size, Python's cost per image outweighs the copies that working on a whole batch takes."""
 
 
-def sizes_of(images: Pixels) -> np.ndarray:
-    if isinstance(images, np.ndarray):
-        return np.full((len(images), 2), images.shape[1:3], np.int64)
-    return np.array([image.shape[:2] for image in images], np.int64)
+class NumpyEngine(BatchEngine):
+    name = "numpy"
+
+    def apply(self, images: Pixels, program: Program) -> Pixels:
+        return _apply(images, program)
+
+    def render(self, images: Pixels, program: Program, to_float: ToFloat | None, *, stack: bool) -> Any:
+        images = _apply(images, program)
+        return collate(images, to_float) if stack else [collate([image], to_float)[0] for image in images]
 
 
-def stack_if_small(images: Pixels) -> Pixels:
-    if isinstance(images, np.ndarray) or images[0].nbytes > SMALL_BYTES or not same_shape(images):
+def _stack_if_small(images: Pixels) -> Pixels:
+    if isinstance(images, np.ndarray) or images[0].nbytes > SMALL_BYTES or len({image.shape for image in images}) > 1:
         return images
     return np.stack(images)
 
 
-def same_shape(images: Pixels) -> bool:
-    return isinstance(images, np.ndarray) or len({image.shape for image in images}) == 1
-
-
-def apply_program(images: Pixels, program: list[Instruction]) -> Pixels:
-    """The result may be views of `images`, which are never written to."""
-    images = stack_if_small(images)
+def _apply(images: Pixels, program: Program) -> Pixels:
+    images = _stack_if_small(images)
     while program and isinstance(images, np.ndarray) and images[0].nbytes <= SMALL_BYTES:
         instruction = program[0]
         if not isinstance(instruction, Mirror) and (instruction.sizes != instruction.sizes[0]).any():
@@ -37,7 +42,7 @@ def apply_program(images: Pixels, program: list[Instruction]) -> Pixels:
         images, program = _apply_to_all(images, instruction), program[1:]
     if not program:
         return images
-    return stack_if_small([_apply_to_one(image, program, row) for row, image in enumerate(images)])
+    return _stack_if_small([_apply_to_one(image, program, row) for row, image in enumerate(images)])
 
 
 def _apply_to_all(images: np.ndarray, instruction: Instruction) -> np.ndarray:
@@ -60,7 +65,7 @@ def _apply_to_all(images: np.ndarray, instruction: Instruction) -> np.ndarray:
     return windows[np.arange(len(images)), top, left, 0]
 
 
-def _apply_to_one(image: np.ndarray, program: list[Instruction], row: int) -> np.ndarray:
+def _apply_to_one(image: np.ndarray, program: Program, row: int) -> np.ndarray:
     for instruction in program:
         if isinstance(instruction, Mirror):
             if instruction.chosen[row]:

@@ -1,4 +1,7 @@
-"""NVIDIA DALI: the pipeline as its native operators, on CPU threads or, with a GPU, there."""
+"""NVIDIA DALI: the pipeline as its native operators, on CPU threads or, with a GPU, there.
+
+With the option `engine`, DALI only reads and decodes, and that engine does the rest.
+"""
 
 import io
 from collections.abc import Generator, Iterator, Sequence
@@ -12,10 +15,10 @@ from PIL import ImageFile
 from speedtune.config import Config
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Knobs, Library, Reader, Task
-from speedtune.libraries.shared.batches import Images
+from speedtune.libraries.shared.batches import Batcher, Images
 from speedtune.libraries.shared.pack import Pack, PackFormat
 from speedtune.pipeline.program import Instruction, Mirror, Scale, Window
-from speedtune.sources.files import FileSource
+from speedtune.pipeline.stages import Stage
 
 _BORDERS = {"constant": "pad", "edge": "clamp", "reflect": "reflect_101", "symmetric": "reflect_1001"}
 
@@ -28,6 +31,7 @@ class DALI(Library):
     install = "pip install 'nvidia-dali-cuda130>=2,<3'"
     layouts = ("source", "decoded", "encoded")
     format = PackFormat()
+    engines = (None, "compiled")
     knobs: ClassVar[Knobs] = {"run_on": ("gpu", "cpu")}
     cuda_knobs = pixel_knobs = ("run_on",)
 
@@ -36,12 +40,15 @@ class DALI(Library):
             return reason
         if layout != "decoded" and ImageFile.LOAD_TRUNCATED_IMAGES:
             return "it cannot decode the truncated files that Pillow's LOAD_TRUNCATED_IMAGES allows"
-        if layout == "source" and not (isinstance(job.source, FileSource) and job.survey.plain.all()):
+        if layout == "source" and not (job.source.format == "files" and job.survey.plain.all()):
             return "in place it reads only RGB and gray JPEG files on a disk the way that Pillow does"
         return None
 
     def workers(self, wanted: int) -> int:
         return max(1, wanted)
+
+    def uses_engine(self, config: Config) -> bool:
+        return config.layout != "decoded" and config.options.get("run_on") != "gpu"
 
     def uses_processes(self, config: Config) -> bool:
         return False
@@ -55,7 +62,8 @@ class _Reader(Reader):
 
     def __init__(self, job: Job, config: Config, pack: Pack | None) -> None:
         self._job, self._config, self._pack = job, config, pack
-        self._stage = job.pipeline_for(config.layout).first
+        self._batcher = Batcher(job, config.layout, in_process=True) if job.engine_name else None
+        self._stage = Stage("pil", "pil") if self._batcher else job.pipeline_for(config.layout).first
         self._sizes = job.sizes_in(config.layout)
         self._labels = pack.labels if pack else job.images.labels
         self._depth = config.num_workers * config.prefetch
@@ -76,11 +84,17 @@ class _Reader(Reader):
                     for near in tasks[place : place + self._depth + 1]:
                         self._job.images.pixels(near.indices)
                     raise
-                # The dynamic executor does not reuse a buffer that is still referred to, so there is no copy.
-                images = torch.from_dlpack(output.as_tensor())[: len(task.indices)]
-                yield Images(images, self._labels[task.indices], None if self._to_float else self._stage.to_float)
+                yield self._batch(task, output)
         finally:
             del pipeline
+
+    def _batch(self, task: Task, output: Any) -> Any:
+        labels = self._labels[task.indices]
+        if self._batcher:
+            return self._batcher.from_pixels(task, [np.asarray(output[row]) for row in range(len(labels))], labels)
+        # The dynamic executor does not reuse a buffer that is still referred to, so there is no copy.
+        images = torch.from_dlpack(output.as_tensor())[: len(labels)]
+        return Images(images, labels, None if self._to_float else self._stage.to_float)
 
     def _full(self, rows: np.ndarray) -> np.ndarray:
         """The file reader gives only full batches, so a short one is filled up with repeats."""
@@ -145,6 +159,8 @@ class _Reader(Reader):
             images = fn.decoders.image_slice(data, start=corner, shape=size, axes=(0, 1), **decoding)
         else:
             images = fn.decoders.image(data, **decoding)
+        if self._batcher:
+            return images
         last: dict[str, Any] = {}
         if steps and isinstance(final := steps[-1][0], Mirror) and final.axis == 1:
             last["mirror"] = steps.pop()[1][0]

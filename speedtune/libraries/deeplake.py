@@ -14,12 +14,12 @@ from typing import Any, ClassVar
 import numpy as np
 
 from speedtune.config import Config
+from speedtune.engines.registry import SEARCHED
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import CHECKPOINT_SECONDS, Chunk, Folder, Format, Knobs, Library, Reader, Task
 from speedtune.libraries.shared.batches import Batcher, Images, per_batch
 from speedtune.libraries.shared.pack import raw_bytes
 from speedtune.libraries.shared.workers import KNOBS, PoolReader, pool_knobs
-from speedtune.sources.deeplake import DeepLakeSource
 from speedtune.system.s3 import deeplake_credentials, is_s3
 
 _COMMITTED = "committed"
@@ -91,9 +91,10 @@ class DeepLake(Library):
     install = "pip install 'deeplake>=4,<5'"
     layouts = ("encoded", "decoded")
     format = _Columns()
-    native = (DeepLakeSource,)
+    native = ("deeplake",)
     runs_worker_init = True
     reads_s3 = True
+    engines = SEARCHED
     knobs: ClassVar[Knobs] = KNOBS
 
     def knobs_for(self, job: Job, layout: str, workers: int) -> Knobs:

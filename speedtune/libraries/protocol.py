@@ -10,7 +10,7 @@ import numpy as np
 
 from speedtune.config import Config, Option
 from speedtune.libraries.job import Job
-from speedtune.sources.base import Pixels, Source
+from speedtune.sources.base import Pixels
 from speedtune.system.s3 import S3Path
 
 Folder = Path | S3Path
@@ -100,8 +100,13 @@ class Library(ABC):
     layouts: ClassVar[tuple[str, ...]]
     """The usual one first."""
     format: ClassVar[Format]
-    native: ClassVar[tuple[type[Source], ...]] = ()
-    """Sources that are in its own format already, and so get the `source` layout."""
+    native: ClassVar[tuple[str, ...]] = ()
+    """The formats of sources that it reads in place, and that so get the `source` layout."""
+    engines: ClassVar[tuple[str | None, ...]] = ()
+    """The values of the option `engine` to search, the likely fastest first. None is the library's own operators.
+
+    A `Batcher` uses the setting's engine by itself.
+    """
     reads_s3: ClassVar[bool] = False
     """Whether it streams its copy from a bucket. Others get theirs on the local disk."""
     runs_worker_init: ClassVar[bool] = False
@@ -122,7 +127,7 @@ class Library(ABC):
         return None
 
     def layouts_for(self, job: Job) -> tuple[str, ...]:
-        is_native = isinstance(job.source, self.native) and "source" not in self.layouts
+        is_native = job.source.format in self.native and "source" not in self.layouts
         return ("source", *self.layouts) if is_native else self.layouts
 
     def workers(self, wanted: int) -> int:
@@ -132,6 +137,10 @@ class Library(ABC):
     def knobs_for(self, job: Job, layout: str, workers: int) -> Knobs:
         """The knobs and choices that make a difference here, `cuda_knobs` and `bucket_options` aside."""
         return self.knobs
+
+    def uses_engine(self, config: Config) -> bool:
+        """Whether the option `engine` makes a difference to this setting."""
+        return True
 
     def uses_processes(self, config: Config) -> bool:
         """Whether batches travel through shared memory."""

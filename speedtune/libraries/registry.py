@@ -8,12 +8,14 @@ from importlib import metadata
 from packaging.specifiers import SpecifierSet
 
 from speedtune.config import Config
+from speedtune.engines.registry import get_engine
 from speedtune.errors import InputError, UnsupportedError, one_line, unknown
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Knobs, Library
-from speedtune.sources.dataset.opaque import StreamSource
 
 ENTRY_POINTS = "speedtune.libraries"
+ENGINE = "engine"
+"""The one option that all libraries share."""
 _REQUIRED = ("name", "module", "distributions", "install", "layouts", "format")
 _NO_SAMPLER = "it reads shards from front to back, and cannot follow your sampler"
 
@@ -96,18 +98,22 @@ def load_library(name: str) -> Library:
 def refusal(library: Library, job: Job, layout: str) -> str | None:
     if layout not in library.layouts_for(job):
         return f"it has no {layout} layout, only {' and '.join(library.layouts)}"
-    if isinstance(job.source, StreamSource) and not isinstance(job.source, library.native):
+    return refusal_in_any_layout(library, job) or job.why_not(layout) or library.refusal(job.at(layout), layout)
+
+
+def refusal_in_any_layout(library: Library, job: Job) -> str | None:
+    if job.source.is_stream and job.source.format not in library.native:
         return "only a DataLoader can read an IterableDataset"
     if job.loader_options.worker_init and not library.runs_worker_init:
         return "its workers cannot run your worker_init_fn"
     if job.loader_options.order is not None and library.format.sequential:
         return _NO_SAMPLER
-    return job.why_not(layout) or library.refusal(job.at(layout), layout)
+    return None
 
 
 def pixel_route(config: Config) -> tuple[str, str]:
     """The library, and its layout with the options that bear on pixels. One route gives one set of pixels."""
-    knobs = [name for name in get_library(config.library).pixel_knobs if name in config.options]
+    knobs = [name for name in (*get_library(config.library).pixel_knobs, ENGINE) if name in config.options]
     return config.library, " ".join([str(config.layout), *(f"{name}={config.options[name]}" for name in knobs)])
 
 
@@ -122,11 +128,33 @@ def live_knobs(library: Library, job: Job, layout: str, workers: int) -> Knobs:
     return {name: choices for name, choices in knobs.items() if name not in dead}
 
 
+def engine_of(config: Config) -> str | None:
+    return str(config.options[ENGINE]) if ENGINE in config.options else None
+
+
+def with_engine(config: Config, engine: str | None) -> Config:
+    others = {name: value for name, value in config.options.items() if name != ENGINE}
+    return replace(config, options=others | ({ENGINE: engine} if engine else {}))
+
+
+def _takes_an_engine(library: Library, job: Job, config: Config) -> bool:
+    job = job.at(config.layout)
+    return job.source.images is not None and not job.transforms_pairs and library.uses_engine(config)
+
+
+def on_each_engine(library: Library, job: Job, config: Config) -> list[Config]:
+    """The setting with each engine that is worth searching, the likely fastest first."""
+    engines = library.engines if _takes_an_engine(library, job, config) else ()
+    return [with_engine(config, engine) for engine in engines or [None]]
+
+
 def normalize_config(library: Library, job: Job, config: Config) -> Config:
     """The one form of all settings that mean the same: defaults filled in, and what does not apply dropped."""
-    for name, value in config.options.items():
+    get_engine(engine := engine_of(config))
+    job = job.updated(engine_name=engine)
+    for name, value in with_engine(config, None).options.items():
         if name not in library.knobs:
-            raise unknown(f"option of {library.name}:", name, library.knobs)
+            raise unknown(f"option of {library.name}:", name, [*library.knobs, ENGINE])
         if value not in library.knobs[name]:
             raise unknown(f"value of {name}:", value, map(str, library.knobs[name]))
     layouts = [config.layout] if config.layout else library.layouts_for(job)
@@ -141,11 +169,14 @@ def normalize_config(library: Library, job: Job, config: Config) -> Config:
         for name, choices in live_knobs(library, job, layout, workers).items()
     }
     prefetch = config.prefetch or 2
-    return replace(config, library=library.name, layout=layout, num_workers=workers, prefetch=prefetch, options=options)
+    config = replace(
+        config, library=library.name, layout=layout, num_workers=workers, prefetch=prefetch, options=options
+    )
+    return with_engine(config, engine) if _takes_an_engine(library, job, config) else config
 
 
 def with_default_options(library: Library, job: Job, config: Config) -> Config:
-    """The library's defaults, and for a copy in a bucket what it prefers there."""
+    """The library's defaults and first engine, and for a copy in a bucket what it prefers there."""
     live = live_knobs(library, job, str(config.layout), config.num_workers)
     options = {name: value for name, value in library.bucket_options.items() if name in live}
-    return normalize_config(library, job, replace(config, options=options))
+    return on_each_engine(library, job, normalize_config(library, job, replace(config, options=options)))[0]

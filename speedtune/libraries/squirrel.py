@@ -8,6 +8,7 @@ from typing import ClassVar
 import numpy as np
 
 from speedtune.config import Config
+from speedtune.engines.registry import SEARCHED
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Knobs, Library, Reader
 from speedtune.libraries.shared.pack import raw_bytes
@@ -39,6 +40,7 @@ class Squirrel(Library):
     layouts = ("encoded", "decoded")
     format = _Store()
     runs_worker_init = True
+    engines = SEARCHED
     knobs: ClassVar[Knobs] = PINNING
 
     def open(self, job: Job, config: Config, copy: Path | None) -> Reader:

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import ClassVar
 
 from speedtune.config import Config
+from speedtune.engines.registry import SEARCHED
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Folder, Knobs, Library, Reader
 from speedtune.libraries.registry import normalize_config
@@ -11,7 +12,6 @@ from speedtune.libraries.shared.batches import per_batch, per_sample, reads_in_b
 from speedtune.libraries.shared.pack import PackFormat
 from speedtune.libraries.shared.streams import StreamReader
 from speedtune.libraries.shared.workers import KNOBS, PoolReader, pool_knobs
-from speedtune.sources.dataset.opaque import StreamSource
 
 
 class Torch(Library):
@@ -22,17 +22,21 @@ class Torch(Library):
     layouts = ("source", "decoded", "encoded")
     format = PackFormat()
     reads_s3 = True
+    engines = SEARCHED
     knobs: ClassVar[Knobs] = {"transform": ("batch", "sample"), **KNOBS}
     pixel_knobs = ("transform",)
-    native = (StreamSource,)
+    native = ("stream",)
     runs_worker_init = True
 
     def knobs_for(self, job: Job, layout: str, workers: int) -> Knobs:
         choice = {"transform": self.knobs["transform"]} if reads_in_batches(job) and layout == "source" else {}
         return {**choice, **pool_knobs(job, workers)}
 
+    def uses_engine(self, config: Config) -> bool:
+        return config.options.get("transform") != "sample"
+
     def open(self, job: Job, config: Config, copy: Folder | None) -> Reader:
-        if isinstance(job.source, StreamSource):
+        if job.source.is_stream:
             return StreamReader(job, config)
         if is_per_sample(config):
             return PoolReader(per_sample(job), job, config)

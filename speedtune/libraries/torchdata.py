@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 import torch
 
 from speedtune.config import Config, Option
+from speedtune.engines.registry import SEARCHED
 from speedtune.errors import SpeedtuneError
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Folder, Format, Knobs, Library, Reader, Task
@@ -35,6 +36,7 @@ class TorchData(Library):
     layouts = ("source", "decoded", "encoded")
     format = PackFormat()
     reads_s3 = True
+    engines = SEARCHED
     knobs: ClassVar[Knobs] = {"method": ("thread", "process"), "reads": ("samples", "blocks"), **PINNING}
     pixel_knobs = ("reads",)
     bucket_options: ClassVar[Mapping[str, Option]] = {"reads": "blocks"}

@@ -3,11 +3,12 @@
 from collections.abc import Generator
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import numpy as np
 
 from speedtune.config import Config
+from speedtune.engines.registry import SEARCHED
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Folder, Knobs, Library, Reader
 from speedtune.libraries.shared.pack import raw_bytes
@@ -64,18 +65,19 @@ class WebDataset(Library):
     install = "pip install 'webdataset>=1,<2'"
     layouts = ("encoded", "decoded")
     format = _Tars()
-    native = (TarSource,)
+    native = ("webdataset",)
     runs_worker_init = True
     reads_s3 = True
+    engines = SEARCHED
     knobs: ClassVar[Knobs] = PINNING
 
     def open(self, job: Job, config: Config, copy: Folder | None) -> Reader:
         from webdataset import DataPipeline
 
         if copy is None:
-            assert isinstance(job.source, TarSource)
-            shards = job.source.by_shard()
-            read = partial(_read_in_place, job.source, shards)
+            source = cast(TarSource, job.source)
+            shards = source.by_shard()
+            read = partial(_read_in_place, source, shards)
         else:
             shards, read = written_shards(copy), partial(_read, copy)
         return ShardReader(job, config, shards, read, lambda lanes: data_loader(DataPipeline(lanes), job, config))

@@ -8,20 +8,20 @@ from typing import Any
 import torch
 
 from speedtune.cache.convert import Copy
+from speedtune.cache.materialize import materialize, no_copy, ready_for
 from speedtune.cache.store import Cache
 from speedtune.config import Config
 from speedtune.engines.boxes import joint
-from speedtune.errors import InputError, SpeedtuneError, UnsupportedError
+from speedtune.engines.registry import FALLBACK, load_engine
+from speedtune.errors import InputError, UnsupportedError
 from speedtune.libraries.job import Job
-from speedtune.libraries.registry import load_library, normalize_config
+from speedtune.libraries.registry import engine_of, load_library, normalize_config, with_engine
 from speedtune.loading.device import device_name
 from speedtune.loading.loader import Loader, StreamLoader
 from speedtune.loading.plan import Plan
 from speedtune.loading.readers import Readers
 from speedtune.pipeline.default import DefaultPipeline, default_transform
-from speedtune.sources.base import ImageSource, Source, Transform
-from speedtune.sources.dataset.frozen import frozen_name
-from speedtune.sources.dataset.opaque import OpaqueSource, StreamSource
+from speedtune.sources.base import Source, Transform
 from speedtune.sources.tar import SORTED
 from speedtune.system import vision
 from speedtune.system.log import logger
@@ -50,7 +50,7 @@ def job_to_look_up(source: Source, transform: Transform | str | None, device: An
 
 
 def runnable(job: Job) -> Job:
-    if isinstance(job.source, ImageSource):
+    if job.source.images:
         vision.load()
     return replace(job, transform=job.transform.build()) if isinstance(job.transform, DefaultPipeline) else job
 
@@ -72,15 +72,12 @@ def build_loader(
         raise InputError(job.source.stand_in)
     if shuffle is not None and loader_options.order is not None:
         raise InputError(f"Your {type(loader_options.order).__name__} sets the order, so shuffle does not apply.")
-    if shuffle and isinstance(job.source, StreamSource):
+    if shuffle and job.source.is_stream:
         raise InputError("An IterableDataset sets its own order, so shuffle does not apply.")
     if loader_options.sets_own_batches:
         if drop_last:
             raise InputError("Your DataLoader makes its own batches, so drop_last does not apply.")
         config = replace(config, batch_size=loader_options.batch_size or 1)
-    if isinstance(job.source, ImageSource) and not for_timing and not (job.source.remote and job.source.is_large):
-        _ = job.survey  # so that a bad image is named now, and not hours into training
-        check_batchable(job, config.batch_size)
     plan = Plan(
         len(job.source),
         config.batch_size,
@@ -89,8 +86,8 @@ def build_loader(
         _drawn_seed(loader_options.generator) if seed is None else whole("seed", seed, 0),
         pad=bool(pad),
     )
-    kind = StreamLoader if isinstance(job.source, StreamSource) else Loader
-    open_readers = partial(_open_readers, job, shuffle=plan.shuffle, prepare=prepare)
+    kind = StreamLoader if job.source.is_stream else Loader
+    open_readers = partial(_open_readers, shuffle=plan.shuffle, prepare=prepare)
     return kind(job, config, plan, shard=shard, seeded=seed is not None, open_readers=open_readers)
 
 
@@ -104,11 +101,11 @@ def for_an_unchecked_stream(config: Config, source: Source) -> Config:
 
 def check_batchable(job: Job, batch_size: int) -> None:
     """Mistakes that would fail a batch, and can be told without running the user's code."""
-    if job.runs_user_code:
+    if job.has_user_code or job.surveyed is None:
         return
     if job.pipeline.first.gives == "pil":
         raise InputError("The transform gives PIL images, which cannot be batched. End it with ToTensor().")
-    if len(job.output_sizes) > 1 and batch_size > 1 and not (job.has_boxes or job.loader_options.order is not None):
+    if len(job.output_sizes) > 1 and batch_size > 1 and job.source.stacks and job.loader_options.order is None:
         sizes = " and ".join(f"{height}x{width}" for height, width in job.output_sizes[:2])
         raise InputError(
             f"The transform gives images of {sizes}, which cannot be batched. Add a crop or Resize((h, w))."
@@ -121,31 +118,29 @@ def _drawn_seed(generator: torch.Generator | None) -> int:
 
 
 def _open_readers(job: Job, config: Config, *, shuffle: bool, prepare: bool) -> Readers:
-    missing = SpeedtuneError(
-        f"There is no {config.layout or 'converted'} copy of this data for {config.library} in {job.cache}, or "
-        "the data has changed since it was made. Run `speedtune prepare`, or build a loader with prepare=True."
-    )
     try:
         library = load_library(config.library)
-        in_place = (config.layout or library.layouts_for(job)[0]) == "source"
-        if not (prepare or in_place) and _would_freeze(job):
-            raise missing
+        job = ready_for(job, library, config, prepare=prepare)  # so a bad image is named now, not hours into training
+        check_batchable(job, config.batch_size)
         config = normalize_config(library, job, config)
+        config = normalize_config(library, job, _with_an_engine_that_loads(config))
     except UnsupportedError as error:
         raise UnsupportedError(f"{config.library} cannot be used: {error}") from error
-    served = job.at(config.layout)
+    job = job.updated(engine_name=engine_of(config))
     if config.layout == "source":
         if shuffle and library.format.sequential and SORTED in job.source.notes:
             warnings.warn(SORTED, stacklevel=5)
-        return Readers(config, lambda: library.open(served, config, None), lambda: None)
+        return Readers(library, job, config)
     copy = Copy.of(job, config, shuffle)
     if not prepare and copy.entry is None:
-        raise missing
-    held = copy.hold()
-    return Readers(config, lambda: library.open(served, config, held.path), held.release)
+        raise no_copy(job, config)
+    return Readers(library, job, config, copy, materialize(copy))
 
 
-def _would_freeze(job: Job) -> bool:
-    if not (isinstance(job.source, OpaqueSource) and job.source.key_options.get("convert")) or job.is_frozen:
-        return False
-    return job.cache.entry(frozen_name(job.source)) is None
+def _with_an_engine_that_loads(config: Config) -> Config:
+    try:
+        load_engine(engine_of(config))
+    except UnsupportedError as error:
+        warnings.warn(f"Going on with the slower {FALLBACK} engine, since {error}", stacklevel=6)
+        return with_engine(config, FALLBACK)
+    return config

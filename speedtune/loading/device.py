@@ -2,28 +2,34 @@
 
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import default_collate
 
-from speedtune.engines.boxes import moved_target
-from speedtune.engines.floats import convert
+from speedtune.engines.boxes import moved
+from speedtune.engines.floats import convert_on_device
+from speedtune.engines.protocol import Engine
 from speedtune.errors import InputError
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Task
 from speedtune.libraries.shared.batches import Images
 from speedtune.pipeline.stages import ToFloat
-from speedtune.samples.tree import map_leaves
-from speedtune.sources.coco import CocoSource
+from speedtune.samples.collate import collate_with_images
+from speedtune.samples.tree import Path, map_leaves, part_at, with_part
 from speedtune.system.seeding import seeded
-
-PendingBatch = tuple[Any, ToFloat | None]
-"""A batch, and the conversion that its first tensor still needs."""
 
 _WORTH_A_THREAD = 1 << 20
 """Bytes of uint8 in a batch, which take about a millisecond to convert."""
+
+
+class PendingBatch(NamedTuple):
+    batch: Any
+    to_float: ToFloat | None = None
+    """The conversion that its images still need."""
+    path: Path = (0,)
+    """Where those are."""
 
 
 def device_name(device: object, ranks: int = 1) -> str:
@@ -41,51 +47,54 @@ def device_name(device: object, ranks: int = 1) -> str:
 
 
 def pending_batch(batch: Any, task: Task, job: Job) -> PendingBatch:
+    """A library's images, joined by the samples' other fields."""
     if not isinstance(batch, Images):
-        return batch, None
-    if isinstance(job.source, CocoSource):
+        return PendingBatch(batch)
+    source = job.images
+    # Each epoch and not once, since a transform of the labels may be random.
+    with seeded(task.seed ^ (1 << 62)) if source.target_transform else nullcontext():
+        others = source.targets(batch.labels)
+    if source.has_boxes:
         sizes = job.survey.sizes[task.indices]
-        program = job.pipeline.first.program(sizes, task.seed)
-        rows = enumerate(zip(task.indices.tolist(), sizes.tolist(), strict=True))
-        targets = [moved_target(*job.source.target(index), size, program, row) for row, (index, size) in rows]
-        return [list(batch.images), targets], batch.to_float
-    if (target_transform := job.source.target_transform) is None:
-        return [batch.images, torch.from_numpy(batch.labels)], batch.to_float
-    # Each epoch and not once, since it may be random.
-    with seeded(task.seed ^ (1 << 62)):
-        labels = default_collate([target_transform(label) for label in batch.labels.tolist()])
-    return [batch.images, labels], batch.to_float
+        others = moved(others, sizes, job.pipeline.first.program(sizes, task.seed))
+    whole = collate_with_images(source.schema, batch.images, others, stack=source.stacks)
+    return PendingBatch(whole, batch.to_float, source.schema.image.path)
 
 
-def deliver(pending: Iterable[PendingBatch], device: str, *, pin: bool = False) -> Generator[Any, None, None]:
+def deliver(
+    pending: Iterable[PendingBatch], device: str, engine: Engine, *, pin: bool = False
+) -> Generator[Any, None, None]:
     if pin:
-        yield from (map_tensors(_finish(*each), torch.Tensor.pin_memory) for each in pending)
+        yield from (map_tensors(_finish(each, engine.to_float), torch.Tensor.pin_memory) for each in pending)
     elif device == "cpu":
-        yield from _on_the_cpu(iter(pending))
+        yield from _on_the_cpu(iter(pending), engine)
     else:
         yield from _through_cuda(pending, torch.device(device))
 
 
-def _finish(batch: Any, to_float: ToFloat | None) -> Any:
-    if to_float and isinstance(batch[0], list):
-        return [[convert(image[None], to_float)[0] for image in batch[0]], *batch[1:]]
-    return [convert(batch[0], to_float), *batch[1:]] if to_float else batch
+def _finish(pending: PendingBatch, convert: Callable[[torch.Tensor, ToFloat], torch.Tensor]) -> Any:
+    batch, to_float, path = pending
+    if to_float is None:
+        return batch
+    if isinstance(images := part_at(batch, path), list):
+        return with_part(batch, path, [convert(image[None], to_float)[0] for image in images])
+    return with_part(batch, path, convert(images, to_float))
 
 
-def _on_the_cpu(pending: Iterator[PendingBatch]) -> Iterator[Any]:
+def _on_the_cpu(pending: Iterator[PendingBatch], engine: Engine) -> Iterator[Any]:
     """Large batches are converted one ahead, on a thread, while the caller waits for its accelerator."""
-    for batch, to_float in pending:
-        if to_float and isinstance(batch[0], torch.Tensor) and batch[0].nbytes >= _WORTH_A_THREAD:
-            yield from _one_ahead(chain([(batch, to_float)], pending))
+    for each in pending:
+        if each.to_float and getattr(part_at(each.batch, each.path), "nbytes", 0) >= _WORTH_A_THREAD:
+            yield from _one_ahead(chain([each], pending), engine)
         else:
-            yield _finish(batch, to_float)
+            yield _finish(each, engine.to_float)
 
 
-def _one_ahead(pending: Iterable[PendingBatch]) -> Iterator[Any]:
+def _one_ahead(pending: Iterable[PendingBatch], engine: Engine) -> Iterator[Any]:
     ahead: Future[Any] | None = None
     with ThreadPoolExecutor(1, "speedtune-convert") as thread:
         for each in pending:
-            due, ahead = ahead, thread.submit(_finish, *each)
+            due, ahead = ahead, thread.submit(_finish, each, engine.to_float)
             if due:
                 yield due.result()
     if ahead:
@@ -107,9 +116,9 @@ def _through_cuda(pending: Iterable[PendingBatch], device: torch.device) -> Iter
         return batch
 
     ahead = None
-    for batch, to_float in pending:
+    for each in pending:
         with torch.cuda.stream(side):
-            sent = _finish(map_tensors(batch, send), to_float), side.record_event()
+            sent = _finish(each._replace(batch=map_tensors(each.batch, send)), convert_on_device), side.record_event()
         if ahead:
             yield hand_over(*ahead)
         ahead = sent

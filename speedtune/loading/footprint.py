@@ -7,7 +7,6 @@ from speedtune.libraries.job import Job
 from speedtune.libraries.registry import get_library
 from speedtune.libraries.torch import is_per_sample
 from speedtune.pipeline.stages import Stage
-from speedtune.sources.base import ImageSource
 from speedtune.system import machine
 from speedtune.system.units import show_bytes
 
@@ -25,7 +24,7 @@ def why_too_big(job: Job, config: Config, sample_bytes: int, budget: int | None 
     queued = min(ranks * (config.num_workers * config.prefetch + 1), -(-count // batch))
     if get_library(config.library).uses_processes(config) and (shared := machine.shared_memory()):
         last = job.pipeline.last
-        as_uint8 = isinstance(job.source, ImageSource) and not job.collate and isinstance(last, Stage) and last.to_float
+        as_uint8 = job.source.images and not job.collate and isinstance(last, Stage) and last.to_float
         needed = queued * batch * sample_bytes // (4 if as_uint8 and not is_per_sample(config) else 1)
         if needed > shared[1]:
             return (

@@ -18,10 +18,11 @@ from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Reader, Task
 from speedtune.libraries.registry import get_library
 from speedtune.loading.dataset import check_unchanged, dataset_of
-from speedtune.loading.device import deliver, pending_batch
+from speedtune.loading.device import PendingBatch, deliver, pending_batch
 from speedtune.loading.plan import Plan
 from speedtune.loading.readers import Readers
 from speedtune.loading.sampler import SamplerPlan, order_digest, restore_sampler, sampler_state, set_sampler_epoch
+from speedtune.loading.stats import Stats, Tally
 from speedtune.system.log import logger
 from speedtune.system.units import whole
 
@@ -55,25 +56,20 @@ class Loader:
         *,
         shard: bool,
         seeded: bool,
-        open_readers: Callable[[Config], Readers],
+        open_readers: Callable[[Job, Config], Readers],
     ) -> None:
-        self._job, self._base_plan, self._shard, self._seeded, self._open_readers = (
-            job,
-            plan,
-            shard,
-            seeded,
-            open_readers,
-        )
+        self._base_plan, self._shard, self._seeded, self._open_readers = plan, shard, seeded, open_readers
         self.dataset: Any = dataset_of(job)
         self.drop_last = plan.drop_last
         self._next = _Position(0)
         self._latest: _Position | None = None
-        self._delivered = 0
-        """Samples, over all passes."""
-        self._use(open_readers(config))
+        self._tally = Tally()
+        self._use(open_readers(job, config))
 
     def _use(self, readers: Readers) -> None:
-        self._readers, self.config, self.num_workers = readers, readers.config, readers.config.num_workers
+        self.readers = readers
+        """For the rest of speedtune, and not for users' code."""
+        self._job, self.config, self.num_workers = readers.job, readers.config, readers.config.num_workers
         self.batch_size = None if self._job.loader_options.sets_own_batches else self.config.batch_size
         self._base_plan = replace(self._base_plan, batch_size=self.config.batch_size)
         # This also runs at exit, where a thread that is still in native code would abort the process.
@@ -86,7 +82,7 @@ class Loader:
 
     def _plan(self) -> Plan:
         """The rank is looked up late, since a framework may start its process group after the loader is made."""
-        job = self._job.at(self.config.layout)
+        job = self.readers.served
         plan = replace(self._base_plan, count=len(job.source))  # an opaque dataset may grow
         if job.full_count and job.scale > 1:
             plan = replace(plan, count=min(job.full_count, LONGEST_TRIAL_EPOCH), sample=plan.count)
@@ -110,43 +106,37 @@ class Loader:
         loader_options = self._job.loader_options
         return (self._plan() if loader_options.order is None else SamplerPlan(loader_options, self._plan())).batches
 
-    @property
-    def _seekable(self) -> bool:
-        """Whether a pass can start at any batch without working through those before it."""
-        return (
-            self._job.loader_options.order is None or SamplerPlan(self._job.loader_options, self._plan()).in_one_segment
-        )
-
     def __iter__(self) -> Iterator[Any]:
-        if self._readers.closed:
+        if self.readers.closed:
             raise SpeedtuneError("This loader is closed.")
         check_unchanged(self.dataset, self._job)
-        iterator = self._pass(self._readers)
-        self._readers.passes.add(iterator)
+        iterator = self._pass(self.readers)
+        self.readers.passes.add(iterator)
         return iterator
 
     def _pass(self, readers: Readers) -> Generator[Any, None, None]:
         # Only now does it count as an epoch: frameworks make iterators that they never use.
         position = self._latest = self._next
         self._next = _Position(position.epoch + 1)
-        reader = readers.take()
+        with self._tally.opening():
+            reader = readers.take()
         try:
             with closing(self._batches(reader, self._plan(), position)) as batches:
-                for batch, samples in batches:
+                for batch in self._tally.counted(batches):
                     position.batch += 1
-                    self._delivered += samples
                     yield batch
             position.ended = True
         finally:
             readers.give_back(reader, finished=position.ended)
 
     def _batches(self, reader: Reader, plan: Plan, position: _Position) -> Generator[tuple[Any, int], None, None]:
-        job, skip = self._job.at(self.config.layout), position.batch
-        for segment, last in self._segments(reader, plan, position):
+        job, skip = self.readers.served, position.batch
+        for segment, last in self._tally.timed("plan", self._segments(reader, plan, position)):
             tasks, skip, done = segment[skip:], max(0, skip - len(segment)), 0
             with closing(reader.epoch(tasks)) as batches:
-                pending = (pending_batch(batch, task, job) for task, batch in zip(tasks, batches, strict=False))
-                for done, batch in enumerate(deliver(pending, job.device, pin=job.pins_for_the_user), 1):
+                loaded = zip(tasks, self._tally.timed("load", batches), strict=False)
+                pending = (pending_batch(batch, task, job) for task, batch in loaded)
+                for done, batch in enumerate(deliver(pending, job.device, job.engine, pin=job.pins_for_the_user), 1):
                     # Counted as over before it is handed out, for callers that never ask past the last batch.
                     position.ended = last and done == len(tasks)
                     yield batch, len(tasks[done - 1].indices)
@@ -212,7 +202,7 @@ class Loader:
 
     def _switch_to(self, config: Config, *, must: bool) -> None:
         try:
-            readers = self._open_readers(config)
+            readers = self._open_readers(self._job, config)
             if must and _is_sequential(config) != _is_sequential(readers.config):
                 readers.close()
                 raise UnsupportedError(f"Here that becomes {readers.config}, which shuffles in another way.")
@@ -223,7 +213,7 @@ class Loader:
             return
         if readers.config != self.config:  # else the state only lacks an option's default
             logger.info(f"Resuming with the checkpoint's setting, {readers.config}, in place of {self.config}.")
-        self._readers.close()
+        self.readers.close()
         self._use(readers)
 
     def _shape(self) -> dict[str, Any]:
@@ -231,14 +221,21 @@ class Loader:
         plan = self._plan()
         return {"count": plan.count, "shuffle": plan.shuffle, "ranks": plan.ranks}
 
-    def _forget(self) -> None:
-        """Between epochs: drop the mappings and caches that the readers hold."""
-        self._readers.drop_idle()
-        self._job.source.forget()
+    def stats(self) -> Stats:
+        """What this loader has delivered so far, and how long its caller has waited for it.
+
+        Returns:
+            `samples`, `seconds`, `waiting_seconds`, and `stages`, which splits the waiting by its cause.
+
+        Example:
+            >>> stats = loader.stats()
+            >>> print(f"{stats.waiting_seconds / stats.seconds:.0%} of the time went on waiting")
+        """
+        return self._tally.stats()
 
     def close(self) -> None:
         """End every pass, and free the workers and the converted copy."""
-        self._readers.close()
+        self.readers.close()
 
     def __enter__(self) -> "Loader":
         return self
@@ -257,8 +254,6 @@ def _is_sequential(config: Config) -> bool:
 class StreamLoader(Loader):
     """For an `IterableDataset`, which has its own order, and splits itself among ranks or does not."""
 
-    _seekable = False
-
     def __len__(self) -> int:
         """Raises `TypeError` for a dataset with no length, as `DataLoader` does."""
         return replace(self._base_plan, count=len(self.dataset)).batches
@@ -266,13 +261,17 @@ class StreamLoader(Loader):
     def _batches(self, reader: Reader, plan: Plan, position: _Position) -> Generator[tuple[Any, int], None, None]:
         seed = int(np.random.default_rng([plan.seed, position.epoch, plan.rank]).integers(2**62))
         with closing(reader.epoch([Task(np.zeros(0, np.int64), seed)])) as stream:
-            kept = (each for each in stream if not plan.drop_last or each.samples == plan.batch_size)
+            kept = (
+                each
+                for each in self._tally.timed("load", stream)
+                if not plan.drop_last or each.samples == plan.batch_size
+            )
             counts: deque[int] = deque()
 
             def pending() -> Iterator[Any]:
                 for batch, samples in islice(kept, position.batch, None):
                     counts.append(samples)
-                    yield batch, None
+                    yield PendingBatch(batch)
 
-            for batch in deliver(pending(), self._job.device, pin=self._job.pins_for_the_user):
+            for batch in deliver(pending(), self._job.device, self._job.engine, pin=self._job.pins_for_the_user):
                 yield batch, counts.popleft()

@@ -2,27 +2,35 @@
 
 import os
 import weakref
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from contextlib import suppress
 from typing import Any
 
+from speedtune.cache.convert import Copy
+from speedtune.cache.store import Held
 from speedtune.config import Config
-from speedtune.libraries.protocol import Reader
+from speedtune.libraries.job import Job
+from speedtune.libraries.protocol import Library, Reader
 
 
 class Readers:
     """Keeps one reader between epochs. It does not refer to its loader, and so can clean up after it."""
 
-    def __init__(self, config: Config, open_reader: Callable[[], Reader], release: Callable[[], None]) -> None:
-        self.config = config
-        self._open, self._release = open_reader, release
+    def __init__(
+        self, library: Library, job: Job, config: Config, copy: Copy | None = None, held: Held | None = None
+    ) -> None:
+        self.job, self.config, self.copy = job, config, copy
+        self.served = job.at(config.layout)
+        """The job as the library sees it."""
+        self.folder = held.path if held else None
+        self._library, self._held = library, held
         self._idle: list[Reader] = []
         self._owner = os.getpid()
         self.closed = False
         self.passes: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
 
     def take(self) -> Reader:
-        return self._idle.pop() if self._idle else self._open()
+        return self._idle.pop() if self._idle else self._library.open(self.served, self.config, self.folder)
 
     def give_back(self, reader: Reader, *, finished: bool) -> None:
         if os.getpid() != self._owner:  # a forked worker may collect its copy of an abandoned iterator
@@ -32,7 +40,12 @@ class Readers:
         else:
             self._idle.append(reader)
 
-    def drop_idle(self) -> None:
+    def forget(self) -> None:
+        """Between epochs: drop the mappings and caches that the readers and the source hold."""
+        self._drop_idle()
+        self.job.source.forget()
+
+    def _drop_idle(self) -> None:
         while self._idle:
             self._idle.pop().close()
 
@@ -42,5 +55,6 @@ class Readers:
             for running in list(self.passes):
                 with suppress(ValueError):  # another thread is inside it
                     running.close()
-            self.drop_idle()
-            self._release()
+            self._drop_idle()
+            if self._held:
+                self._held.release()

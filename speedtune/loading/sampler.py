@@ -24,7 +24,7 @@ _WHOLE = 1 << 24
 class SamplerPlan:
     def __init__(self, loader_options: LoaderOptions, plan: Plan) -> None:
         self._order, self._in_batches = loader_options.order, loader_options.batch_sampler is not None
-        self._rank = plan.rank
+        self._rank, self._is_whole = plan.rank, can_seek(loader_options, plan.batch_size)
         self._plan = replace(plan, rank=0, ranks=1) if _splits_itself(self._order) else plan
         if self._plan.ranks > 1:
             warnings.warn(
@@ -42,13 +42,6 @@ class SamplerPlan:
         """Raises `TypeError` for a sampler with no length, as `DataLoader` does."""
         return self._share(len(self._order)).batches
 
-    @property
-    def in_one_segment(self) -> bool:
-        try:
-            return len(self._order) * (self._plan.batch_size if self._in_batches else 1) <= _WHOLE
-        except (TypeError, NotImplementedError):
-            return False
-
     def segments(self, epoch: int) -> Iterator[tuple[list[Task], bool]]:
         """The tasks a stretch at a time, each with whether it is the last."""
         plan = self._plan
@@ -60,7 +53,7 @@ class SamplerPlan:
             with seeded(int(common.integers(2**62))):
                 if not number:
                     stream = iter(self._order)
-                whole = len(self._order) if self.in_one_segment and not number else None
+                whole = len(self._order) if self._is_whole and not number else None
                 items = list(islice(stream, size if whole is None else whole + 1))
                 if whole is not None and len(items) > whole:  # some have a length, and yet no end
                     items, whole = items + list(islice(stream, -len(items) % size)), None
@@ -76,6 +69,15 @@ class SamplerPlan:
             yield list(map(Task, batches, own.integers(2**62, size=len(batches)).tolist())), last
             if last:
                 return
+
+
+def can_seek(loader_options: LoaderOptions, batch_size: int) -> bool:
+    """Whether an epoch is planned whole, so that a pass can start at any batch without those before it."""
+    try:
+        order, in_batches = loader_options.order, loader_options.batch_sampler is not None
+        return order is None or len(order) * (batch_size if in_batches else 1) <= _WHOLE
+    except (TypeError, NotImplementedError):
+        return False
 
 
 def _as_indices(items: list[Any]) -> np.ndarray:

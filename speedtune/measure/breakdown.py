@@ -11,15 +11,11 @@ from typing import Any
 import numpy as np
 
 from speedtune.config import Config
-from speedtune.engines.boxes import joint
 from speedtune.libraries.job import Job
-from speedtune.libraries.shared.batches import collated, labelled, sample_with_boxes
+from speedtune.libraries.shared.batches import collated, transformed
 from speedtune.loading.device import map_tensors
 from speedtune.measure.ranks import wait_for_device
-from speedtune.sources.coco import CocoSource
-from speedtune.sources.dataset.opaque import OpaqueSource, StreamSource, transform_first
 from speedtune.sources.decode import open_rgb
-from speedtune.sources.encoded import EncodedSource
 
 _MOST_AT_ONCE = 32
 
@@ -59,8 +55,8 @@ def breakdown(job: Job, plain: Config, seconds: float, beat: Callable[[], object
 
 def _samples(job: Job, size: int, timed: _Stopwatch) -> Iterator[list[Any]]:
     source = job.source
-    if isinstance(source, StreamSource):
-        stream = iter(source.dataset)
+    if source.is_stream:
+        stream = iter(source.own_dataset)
         while True:
             with timed("dataset"):
                 samples = list(islice(stream, size))
@@ -70,7 +66,7 @@ def _samples(job: Job, size: int, timed: _Stopwatch) -> Iterator[list[Any]]:
     order = np.random.default_rng(0).permutation(len(source))
     for start in range(0, len(order), size):
         indices = order[start : start + size]
-        if isinstance(source, OpaqueSource):
+        if source.images is None:
             with timed("dataset"):
                 samples = source.samples(indices)
             yield _transformed(job, samples, timed)
@@ -79,24 +75,20 @@ def _samples(job: Job, size: int, timed: _Stopwatch) -> Iterator[list[Any]]:
 
 
 def _transformed(job: Job, samples: list[Any], timed: _Stopwatch) -> list[Any]:
-    if job.transform is None:
+    if job.transform is None and not job.has_boxes:
         return samples
     with timed("transform"):
-        return [transform_first(sample, job.transform) for sample in samples]
+        return transformed(job, samples)
 
 
 def _images(job: Job, indices: np.ndarray, timed: _Stopwatch) -> list[Any]:
     source, rows = job.images, indices.tolist()
-    if isinstance(source, EncodedSource):
+    if source.files:
         with timed("read"):
-            files = [source.read(np.array([index]))[0] for index in rows]
+            files = [source.files.read(np.array([index]))[0] for index in rows]
         with timed("decode"):
-            images = [open_rgb(io.BytesIO(file), source.scale_16_bit) for file in files]
+            images = [open_rgb(io.BytesIO(file), source.files.scale_16_bit) for file in files]
     else:
         with timed("read"):
             images = list(map(source.load, rows))
-    if isinstance(source, CocoSource):
-        transform = joint(job.transform)
-        with timed("transform"):
-            return [sample_with_boxes(source, transform, *pair) for pair in zip(rows, images, strict=True)]
-    return _transformed(job, labelled(job, images, source.labels[indices]), timed)
+    return _transformed(job, list(source.join(images, source.labels[indices])), timed)

@@ -6,20 +6,22 @@ from typing import Any
 
 from speedtune.errors import InputError
 from speedtune.loading.loader import Loader
+from speedtune.loading.stats import Stats
 
 
 class Replay:
     """To the meter, a loader with no workers and no end."""
 
-    _seekable = False
-
     def __init__(self, loader: Loader) -> None:
         with loader, closing(iter(loader)) as batches:  # type: ignore[type-var]
             self._batch = next(batches, None)
-            self._samples = loader._delivered
+            self._samples = loader.stats().samples
         if not self._samples:
             raise InputError("an epoch has no batch")
         self._delivered = 0
+
+    def stats(self) -> Stats:
+        return Stats(self._delivered)
 
     def __iter__(self) -> Iterator[Any]:
         while True:

@@ -1,29 +1,27 @@
 """Whether a library and layout deliver what the user's own pipeline does."""
 
-import copy
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
-from torch.utils.data import default_collate
-from torchvision.transforms.v2.functional import get_size, pil_to_tensor
+from torchvision.transforms.v2.functional import pil_to_tensor
 
 from speedtune.config import Config
-from speedtune.engines.boxes import as_lists, make_target
-from speedtune.engines.reference import run_reference, run_reference_with_boxes
+from speedtune.engines.boxes import on_canvas
+from speedtune.engines.python import run_reference, run_reference_with_boxes
 from speedtune.errors import UnsupportedError
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Folder, Library, Task
-from speedtune.libraries.shared.batches import per_sample
+from speedtune.libraries.registry import engine_of
+from speedtune.libraries.shared.batches import collated, per_sample
 from speedtune.loading.device import deliver, pending_batch
 from speedtune.pipeline.stages import Stage
-from speedtune.samples.codecs import pack_sample
-from speedtune.samples.tree import leaves, map_leaves
-from speedtune.sources.coco import CocoSource
-from speedtune.sources.dataset.frozen import FrozenSamples
+from speedtune.samples.records import pack
+from speedtune.samples.tree import leaves, map_leaves, part_at, with_part
 
 _SAMPLES = 32
 _WORST_IMAGE = 3
@@ -35,7 +33,7 @@ _BOX_PIXELS = 1.01
 def telling_sample(job: Job) -> np.ndarray:
     """The extremes of size and shape, a few files that are not plain JPEGs, and others at random."""
     chosen = []
-    if not isinstance(job.source, FrozenSamples):
+    if job.source.images:
         heights, widths = job.survey.sizes.T
         measures = (heights, widths, heights * widths, heights / widths)
         chosen = [int(pick(values)) for values in measures for pick in (np.argmin, np.argmax)]
@@ -46,12 +44,13 @@ def telling_sample(job: Job) -> np.ndarray:
 
 def pixel_difference(library: Library, job: Job, config: Config, folder: Folder | None, tolerance: float) -> float:
     """The mean absolute difference, of 255, with the same random choices on both sides. Raises if it is too large."""
-    job, indices, size = _bare(job), telling_sample(job), config.batch_size
+    job, indices, size = _bare(job).updated(engine_name=engine_of(config)), telling_sample(job), config.batch_size
     tasks = [Task(indices[start : start + size], seed=start) for start in range(0, len(indices), size)]
     differences: list[float] = []
     with closing(library.open(job, config, folder)) as reader, closing(reader.epoch(tasks)) as batches:
         pending = (pending_batch(batch, task, job) for task, batch in zip(tasks, batches, strict=True))
-        for task, batch in zip(tasks, deliver(pending, job.device if job.collate is None else "cpu"), strict=True):
+        delivered = deliver(pending, job.device if job.collate is None else "cpu", job.engine)
+        for task, batch in zip(tasks, delivered, strict=True):
             differences += _compare(job, task, batch)
     mean, worst = float(np.mean(differences)), float(np.max(differences))
     if not (mean <= tolerance + 1e-3 and worst <= _WORST_IMAGE * tolerance + 1e-3):  # written so that NaN fails
@@ -64,52 +63,59 @@ def pixel_difference(library: Library, job: Job, config: Config, folder: Folder 
 
 def _bare(job: Job) -> Job:
     """Without the user's code that comes after a library's part, and would hide what that delivered."""
-    bare = copy.copy(job)
-    bare.source = copy.copy(job.source)
-    bare.source.target_transform = None
-    if isinstance(job.source, FrozenSamples):
-        bare.transform, bare.collate = None, list
-    elif job.collate:
-        bare.collate = as_lists
-    return bare
+    options = replace(job.loader_options, collate=list) if job.collate or job.source.records else job.loader_options
+    source = job.source.updated(target_transform=None, loader_options=options)
+    return job.updated(source=source, transform=None if source.records else job.transform)
 
 
 def _compare(job: Job, task: Task, batch: Any) -> Iterator[float]:
-    source = job.source
-    if isinstance(source, FrozenSamples):
-        if list(map(pack_sample, batch)) != source.read(task.indices):
+    if job.source.records:
+        if list(map(pack, batch)) != list(map(pack, job.source.samples(task.indices))):
             raise UnsupportedError("its samples differ from the Dataset's")
         yield 0.0
         return
-    images, labels = batch
-    originals = [job.images.load(index) for index in task.indices.tolist()]
-    if isinstance(source, CocoSource):
-        pairs = zip(task.indices.tolist(), originals, strict=True)
-        samples = [(image, make_target(*source.target(index), get_size(image))) for index, image in pairs]
-        if job.transforms_pairs:
-            expected, targets = per_sample(job)(task)
-        else:
-            expected, targets = as_lists(run_reference_with_boxes(job.pipeline.first, samples, task.seed))
-        if not all(map(_same_boxes, labels, targets)):
-            raise UnsupportedError("its boxes differ from your pipeline's")
-    else:
-        labels = torch.as_tensor(labels)
-        if labels.dtype != torch.int64 or labels.tolist() != job.images.labels[task.indices].tolist():
-            raise UnsupportedError("its labels differ from the source's")
-        expected = run_reference(job.pipeline, originals, task.seed)
-    if job.collate or job.has_boxes:
-        for one, other in zip(images, expected, strict=True):
-            yield from _differences(map_leaves(_alone, one), map_leaves(_alone, other), job)
-    else:
-        yield from _differences(images, default_collate(expected), job)
+    (images, rest), (expected, expected_rest) = _apart(job, batch), _apart(job, _reference(job, task))
+    slack = _BOX_PIXELS if job.has_boxes else 0.0
+    if rest.keys() != expected_rest.keys() or not all(_same(rest[path], expected_rest[path], slack) for path in rest):
+        raise UnsupportedError(
+            "its boxes differ from your pipeline's" if job.has_boxes else "its labels differ from the source's"
+        )
+    for one, other in zip(images, expected, strict=True):
+        yield from _differences(one, other, job)
 
 
-def _same_boxes(given: Any, expected: Any) -> bool:
-    if not (isinstance(expected, dict) and "boxes" in expected):
-        return True  # the user's code has made something else of them, on both sides alike
-    if given["labels"].tolist() != expected["labels"].tolist():
+def _reference(job: Job, task: Task) -> Any:
+    """The batch that the user's own objects give."""
+    source = job.images
+    if job.transforms_pairs:
+        return per_sample(job)(task)
+    originals, labels = list(map(source.load, task.indices.tolist())), source.labels[task.indices]
+    if not job.has_boxes:
+        return collated(job, list(source.join(run_reference(job.pipeline, originals, task.seed), labels)))
+    samples = [on_canvas(source.schema, sample) for sample in source.join(originals, labels)]
+    return collated(job, run_reference_with_boxes(job.pipeline.first, samples, task.seed))
+
+
+def _apart(job: Job, batch: Any) -> tuple[list[Any], dict[Any, Any]]:
+    """Its images as one batch or as batches of one, and its other leaves by their paths."""
+    path = job.images.schema.image.path
+    if job.source.stacks and not job.collate:
+        return [part_at(batch, path)], dict(leaves(with_part(batch, path, None)))
+    samples = batch if job.collate else list(zip(*batch, strict=True))
+    images = [map_leaves(_alone, part_at(sample, path)) for sample in samples]
+    return images, dict(leaves([with_part(sample, path, None) for sample in samples]))
+
+
+def _same(given: Any, expected: Any, slack: float) -> bool:
+    if type(given) is not type(expected):
         return False
-    return torch.allclose(given["boxes"].cpu(), expected["boxes"], rtol=0, atol=_BOX_PIXELS)
+    if isinstance(expected, torch.Tensor):
+        if (given.shape, given.dtype) != (expected.shape, expected.dtype):
+            return False
+        slack *= expected.is_floating_point()
+        return torch.allclose(given.cpu(), expected, rtol=0, atol=slack, equal_nan=True)
+    # Any other object was made by the user's code, on both sides alike.
+    return given == expected if isinstance(expected, int | str | bytes) else True
 
 
 def _alone(image: Any) -> Any:

@@ -71,7 +71,7 @@ class RankGroup:
         self._theirs = sum(answers)
 
     def delivered(self) -> int:
-        return self.loader._delivered + self._theirs
+        return self.loader.stats().samples + self._theirs
 
     def _take_step(self, batch: Any) -> None:
         self._tell("step")
@@ -99,7 +99,7 @@ class RankGroup:
 
     def forget(self) -> None:
         self._tell("forget")
-        self.loader._forget()
+        self.loader.readers.forget()
         self.synchronize()
 
     def __bool__(self) -> bool:
@@ -139,7 +139,7 @@ def _follow(pipe: Connection, join: Callable[[], tuple[Any, Step | None]], devic
             order, *arguments = pipe.recv()
             if order == "next":
                 batch = next(batches, _END)
-                pipe.send(loader._delivered)
+                pipe.send(loader.stats().samples)
             elif order == "step" and step:
                 if batch is _END:
                     raise SpeedtuneError("it ran out of batches before rank 0, which would hang a job")
@@ -149,12 +149,12 @@ def _follow(pipe: Connection, join: Callable[[], tuple[Any, Step | None]], devic
             elif order == "close":
                 batches.close()
             elif order == "forget":
-                loader._forget()
+                loader.readers.forget()
             elif order == "load":
                 loader.load_state_dict(*arguments)
             else:
                 wait_for_device(device)
-                pipe.send(loader._delivered)
+                pipe.send(loader.stats().samples)
     except Exception as error:
         with suppress(OSError):
             pipe.send(one_line(error))

@@ -8,7 +8,7 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property
 
@@ -20,7 +20,7 @@ from speedtune.config import Config
 from speedtune.errors import InputError, SpeedtuneError, UnsupportedError, one_line
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Folder
-from speedtune.libraries.registry import get_library, pixel_route
+from speedtune.libraries.registry import engine_of, get_library, pixel_route
 from speedtune.libraries.torch import is_per_sample
 from speedtune.loading.footprint import known_sample_bytes, why_too_big
 from speedtune.measure.limits import Limits
@@ -30,8 +30,6 @@ from speedtune.measure.process.client import Fault, Host
 from speedtune.measure.process.tree import Gauge, Usage
 from speedtune.measure.splitting import Pass
 from speedtune.measure.training import Training
-from speedtune.sources.base import ImageSource
-from speedtune.sources.dataset.opaque import OpaqueSource, StreamSource
 from speedtune.system import deadline
 from speedtune.system.launch import rank_and_world
 from speedtune.system.progress import progress, sign_of_life
@@ -47,11 +45,15 @@ class OverBudget(Fault):
     """A trial was ended for using more than `max_memory`."""
 
 
+class EngineRefused(UnsupportedError):
+    """A setting is left out for a reason that need not hold with another engine."""
+
+
 def pack_setup(job: Job, training: Training, ranks: int = 1) -> bytes:
     """The job by value, so that lambdas and classes from a script or a notebook cell reach the trials."""
     served = job.at("decoded") if job.is_frozen else job
-    if isinstance(served.source, ImageSource):
-        _ = served.survey, served.digest, served.decoded_sizes, served.output_sizes  # once, not in every trial
+    if served.source.images:
+        _ = served.digest, served.decoded_sizes, served.output_sizes  # once, not in every trial
     try:
         setup = entry.Setup(job, training.portable())
         if ranks > 1 and rank_and_world()[1] == 1 and "OMP_NUM_THREADS" not in os.environ:
@@ -66,7 +68,7 @@ def pack_setup(job: Job, training: Training, ranks: int = 1) -> bytes:
 
 def runs_as_it_is(job: Job, config: Config) -> bool:
     """Whether the setting runs the user's own code, so that there are no pixels to check."""
-    return isinstance(job.at(config.layout).source, OpaqueSource) or is_per_sample(config)
+    return job.at(config.layout).source.is_opaque or is_per_sample(config)
 
 
 def start_host() -> Host:
@@ -104,6 +106,10 @@ class TrialRunner:
         self.converted: dict[str, float] = {}
         """The seconds that each copy made here took, by its name."""
         self.loading_seconds = 0.0
+        self.notes: list[str] = []
+        """For the summary."""
+        self._engines: dict[str, str | None] = {}
+        """Those that were loaded, each with why that failed."""
 
     @property
     def setup_seconds(self) -> float:
@@ -112,7 +118,8 @@ class TrialRunner:
 
     def library_seconds(self, config: Config) -> float:
         """What importing and compiling for this setting took."""
-        return self._starts[config.library] + self._starts[config.library, config.layout]
+        parts = config.library, (config.library, config.layout), ("engine", engine_of(config))
+        return sum(self._starts[part] for part in parts)
 
     def job_setup(self, config: Config) -> float:
         """The seconds that a job with this setting spends before its loader starts, conversion in full included."""
@@ -141,17 +148,19 @@ class TrialRunner:
         """Get a library and layout ready; give its pixel difference. Raises `UnsupportedError` to leave it out."""
         try:
             host = self._warm_host(config)
-            key = pixel_route(config)
-            if runs_as_it_is(self._job, config):
-                return None
-            if key not in self._differences:
-                small = replace(config, num_workers=min(config.num_workers, 1), prefetch=1)
-                arguments = small, self._copy_path(config), self._limits.tolerance
-                with host.fork() as trial:
-                    self._differences[key] = trial.call(entry.check, *arguments, timeout=self._limits.hang_timeout)
-            return self._differences[key]
         except Fault as fault:
             raise UnsupportedError(str(fault)) from None
+        if runs_as_it_is(self._job, config):
+            return None
+        if (key := pixel_route(config)) not in self._differences:
+            small = replace(config, num_workers=min(config.num_workers, 1), prefetch=1)
+            arguments = small, self._copy_path(config), self._limits.tolerance
+            try:
+                with host.fork() as trial:
+                    self._differences[key] = trial.call(entry.check, *arguments, timeout=self._limits.hang_timeout)
+            except Fault as fault:
+                raise EngineRefused(str(fault)) from None
+        return self._differences[key]
 
     def measure(
         self, config: Config, floor: float = 0.0, ranks: int | None = None, part: entry.Part = "both"
@@ -205,7 +214,7 @@ class TrialRunner:
     @cached_property
     def sample_bytes(self) -> int:
         """0 if it cannot be told."""
-        if self._job.runs_user_code and not isinstance(self._job.source, StreamSource):
+        if self._job.runs_user_code and not self._job.source.is_stream:
             with suppress(Fault, deadline.OutOfTime), self._first_host().fork() as trial:
                 return trial.call(entry.weigh, timeout=self._limits.hang_timeout)
         return known_sample_bytes(self._job)
@@ -234,12 +243,31 @@ class TrialRunner:
 
     def _warm_host(self, config: Config) -> Host:
         host, warm = self._library_host(config.library)
+        if (engine := engine_of(config)) and engine not in warm:
+            self._load_engine(host, engine)
+            warm.add(engine)
         if config.layout not in warm:
             path = self._copy_path(config)
             with _closed_on_error(host), self._starting((config.library, config.layout)):
                 host.call(entry.warm, config.library, config.layout, path, timeout=SETUP_SECONDS)
             warm.add(str(config.layout))
         return host
+
+    def _load_engine(self, host: Host, name: str) -> None:
+        """A library's host risks it, and compiles it if need be. The first process then pays what a job would."""
+        if is_new := name not in self._engines:
+            try:
+                with self._starting(("compiling", name)):
+                    host.call(entry.load_engine, name, timeout=SETUP_SECONDS)
+                self._engines[name] = None
+            except Fault as fault:
+                self._engines[name] = str(fault)
+            except deadline.OutOfTime:
+                self._engines[name] = "compiling the engine would take too much of the timeout"
+        if reason := self._engines[name]:
+            raise EngineRefused(reason)
+        with self._starting(("engine", name)) if is_new else nullcontext():
+            (self._first_host() if is_new else host).call(entry.load_engine, name, timeout=SETUP_SECONDS)
 
     def _copy_path(self, config: Config) -> Folder | None:
         return self.budget.folder(config, self._convert)

@@ -15,7 +15,7 @@ from torch.utils.data._utils import worker as torch_worker
 
 from speedtune.libraries.shared.workers import START_METHOD, show_in_worker_info, start
 from speedtune.samples.tree import leaves
-from speedtune.sources.dataset.opaque import StreamSource
+from speedtune.sources.base import Source
 from speedtune.system.seeding import seeded
 
 _SECONDS = 5.0
@@ -55,18 +55,18 @@ def why_changed(workers: int, given: Pass, one: Pass, repeatable: bool, *, is_th
     return None if given.asked or is_theirs else "the dataset does not split itself among workers"
 
 
-def probe(source: StreamSource, workers: int, seed: int, known: int | None, beat: Callable[[], object]) -> Pass:
+def probe(source: Source, workers: int, seed: int, known: int | None, beat: Callable[[], object]) -> Pass:
     """`known` is how many samples there should be. Reading then goes on to one more, however long that takes."""
     spy = _Spy()
 
     def begin(number: int) -> None:
-        show_in_worker_info(source.dataset)
+        show_in_worker_info(source.own_dataset)
         spy.info, torch_worker._worker_info = get_worker_info(), spy  # type: ignore[assignment]
         if source.loader_options.worker_init:
             source.loader_options.worker_init(number)
 
     loader = DataLoader(
-        _Digests(source.dataset, spy, known),
+        _Digests(source.own_dataset, spy, known),
         batch_size=None,
         collate_fn=lambda item: item,
         num_workers=workers,

@@ -17,8 +17,7 @@ from speedtune.identity.fingerprint import fingerprint, name_of
 from speedtune.identity.keys import key_of
 from speedtune.loading.device import map_tensors
 from speedtune.measure.heartbeat import with_progress
-from speedtune.sources.base import ImageSource, Source
-from speedtune.sources.coco import CocoSource
+from speedtune.sources.base import Source
 from speedtune.system import vision
 from speedtune.system.launch import in_a_group
 from speedtune.system.units import positive
@@ -63,9 +62,9 @@ class Training:
         return next((parameter.device for parameter in parameters), None)
 
     def check(self, source: Source) -> None:
-        if not isinstance(self.model, str) or not isinstance(source, ImageSource):
+        if not isinstance(self.model, str) or source.images is None:
             return
-        if self.model.startswith(_DETECTORS) != isinstance(source, CocoSource):
+        if self.model.startswith(_DETECTORS) != source.has_boxes:
             needs, other = ("boxes", "resnet18") if self.model.startswith(_DETECTORS) else ("one label", "fasterrcnn")
             raise InputError(f"{self.model} trains on {needs} for each image, unlike this data. Try {other}.")
 
@@ -120,7 +119,7 @@ def _named(name: str, source: Source) -> torch.nn.Module:
     if name.startswith(_DETECTORS):
         classes = max(len(source.classes), 91)
         return vision.models.get_model(_ALIASES.get(name, name), weights_backbone=None, num_classes=classes)
-    seen = int(source.labels.max()) + 1 if isinstance(source, ImageSource) and not source.target_transform else 1000
+    seen = int(source.images.labels.max()) + 1 if source.images and not source.target_transform else 1000
     return vision.models.get_model(name, num_classes=max(seen, len(source.classes)))
 
 

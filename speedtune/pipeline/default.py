@@ -9,8 +9,7 @@ from speedtune.pipeline import ops
 from speedtune.pipeline.program import Border
 from speedtune.pipeline.readers.torchvision import flatten
 from speedtune.pipeline.stages import Pipeline, Stage, ToFloat
-from speedtune.sources.base import ImageSource, Source, Transform
-from speedtune.sources.coco import CocoSource
+from speedtune.sources.base import Source, Transform
 from speedtune.system import vision
 
 _LOOKED_AT = 500
@@ -20,7 +19,7 @@ _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 @dataclass(frozen=True)
 class DefaultPipeline:
-    """A pipeline that can give its pipeline with no torchvision imported."""
+    """A transform that can give its pipeline with no torchvision imported."""
 
     crop: int | None = None
     padding: int = 0
@@ -40,25 +39,25 @@ class DefaultPipeline:
 
     @property
     def pipeline(self) -> Pipeline:
-        program: list[ops.Op] = []
+        geometry: list[ops.Op] = []
         if self.crop and (pad := self.padding):
-            program.append(ops.RandomCrop((self.crop, self.crop), (pad, pad, pad, pad), False, Border()))
+            geometry.append(ops.RandomCrop((self.crop, self.crop), (pad, pad, pad, pad), False, Border()))
         elif self.crop:
-            program.append(ops.RandomResizedCrop((self.crop, self.crop), (0.08, 1.0), (3 / 4, 4 / 3), "bilinear"))
-        program += [ops.Flip(1, 0.5)] if self.flip else []
+            geometry.append(ops.RandomResizedCrop((self.crop, self.crop), (0.08, 1.0), (3 / 4, 4 / 3), "bilinear"))
+        geometry += [ops.Flip(1, 0.5)] if self.flip else []
         pairs = list(zip(*(self.mean_and_std or ((0.0,), (1.0,))), strict=True))
         to_float = ToFloat(tuple(1 / 255 / std for _, std in pairs), tuple((0 - mean) / std for mean, std in pairs))
-        return Pipeline(Stage("pil", "tensor", tuple(program), to_float))
+        return Pipeline(Stage("pil", "tensor", tuple(geometry), to_float))
 
 
 def default_transform(source: Source, cache: Cache) -> DefaultPipeline | None:
-    if not isinstance(source, ImageSource) or source.form != "pil" or source.loader_options.collate:
+    if (images := source.images) is None or images.form != "pil" or source.loader_options.collate:
         return None  # a collate_fn may be waiting for PIL images
     if source.default_pipeline == "cifar10":
         return DefaultPipeline(crop=32, padding=4, flip=True, mean_and_std=_CIFAR10)
-    if isinstance(source, CocoSource):
+    if source.has_boxes:
         return DefaultPipeline(flip=True)
-    sizes = (source.sample(min(len(source), _LOOKED_AT)) if source.is_large else source).survey(cache).sizes
+    sizes = (images.sample(min(len(source), _LOOKED_AT)) if images.is_large else images).survey(cache).sizes
     if source.default_pipeline == "random":
         return DefaultPipeline(crop=max(1, int(sizes[0, 0]) * 7 // 8), flip=True, mean_and_std=_IMAGENET)
     return DefaultPipeline() if (sizes == sizes[0]).all() else DefaultPipeline(crop=224)

@@ -1,4 +1,4 @@
-"""The geometric steps of a pipeline. Each draws its choices for a whole batch, from torchvision's distributions.
+"""The geometric ops of a pipeline. Each draws its choices for a whole batch, from torchvision's distributions.
 
 Libraries are handed the choices and never draw their own, so one seed gives one augmentation in all of them.
 """
@@ -10,7 +10,7 @@ from typing import ClassVar
 import numpy as np
 
 from speedtune.errors import InputError
-from speedtune.pipeline.program import Border, Instruction, Mirror, Scale, Window
+from speedtune.pipeline.program import Border, Mirror, Program, Scale, Window
 
 Size = tuple[int, int]
 Margins = tuple[int, int, int, int]
@@ -30,8 +30,8 @@ class Op(ABC):
     random: ClassVar[bool] = False
 
     @abstractmethod
-    def draw(self, sizes: np.ndarray, rng: np.random.Generator) -> list[Instruction]:
-        """The moves for images of these heights and widths. Their kinds and order never depend on either argument."""
+    def draw(self, sizes: np.ndarray, rng: np.random.Generator) -> Program:
+        """For images of these heights and widths. The instructions' kinds and order depend on neither argument."""
 
     @abstractmethod
     def key(self) -> str:
@@ -48,7 +48,7 @@ class Resize(Op):
     def key(self) -> str:
         return f"Resize(size={self.size}, filter='{self.filter}', max_size={self.max_size})"
 
-    def draw(self, sizes: np.ndarray, rng: np.random.Generator) -> list[Instruction]:
+    def draw(self, sizes: np.ndarray, rng: np.random.Generator) -> Program:
         if len(self.size) == 2:
             return [Scale(_each((self.size[0], self.size[1]), sizes), self.filter)]
         short = np.full(len(sizes), self.size[0])
@@ -67,7 +67,7 @@ class CenterCrop(Op):
     def key(self) -> str:
         return f"CenterCrop(size={self.size})"
 
-    def draw(self, sizes: np.ndarray, rng: np.random.Generator) -> list[Instruction]:
+    def draw(self, sizes: np.ndarray, rng: np.random.Generator) -> Program:
         spare = sizes - self.size
         corners = np.where(spare >= 0, np.rint(spare / 2), -(-spare // 2)).astype(np.int64)
         return [Window(corners, _each(self.size, sizes), Border())]
@@ -81,7 +81,7 @@ class Pad(Op):
     def key(self) -> str:
         return f"Pad(margins={self.margins}, border={self.border.key()})"
 
-    def draw(self, sizes: np.ndarray, rng: np.random.Generator) -> list[Instruction]:
+    def draw(self, sizes: np.ndarray, rng: np.random.Generator) -> Program:
         left, top, right, bottom = self.margins
         return [Window(_each((-top, -left), sizes), sizes + np.array([top + bottom, left + right]), self.border)]
 
@@ -105,7 +105,7 @@ class RandomCrop(Op):
         lacking = np.maximum(np.array(self.size) - padded, 0) * self.pad_if_needed
         return lacking + np.array([top, left]), padded + 2 * lacking
 
-    def draw(self, sizes: np.ndarray, rng: np.random.Generator) -> list[Instruction]:
+    def draw(self, sizes: np.ndarray, rng: np.random.Generator) -> Program:
         start, padded = self.padded(sizes)
         spare = padded - self.size
         if spare.min() < 0:
@@ -126,7 +126,7 @@ class RandomResizedCrop(Op):
     def key(self) -> str:
         return f"RandomResizedCrop(size={self.size}, scale={self.scale}, ratio={self.ratio}, filter='{self.filter}')"
 
-    def draw(self, sizes: np.ndarray, rng: np.random.Generator) -> list[Instruction]:
+    def draw(self, sizes: np.ndarray, rng: np.random.Generator) -> Program:
         # Ten tries each; the first that fits counts, and with none the crop is the largest central one.
         tries = (len(sizes), 10)
         area = sizes.prod(axis=1, keepdims=True) * rng.uniform(*self.scale, tries)
@@ -150,5 +150,5 @@ class Flip(Op):
     def key(self) -> str:
         return f"Flip(axis={self.axis}, p={self.p})"
 
-    def draw(self, sizes: np.ndarray, rng: np.random.Generator) -> list[Instruction]:
+    def draw(self, sizes: np.ndarray, rng: np.random.Generator) -> Program:
         return [Mirror(rng.random(len(sizes)) < self.p, self.axis)]

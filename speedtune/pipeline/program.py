@@ -1,4 +1,4 @@
-"""The three things that a step can do to pixels, with every random choice already made. Arrays have a row a sample."""
+"""The instructions that an op gives an engine, with every random choice already made. Arrays have a row a sample."""
 
 from dataclasses import dataclass
 
@@ -46,7 +46,8 @@ class Mirror:
 
 
 Instruction = Window | Scale | Mirror
+Program = list[Instruction]
 
 
-def sizes_after(program: list[Instruction], sizes: np.ndarray) -> np.ndarray:
+def sizes_after(program: Program, sizes: np.ndarray) -> np.ndarray:
     return next((instruction.sizes for instruction in reversed(program) if not isinstance(instruction, Mirror)), sizes)

@@ -6,8 +6,12 @@ import numpy as np
 
 from speedtune.identity.fingerprint import fingerprint, name_of
 from speedtune.pipeline.ops import Op
-from speedtune.pipeline.program import Instruction, sizes_after
+from speedtune.pipeline.program import Program, sizes_after
 from speedtune.sources.base import Form, Transform
+
+
+class UnknownStep(Exception):
+    """Raised by a reader for an object that it cannot express exactly."""
 
 
 @dataclass(frozen=True)
@@ -31,22 +35,32 @@ class Stage:
     ops: tuple[Op, ...] = ()
     to_float: ToFloat | None = None
     originals: tuple[tuple[Transform, Op | None], ...] = field(default=(), repr=False)
-    """The user's own objects in their order, each with the step that it became."""
+    """The user's own objects in their order, each with the op that it became."""
 
-    def draw(self, sizes: np.ndarray, seed: int) -> list[list[Instruction]]:
-        """Each step's moves."""
+    def draw(self, sizes: np.ndarray, seed: int) -> list[Program]:
+        """Each op's instructions."""
         rng = np.random.default_rng(seed)
         drawn = []
-        for step in self.ops:
-            drawn.append(step.draw(sizes, rng))
+        for op in self.ops:
+            drawn.append(op.draw(sizes, rng))
             sizes = sizes_after(drawn[-1], sizes)
         return drawn
 
-    def program(self, sizes: np.ndarray, seed: int) -> list[Instruction]:
-        return [instruction for program in self.draw(sizes, seed) for instruction in program]
+    def program(self, sizes: np.ndarray, seed: int) -> Program:
+        return [instruction for part in self.draw(sizes, seed) for instruction in part]
+
+    def then(self, original: Transform, op: Op | None) -> "Stage":
+        """With one more of the user's objects, and its op if it has one."""
+        return replace(self, ops=(*self.ops, op) if op else self.ops, originals=(*self.originals, (original, op)))
+
+    def after(self, count: int) -> "Stage":
+        """Without its first ops, and the objects that they came from."""
+        done = [place for place, (_, op) in enumerate(self.originals) if op][:count]
+        originals = tuple(each for place, each in enumerate(self.originals) if place not in done)
+        return replace(self, ops=self.ops[count:], originals=originals)
 
     def sizes_after(self, sizes: np.ndarray) -> np.ndarray:
-        """No step's output size is random, so any seed will do."""
+        """No op's output size is random, so any seed will do."""
         chunks = np.array_split(sizes, len(sizes) // 65536 + 1)
         return np.concatenate([sizes_after(self.program(chunk, 0), chunk) for chunk in chunks])
 
@@ -88,9 +102,8 @@ class Pipeline:
 
         The cut is where the images are smallest: a copy should not hold an enlargement.
         """
-        steps = self.first.ops
-        fixed = next((place for place, step in enumerate(steps) if step.random), len(steps))
-        pixels = [replace(self.first, ops=steps[:cut]).sizes_after(sizes).prod(1).sum() for cut in range(fixed + 1)]
+        ops = self.first.ops
+        fixed = next((place for place, op in enumerate(ops) if op.random), len(ops))
+        pixels = [replace(self.first, ops=ops[:cut]).sizes_after(sizes).prod(1).sum() for cut in range(fixed + 1)]
         cut = min(reversed(range(fixed + 1)), key=pixels.__getitem__)
-        once = Stage(self.first.takes, self.first.takes, steps[:cut])
-        return once, replace(self, first=replace(self.first, ops=steps[cut:]))
+        return Stage(self.first.takes, self.first.takes, ops[:cut]), replace(self, first=self.first.after(cut))

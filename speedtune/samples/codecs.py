@@ -1,71 +1,237 @@
-"""A sample as bytes and back. Not pickle: that is slow for tensors, and a shared cache must not be able to run code."""
+"""One codec for each kind of leaf: a value as a description and bytes, and back."""
 
-import json
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
 
 from speedtune.errors import UnsupportedError
+from speedtune.samples.schema import Kind
+from speedtune.system import vision
 
-_ALIGN = 16
-
-
-def pack_sample(sample: Any) -> bytes:
-    buffers: list[bytes] = []
-    outline = json.dumps(_outline(sample, buffers)).encode()
-    parts = [len(outline).to_bytes(8, "little") + outline, *buffers]
-    return b"".join(part + bytes(-len(part) % _ALIGN) for part in parts)
+_NUMBERS = {"bool": "?", "int": "<i8", "float": "<f8", "complex": "<c16"}
+"""Python's own, and how they are stored."""
+_LIST = "list of "
 
 
-def _outline(value: Any, buffers: list[bytes]) -> Any:
-    def stored(content: bytes) -> int:
-        buffers.append(content)
-        return len(content)
+class Leaf(NamedTuple):
+    """All that its codec needs to read a value's bytes."""
 
-    kind = type(value)
-    if value is None or kind in (bool, int, float, str):
-        return value
-    if kind in (tuple, list):
-        return [kind.__name__, [_outline(part, buffers) for part in value]]
-    if kind is dict:
-        return ["dict", [_outline(pair, buffers) for pair in value.items()]]
-    if kind is bytes:
-        return ["bytes", stored(value)]
-    if kind is torch.Tensor and value.layout == torch.strided and not value.is_quantized:
-        content = value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
-        return ["tensor", stored(content), str(value.dtype).removeprefix("torch."), list(value.shape)]
-    if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufcSU":
-        return ["array" if kind is np.ndarray else "scalar", stored(value.tobytes()), value.dtype.str, value.shape]
-    if isinstance(value, Image.Image) and value.mode not in ("P", "PA"):
-        return ["pil", stored(value.tobytes()), value.mode, value.size]
-    raise UnsupportedError(f"its samples hold a {kind.__name__}, which cannot be stored")
+    dtype: str
+    shape: Sequence[int]
+    extra: Any = None
+    """Plain values, such as the format of boxes."""
 
 
-def unpack_sample(data: Any) -> Any:
-    """The result shares no memory with `data`."""
-    content = memoryview(bytearray(data))
-    at = 8 + int.from_bytes(content[:8], "little")
-    outline = json.loads(bytes(content[8:at]))
+class Codec(ABC):
+    kind: ClassVar[Kind]
 
-    def build(part: Any) -> Any:
-        nonlocal at
-        if not isinstance(part, list):
-            return part
-        kind, inner, *more = part
-        if kind in ("tuple", "list", "dict"):
-            return {"tuple": tuple, "list": list, "dict": dict}[kind](map(build, inner))
-        start = at + -at % _ALIGN
-        buffer = content[start : (at := start + inner)]
-        if kind == "tensor":
-            dtype = getattr(torch, more[0])
-            return torch.frombuffer(buffer, dtype=dtype).view(more[1]) if inner else torch.empty(more[1], dtype=dtype)
-        if kind == "pil":
-            return Image.frombytes(more[0], tuple(more[1]), bytes(buffer))
-        if kind == "bytes":
-            return bytes(buffer)
-        array = np.ndarray(more[1], more[0], buffer)
-        return array if kind == "array" else array[()]
+    @abstractmethod
+    def takes(self, value: Any) -> bool: ...
 
-    return build(outline)
+    @abstractmethod
+    def encode(self, value: Any) -> tuple[Leaf, bytes]: ...
+
+    @abstractmethod
+    def decode(self, leaf: Leaf, content: memoryview) -> Any:
+        """The value may share the memory, which is the caller's to give away."""
+
+    def stacked_dtype(self, leaf: Leaf) -> torch.dtype | None:
+        """Set if torch's `default_collate` gives such values' bytes, one after another, as a tensor of this type."""
+        return None
+
+
+def _torch_dtype(dtype: str) -> torch.dtype | None:
+    try:
+        return torch.from_numpy(np.empty(0, dtype)).dtype
+    except (TypeError, ValueError):
+        return None
+
+
+def _fits(number: Any) -> bool:
+    return type(number) is not int or -(2**63) <= number < 2**63
+
+
+class NumberCodec(Codec):
+    """Python's numbers and None, and NumPy's scalars."""
+
+    kind = "number"
+
+    def takes(self, value: Any) -> bool:
+        is_numpy = isinstance(value, np.generic) and value.dtype.kind in "biufcmM"
+        return value is None or type(value) in (bool, int, float, complex) or is_numpy
+
+    def encode(self, value: Any) -> tuple[Leaf, bytes]:
+        if isinstance(value, np.generic):
+            return Leaf(value.dtype.str, ()), value.tobytes()
+        if value is None or not _fits(value):
+            return Leaf("None" if value is None else "long", (), value), b""
+        return Leaf(name := type(value).__name__, ()), np.array(value, _NUMBERS[name]).tobytes()
+
+    def decode(self, leaf: Leaf, content: memoryview) -> Any:
+        if leaf.dtype in _NUMBERS:
+            return np.frombuffer(content, _NUMBERS[leaf.dtype]).item()
+        return np.frombuffer(content, leaf.dtype)[0] if len(content) else leaf.extra
+
+    def stacked_dtype(self, leaf: Leaf) -> torch.dtype | None:
+        return None if leaf.dtype in ("None", "long", "complex") else _torch_dtype(_NUMBERS.get(leaf.dtype, leaf.dtype))
+
+
+class TextCodec(Codec):
+    kind = "text"
+
+    def takes(self, value: Any) -> bool:
+        return type(value) in (str, np.str_)
+
+    def encode(self, value: Any) -> tuple[Leaf, bytes]:
+        return Leaf(type(value).__name__, (len(value),)), value.encode("utf-8", "surrogatepass")
+
+    def decode(self, leaf: Leaf, content: memoryview) -> Any:
+        text = str(content, "utf-8", "surrogatepass")
+        return text if leaf.dtype == "str" else np.str_(text)
+
+
+class BytesCodec(Codec):
+    kind = "bytes"
+    _TYPES: ClassVar[dict[str, Any]] = {kind.__name__: kind for kind in (bytes, bytearray, np.bytes_)}
+
+    def takes(self, value: Any) -> bool:
+        return type(value) in self._TYPES.values()
+
+    def encode(self, value: Any) -> tuple[Leaf, bytes]:
+        return Leaf(type(value).__name__, (len(value),)), bytes(value)
+
+    def decode(self, leaf: Leaf, content: memoryview) -> Any:
+        return self._TYPES[leaf.dtype](bytes(content))
+
+
+class ArrayCodec(Codec):
+    """NumPy's arrays, and lists of one type of Python's numbers, such as token ids."""
+
+    kind = "array"
+
+    def takes(self, value: Any) -> bool:
+        if type(value) is list:
+            types = set(map(type, value))
+            return (
+                not value or types in ({bool}, {float}) or (types == {int} and _fits(min(value)) and _fits(max(value)))
+            )
+        return type(value) in (np.ndarray, np.memmap) and value.dtype.kind in "biufcmMSU"
+
+    def encode(self, value: Any) -> tuple[Leaf, bytes]:
+        if isinstance(value, list):
+            name = type(value[0]).__name__ if value else "int"
+            return Leaf(_LIST + name, (len(value),)), np.array(value, _NUMBERS[name]).tobytes()
+        return Leaf(value.dtype.str, value.shape), value.tobytes()
+
+    def decode(self, leaf: Leaf, content: memoryview) -> Any:
+        if leaf.dtype.startswith(_LIST):
+            return np.frombuffer(content, _NUMBERS[leaf.dtype.removeprefix(_LIST)]).tolist()
+        return np.ndarray(tuple(leaf.shape), leaf.dtype, content)
+
+    def stacked_dtype(self, leaf: Leaf) -> torch.dtype | None:
+        return None if leaf.dtype.startswith(_LIST) else _torch_dtype(leaf.dtype)
+
+
+class TensorCodec(Codec):
+    """Plain tensors, and torchvision's subclasses with their attributes."""
+
+    kind: ClassVar[Kind] = "tensor"
+    subclasses: ClassVar[tuple[str, ...]] = ("Tensor", "Video", "KeyPoints")
+
+    def takes(self, value: Any) -> bool:
+        kind = type(value)
+        if not isinstance(value, torch.Tensor) or kind.__name__ not in self.subclasses:
+            return False
+        is_dense = value.layout == torch.strided and not (value.is_quantized or value.is_nested)
+        return is_dense and (kind is torch.Tensor or kind is getattr(vision.tv_tensors, kind.__name__, None))
+
+    def encode(self, value: Any) -> tuple[Leaf, bytes]:
+        extra = None
+        if type(value) is not torch.Tensor:
+            extra = [type(value).__name__, {name: getattr(each, "name", each) for name, each in vars(value).items()}]
+        plain = value.as_subclass(torch.Tensor).detach().cpu().resolve_conj().resolve_neg()
+        flat = plain.reshape(-1).clone(memory_format=torch.contiguous_format)
+        leaf = Leaf(str(value.dtype).removeprefix("torch."), tuple(value.shape), extra)
+        return leaf, flat.view(torch.uint8).numpy().tobytes() if flat.numel() else b""
+
+    def decode(self, leaf: Leaf, content: memoryview) -> Any:
+        dtype, shape = getattr(torch, leaf.dtype), tuple(leaf.shape)
+        tensor = torch.frombuffer(content, dtype=dtype).view(shape) if len(content) else torch.empty(shape, dtype=dtype)
+        if leaf.extra is None:
+            return tensor
+        name, attributes = leaf.extra
+        tensor = tensor.as_subclass(getattr(vision.tv_tensors, self.subclasses[self.subclasses.index(name)]))
+        vars(tensor).update({key: tuple(each) if isinstance(each, list) else each for key, each in attributes.items()})
+        return tensor
+
+    def stacked_dtype(self, leaf: Leaf) -> torch.dtype | None:
+        return getattr(torch, leaf.dtype) if leaf.extra is None else None
+
+
+class BoxesCodec(TensorCodec):
+    kind = "boxes"
+    subclasses = ("BoundingBoxes",)
+
+    def decode(self, leaf: Leaf, content: memoryview) -> Any:
+        boxes = super().decode(leaf, content)
+        boxes.format = vision.tv_tensors.BoundingBoxFormat[boxes.format]
+        return boxes
+
+
+class ImageCodec(TensorCodec):
+    """PIL's images as their pixels, and torchvision's `Image`."""
+
+    kind: ClassVar[Kind] = "image"
+    subclasses: ClassVar[tuple[str, ...]] = ("Image",)
+
+    def takes(self, value: Any) -> bool:
+        return isinstance(value, Image.Image) or super().takes(value)
+
+    def encode(self, value: Any) -> tuple[Leaf, bytes]:
+        if not isinstance(value, Image.Image):
+            return super().encode(value)
+        pixels = value.tobytes()
+        mode = value.palette.mode if value.palette else "RGB"
+        palette, clear = bytes(value.getpalette(mode) or ()), value.info.get("transparency")
+        extra = {"palette": [mode, len(palette)], "transparency": clear.hex() if isinstance(clear, bytes) else clear}
+        return Leaf(value.mode, (value.height, value.width), extra), palette + pixels
+
+    def decode(self, leaf: Leaf, content: memoryview) -> Any:
+        if not isinstance(leaf.extra, dict):
+            return super().decode(leaf, content)
+        (mode, length), clear = leaf.extra["palette"], leaf.extra["transparency"]
+        image = Image.frombytes(leaf.dtype, (leaf.shape[1], leaf.shape[0]), bytes(content[length:]))
+        if length:
+            image.putpalette(bytes(content[:length]), mode)
+        if clear is not None:
+            as_it_was = bytes.fromhex(clear) if isinstance(clear, str) else clear
+            image.info["transparency"] = tuple(clear) if isinstance(clear, list) else as_it_was
+        return image
+
+
+class MaskCodec(ImageCodec):
+    """torchvision's `Mask`, and PIL's images with a palette, as which segmentation masks are kept."""
+
+    kind = "mask"
+    subclasses = ("Mask",)
+
+    def takes(self, value: Any) -> bool:
+        return value.mode == "P" if isinstance(value, Image.Image) else super().takes(value)
+
+
+CODECS: dict[str, Codec] = {
+    codec.kind: codec()
+    for codec in (NumberCodec, TextCodec, TensorCodec, ArrayCodec, MaskCodec, ImageCodec, BoxesCodec, BytesCodec)
+}
+
+
+def codec_for(value: Any) -> Codec:
+    for codec in CODECS.values():
+        if codec.takes(value):
+            return codec
+    kind = f"{type(value).__name__} of {value.dtype}" if isinstance(value, np.ndarray) else type(value).__name__
+    raise UnsupportedError(f"its samples hold a {kind}, which cannot be stored")

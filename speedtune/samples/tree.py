@@ -2,11 +2,24 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping, Sequence
-from typing import Any
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from typing import Any, NamedTuple
 
 Path = tuple[Hashable, ...]
 """The positions, keys and field names that lead to a part."""
+
+
+class Tree(NamedTuple):
+    """A container without its leaves, as plain values. None stands for a leaf."""
+
+    name: str
+    """Its class: one of `BUILT_IN`, or module:qualname."""
+    keys: tuple[Hashable, ...]
+    parts: tuple["Tree | None", ...]
+
+
+BUILT_IN: Mapping[str, type] = {kind.__name__: kind for kind in (tuple, list, dict, OrderedDict)}
 
 
 def children(value: Any) -> dict[Hashable, Any] | None:
@@ -72,3 +85,37 @@ def with_part(value: Any, path: Path, part: Any) -> Any:
         return part
     parts = children(value) or {}
     return _rebuilt(value, parts | {path[0]: with_part(parts[path[0]], path[1:], part)})
+
+
+def flatten(value: Any, found: list[Any], is_leaf: Callable[[Any], bool]) -> Tree | None:
+    """The value's tree. Its leaves are appended to `found`."""
+    if is_leaf(value) or (parts := children(value)) is None:
+        found.append(value)
+        return None
+    kind = type(value)
+    name = kind.__name__ if BUILT_IN.get(kind.__name__) is kind else f"{kind.__module__}:{kind.__qualname__}"
+    return Tree(name, tuple(parts), tuple(flatten(part, found, is_leaf) for part in parts.values()))
+
+
+def unflatten(tree: Tree | None, given: Iterator[Any], classes: Mapping[str, type] = BUILT_IN) -> Any:
+    if tree is None:
+        return next(given)
+    return build(classes[tree.name], tree.keys, [unflatten(part, given, classes) for part in tree.parts])
+
+
+def paths(tree: Tree | None, above: Path = ()) -> list[Path]:
+    """Of its leaves, in order."""
+    if tree is None:
+        return [above]
+    return [path for key, part in zip(tree.keys, tree.parts, strict=True) for path in paths(part, (*above, key))]
+
+
+def containers(tree: Tree | None) -> Iterable[Tree]:
+    return [] if tree is None else [tree, *(each for part in tree.parts for each in containers(part))]
+
+
+def common(one: Tree | None, other: Tree | None) -> Tree | None:
+    """What two trees share. Where they differ there is a leaf."""
+    if one is None or other is None or (one.name, one.keys) != (other.name, other.keys):
+        return None
+    return one._replace(parts=tuple(map(common, one.parts, other.parts)))

@@ -5,21 +5,24 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from speedtune.config import LAYOUTS, Config
+from speedtune.engines.registry import FALLBACK
 from speedtune.errors import InputError, UnsupportedError
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Library
 from speedtune.libraries.registry import (
+    engine_of,
     get_library,
     library_names,
     live_knobs,
     normalize_config,
+    on_each_engine,
     pixel_route,
     refusal,
     with_default_options,
+    with_engine,
 )
 from speedtune.libraries.torch import plain_loader
 from speedtune.search.space import Space
-from speedtune.sources.dataset.opaque import OpaqueSource
 from speedtune.system.log import logger
 from speedtune.system.units import counted
 
@@ -43,14 +46,18 @@ class Candidates:
     def is_baseline(self, config: Config) -> bool:
         return config == self.baseline_at(config.batch_size)
 
-    def leave_out(self, config: Config, reason: str) -> None:
+    def leave_out(self, config: Config, reason: str, *, on_any_engine: bool = True) -> None:
         """This setting, and all that get their pixels in the same way."""
-        if (route := pixel_route(config)) not in self.left_out:
+        if (route := pixel_route(with_engine(config, None) if on_any_engine else config)) not in self.left_out:
             logger.info(f"Leaving out {config.library} ({route[1]}): {reason}")
         self.left_out[route] = reason
 
     def is_left_out(self, config: Config) -> bool:
-        return pixel_route(config) in self.left_out
+        return pixel_route(config) in self.left_out or pixel_route(with_engine(config, None)) in self.left_out
+
+    def fallback_for(self, config: Config) -> Config:
+        """The setting itself, unless it is left out and has an engine to fall back from."""
+        return with_engine(config, FALLBACK) if engine_of(config) and self.is_left_out(config) else config
 
     def reasons(self) -> dict[str, str]:
         """With the layouts of a library that share a reason named together."""
@@ -71,7 +78,7 @@ def enumerate_candidates(job: Job, space: Space, cores: int, barred_workers: Map
     own = job.loader_options.batch_size
     batch_size = own if own is not None and own in space.batch_size else space.batch_size[len(space.batch_size) // 2]
     barred = dict(barred_workers)
-    if job.loader_options.worker_init and job.loader_options.num_workers and isinstance(job.source, OpaqueSource):
+    if job.loader_options.worker_init and job.loader_options.num_workers and job.source.is_opaque:
         barred.setdefault(0, "your worker_init_fn, which the Dataset may rely on, would not run")
     usual = baseline_workers(job, cores)
     candidates = Candidates(
@@ -147,14 +154,13 @@ def _settings(library: Library, job: Job, layout: str, space: Space) -> list[Con
             space.batch_size, space.prefetch if workers else [0], *knobs.values()
         ):
             options = dict(zip(knobs, values, strict=True))
-            settings.append(
-                Config(
-                    library=library.name,
-                    layout=layout,
-                    batch_size=int(batch_size),
-                    num_workers=workers,
-                    prefetch=int(prefetch),
-                    options=options,
-                )
+            config = Config(
+                library=library.name,
+                layout=layout,
+                batch_size=int(batch_size),
+                num_workers=workers,
+                prefetch=int(prefetch),
+                options=options,
             )
+            settings += on_each_engine(library, job, config)
     return settings

@@ -18,7 +18,6 @@ from speedtune.search.grid import Condition, Grid
 from speedtune.search.request import check_job, ranks_of, space_for
 from speedtune.search.space import load_space
 from speedtune.search.tuning import study_title
-from speedtune.sources.base import ImageSource
 from speedtune.sources.resolve import Opener
 from speedtune.system.log import logger
 from speedtune.system.machine import usable_cores
@@ -105,7 +104,7 @@ def _runs(asked: list[str] | None, given: Mapping[str, Any], *, say_missing: boo
 
 
 def _paper_classes(job: Job) -> list[Any] | None:
-    if not isinstance(source := job.source, ImageSource):
+    if (source := job.source.images) is None:
         return None
     if source.default_pipeline == "random":
         return [0, 13]

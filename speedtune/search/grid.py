@@ -17,7 +17,7 @@ from speedtune.libraries.torch import plain_loader
 from speedtune.measure.cpu_lock import cpu_lock
 from speedtune.measure.limits import Limits
 from speedtune.measure.process.entry import Part
-from speedtune.measure.runner import TrialRunner, pack_setup
+from speedtune.measure.runner import EngineRefused, TrialRunner, pack_setup
 from speedtune.measure.training import Training
 from speedtune.search.attempt import attempt, outcome
 from speedtune.search.candidates import Candidates, enumerate_candidates
@@ -26,7 +26,6 @@ from speedtune.search.space import Space
 from speedtune.search.study_log import StudyLog, quiet_optuna
 from speedtune.search.tuning import about, job_for_trials, remove_losers
 from speedtune.search.worker_counts import barred_workers
-from speedtune.sources.dataset.opaque import StreamSource
 from speedtune.store.database import Store
 from speedtune.system.log import logger
 from speedtune.system.machine import machine_identity, usable_cores
@@ -82,8 +81,7 @@ class _Arm(NamedTuple):
 
 def run_grid(grid: Grid, store: Store) -> str:
     """Gives the study's token. An interrupted comparison resumes; a finished one is measured again."""
-    largest = max(grid.space.batch_size)
-    conditions = [replace(each, job=job_for_trials(each.job, largest, each.ranks)) for each in grid.conditions]
+    conditions = [replace(each, job=job_for_trials(each.job, grid.space, each.ranks)) for each in grid.conditions]
     all_candidates = [enumerate_candidates(each.job, grid.space, usable_cores(ranks=each.ranks)) for each in conditions]
     setups = [pack_setup(each.job, grid.training, each.ranks) for each in conditions]
     plans = [
@@ -168,7 +166,7 @@ def _run(grid: Grid, arms: Sequence[_Arm], log: StudyLog) -> None:
 
 
 def _allowed(arm: _Arm, space: Space) -> list[Config]:
-    if isinstance((job := arm.condition.job).source, StreamSource):
+    if (job := arm.condition.job).source.is_stream:
         arm.candidates.barred_workers |= barred_workers(job, space, usable_cores(ranks=arm.condition.ranks), arm.runner)
     return [config for config in arm.plan if config.num_workers not in arm.candidates.barred_workers]
 
@@ -188,7 +186,7 @@ def _admit(config: Config, candidates: Candidates, runner: TrialRunner) -> bool:
         runner.admit(config)
         return True
     except UnsupportedError as error:
-        candidates.leave_out(config, str(error))
+        candidates.leave_out(config, str(error), on_any_engine=not isinstance(error, EngineRefused))
         return False
 
 

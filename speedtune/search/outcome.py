@@ -58,7 +58,7 @@ def record_of(
         copy=copy.name if copy else None,
         copy_bytes=cost["bytes"] if cost else 0,
         versions=usable_versions(library_names()),
-        notes=_notes(job, trials) + ([] if decision.confirmed else [_UNCONFIRMED]),
+        notes=_notes(job, trials) + runner.notes + ([] if decision.confirmed else [_UNCONFIRMED]),
         own_baseline=job.loader_options.num_workers == candidates.baseline.num_workers,
         opened_in=job.source.opened_in,
         copy_seconds=cost["seconds"] if cost else 0.0,

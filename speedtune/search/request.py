@@ -94,6 +94,6 @@ def space_for(values: Space, job: Job, *, pinned: bool) -> Space:
         raise InputError("Your DataLoader makes its own batches, so batch_size cannot be searched.")
     if own is not None and ("batch_size" not in values.chosen or source.loader_options.sets_own_batches):
         return replace(values, batch_size=(own,))
-    if "batch_size" not in values.chosen and (job.has_boxes or getattr(source, "detection", False)):
+    if "batch_size" not in values.chosen and not source.stacks:
         return replace(values, batch_size=_DETECTION_BATCHES)
     return values

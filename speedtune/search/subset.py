@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from speedtune.cache.materialize import surveyed
 from speedtune.libraries.job import Job
-from speedtune.sources.base import ImageSource, SampleBound
-from speedtune.sources.dataset.opaque import OpaqueSource
+from speedtune.sources.base import SampleBound
 from speedtune.system.machine import node_cores
 
 MOST_SAMPLES = 50_000
@@ -18,12 +18,15 @@ _PILOT = 200
 def sampled(job: Job, largest_batch: int) -> Job:
     """The job itself where its data is small enough."""
     bound = SampleBound(MOST_SAMPLES, BYTES_FOR_FOUR_CORES * min(8, max(1, node_cores() // 4)), largest_batch)
-    source = job.source
-    if isinstance(source, OpaqueSource):
-        return replace(job, sample_bound=bound, full_count=len(source))
-    assert isinstance(source, ImageSource)
+    if job.source.is_opaque:
+        return replace(job, sample_bound=bound, full_count=len(job.source))
+    source = job.readable
     if len(source) <= _PILOT:
         return job
-    pilot = job.part(np.sort(np.random.default_rng(0).choice(len(source), _PILOT, replace=False)))
+    pilot = surveyed(job.part(np.sort(np.random.default_rng(0).choice(len(source), _PILOT, replace=False))))
     count = bound.count_for(len(source), float(pilot.bytes_in("decoded").mean()))
-    return job if count == len(source) else replace(job, source=source.sample(count), full_count=len(source))
+    return (
+        job
+        if count == len(source)
+        else replace(job, source=source.sample(count), surveyed=None, full_count=len(source))
+    )

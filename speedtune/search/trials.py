@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from speedtune.config import Config
 from speedtune.errors import UnsupportedError
-from speedtune.measure.runner import TrialRunner
+from speedtune.measure.runner import EngineRefused, TrialRunner
 from speedtune.search.attempt import attempt, outcome
 from speedtune.search.candidates import Candidates
 from speedtune.search.goal import Goal
@@ -65,7 +65,7 @@ class Search:
             self._runner.admit(config)
             return True
         except UnsupportedError as error:
-            self._leave_out(config, str(error))
+            self._leave_out(config, str(error), on_any_engine=not isinstance(error, EngineRefused))
             return False
 
     @property
@@ -82,8 +82,8 @@ class Search:
             self._leave_out(config, "converting and starting it would take too much of the timeout")
             return False
 
-    def _leave_out(self, config: Config, reason: str) -> None:
-        self._candidates.leave_out(config, reason)
+    def _leave_out(self, config: Config, reason: str, *, on_any_engine: bool = True) -> None:
+        self._candidates.leave_out(config, reason, on_any_engine=on_any_engine)
         self._untried = [
             each for each in self._untried if each.library != config.library or not self._candidates.is_left_out(each)
         ]
@@ -106,6 +106,8 @@ class Search:
         ]
         for config, origin in planned:
             yield from ((each, origin) for each in self._until_one_fits(config, is_baseline=origin == "baseline"))
+            if (fallback := candidates.fallback_for(config)) != config:
+                yield from ((each, origin) for each in self._until_one_fits(fallback, is_baseline=False))
         if not any(trial.rate or trial.state == "pruned" for trial in trials):
             return  # the job itself is at fault, and more trials would only wait out more hangs
         # The summary shows the best at each batch size, so the leader so far tries them all.

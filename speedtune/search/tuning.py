@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from speedtune.cache.budget import CopyBudget
+from speedtune.cache.materialize import frozen, surveyed
 from speedtune.config import LAYOUTS, Config
 from speedtune.errors import SpeedtuneError
 from speedtune.libraries.job import Job
@@ -23,11 +24,11 @@ from speedtune.search.goal import Goal
 from speedtune.search.outcome import record_of, unsteadiness
 from speedtune.search.proposer import choices_in
 from speedtune.search.request import Request
+from speedtune.search.space import Space
 from speedtune.search.study_log import StudyLog, Trial, quiet_optuna
 from speedtune.search.subset import sampled
 from speedtune.search.trials import Search
 from speedtune.search.worker_counts import barred_workers
-from speedtune.sources.dataset.opaque import StreamSource
 from speedtune.store.database import Store
 from speedtune.store.record import Record
 from speedtune.system import deadline
@@ -41,17 +42,18 @@ _LEAST_HANG_TIMEOUT = 5.0
 _LARGE_COPY = 100_000_000
 
 
-def job_for_trials(job: Job, largest_batch: int, ranks: int) -> Job:
-    job = sampled(runnable(job), 2 * ranks * largest_batch)
+def job_for_trials(job: Job, space: Space, ranks: int) -> Job:
+    """Cut down to a sample if it is large, and with all that the search will ask about it."""
+    job = sampled(runnable(job), 2 * ranks * max(space.batch_size))
     if job.scale > 1:
         logger.info(f"Measuring on a sample of {len(job.source):,} of the {job.full_count:,} samples")
-    check_batchable(job, largest_batch)
-    return job
+    check_batchable(job := surveyed(job), max(space.batch_size))
+    return job if space.layouts == ("source",) else frozen(job)
 
 
 def search_and_store(request: Request, store: Store) -> Record:
     space, cores, ranks = request.space, request.cores, request.workload.ranks
-    job = job_for_trials(request.job, max(space.batch_size), ranks)
+    job = job_for_trials(request.job, space, ranks)
     candidates = enumerate_candidates(job, space, cores)
     setup = pack_setup(job, request.training, ranks)
     asked = time.monotonic()
@@ -62,7 +64,7 @@ def search_and_store(request: Request, store: Store) -> Record:
         timeout = min(request.limits.hang_timeout, max(_LEAST_HANG_TIMEOUT, round(deadline.left() / 4, 0)))
         limits = replace(request.limits, hang_timeout=timeout)  # one hang must not use up the timeout
         with quiet_optuna(), store.studies(create=True) as storage, TrialRunner(job, setup, limits, ranks) as runner:
-            if isinstance(job.source, StreamSource):
+            if job.source.is_stream:
                 candidates = enumerate_candidates(job, space, cores, barred_workers(job, space, cores, runner))
             choices = choices_in([candidates.baseline, *candidates.settings]) | {"layout": list(LAYOUTS)}
             title = study_title(job, request.name, request.workload.model, request.workload.step_time, ranks)

@@ -55,5 +55,5 @@ def barred_workers(job: Job, space: Space, cores: int, runner: TrialRunner) -> d
         logger.warning(f"with your DataLoader's {counted(own, 'worker')}, {barred[own]}. The baseline has one worker.")
     if one and not one.ended:
         start = counted(one.samples.total(), "sample")
-        job.source.notes = [*job.source.notes, f"Worker counts were checked on the dataset's first {start} only."]
+        runner.notes.append(f"Worker counts were checked on the dataset's first {start} only.")
     return barred

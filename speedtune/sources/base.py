@@ -1,15 +1,21 @@
 """What every source offers."""
 
+import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 import numpy as np
 
 from speedtune.cache.store import Cache
+from speedtune.samples.schema import LABEL, LABELLED, Columns, Schema
 from speedtune.sources.options import LoaderOptions
+
+if TYPE_CHECKING:
+    from speedtune.sources.encoded import EncodedSource
+    from speedtune.sources.records import RecordSource
 
 Transform = Callable[[Any], Any]
 
@@ -30,6 +36,9 @@ class Survey:
     """True for the RGB and gray JPEGs, which every decoder reads alike."""
     has_16_bit: bool = False
 
+    def take(self, indices: np.ndarray) -> "Survey":
+        return Survey(self.sizes[indices], self.plain[indices], self.has_16_bit)
+
 
 @dataclass(frozen=True)
 class SampleBound:
@@ -46,6 +55,21 @@ class SampleBound:
 
 
 class Source(ABC):
+    """Once it is open, nothing changes it. The rest of speedtune asks what it offers, and never for its class."""
+
+    format: ClassVar[str | None] = None
+    """What it lies in, for the libraries that read that in place: 'files', 'webdataset', 'deeplake' or 'stream'."""
+    is_opaque: ClassVar[bool] = False
+    """Whether only the user's code can read it."""
+    is_stream: ClassVar[bool] = False
+    reads_batches: ClassVar[bool] = False
+    """Whether `batch` is quicker than collating its samples."""
+    schema: Schema | None = None
+    """None where it takes the user's code to tell."""
+    stacks: bool = True
+    """If not, a batch is a list for each part of a sample, as detection models take it."""
+    why: str = ""
+    """Why it offers no `images`."""
     label: str = ""
     """What the user called it."""
     location: Path | None = None
@@ -87,30 +111,121 @@ class Source(ABC):
         twin._original = self  # type: ignore[attr-defined]  # which may hold files for as long as it lives
         return twin
 
+    def updated(self, **changes: Any) -> Self:
+        twin = copy.copy(self)
+        vars(twin).update(changes)
+        return twin
+
+    @property
+    def images(self) -> "ImageSource | None":
+        """Itself, if a pipeline can be run on its images."""
+        return None
+
+    @property
+    def files(self) -> "EncodedSource | None":
+        """Itself, if those are image files."""
+        return None
+
+    @property
+    def records(self) -> "RecordSource | None":
+        """Itself, if it gives whole samples as bytes."""
+        return None
+
+    @property
+    def has_boxes(self) -> bool:
+        """Whether boxes must follow its images through a pipeline."""
+        return False
+
+    @property
+    def own_dataset(self) -> Any:
+        """The user's object, if there is one that gives these samples."""
+        return self.unpacked_from
+
+    @property
+    def why_no_copy(self) -> str | None:
+        return None
+
     @property
     def class_numbers(self) -> Mapping[str, int]:
         return self.class_to_idx or {name: label for label, name in enumerate(self.classes) if name}
 
+    def local_files(self) -> list[str]:
+        """Those on a disk that reading it touches."""
+        return [str(path) for path in self.location.rglob("*") if path.is_file()] if self.location else []
+
     def forget(self) -> None:  # noqa: B027
         """Drop whatever reading it has left in this process's memory."""
 
+    def batch(self, indices: np.ndarray) -> Any:
+        from torch.utils.data import default_collate
+
+        return default_collate(self.samples(indices))
+
     @abstractmethod
     def __len__(self) -> int: ...
+
+    @abstractmethod
+    def samples(self, indices: np.ndarray) -> Any:
+        """A list of them, before speedtune's transform."""
 
     @abstractmethod
     def identity(self) -> dict[str, Any]:
         """This source's part of a result's key, which survives copying the data elsewhere."""
 
 
-class ImageSource(Source):
-    """Labelled images that speedtune can read, and so copy, by itself."""
+class ReadableSource(Source):
+    """One that speedtune can read, and so copy, by itself."""
 
+    schema: Schema
     labels: np.ndarray
-    channels: int = 3
-    form: Form = "pil"
+    """An int64 a sample, which libraries store beside it."""
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    @abstractmethod
+    def digest(self) -> str:
+        """This source's part of a copy's key, which notices one changed sample or label."""
+
+    @abstractmethod
+    def take(self, indices: np.ndarray) -> Self:
+        """The same source, cut down to these samples in this order."""
+
+    @property
+    def is_large(self) -> bool:
+        """Whether reading all of it takes too long to do in passing."""
+        return False
+
+    def sample(self, count: int) -> Self:
+        """About this many samples, the same each time."""
+        return self.take(np.sort(np.random.default_rng(0).choice(len(self), count, replace=False)))
+
+
+class ImageSource(ReadableSource):
+    """Samples with one image each. For other fields than a class, a label is the row where `targets` finds them."""
+
+    schema = LABELLED
+    channels: int = 3
+    form: Form = "pil"
+
+    @property
+    def images(self) -> Self:
+        return self
+
+    @property
+    def has_boxes(self) -> bool:
+        return bool(self.schema.of_kind("boxes"))
+
+    def targets(self, labels: np.ndarray) -> Columns:
+        """Every field but the image, in new memory."""
+        return {LABEL: list(map(self.target_transform, labels.tolist())) if self.target_transform else labels}
+
+    def join(self, images: Iterable[Any], labels: np.ndarray) -> Iterator[Any]:
+        """Whole samples. Each image is asked for only when its sample is."""
+        return self.schema.samples({self.schema.image: images, **self.targets(labels)})
+
+    def samples(self, indices: np.ndarray) -> list[Any]:
+        return list(self.join(map(self.load, indices.tolist()), self.labels[indices]))
 
     @abstractmethod
     def load(self, index: int) -> Any:
@@ -122,26 +237,9 @@ class ImageSource(Source):
     @abstractmethod
     def survey(self, cache: Cache) -> Survey: ...
 
-    @abstractmethod
-    def digest(self) -> str:
-        """This source's part of a copy's key, which notices one changed image or label."""
-
-    @abstractmethod
-    def take(self, indices: np.ndarray) -> Self:
-        """The same source, cut down to these samples in this order."""
-
     def problems(self, cache: Cache) -> dict[int, str]:
         """The images that cannot be read, by index: where each is, and what is wrong."""
         return {}
-
-    @property
-    def is_large(self) -> bool:
-        """Whether reading all of it takes too long to do in passing."""
-        return False
-
-    def sample(self, count: int) -> Self:
-        """About this many samples, the same each time."""
-        return self.take(np.sort(np.random.default_rng(0).choice(len(self), count, replace=False)))
 
     def has_class(self, label: int) -> bool:
         return label in self.class_numbers.values() or label in self.labels

@@ -1,29 +1,68 @@
 """Images with boxes, from a COCO annotation file or from torchvision's `CocoDetection`."""
 
+import math
 import os
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
 from speedtune.cache.store import Cache
 from speedtune.errors import InputError
 from speedtune.identity.keys import key_of
-from speedtune.sources.annotations import MOST_BYTES, USED_KEYS, Annotations, tabulate
+from speedtune.samples.schema import Columns, Field, Schema, pair
+from speedtune.samples.tree import Tree
 from speedtune.sources.base import Survey
+from speedtune.sources.dataset.stock import NotStock, reads_as
 from speedtune.sources.files import FileSource
+from speedtune.sources.options import LoaderOptions
 from speedtune.system.config_files import read_json
 from speedtune.system.units import counted
 
+_MOST_BYTES = 4_000_000_000
+"""COCO's own largest file has 470 MB."""
+_MOST_CATEGORY_ID = 1_000_000
+_USED_KEYS = frozenset(
+    {"images", "annotations", "categories", "id", "file_name", "width", "height", "name"}
+    | {"image_id", "category_id", "bbox", "iscrowd"}
+)
+_WORDS = {"true": 1, "false": 0}
 _WORTH_KEEPING = 5_000_000
 """A file of more bytes takes long enough to parse that its tables are kept in the cache."""
+
+_BOXES = Field((1, "boxes"), "boxes", "float32", (None, 4))
+"""Left, top, right and bottom."""
+_CATEGORIES = Field((1, "labels"), "tensor", "int64", (None,), rows_of=_BOXES.path)
+_IMAGE_ID = Field((1, "image_id"), "number", "int", ())
+_TARGET = Tree("dict", ("boxes", "labels", "image_id"), (None, None, None))
+
+T = TypeVar("T")
+
+
+class Annotations(NamedTuple):
+    image_ids: np.ndarray
+    """Ascending, which is the order of torchvision's `CocoDetection`."""
+    file_names: np.ndarray
+    sizes: np.ndarray
+    """Width and height as declared, or infinite."""
+    owners: np.ndarray
+    """Each box's image, as a row of the above. Ascending."""
+    boxes: np.ndarray
+    labels: np.ndarray
+    classes: np.ndarray
+    """Names by category id, with '' in the gaps."""
+    notes: np.ndarray
 
 
 class CocoSource(FileSource):
     """Libraries store the images. A sample's label is its row in the annotations, which stay in memory."""
+
+    schema = Schema(pair(None, _TARGET), (Field((0,), "image"), _BOXES, _CATEGORIES, _IMAGE_ID))
+    stacks = False
 
     def __init__(self, root: Path, annotations: Annotations, *, scale_16_bit: bool) -> None:
         names = annotations.file_names.tolist()
@@ -34,11 +73,15 @@ class CocoSource(FileSource):
         self.classes = annotations.classes.tolist()
         self.notes = annotations.notes.tolist()
 
-    def target(self, index: int) -> tuple[np.ndarray, np.ndarray, int]:
-        """Boxes as left, top, right and bottom; their category ids; and the image's id."""
-        row = self.labels[index]
-        own = slice(self._starts[row], self._starts[row + 1])
-        return self._boxes[own].copy(), self._categories[own].copy(), int(self._image_ids[row])
+    def targets(self, labels: np.ndarray) -> Columns:
+        import torch
+
+        spans = list(map(slice, self._starts[labels].tolist(), self._starts[labels + 1].tolist()))
+        return {
+            _BOXES: [torch.from_numpy(self._boxes[span].copy()) for span in spans],
+            _CATEGORIES: [torch.from_numpy(self._categories[span].copy()) for span in spans],
+            _IMAGE_ID: self._image_ids[labels],
+        }
 
     def survey(self, cache: Cache) -> Survey:
         survey, declared = super().survey(cache), self._declared[self.labels, ::-1]
@@ -67,19 +110,52 @@ class CocoSource(FileSource):
         return super().identity() | {"kind": "coco", "classes": sum(map(bool, self.classes)), "boxes": boxes}
 
 
-def open_coco(path: Path, images: Path | None, cache: Cache) -> CocoSource:
+def is_annotations(path: str | os.PathLike[str]) -> bool:
+    return os.fspath(path).lower().endswith(".json")
+
+
+def images_like(annotations: Path, tuned: Path, cache: Cache) -> str | None:
+    """Other annotations' images are beside them, else beside the tuned ones, else among those."""
+    for folder in (None, tuned.parent, tuned):
+        with suppress(InputError, OSError):
+            return str(open_annotations(annotations, folder, cache).location)
+    return None
+
+
+def open_annotations(path: Path, images: Path | None, cache: Cache) -> CocoSource:
     status = path.stat()
     name = f"coco-{key_of([str(path), status.st_size, status.st_mtime_ns])[:24]}.npz"
     if status.st_size > _WORTH_KEEPING and (saved := cache.recall_arrays(name)):
         annotations = Annotations(**saved)
     else:
-        annotations = tabulate(read_json(path, MOST_BYTES, USED_KEYS.__contains__), str(path))
+        annotations = _tabulate(read_json(path, _MOST_BYTES, _USED_KEYS.__contains__), str(path))
         if status.st_size > _WORTH_KEEPING:
             cache.keep_arrays(name, **annotations._asdict())
     return CocoSource(_image_folder(path, images, annotations), annotations, scale_16_bit=True)
 
 
-def unpack_coco(dataset: Any, rows: np.ndarray) -> CocoSource:
+def is_dataset(dataset: Any) -> bool:
+    from torchvision.datasets import CocoDetection
+
+    return isinstance(dataset, CocoDetection)
+
+
+def unpack(dataset: Any, rows: np.ndarray, loader_options: LoaderOptions) -> CocoSource:
+    """Its raw annotations become boxes only where none of the user's code is waiting for them."""
+    from torchvision.datasets import CocoDetection
+    from torchvision.datasets.vision import StandardTransform
+    from torchvision.transforms import v2
+
+    if not reads_as(dataset, CocoDetection, "_load_image", "_load_target"):
+        raise NotStock(f"{type(dataset).__name__} reads its samples with its own code")
+    joint = None if type(dataset.transforms) is StandardTransform else dataset.transforms
+    is_awaited = loader_options.given or loader_options.collate or dataset.target_transform
+    if is_awaited or not (joint is None or type(joint) is v2.Compose):
+        raise NotStock("your DataLoader or transforms take its annotations as they are")
+    return _source_of(dataset, rows).updated(transform=joint or getattr(dataset.transforms, "transform", None))
+
+
+def _source_of(dataset: Any, rows: np.ndarray) -> CocoSource:
     """The object's own `ids` and index say what the samples are, whatever its file holds now."""
     coco, ids = dataset.coco, list(dict.fromkeys(dataset.ids))
     content = {
@@ -87,7 +163,7 @@ def unpack_coco(dataset: Any, rows: np.ndarray) -> CocoSource:
         "annotations": [annotation for each in ids for annotation in coco.imgToAnns.get(each, ())],
         "categories": list(coco.cats.values()),
     }
-    annotations = tabulate(content, type(dataset).__name__)
+    annotations = _tabulate(content, type(dataset).__name__)
     source = CocoSource(Path(os.path.abspath(dataset.root)), annotations, scale_16_bit=False)
     return source.take(np.searchsorted(annotations.image_ids, np.asarray(dataset.ids)[rows]))
 
@@ -109,3 +185,101 @@ def _image_folder(path: Path, given: Path | None, annotations: Annotations) -> P
         listed = " and ".join(map(str, found.values()))
         raise InputError(f"Images of these names are in {listed}. Choose one folder with --images (data_dir=).")
     return next(iter(found.values()))
+
+
+def _tabulate(content: Mapping[str, Any], origin: str) -> Annotations:
+    """The lists of images, annotations and categories, checked and turned into flat arrays."""
+
+    def each(part: str, read: Callable[[Mapping[str, Any]], T]) -> Iterator[T]:
+        if not isinstance(content.get(part), list):
+            raise InputError(f"{origin} is not a COCO detection file: it has no list of {part}.")
+        for place, entry in enumerate(content[part]):
+            try:
+                if not isinstance(entry, Mapping):
+                    raise ValueError(f"it is {entry!r:.40}, not an object")
+                yield read(entry)
+            except (KeyError, ValueError) as error:
+                why = f"it has no {error.args[0]}" if isinstance(error, KeyError) else error
+                raise InputError(f"In {origin}, {part}[{place}]: {why}.") from None
+
+    images = _by_id(each("images", _image), "images", origin)
+    names = _by_id(each("categories", _category), "categories", origin)
+    if not images:
+        raise InputError(f"{origin} lists no images.")
+    rows = {image_id: row for row, image_id in enumerate(images)}
+
+    def box(entry: Mapping[str, Any]) -> tuple[float, ...]:
+        image_id, category = _whole(entry, "image_id"), _whole(entry, "category_id")
+        if category not in names:
+            raise ValueError(f"its category_id, {category}, is not among the categories")
+        if not isinstance(bbox := entry["bbox"], list | tuple) or len(bbox) not in (0, 4):
+            raise ValueError(f"its bbox must be [left, top, width, height], not {bbox!r:.60}")
+        crowd = _whole(entry, "iscrowd") if entry.get("iscrowd") else 0
+        return rows.get(image_id, -1), category, crowd, *(_number(side, "bbox") for side in bbox or [0] * 4)
+
+    table: np.ndarray = np.fromiter(each("annotations", box), np.dtype((np.float64, 7)))
+    table = table[np.argsort(table[:, 0], kind="stable")]
+    owners = table[:, 0].astype(np.int64)
+    corners = np.hstack([table[:, 3:5], table[:, 3:5] + table[:, 5:]])
+    sizes = np.array([size for _, size in images.values()])
+    limits = sizes[owners]
+    boxes = corners.clip(0, np.hstack([limits, limits])).astype(np.float32)
+    orphan = owners < 0
+    crowd = ~orphan & (table[:, 2] != 0)
+    kept = ~orphan & ~crowd & (boxes[:, 2:] > boxes[:, :2]).all(axis=1) & np.isfinite(corners).all(axis=1)
+    counts = {
+        "left out as crowds": crowd,
+        "left out as having no area inside the image": ~(kept | orphan | crowd),
+        "left out as belonging to no listed image": orphan,
+        "clipped to the image": kept & (np.abs(boxes - corners) > 0.5).any(axis=1),
+    }
+    said = [f"{which.sum():,} {verdict}" for verdict, which in counts.items() if which.any()]
+    return Annotations(
+        image_ids=np.array(list(images), np.int64),
+        file_names=np.array([os.fsencode(name) for name, _ in images.values()]),
+        sizes=sizes,
+        owners=owners[kept],
+        boxes=boxes[kept],
+        labels=table[kept, 1].astype(np.int64),
+        classes=np.array([names.get(label, "") for label in range(max(names, default=-1) + 1)], str),
+        notes=np.array([f"Of {counted(len(table), 'annotation')}: {', '.join(said)}."] if said else [], str),
+    )
+
+
+def _by_id(entries: Iterator[tuple[int, T]], part: str, origin: str) -> dict[int, T]:
+    found: dict[int, T] = {}
+    for key, value in entries:
+        if found.setdefault(key, value) != value:
+            raise InputError(f"In {origin}, two {part} have the id {key}: {found[key]!r:.60} and {value!r:.60}.")
+    return dict(sorted(found.items()))
+
+
+def _image(entry: Mapping[str, Any]) -> tuple[int, tuple[str, tuple[float, ...]]]:
+    if not isinstance(name := entry["file_name"], str) or not name.strip():
+        raise ValueError(f"its file_name is {name!r:.40}")
+    size = tuple(_number(entry.get(side) or 0, side) or math.inf for side in ("width", "height"))
+    return _whole(entry, "id"), (name.strip().replace("\\", "/"), size)
+
+
+def _category(entry: Mapping[str, Any]) -> tuple[int, str]:
+    if not 0 <= (label := _whole(entry, "id")) <= _MOST_CATEGORY_ID:
+        raise ValueError(f"its id must be from 0 to {_MOST_CATEGORY_ID:,}, not {label}")
+    return label, str(entry.get("name") or label).strip()
+
+
+def _number(value: Any, key: str) -> float:
+    try:
+        return float(_WORDS.get(value.strip().lower(), value) if isinstance(value, str) else value)
+    except (TypeError, ValueError, OverflowError):
+        raise ValueError(f"its {key} holds {value!r:.40}, which is not a number") from None
+
+
+def _whole(entry: Mapping[str, Any], key: str) -> int:
+    value = entry[key]
+    if isinstance(value, str) and value.strip().isdecimal():
+        value = int(value)
+    if type(value) is not int and (number := _number(value, key)).is_integer():
+        value = int(number)
+    if type(value) is not int or abs(value) >= 2**63:
+        raise ValueError(f"its {key} must be a whole number, not {value!r:.40}")
+    return value

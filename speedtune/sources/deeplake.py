@@ -27,6 +27,7 @@ def is_deeplake(path: Path) -> bool:
 
 
 class DeepLakeSource(EncodedSource):
+    format = "deeplake"
     thread_safe = False
 
     def __init__(self, url: str, cache: Cache, credentials: Callable[[], dict[str, str]] = dict) -> None:

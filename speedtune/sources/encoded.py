@@ -3,7 +3,7 @@
 import io
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from PIL import Image
@@ -17,6 +17,10 @@ from speedtune.sources.inspection import DEEP, PLAIN_JPEG, inspect_images, list_
 
 class EncodedSource(ImageSource):
     scale_16_bit: bool = True
+
+    @property
+    def files(self) -> Self:
+        return self
 
     @property
     @abstractmethod

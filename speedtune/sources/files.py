@@ -61,6 +61,7 @@ class NamedSource(EncodedSource):
 
 
 class FileSource(NamedSource):
+    format = "files"
     location: Path
 
     def __init__(self, root: Path, samples: Iterable[tuple[str, int]], *, scale_16_bit: bool) -> None:
@@ -85,6 +86,9 @@ class FileSource(NamedSource):
 
     def path(self, index: int) -> str:
         return os.fsdecode(self._absolute(self._name(index)))
+
+    def local_files(self) -> list[str]:
+        return list(map(self.path, range(len(self))))
 
     def read(self, indices: np.ndarray) -> list[bytes]:
         return [self._read(index) for index in indices.tolist()]

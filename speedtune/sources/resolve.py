@@ -3,17 +3,16 @@
 import os
 import time
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from speedtune.cache.store import Cache
 from speedtune.errors import InputError, unknown
+from speedtune.sources import coco
 from speedtune.sources.base import ImageSource, Source
 from speedtune.sources.bucket import open_bucket
 from speedtune.sources.cifar10 import open_cifar10
-from speedtune.sources.coco import open_coco
 from speedtune.sources.deeplake import is_deeplake, open_deeplake
 from speedtune.sources.folder import open_folder, subfolders
 from speedtune.sources.options import LoaderOptions
@@ -86,6 +85,8 @@ class Opener:
         if isinstance(self.data, str | os.PathLike):
             source = _open_named(self.data, self.cache, self.split, self.data_dir, may_download)
             source.loader_options = loader_options
+        elif isinstance(self.data, Source):
+            source = self.data.updated(loader_options=loader_options)
         else:
             from speedtune.sources.dataset.recognise import unpack
 
@@ -109,18 +110,10 @@ class Opener:
     def for_other_data(self, data: Any) -> "Opener":
         """The choice of classes and `skip_bad` carry over. Freezing other data is never implied."""
         folder = self.data_dir if is_named(data) else None
-        if self.data_dir and isinstance(data, str | os.PathLike) and os.fspath(data).lower().endswith(".json"):
-            folder = _images_like(user_path(data), Path(self.data_dir), self.cache)
+        if self.data_dir and isinstance(data, str | os.PathLike) and coco.is_annotations(data):
+            folder = coco.images_like(user_path(data), Path(self.data_dir), self.cache)
         other = Opener.of(data, self.cache, self.classes, data_dir=folder)
         return replace(other, skip_bad=self.skip_bad)
-
-
-def _images_like(annotations: Path, tuned: Path, cache: Cache) -> str | None:
-    """Other annotations' images are beside them, else beside the tuned ones, else among those."""
-    for folder in (None, tuned.parent, tuned):
-        with suppress(InputError, OSError):
-            return str(open_coco(annotations, folder, cache).location)
-    return None
 
 
 def open_source(data: Any, cache: Cache, *, may_download: bool = True, **keywords: Any) -> Source:
@@ -151,8 +144,8 @@ def _open_path(data: PathLike, cache: Cache, split: str | None, images: Path | N
     if is_folder or is_shard(text):
         return open_tars(path, cache)
     if text and os.path.exists(path):
-        if path.suffix.lower() == ".json":
-            return open_coco(path, images, cache)
+        if coco.is_annotations(path):
+            return coco.open_annotations(path, images, cache)
         hint = f"Name the dataset in it, as {text}:NAME" if path.suffix == ".py" else "Give a folder of class folders"
         raise InputError(f"{path} is a file, and neither COCO's .json nor a .tar shard. {hint}.")
     if os.sep in text or path.suffix:

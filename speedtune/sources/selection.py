@@ -56,8 +56,7 @@ def renumbered(source: ImageSource, like: Source) -> ImageSource:
 
 def _selectable(source: Source, keyword: str) -> ImageSource:
     if not isinstance(source, ImageSource):
-        why = getattr(source, "why", "")
-        raise InputError(f"{keyword} needs data that speedtune reads itself, and {why}. Use a Subset instead.")
+        raise InputError(f"{keyword} needs data that speedtune reads itself, and {source.why}. Use a Subset instead.")
     if source.loader_options.order is not None:
         raise InputError(f"{keyword} would renumber the samples that your sampler refers to. Use a Subset instead.")
     return source

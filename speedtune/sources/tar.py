@@ -56,6 +56,8 @@ class Shard:
 class TarSource(EncodedSource):
     """Indexed once, so that an epoch has a known length, and any library can convert the samples."""
 
+    format = "webdataset"
+
     def __init__(self, shards: Sequence[Shard], cache: Cache, *, remote: bool = False) -> None:
         self.shards, self._in_bucket = shards, remote
         name = f"shards-{key_of([[shard.path, shard.size, shard.version] for shard in shards])[:24]}.npz"
@@ -91,6 +93,9 @@ class TarSource(EncodedSource):
     def path(self, index: int) -> str:
         number, place = self.places[index].tolist()
         return f"{self.shards[number].path}, image {place + 1}"
+
+    def local_files(self) -> list[str]:
+        return [] if self._in_bucket else [self.shards[number].path for number in set(self.places[:, 0].tolist())]
 
     def read(self, indices: np.ndarray) -> list[bytes]:
         def read(row: list[int]) -> bytes:

@@ -4,7 +4,7 @@ import logging
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import TYPE_CHECKING
 
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 Advance = Callable[[int], None]
 """Told how many items are done in all."""
+Watch = Callable[[str, int], AbstractContextManager[Advance]]
+"""Follows a piece of work, given its title and total, as `progress` does."""
 
 _PLAIN_INTERVAL = 5.0
 _BAR_INTERVAL = 0.1

@@ -1,14 +1,33 @@
-"""The conformance suite, for any library behind speedtune's protocol. It needs pytest, and is provisional."""
+"""The conformance suite, for any library behind speedtune's protocol. It needs pytest, and is provisional.
+
+`sources.py` and `engines.py` hold speedtune's own sources and engines to their contracts.
+"""
 
 import pytest
 
-pytest.register_assert_rewrite("speedtune.testing.epochs", "speedtune.testing.pixels")
+pytest.register_assert_rewrite(
+    *(f"{__name__}.{module}" for module in ("base", "engines", "epochs", "pixels", "samples", "schemas", "sources"))
+)
 
 from speedtune.testing.epochs import EpochContract  # noqa: E402
 from speedtune.testing.pixels import PixelContract  # noqa: E402
+from speedtune.testing.schemas import SchemaContract  # noqa: E402
 
 __all__ = ["LibraryContract"]
 
 
-class LibraryContract(EpochContract, PixelContract):
-    """Subclass it in a test file, with a name that starts with `Test`, and set `library` to the library's name."""
+class LibraryContract(EpochContract, PixelContract, SchemaContract):
+    """The tests that a loading library must pass, in each of its layouts and with each of its options.
+
+    Subclass it in a test file, with a name that starts with `Test`.
+
+    Attributes:
+        library: The library's name.
+        refuses: The layouts in which it refuses 'awkward files', 'pixels in memory', 'unknown steps' or
+            'other samples'. It must then refuse just those. Left out, any refusal that names its cause is accepted.
+        every_variant: False runs most tests on one layout or option each, in turn, which is several times quicker.
+
+    Example:
+        >>> class TestSQLite(LibraryContract):
+        ...     library = "sqlite"
+    """

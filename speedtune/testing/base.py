@@ -1,23 +1,35 @@
-"""What the contract's tests share: one run for each layout, and a way to build the loader."""
+"""What the contract's tests share: the variants of a library, and a way to build the loader."""
 
 import os
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import pytest
 
 from speedtune.api import make_loader
 from speedtune.config import Config
+from speedtune.engines.registry import FALLBACK
 from speedtune.errors import UnsupportedError
 from speedtune.libraries.protocol import Library
-from speedtune.libraries.registry import get_library, load_library
+from speedtune.libraries.registry import ENGINE, get_library, load_library
 from speedtune.loading.loader import Loader
 from speedtune.testing import pictures
 
 Build = Callable[..., Loader]
+Folder = Callable[[str], Path]
+Test = TypeVar("Test")
 
+_CAUSES = {
+    "awkward files": "JPEG",
+    "pixels in memory": "in memory|files",
+    "unknown steps": "invert",
+    "other samples": "samples|Dataset",
+}
+"""The jobs that a library may refuse, and what its reason must mention."""
+_core: set[object] = set()
 _written: dict[str, Path] = {}
 
 
@@ -30,25 +42,60 @@ def require(name: str) -> Library:
         raise
 
 
+def core(test: Test) -> Test:
+    """Marks a test that always runs on every variant."""
+    _core.add(test)
+    return test
+
+
 class Contract:
     library: ClassVar[str]
+    refuses: ClassVar[Mapping[str, Collection[str]] | None] = None
+    every_variant: ClassVar[bool] = True
 
-    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
-        """Every layout with the default options, then the first layout with each other choice of each knob."""
+    def variants(self) -> dict[str, dict[str, Any]]:
+        """Every layout on every engine, then the first layout with each other choice of each knob."""
         try:
             library = get_library(self.library)
         except UnsupportedError:
-            metafunc.parametrize("variant", [{}], ids=["missing"])
-            return
-        variants: dict[str, Any] = {layout: {"layout": layout} for layout in library.layouts}
+            return {"missing": {}}
+        engines = dict.fromkeys([*library.engines, FALLBACK] if library.engines else [None])
+        variants: dict[str, dict[str, Any]] = {
+            f"{layout}-{engine}" if engine else layout: {
+                "layout": layout,
+                "options": {ENGINE: engine} if engine else {},
+            }
+            for engine in engines
+            for layout in library.layouts
+        }
+        usual = next(iter(variants.values()))
         for name, choices in library.knobs.items():
             if name not in (*library.cuda_knobs, *library.bucket_options):
                 for choice in choices[1:]:
-                    variants[f"{name}={choice}"] = {"layout": library.layouts[0], "options": {name: choice}}
-        metafunc.parametrize("variant", variants.values(), ids=list(variants))
+                    variants[f"{name}={choice}"] = usual | {"options": usual["options"] | {name: choice}}
+        return variants
+
+    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
+        variants = list(self.variants().items())
+        if not (self.every_variant or metafunc.function in _core):
+            turn = [name for name in dir(self) if name.startswith("test_")].index(metafunc.function.__name__)
+            variants = [variants[turn % len(variants)]]
+        metafunc.parametrize("variant", [variant for _, variant in variants], ids=[name for name, _ in variants])
+
+    def unless_refused(self, job: str, variant: dict[str, Any], build: Callable[[], Loader]) -> Loader | None:
+        """None after a refusal that names its cause, and is in `refuses` if that is set."""
+        is_declared = variant["layout"] in (self.refuses or {}).get(job, ())
+        try:
+            loader = build()
+        except UnsupportedError as error:
+            assert re.search(_CAUSES[job], str(error)), f"its reason for refusing {job} does not name them: {error}"
+            assert is_declared or self.refuses is None, f"it must serve {job}, and says: {error}"
+            return None
+        assert not is_declared, f"it serves {job}, which `refuses` says that it does not"
+        return loader
 
     @pytest.fixture
-    def folder(self, tmp_path_factory: pytest.TempPathFactory) -> Callable[[str], Path]:
+    def folder(self, tmp_path_factory: pytest.TempPathFactory) -> Folder:
         """'numbered', 'grids' or 'awkward', written once a run."""
 
         def folder(name: str) -> Path:

@@ -5,9 +5,9 @@ import random
 import shutil
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import psutil
@@ -15,10 +15,11 @@ import pytest
 import torch
 from torchvision import transforms as T
 
-from speedtune.testing.base import Build, Contract
+from speedtune.cache.store import Cache
+from speedtune.sources.files import FileSource
+from speedtune.sources.resolve import open_source
+from speedtune.testing.base import Build, Contract, Folder, core
 from speedtune.testing.pictures import CLASSES, COUNT, label_of, numbers_in
-
-Folder = Callable[[str], Path]
 
 _AUGMENT = T.Compose([T.RandomCrop(12, padding=2), T.RandomHorizontalFlip(), T.ToTensor()])
 
@@ -80,6 +81,7 @@ class EpochContract(Contract):
         loader.set_epoch(0)
         assert _numbers(loader) == _numbers(first)
 
+    @core
     def test_a_state_resumes_with_the_batches_of_an_unbroken_run(self, build: Build, folder: Folder) -> None:
         loader = build(folder("numbered"), 8, 2, transform=_AUGMENT)
         list(loader)
@@ -111,6 +113,7 @@ class EpochContract(Contract):
         passes = zip(*zip(train, validation, train, strict=True), strict=True)
         assert [sorted(_numbers(batches)) for batches in passes] == [list(range(COUNT))] * 3
 
+    @core
     def test_abandoned_iterators_free_workers_threads_and_files(self, build: Build, folder: Folder) -> None:
         with build(folder("numbered"), 4, 2) as first:
             list(first)  # what a library sets up once a process is not a leak
@@ -140,8 +143,14 @@ class EpochContract(Contract):
                 list(loader)
         assert state() == before
 
-    def test_a_damaged_image_is_an_error_and_never_a_gap(self, build: Build, folder: Folder, tmp_path: Path) -> None:
-        root = shutil.copytree(folder("numbered"), tmp_path / "data")
+    @core
+    def test_a_damaged_image_is_an_error_and_never_a_gap(
+        self, build: Build, folder: Folder, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+    ) -> None:
+        """It is damaged after speedtune has checked it, so that the library is the first to meet it."""
+        root, cache = shutil.copytree(folder("numbered"), tmp_path / "data"), Cache(tmp_path / "cache")
+        survey = cast(FileSource, open_source(root, cache)).survey(cache)
+        monkeypatch.setattr(FileSource, "survey", lambda source, cache: survey)
         damaged = root / "class2" / "050.jpg"
         content = damaged.read_bytes()
         damaged.write_bytes(content[: content.index(b"\xff\xda") + 16])  # the header is whole, the pixels are not

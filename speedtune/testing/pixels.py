@@ -1,7 +1,6 @@
 """The contract of a batch's content: the pixels and the random choices are those of the user's own pipeline."""
 
-from collections.abc import Callable
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,12 +12,14 @@ from torchvision import transforms as T
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
-from speedtune.engines.reference import run_reference
+from speedtune.engines.python import run_reference
 from speedtune.errors import UnsupportedError
-from speedtune.testing.base import Build, Contract
+from speedtune.libraries.torch import is_per_sample
+from speedtune.loading.loader import Loader
+from speedtune.loading.plan import Plan
+from speedtune.system.seeding import seeded
+from speedtune.testing.base import Build, Contract, Folder, core
 from speedtune.testing.pictures import GRID
-
-Folder = Callable[[str], Path]
 
 _TOLERANCE = 2.0
 _STD = 0.25
@@ -47,22 +48,20 @@ def _assert_close(given: torch.Tensor, expected: torch.Tensor, level: float) -> 
     assert gaps.max() <= 3 * _TOLERANCE, gaps
 
 
-def _assert_as_reference(loader: Any, level: float) -> None:
+def _assert_as_reference(loader: Loader, level: float) -> None:
     """For an unshuffled loader in its first epoch."""
-    job, tasks = loader._job, loader._plan().tasks(0)
-    expected = [run_reference(job.pipeline, list(map(job.images.load, task.indices)), task.seed) for task in tasks]
+    job = loader.readers.job
+    expected: list[torch.Tensor] = []
+    for task in Plan(len(job.source), loader.config.batch_size, False, False, loader.state_dict()["seed"]).tasks(0):
+        originals = list(map(job.images.load, task.indices))
+        if job.transform and is_per_sample(loader.config):  # torchvision then makes its own draws
+            with seeded(task.seed):
+                expected += map(job.transform, originals)
+        else:
+            expected += run_reference(job.pipeline, originals, task.seed)
     images, labels = (torch.cat(parts) for parts in zip(*loader, strict=True))
     assert labels.tolist() == job.images.labels.tolist()
-    _assert_close(images, torch.stack([image for batch in expected for image in batch]), level)
-
-
-def _or_refused(build: Callable[[], Any], because: str) -> Any:
-    """A library may refuse a job that is beyond it, if it says why."""
-    try:
-        return build()
-    except UnsupportedError as error:
-        assert any(word in str(error) for word in because.split("|")), error
-        return None
+    _assert_close(images, torch.stack(expected), level)
 
 
 def _distance(these: np.ndarray, those: np.ndarray) -> float:
@@ -73,42 +72,50 @@ def _distance(these: np.ndarray, those: np.ndarray) -> float:
 
 
 class PixelContract(Contract):
+    @core
     def test_plain_pixels_are_those_of_image_folder(self, build: Build, folder: Folder) -> None:
         dataset = ImageFolder(folder("numbered"), T.Compose([T.Resize(20), T.CenterCrop(16), *_NORMALIZE]))
         images = torch.cat([images for images, _ in build(dataset, shuffle=False)])
         _assert_close(images, torch.stack([image for image, _ in dataset]), 1 / 255 / _STD)
 
+    @core
     @pytest.mark.parametrize("pipeline", _PIPELINES)
-    def test_awkward_images_come_out_as_in_torchvision(self, build: Build, folder: Folder, pipeline: str) -> None:
-        transform = T.Compose([*_PIPELINES[pipeline], *_NORMALIZE])
-        loader = _or_refused(lambda: build(folder("awkward"), 5, transform=transform, shuffle=False), "JPEG")
-        if loader is None:
-            loader = build(folder("numbered"), 32, transform=transform, shuffle=False)
-        if loader.config.options.get("transform") == "sample":
-            assert sum(len(labels) for _, labels in loader) == len(loader.dataset)  # torchvision itself did the work
-        else:
-            _assert_as_reference(loader, 1 / 255 / _STD)
+    def test_awkward_images_come_out_as_in_torchvision(
+        self, build: Build, folder: Folder, variant: dict[str, Any], pipeline: str
+    ) -> None:
+        given = {"transform": T.Compose([*_PIPELINES[pipeline], *_NORMALIZE]), "shuffle": False}
+        loader = self.unless_refused("awkward files", variant, lambda: build(folder("awkward"), 5, **given))
+        _assert_as_reference(loader or build(folder("numbered"), 32, **given), 1 / 255 / _STD)
 
     def test_a_pipeline_may_end_in_uint8(self, build: Build, folder: Folder) -> None:
         dataset = ImageFolder(folder("numbered"), v2.Compose([v2.ToImage(), v2.CenterCrop(20)]))
         images = torch.cat([images for images, _ in build(dataset, shuffle=False)])
         _assert_close(images, torch.stack([image for image, _ in dataset]), 1)
 
-    def test_one_channel_in_memory(self, build: Build) -> None:
+    @core
+    def test_one_channel_in_memory(self, build: Build, variant: dict[str, Any]) -> None:
         pixels = torch.from_numpy(np.random.default_rng(0).integers(0, 256, (21, 1, 28, 28), np.uint8))
         transform = v2.Compose([v2.Resize(20), v2.Pad(2), v2.ToDtype(torch.float32, scale=True)])
-        dataset = TensorDataset(pixels, torch.arange(21))
-        if loader := _or_refused(lambda: build(dataset, transform=transform, shuffle=False), "in memory|files"):
+        served = partial(build, TensorDataset(pixels, torch.arange(21)), transform=transform, shuffle=False)
+        if variant["layout"] == "encoded":
+            with pytest.raises(UnsupportedError, match="no files to keep encoded"):
+                served()
+        elif loader := self.unless_refused("pixels in memory", variant, served):
             _assert_close(torch.cat([images for images, _ in loader]), transform(pixels), 1 / 255)
 
-    def test_an_unknown_step_runs_as_the_users_own_or_is_named(self, build: Build, folder: Folder) -> None:
+    def test_an_unknown_step_runs_as_the_users_own_or_is_named(
+        self, build: Build, folder: Folder, variant: dict[str, Any]
+    ) -> None:
         def invert(image: Image.Image) -> Image.Image:
             return image.point(lambda value: 255 - value)
 
         dataset = ImageFolder(folder("numbered"), T.Compose([T.CenterCrop(24), invert, T.Resize(12), *_NORMALIZE]))
-        if loader := _or_refused(lambda: build(dataset, shuffle=False), "invert"):
-            images = torch.cat([images for images, _ in loader])
-            _assert_close(images, torch.stack([image for image, _ in dataset]), 1 / 255 / _STD)
+        loader = self.unless_refused("unknown steps", variant, lambda: build(dataset, shuffle=False))
+        if loader is None:  # that step must have been all that stood in the way
+            dataset.transform.transforms.remove(invert)
+            loader = build(dataset, shuffle=False)
+        images = torch.cat([images for images, _ in loader])
+        _assert_close(images, torch.stack([image for image, _ in dataset]), 1 / 255 / _STD)
 
     @pytest.mark.parametrize("step", ["crop", "resized-crop"])
     def test_random_steps_have_torchvisions_distribution(self, build: Build, folder: Folder, step: str) -> None:

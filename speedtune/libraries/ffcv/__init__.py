@@ -1,15 +1,20 @@
-"""FFCV: a memory-mapped .beton file, and a pipeline compiled by Numba that runs on threads."""
+"""FFCV: a memory-mapped .beton file, read by threads that run the compiled engine.
+
+Where a batch takes Python, as samples of other schemas do, `DataLoader` workers read the same file.
+"""
 
 from collections.abc import Iterator
 from importlib import import_module
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 import torch
 
 from speedtune.config import Config
 from speedtune.libraries.job import Job
-from speedtune.libraries.protocol import Chunk, Format, Library, Reader
+from speedtune.libraries.protocol import Chunk, Format, Knobs, Library, Reader
+from speedtune.libraries.shared.workers import PoolReader
 
 HEADERS = "apt-get install --no-install-recommends g++ libopencv-dev libturbojpeg0-dev pkg-config libgl1 libglib2.0-0"
 _LARGEST_SIDE = 65535
@@ -18,6 +23,8 @@ _SMALLEST_PAGE = 8 << 20
 
 def _stored_bytes(job: Job, layout: str) -> np.ndarray:
     """FFCV decodes only JPEG, so other files are stored as pixels in either layout."""
+    if job.source.records:
+        return job.bytes_in(layout)
     pixels = job.sizes_in(layout).prod(axis=1) * job.images.channels
     return pixels if layout == "decoded" else np.where(job.survey.plain, job.files.file_sizes, pixels)
 
@@ -25,6 +32,11 @@ def _stored_bytes(job: Job, layout: str) -> np.ndarray:
 def _page_size(job: Job, layout: str) -> int:
     """A sample must fit in one page."""
     return max(_SMALLEST_PAGE, 1 << int(_stored_bytes(job, layout).max()).bit_length())
+
+
+def _runs_compiled(job: Job) -> bool:
+    """Without the option `engine` too, as it always has."""
+    return job.engine_name in (None, "compiled") and not job.why_not_native()
 
 
 class _Beton(Format):
@@ -55,10 +67,14 @@ class FFCV(Library):
     install = f"sudo {HEADERS} && pip install 'ffcv>=1.0.2,<1.1' setuptools"
     layouts = ("decoded", "encoded")
     format = _Beton()
+    engines = ("compiled",)
+    knobs: ClassVar[Knobs] = {"method": ("process",)}
 
     def refusal(self, job: Job, layout: str) -> str | None:
-        if reason := job.why_not_native():
-            return reason
+        if job.source.records:
+            return None
+        if job.pipeline.unknown or job.loader_options.batch_sampler is not None:
+            return job.why_not_native()
         if job.sizes_in(layout).max() > _LARGEST_SIDE:
             return f"its format cannot hold an image with a side above {_LARGEST_SIDE}"
         return None
@@ -66,8 +82,11 @@ class FFCV(Library):
     def workers(self, wanted: int) -> int:
         return max(1, wanted)
 
+    def knobs_for(self, job: Job, layout: str, workers: int) -> Knobs:
+        return {} if _runs_compiled(job) else self.knobs
+
     def uses_processes(self, config: Config) -> bool:
-        return False
+        return "method" in config.options
 
     def load(self) -> None:
         threads = torch.get_num_threads()
@@ -80,10 +99,14 @@ class FFCV(Library):
         from speedtune.libraries.ffcv.reader import compile_now
 
         assert copy is not None
-        compile_now(job, layout, copy)
+        if _runs_compiled(job):
+            compile_now(job, layout, copy)
 
     def open(self, job: Job, config: Config, copy: Path | None) -> Reader:
+        from speedtune.libraries.ffcv.mapped import MappedBeton
         from speedtune.libraries.ffcv.reader import BetonReader
 
         assert copy is not None
+        if self.uses_processes(config):
+            return PoolReader(MappedBeton(job, config, copy), job, config)
         return BetonReader(job, config, copy)

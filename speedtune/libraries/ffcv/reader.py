@@ -15,7 +15,7 @@ from dataclasses import replace
 from functools import lru_cache
 from itertools import cycle, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,7 +26,7 @@ from ffcv.loader.epoch_iterator import EpochIterator
 from ffcv.pipeline.compiler import Compiler
 
 from speedtune.config import Config
-from speedtune.engines.compiled.geometry import encode_program, render
+from speedtune.engines.compiled import CompiledEngine, tables
 from speedtune.errors import SpeedtuneError
 from speedtune.libraries.ffcv.writer import FILE, JPEG, VerbatimImageField
 from speedtune.libraries.job import Job
@@ -39,15 +39,26 @@ _free_decoder = ctypes.CFUNCTYPE(_INT, _ADDRESS)(("tjDestroy", lib))
 _decompress = ctypes.CFUNCTYPE(_INT, _ADDRESS, _ADDRESS, ctypes.c_ulong, _ADDRESS, *[_INT] * 5)(("tjDecompress2", lib))
 
 
-def _decode_jpeg(data: np.ndarray, image: np.ndarray) -> int:
+def _decode_jpeg(data: np.ndarray, image: np.ndarray, height: int, width: int) -> int:
     """With the libjpeg-turbo that FFCV is linked to. FFCV's own call asks for the fast, inexact transform, which
     leaves pixels one or two levels from Pillow's on average. Gives 0 if all went well."""
     decoder = _new_decoder()
-    status = _decompress(
-        decoder, data.ctypes.data, data.size, image.ctypes.data, image.shape[1], 0, image.shape[0], 0, 0
-    )
+    status = _decompress(decoder, data.ctypes.data, data.size, image.ctypes.data, width, 0, height, 0, 0)
     _free_decoder(decoder)
     return status
+
+
+class _Buffers(NamedTuple):
+    """One batch's. The first four are the arguments of the engine's `run_batch`."""
+
+    samples: np.ndarray
+    programs: np.ndarray
+    affine: np.ndarray
+    form: int
+    scratch: np.ndarray
+    """Room for its largest JPEG, which so is still in the CPU's cache when it is transformed."""
+    status: np.ndarray
+    out: np.ndarray
 
 
 class _PipelineDecoder(SimpleRGBImageDecoder):
@@ -57,20 +68,20 @@ class _PipelineDecoder(SimpleRGBImageDecoder):
         return replace(previous_state, jit_mode=True), None
 
     def generate_code(self) -> Callable[..., Any]:
+        from speedtune.engines.compiled.kernels import run_batch
+
         read, decode_jpeg = self.memory_read, Compiler.compile(_decode_jpeg)
 
         def decode(indices: Any, buffers: Any, metadata: Any, storage: Any) -> Any:
-            out, programs, tables, status = buffers
+            samples, programs, affine, form, scratch, status, out = buffers
             for row in range(len(indices)):
                 field = metadata[indices[row]]
                 data = read(field["data_ptr"], storage)
-                height, width = np.int64(field["height"]), np.int64(field["width"])
+                samples[row, 0] = data.ctypes.data
                 if field["mode"] == JPEG:
-                    image = np.empty((height, width, 3), np.uint8)
-                    status[row] = decode_jpeg(data, image)
-                    render(image, programs[row], tables[0], out[row])
-                else:
-                    render(data.reshape(height, width, out.shape[1]), programs[row], tables[0], out[row])
+                    status[row] = decode_jpeg(data, scratch, samples[row, 1], samples[row, 2])
+                    samples[row, 0] = scratch.ctypes.data
+                run_batch(samples[row : row + 1], programs[row : row + 1], affine, form)
             return out
 
         return decode
@@ -111,26 +122,33 @@ class BetonReader(Reader):
         self._job = job
         self._stage = job.pipeline_for(config.layout).first
         self._sizes = job.sizes_in(config.layout)
-        self._shape = (job.images.channels, *job.output_sizes[0])
-        to_float = self._stage.to_float if job.device == "cpu" else None
-        self._still_to_do = None if to_float else self._stage.to_float
-        table = np.tile(np.arange(256, dtype=np.uint8), (1, job.images.channels, 1))
-        if to_float:
-            scale, bias = np.reshape(to_float.scale, (-1, 1)), np.reshape(to_float.bias, (-1, 1))
-            table = np.broadcast_to(table * scale + bias, table.shape).astype(np.float32)
-        self._table = table
+        self._shape = (job.images.channels, *job.output_sizes[0].tolist())
+        self._has_jpegs = config.layout == "encoded"
+        self._to_float = self._stage.to_float if job.device == "cpu" else None
 
-    def buffers(self, task: Task) -> tuple[np.ndarray, ...]:
-        count = len(task.indices)
-        programs = encode_program(self._stage.program(self._sizes[task.indices], task.seed), count)
-        return np.empty((count, *self._shape), self._table.dtype), programs, self._table, np.zeros(count, np.int64)
+    def buffers(self, task: Task) -> _Buffers:
+        count, channels, sizes = len(task.indices), self._shape[0], self._sizes[task.indices]
+        out = np.empty((count, *self._shape), np.float32 if self._to_float else np.uint8)
+        return _Buffers(
+            tables.samples(0, np.column_stack([sizes, np.full(count, channels)]), tables.addresses(out)),
+            tables.programs(self._stage.program(sizes, task.seed), count),
+            tables.affine(self._to_float, channels),
+            tables.planar_form(self._to_float),
+            np.empty(sizes.prod(axis=1).max() * channels if self._has_jpegs else 0, np.uint8),
+            np.zeros(count, np.int64),
+            out.reshape(-1).view(np.uint8),
+        )
 
-    def batch(self, task: Task, images: np.ndarray, labels: np.ndarray, status: np.ndarray) -> Images:
-        # FFCV goes on after a JPEG that it cannot decode. Pillow either reads the file or names it.
-        for row in np.flatnonzero(status).tolist():
-            pixels = self._job.images.pixels(task.indices[row : row + 1])[0]
-            render(np.ascontiguousarray(pixels), self.buffers(task)[1][row], self._table[0], images[row])
-        return Images(torch.from_numpy(images), labels[:, 0].copy(), self._still_to_do)
+    def batch(self, task: Task, buffers: _Buffers, labels: np.ndarray) -> Images:
+        images = buffers.out.view(np.float32 if self._to_float else np.uint8).reshape(-1, *self._shape)
+        batch = torch.from_numpy(images)
+        if buffers.status.any():  # FFCV goes on after a JPEG that it cannot decode. Pillow reads the file or names it.
+            pixels, program = (
+                self._job.images.pixels(task.indices),
+                self._stage.program(self._sizes[task.indices], task.seed),
+            )
+            batch = CompiledEngine().render(pixels, program, self._to_float, stack=True)
+        return Images(batch, labels[:, 0].copy(), None if self._to_float else self._stage.to_float)
 
     def epoch(self, tasks: Sequence[Task]) -> Generator[Any, None, None]:
         threads, count = torch.get_num_threads(), min(self._workers, len(tasks))
@@ -172,8 +190,8 @@ class _Lane(EpochIterator):
             raise SpeedtuneError("FFCV can serve a short batch only at the end of an epoch.")
         buffers = self._reader.buffers(task)
         self.memory_allocations["operation"][self._reader.image_node] = tuple({slot: each} for each in buffers)
-        images, labels = super().run_pipeline(number, indices, slot, event)
-        return self._reader.batch(task, images, labels, buffers[-1])
+        _, labels = super().run_pipeline(number, indices, slot, event)
+        return self._reader.batch(task, buffers, labels)
 
     def stop(self) -> None:
         self.close()
@@ -194,7 +212,7 @@ def compile_now(job: Job, layout: str, folder: Path) -> None:
         "batch_indices": task.indices.astype(np.uint64),
         "metadata": loader.reader.metadata,
         "storage_state": context.state,
-        f"memory_{reader.image_node}": reader.buffers(task),
+        f"memory_{reader.image_node}": tuple(reader.buffers(task)),
         f"memory_{reader.label_node}": np.empty((1, 1), np.int64),
     }
     stage(**{name: given.get(name) for name in inspect.signature(stage).parameters})

@@ -1,4 +1,4 @@
-"""Write a .beton file with the images exactly as they are."""
+"""Write a .beton file with the images, or the records of other samples, exactly as they are."""
 
 import os
 import time
@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from ffcv.fields import IntField, RGBImageField
+from ffcv.fields import BytesField, IntField, RGBImageField
 from ffcv.memory_allocator import MemoryAllocator
 from ffcv.writer import DatasetWriter, handle_sample
 
@@ -35,7 +35,8 @@ class VerbatimImageField(RGBImageField):
 
 def write_beton(folder: Path, job: Job, layout: str, chunks: Iterator[Chunk], page_size: int) -> None:
     """Drives FFCV's writer in this process. Its own worker pool waits for ever when a sample fails."""
-    fields = {"image": VerbatimImageField(), "label": IntField()}
+    fields = {"record": BytesField()} if job.source.records else {"image": VerbatimImageField()}
+    fields["label"] = IntField()
     resuming = (folder / CHECKPOINT).exists()
     writer = DatasetWriter(os.devnull if resuming else str(folder / FILE), fields, page_size=page_size)
     writer.num_samples = len(job.source)
@@ -46,14 +47,12 @@ def write_beton(folder: Path, job: Job, layout: str, chunks: Iterator[Chunk], pa
     allocator = MemoryAllocator(writer.fname, writer.data_region_start, page_size)
     if resuming:
         _restore(folder, metadata, allocator)
-    sizes, saved = job.sizes_in(layout), time.monotonic()
+    saved = time.monotonic()
     try:
         with allocator:
             for chunk in chunks:
-                for row, (index, item) in enumerate(zip(chunk.indices.tolist(), chunk.items, strict=True)):
-                    if layout == "encoded" and not job.survey.plain[index]:
-                        item = job.files.decode(chunk.indices[row : row + 1], [item])[0]
-                    sample = (item, sizes[index]), chunk.labels[row]
+                for index, item, label in zip(chunk.indices.tolist(), chunk.items, chunk.labels, strict=True):
+                    sample = _stored(job, layout, index, item), label
                     handle_sample(sample, index, metadata.dtype.names, metadata, allocator, fields)
                 if time.monotonic() - saved >= CHECKPOINT_SECONDS:
                     _save(folder, metadata, allocator)
@@ -63,6 +62,15 @@ def write_beton(folder: Path, job: Job, layout: str, chunks: Iterator[Chunk], pa
         (folder / CHECKPOINT).unlink(missing_ok=True)
     finally:
         writer.metadata_sm.close()
+
+
+def _stored(job: Job, layout: str, index: int, item: Any) -> Any:
+    """As its field takes it."""
+    if job.source.records:
+        return np.frombuffer(item, np.uint8)
+    if layout == "encoded" and not job.survey.plain[index]:
+        item = job.files.decode(np.array([index]), [item])[0]
+    return item, job.sizes_in(layout)[index]
 
 
 def _save(folder: Path, metadata: np.ndarray, allocator: Any) -> None:

@@ -74,7 +74,7 @@ class Blocks:
         shards, lengths = written_shards(copy), job.bytes_in(config.layout).astype(np.int64)
         self.streams = Streams(shards, 1, buffer_samples(job, config.layout))
         self._ahead = _blocks_ahead(config)
-        self._copy, self._labels = copy, job.source.labels  # type: ignore[attr-defined]
+        self._copy, self._labels = copy, job.readable.labels
         self._sizes = job.decoded_sizes if job.holds_pixels(config.layout) else None
         self._shard_of, self._starts = np.zeros((2, len(lengths)), np.int64)
         for number, samples in enumerate(shards):

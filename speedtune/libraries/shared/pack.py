@@ -46,7 +46,7 @@ class PackFormat(Format):
         shapes = np.full((len(lengths), 1), -1, np.int32)
         if job.holds_pixels(layout):
             shapes = np.column_stack([job.decoded_sizes, np.full(len(lengths), job.images.channels)]).astype(np.int32)
-        labels = job.source.labels  # type: ignore[attr-defined]
+        labels = job.readable.labels
         np.savez(folder / "index.npz", offsets=np.cumsum(np.insert(lengths, 0, 0)), shapes=shapes, labels=labels)
 
 

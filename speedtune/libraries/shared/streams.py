@@ -12,7 +12,6 @@ from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Reader, Task
 from speedtune.libraries.shared.batches import collate_samples
 from speedtune.libraries.shared.workers import data_loader, start, stop
-from speedtune.sources.dataset.opaque import StreamSource
 from speedtune.system.seeding import seeded
 
 
@@ -29,7 +28,6 @@ class _Batches(IterableDataset[Any]):
         self.seed = 0
 
     def __iter__(self) -> Iterator[Any]:
-        assert isinstance(self._job.source, StreamSource)
         worker = get_worker_info()
         # A worker that stays has an old `self.seed`, so each pass also moves on from the last.
         seeds = np.random.default_rng([self.seed, worker.id if worker else 0])
@@ -37,7 +35,7 @@ class _Batches(IterableDataset[Any]):
         for number in count():
             with seeded(int(seeds.integers(2**62))):
                 if not number:
-                    stream = iter(self._job.source.dataset)
+                    stream = iter(self._job.source.own_dataset)
                 samples = list(islice(stream, self._size))
                 if len(samples) < self._size:
                     break

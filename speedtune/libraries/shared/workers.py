@@ -18,7 +18,6 @@ from speedtune.config import Config
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Knobs, Reader, Task
 from speedtune.libraries.shared.batches import Fetch
-from speedtune.sources.dataset.opaque import OpaqueSource, StreamSource
 from speedtune.system.parallel import end_with_parent
 from speedtune.system.seeding import adopt
 
@@ -40,7 +39,7 @@ def worker_setup(job: Job) -> Callable[..., None]:
     """What a worker process calls first. The user's code is not to start a full thread pool in each."""
     pools = _thread_pools(len(sys.modules)) if job.runs_user_code else None
     # A stream may shuffle with its generator and then split, which needs the same draws in every worker.
-    generators = [] if isinstance(job.source, StreamSource) else job.own_generators
+    generators = [] if job.source.is_stream else job.own_generators
     parent = os.getpid()
 
     def limit(*_: object) -> None:
@@ -71,7 +70,7 @@ def _rebuild_tensor(values: Any) -> torch.Tensor:
 
 def _worker_start(job: Job) -> Callable[[int], None]:
     limit = worker_setup(job)
-    own = job.source.dataset if isinstance(job.source, OpaqueSource) else job.source.unpacked_from
+    own = job.source.own_dataset
 
     def begin(number: int) -> None:
         limit()

@@ -103,7 +103,7 @@ class Host:
         on_tick: Callable[[], object] | None = None,
         tick: float = _TICK_SECONDS,
     ) -> Any:
-        """Run `function(beat, *arguments)` there. `patience` seconds with no beat kill it, as does the deadline."""
+        """Run `function(beat, *arguments)` there. `timeout` seconds with no beat kill it, as does the deadline."""
         deadline.check()
         payload = cloudpickle.dumps((function, arguments))
         with suppress(OSError):

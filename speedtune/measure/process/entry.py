@@ -14,7 +14,9 @@ import torch
 from PIL import Image, ImageFile
 
 from speedtune.cache.convert import Copy
+from speedtune.cache.materialize import materialize
 from speedtune.config import Config
+from speedtune.engines import registry as engines
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Folder, Task
 from speedtune.libraries.registry import get_library, load_library
@@ -22,7 +24,7 @@ from speedtune.libraries.shared.batches import per_sample
 from speedtune.loading.build import build_loader
 from speedtune.loading.device import map_tensors
 from speedtune.loading.loader import LONGEST_TRIAL_EPOCH
-from speedtune.loading.sampler import take_rank
+from speedtune.loading.sampler import can_seek, take_rank
 from speedtune.measure.breakdown import breakdown
 from speedtune.measure.ceiling import Replay
 from speedtune.measure.equivalence import pixel_difference
@@ -31,7 +33,6 @@ from speedtune.measure.process.host import Beat
 from speedtune.measure.ranks import RankGroup, wait_for_device
 from speedtune.measure.splitting import Pass, probe
 from speedtune.measure.training import Step, Training
-from speedtune.sources.dataset.opaque import StreamSource
 from speedtune.system.launch import in_a_group
 from speedtune.system.page_cache import Cold, evict
 from speedtune.system.progress import Advance
@@ -74,12 +75,17 @@ def load(beat: Beat, library: str) -> None:
     load_library(library)
 
 
+def load_engine(beat: Beat, name: str) -> None:
+    engines.load_engine(name)
+    gc.freeze()
+
+
 def convert(beat: Beat, config: Config) -> None:
     @contextmanager
     def watch(title: str, total: int) -> Iterator[Advance]:
         yield beat
 
-    Copy.of(_setup.job, config).hold(watch).release()
+    materialize(Copy.of(_setup.job, config), watch).release()
 
 
 def warm(beat: Beat, library: str, layout: str, copy: Folder | None) -> None:
@@ -100,12 +106,12 @@ def measure(
 
     def build(rank: int) -> tuple[Any, Step | None]:
         torch.set_num_threads(_setup.torch_threads)
+        own = job.updated(device=f"cuda:{rank}") if in_ranks and job.on_cuda else job
         if in_ranks:
-            job.device = "cpu" if job.device == "cpu" else f"cuda:{rank}"
             take_rank(job.loader_options.order, rank)
         training = Training() if part == "loader" else _setup.training
-        step = training.build(job.source, job.device, beat if rank == 0 else lambda: None)
-        loader = build_loader(job, config, seed=seed, prepare=False, for_timing=True)
+        step = training.build(own.source, own.device, beat if rank == 0 else lambda: None)
+        loader = build_loader(own, config, seed=seed, prepare=False, for_timing=True)
         return Replay(loader) if part == "step" else loader, step
 
     in_ranks = ranks > 1 or _setup.in_a_group
@@ -115,15 +121,15 @@ def measure(
 
     def chill() -> None:
         if cold:
-            (group.forget if group else loader._forget)()
+            (group or loader.readers).forget()
             evict(cold.paths)
 
     served, workers = job.at(config.layout), 0 if part == "step" else config.num_workers
     ahead = get_library(config.library).read_ahead(served, config) if part != "step" else 0
     meter = Meter(
         group or loader,
-        delivered=group.delivered if group else lambda: loader._delivered,
-        seekable=loader._seekable,
+        delivered=group.delivered if group else lambda: loader.stats().samples,
+        seekable=part != "step" and not job.source.is_stream and can_seek(job.loader_options, config.batch_size),
         workers=workers,
         queue=workers * config.prefetch + (job.on_cuda or workers > 0),
         bound=bound,
@@ -148,7 +154,6 @@ def break_down(beat: Beat, plain: Config, seconds: float) -> dict[str, float]:
 
 
 def read_stream(beat: Beat, workers: int, seed: int, known: int | None) -> Pass:
-    assert isinstance(_setup.job.source, StreamSource)
     return probe(_setup.job.source, workers, seed, known, beat)
 
 

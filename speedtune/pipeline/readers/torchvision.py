@@ -10,39 +10,11 @@ import torch
 
 from speedtune.pipeline import ops
 from speedtune.pipeline.program import Border
-from speedtune.pipeline.stages import Pipeline, Python, Stage, ToFloat
-from speedtune.sources.base import Form, Transform
+from speedtune.pipeline.stages import Stage, ToFloat, UnknownStep
+from speedtune.sources.base import Transform
 from speedtune.system import vision
 
 _FILTERS = {"bilinear": "bilinear", "bicubic": "bicubic", 2: "bilinear", 3: "bicubic"}  # the numbers are Pillow's
-
-
-class _Unknown(Exception):
-    pass
-
-
-def read_pipeline(transform: Transform | None, form: Form) -> Pipeline:
-    parts: list[Stage | Python] = [Stage(form, form)]
-    is_float = False
-    for original in flatten(transform):
-        last = parts[-1]
-        try:
-            if isinstance(last, Stage):
-                parts[-1] = stage = _extend(last, original)
-            elif is_float:
-                raise _Unknown
-            else:
-                # A guess that the unknown step kept the type. It is checked on every batch.
-                parts.append(stage := _extend(Stage(form, form), original))
-            form, is_float = stage.gives, stage.to_float is not None
-        except _Unknown:
-            if isinstance(last, Python):
-                parts[-1] = Python((*last.originals, original))
-            else:
-                parts.append(Python((original,)))
-    first, *rest = parts
-    assert isinstance(first, Stage)
-    return Pipeline(first, tuple(rest))
 
 
 def flatten(transform: Any) -> Iterator[Transform]:
@@ -55,15 +27,15 @@ def flatten(transform: Any) -> Iterator[Transform]:
         yield transform
 
 
-def _extend(stage: Stage, original: Any) -> Stage:
-    """The stage with one more step. Only torchvision's own classes count: a subclass may do anything."""
+def read_step(stage: Stage, original: Any) -> Stage:
+    """The steps that release 0.1 knew. Keys of stored results rest on this, so later ones get a reader of their own."""
     name = type(original).__name__
+    # Only torchvision's own classes count: a subclass may do anything.
     if type(original) not in (getattr(vision.v1, name, None), getattr(vision.v2, name, None), torch.nn.Identity):
-        raise _Unknown
+        raise UnknownStep
     if name in _GEOMETRY:
-        step = _GEOMETRY[name](original, stage)
-        return replace(stage, ops=(*stage.ops, step), originals=(*stage.originals, (original, step)))
-    return replace(_convert(name, original, stage), originals=(*stage.originals, (original, None)))
+        return stage.then(original, _GEOMETRY[name](original, stage))
+    return _convert(name, original, stage).then(original, None)
 
 
 def _convert(name: str, original: Any, stage: Stage) -> Stage:
@@ -88,15 +60,15 @@ def _convert(name: str, original: Any, stage: Stage) -> Stage:
         if {len(mean), len(std)} <= {1, 3} and std.all():
             scale, bias = np.array(to_float.scale) / std, (np.array(to_float.bias) - mean) / std
             return replace(stage, to_float=ToFloat(tuple(scale.tolist()), tuple(bias.tolist())))
-    raise _Unknown
+    raise UnknownStep
 
 
 def _numbers(value: Any, *lengths: int) -> tuple[int, ...]:
     values = [value] if isinstance(value, numbers.Number) else value
     if not isinstance(values, list | tuple) or len(values) not in lengths:
-        raise _Unknown
+        raise UnknownStep
     if not all(isinstance(each, numbers.Integral) and int(each) >= 0 for each in values):
-        raise _Unknown
+        raise UnknownStep
     return tuple(int(each) for each in values)
 
 
@@ -109,9 +81,9 @@ def _filter(original: Any, stage: Stage) -> str:
     name = _FILTERS.get(getattr(original.interpolation, "value", original.interpolation))
     # Pillow always antialiases. On floats bicubic overshoots the range, which uint8 cannot hold.
     if name is None or (stage.gives != "pil" and original.antialias is not True):
-        raise _Unknown
+        raise UnknownStep
     if stage.to_float and name != "bilinear":
-        raise _Unknown
+        raise UnknownStep
     return name
 
 
@@ -121,7 +93,7 @@ def _border(original: Any, stage: Stage) -> Border:
     fill = _numbers(0 if original.fill is None else original.fill, 1, 3)
     # Geometry runs before the conversion to float, so the fill must be the same colour on both sides of it.
     if max(fill) > 255 or (stage.to_float and (any(fill) or any(stage.to_float.bias))):
-        raise _Unknown
+        raise UnknownStep
     return Border("constant", fill)
 
 
@@ -133,13 +105,13 @@ def _margins(padding: Any) -> ops.Margins:
 def _resize(original: Any, stage: Stage) -> ops.Op:
     size = _numbers(original.size, 1, 2)
     if original.max_size is not None and (len(size) == 2 or original.max_size <= size[0]):
-        raise _Unknown
+        raise UnknownStep
     return ops.Resize(size, _filter(original, stage), original.max_size)
 
 
 def _center_crop(original: Any, stage: Stage) -> ops.Op:
     if stage.to_float and any(stage.to_float.bias):  # it pads a small image with zeros
-        raise _Unknown
+        raise UnknownStep
     return ops.CenterCrop(_size(original))
 
 
@@ -149,14 +121,14 @@ def _random_crop(original: Any, stage: Stage) -> ops.Op:
         margins = margins[0], margins[2], margins[1], margins[3]
     border = _border(original, stage) if any(margins) or original.pad_if_needed else Border()
     if original.pad_if_needed and border.mode != "constant":
-        raise _Unknown
+        raise UnknownStep
     return ops.RandomCrop(_size(original), margins, bool(original.pad_if_needed), border)
 
 
 def _random_resized_crop(original: Any, stage: Stage) -> ops.Op:
     scale, ratio = ((float(pair[0]), float(pair[1])) for pair in (original.scale, original.ratio))
     if not (0 <= scale[0] <= scale[1] and 0 < ratio[0] <= ratio[1]):
-        raise _Unknown
+        raise UnknownStep
     return ops.RandomResizedCrop(_size(original), scale, ratio, _filter(original, stage))
 
 

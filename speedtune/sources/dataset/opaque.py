@@ -6,26 +6,27 @@ import numpy as np
 import torch
 
 from speedtune.identity.fingerprint import fingerprint
-from speedtune.sources.base import Source, Transform
-
-
-def transform_first(sample: Any, transform: Transform | None) -> Any:
-    """Apply a transform to a sample's first part, or to the sample if it has no parts."""
-    if transform is None:
-        return sample
-    if isinstance(sample, tuple | list):
-        return (transform(sample[0]), *sample[1:])
-    return transform(sample)
+from speedtune.sources.base import Source
 
 
 class OpaqueSource(Source):
-    detection: bool = False
-    """Whether it is a `CocoDetection`, whose samples are batched as lists."""
+    is_opaque = True
 
     def __init__(self, dataset: Any, why: str) -> None:
-        self.dataset = dataset
-        self.why = why
-        """Why speedtune cannot read it by itself."""
+        self.dataset, self.why = dataset, why
+
+    @property
+    def own_dataset(self) -> Any:
+        return self.dataset
+
+    @property
+    def why_no_copy(self) -> str | None:
+        reason = f"it needs a copy, and the Dataset can only be read in place: {self.why}"
+        if self.is_stream or self.count is None or not self.loader_options.batched:
+            return reason
+        if not self.key_options.get("convert"):
+            return f"{reason}. convert=True copies it, and freezes any augmentation inside it"
+        return None
 
     def __len__(self) -> int:
         return self.count or 0
@@ -50,12 +51,17 @@ class OpaqueSource(Source):
 class StreamSource(OpaqueSource):
     """An `IterableDataset`."""
 
+    format = "stream"
+    is_stream = True
+
     def __init__(self, dataset: Any) -> None:
         super().__init__(dataset, "an IterableDataset gives its samples in its own order")
 
 
 class TensorSource(OpaqueSource):
     """A `TensorDataset` of anything but uint8 images. A batch is one indexing operation a tensor."""
+
+    reads_batches = True
 
     def __init__(self, dataset: Any, tensors: tuple[torch.Tensor, ...], rows: np.ndarray) -> None:
         super().__init__(dataset, "its tensors are not uint8 images with int64 labels")

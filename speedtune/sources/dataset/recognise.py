@@ -10,23 +10,16 @@ import torchvision
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 from torchvision import datasets
 from torchvision.datasets.folder import default_loader, pil_loader
-from torchvision.datasets.vision import StandardTransform
-from torchvision.transforms import v2
 
 from speedtune.errors import InputError
+from speedtune.sources import coco
 from speedtune.sources.arrays import ArraySource
 from speedtune.sources.base import ImageSource, Source
-from speedtune.sources.coco import unpack_coco
 from speedtune.sources.dataset.opaque import OpaqueSource, StreamSource, TensorSource
+from speedtune.sources.dataset.stock import NotStock, reads_as
 from speedtune.sources.files import FileSource
 from speedtune.sources.options import LoaderOptions, options_of
 from speedtune.system.paths import user_path
-
-_READING = ("__getitem__", "__getitems__", "__len__")
-
-
-class _Opaque(Exception):
-    """Says why a dataset cannot be taken apart."""
 
 
 def unpack(data: Any, loader_options: LoaderOptions) -> Source:
@@ -54,23 +47,23 @@ def _indexed(dataset: Any, loader_options: LoaderOptions) -> Source:
     if len(dataset) == 0:
         raise InputError(f"The {name} has no samples.")
     inner, rows = dataset, np.arange(len(dataset))
-    while _reads_as(inner, Subset):
+    while reads_as(inner, Subset):
         inner, rows = inner.dataset, np.asarray(inner.indices)[rows]
     source: Source
     try:
         if not loader_options.batched:
-            raise _Opaque("its DataLoader has batch_size=None")
+            raise NotStock("its DataLoader has batch_size=None")
         if rows.dtype.kind not in "iu":
-            raise _Opaque("its indices are not whole numbers")
+            raise NotStock("its indices are not whole numbers")
         if rows.max() >= len(inner) or rows.min() < -len(inner):
             raise InputError(f"The {name} has indices outside its dataset of {len(inner):,} samples.")
         rows = rows.astype(np.int64) % len(inner)
-        if _reads_as(inner, datasets.CocoDetection):
-            return _detection(inner, rows, loader_options)
-        source = _tensors(dataset, inner, rows) if _reads_as(inner, TensorDataset) else _images(inner, rows)
-    except _Opaque as reason:
+        if coco.is_dataset(inner):
+            return coco.unpack(inner, rows, loader_options)
+        source = _tensors(dataset, inner, rows) if reads_as(inner, TensorDataset) else _images(inner, rows)
+    except NotStock as reason:
         source = OpaqueSource(dataset, str(reason))
-        source.detection = isinstance(inner, datasets.CocoDetection) and not loader_options.given
+        source.stacks = loader_options.given or not coco.is_dataset(inner)
     classes = getattr(inner, "classes", ())
     source.classes = tuple(map(str, classes)) if isinstance(classes, list | tuple) else ()
     numbers = getattr(inner, "class_to_idx", None)
@@ -79,55 +72,31 @@ def _indexed(dataset: Any, loader_options: LoaderOptions) -> Source:
     return source
 
 
-def _reads_as(dataset: Any, base: type) -> bool:
-    return isinstance(dataset, base) and all(
-        getattr(type(dataset), method, None) is getattr(base, method, None) for method in _READING
-    )
-
-
 def _images(dataset: Any, rows: np.ndarray) -> ImageSource:
     source: ImageSource
-    if _reads_as(dataset, datasets.DatasetFolder):
+    if reads_as(dataset, datasets.DatasetFolder):
         if dataset.loader not in (default_loader, pil_loader) or torchvision.get_image_backend() != "PIL":
-            raise _Opaque("it has its own loader")
+            raise NotStock("it has its own loader")
         samples = [dataset.samples[row] for row in rows]
         labels = _labels([label for _, label in samples])
         paths = (os.path.abspath(path) for path, _ in samples)
         source = FileSource(user_path(dataset.root), zip(paths, labels.tolist(), strict=True), scale_16_bit=False)
-    elif _reads_as(dataset, datasets.CIFAR10):
+    elif reads_as(dataset, datasets.CIFAR10):
         source = ArraySource(_pixels(dataset.data, 3), _labels(dataset.targets)[: len(dataset)]).take(rows)
-    elif _reads_as(dataset, datasets.MNIST) or (_reads_as(dataset, datasets.QMNIST) and dataset.compat):
+    elif reads_as(dataset, datasets.MNIST) or (reads_as(dataset, datasets.QMNIST) and dataset.compat):
         targets = np.asarray(dataset.targets)
         targets = targets[:, 0] if isinstance(dataset, datasets.QMNIST) else targets
         source = ArraySource(_pixels(np.asarray(dataset.data)[..., None], 1), targets[: len(dataset)]).take(rows)
     else:
-        raise _Opaque(f"{type(dataset).__name__} reads its samples with its own code")
+        raise NotStock(f"{type(dataset).__name__} reads its samples with its own code")
     source.transform, source.target_transform = dataset.transform, dataset.target_transform
-    return source
-
-
-def _detection(dataset: Any, rows: np.ndarray, loader_options: LoaderOptions) -> ImageSource:
-    """Its raw annotations become boxes only where none of the user's code is waiting for them."""
-    kind, base = type(dataset), datasets.CocoDetection
-    if (kind._load_image, kind._load_target) != (base._load_image, base._load_target):
-        raise _Opaque(f"{kind.__name__} reads its samples with its own code")
-    joint = None if type(dataset.transforms) is StandardTransform else dataset.transforms
-    if (
-        loader_options.given
-        or loader_options.collate
-        or dataset.target_transform
-        or not (joint is None or type(joint) is v2.Compose)
-    ):
-        raise _Opaque("your DataLoader or transforms take its annotations as they are")
-    source = unpack_coco(dataset, rows)
-    source.transform = joint or getattr(dataset.transforms, "transform", None)
     return source
 
 
 def _tensors(dataset: Any, inner: TensorDataset, rows: np.ndarray) -> Source:
     tensors = tuple(inner.tensors)
     if not all(type(part) is torch.Tensor and part.is_cpu and part.layout == torch.strided for part in tensors):
-        raise _Opaque("its tensors are not plain ones on the CPU")
+        raise NotStock("its tensors are not plain ones on the CPU")
     kinds = [(part.dtype, part.ndim) for part in tensors]
     if kinds == [(torch.uint8, 4), (torch.int64, 1)] and tensors[0].shape[1] in (1, 3):
         return ArraySource(tensors[0].numpy().transpose(0, 2, 3, 1), tensors[1].numpy(), "tensor").take(rows)
@@ -136,7 +105,7 @@ def _tensors(dataset: Any, inner: TensorDataset, rows: np.ndarray) -> Source:
 
 def _pixels(data: Any, channels: int) -> np.ndarray:
     if not (isinstance(data, np.ndarray) and data.dtype == np.uint8 and data.shape[3:] == (channels,)):
-        raise _Opaque("its `data` is no longer an array of uint8 images")
+        raise NotStock("its `data` is no longer an array of uint8 images")
     return data
 
 
@@ -145,5 +114,5 @@ def _labels(labels: Sequence[Any]) -> np.ndarray:
         return labels.numpy()
     # Any other type of label would collate to another dtype than int64.
     if not {type(label) for label in labels} <= {int, np.int64}:
-        raise _Opaque("its labels are not plain whole numbers")
+        raise NotStock("its labels are not plain whole numbers")
     return np.array(labels, np.int64)

@@ -1,0 +1,74 @@
+"""The steps that read or copy a job's data. Everything else only asks the `Job` that they give back."""
+
+from dataclasses import replace
+from functools import partial
+
+from speedtune.cache.convert import Copy
+from speedtune.cache.snapshot import Snapshot
+from speedtune.cache.store import Held
+from speedtune.config import Config
+from speedtune.errors import SpeedtuneError, UnsupportedError
+from speedtune.libraries.job import Job
+from speedtune.libraries.protocol import Library
+from speedtune.libraries.registry import refusal, refusal_in_any_layout
+from speedtune.system import deadline
+from speedtune.system.progress import Watch, progress
+
+
+def materialize(copy: Copy | Snapshot, watch: Watch = progress) -> Held:
+    """The copy, written first if it is missing. Nothing else writes one."""
+    return copy.job.cache.hold(
+        copy.name,
+        partial(copy.write, watch=watch),
+        about=f"{copy.job.source.label}, {copy.count:,} samples",
+        expected_bytes=copy.staged_bytes,
+        resumable=copy.resumable,
+        remote=copy.remote,
+    )
+
+
+def surveyed(job: Job) -> Job:
+    """With its images' sizes known. Each new file is decoded once, and a bad one is an error."""
+    if job.source.images is None or job.surveyed is not None:
+        return job
+    return job.updated(surveyed=job.images.survey(job.cache))
+
+
+def frozen(job: Job) -> Job:
+    """With a snapshot of its opaque dataset where `convert=True` allows one, or else the reason why that failed."""
+    if not _lacks_snapshot(job):
+        return job
+    try:
+        with deadline.limited(deadline.left() / 3):
+            snapshot = Snapshot.of(job).bounded()
+            source = snapshot.open(materialize(snapshot))
+        return job.updated(frozen=surveyed(replace(job, source=source)))
+    except deadline.OutOfTime:
+        return job.updated(frozen="copying the Dataset would take too much of the timeout")
+    except UnsupportedError as error:
+        return job.updated(frozen=str(error))
+
+
+def ready_for(job: Job, library: Library, config: Config, *, prepare: bool = True) -> Job:
+    """With all that it takes to tell whether the library can serve it with this setting."""
+    images = job.source.images
+    may_stream = images is not None and images.remote and images.is_large and library.reads_s3
+    in_place = (config.layout or library.layouts_for(job)[0]) == "source"
+    if in_place and (may_stream or images is None) and not refusal(library, job, "source"):
+        return job
+    if config.layout != "source" and _lacks_snapshot(job) and not refusal_in_any_layout(library, job):
+        if not prepare and Snapshot.of(job).entry is None:
+            raise no_copy(job, config)
+        return frozen(job)
+    return surveyed(job)
+
+
+def no_copy(job: Job, config: Config) -> SpeedtuneError:
+    return SpeedtuneError(
+        f"There is no {config.layout or 'converted'} copy of this data for {config.library} in {job.cache}, or "
+        "the data has changed since it was made. Run `speedtune prepare`, or build a loader with prepare=True."
+    )
+
+
+def _lacks_snapshot(job: Job) -> bool:
+    return job.source.is_opaque and job.frozen is None and not job.source.why_no_copy

@@ -1,0 +1,138 @@
+"""One reading of an opaque dataset's samples, by its own code."""
+
+import os
+import tempfile
+import uuid
+import warnings
+import weakref
+from collections.abc import Generator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader
+
+from speedtune.cache.store import Cache, Entry, Held, Send
+from speedtune.errors import UnsupportedError, one_line
+from speedtune.identity.fingerprint import fingerprint
+from speedtune.identity.keys import key_of
+from speedtune.libraries.job import Job
+from speedtune.samples.records import FORMAT_VERSION
+from speedtune.sources.base import Source
+from speedtune.sources.dataset.frozen import FrozenWriter, entry_of, open_frozen
+from speedtune.system import deadline
+from speedtune.system.machine import node_cores
+from speedtune.system.parallel import end_with_parent
+from speedtune.system.progress import Watch, progress
+from speedtune.system.units import show_bytes
+
+_TIMEOUT = 600.0
+_BATCH = 32
+_MANY = 200
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    job: Job
+    name: str
+    count: int
+    """In trials on a large dataset, it holds only a random part."""
+    remote = resumable = False
+    staged_bytes = 0
+    """Not known in advance, so the budget is checked as it is written."""
+
+    @classmethod
+    def of(cls, job: Job) -> "Snapshot":
+        """With no `data_version`, nothing says that the dataset is as it was, and the name is new each time."""
+        source, key = job.source, uuid.uuid4().hex
+        if (version := source.key_options.get("data_version")) is not None:
+            key = key_of([len(source), fingerprint(source.own_dataset, "exact"), version, FORMAT_VERSION])
+        return cls(job, f"samples-{key[:16]}", len(source))
+
+    @property
+    def entry(self) -> Entry | None:
+        return self.job.cache.entry(self.name)
+
+    def bounded(self) -> "Snapshot":
+        """Cut down to the job's `sample_bound`, going by the size of a few samples, which it reads."""
+        if self.job.sample_bound is None or self.count <= _MANY or self.entry:
+            return self
+        with tempfile.TemporaryDirectory() as scratch:
+            written = replace(self, count=_BATCH)._write(Path(scratch))
+        count = self.job.sample_bound.count_for(self.count, written / _BATCH)
+        return replace(self, name=f"{self.name}-{count}", count=count) if count < self.count else self
+
+    def write(self, folder: Path, send: Send, watch: Watch) -> None:
+        self._write(folder)
+
+    def open(self, held: Held) -> Source:
+        """The snapshot is held for as long as the source lives. One that cannot be found again goes with it."""
+        source, cache = self.job.source, self.job.cache
+        unwanted = None if "data_version" in source.key_options else (cache, self.name)
+        try:
+            frozen = open_frozen(held.path)
+        except BaseException:
+            _let_go(held, os.getpid(), unwanted)
+            raise
+        weakref.finalize(frozen, _let_go, held, os.getpid(), unwanted)
+        kept = {name: getattr(source, name) for name in ("label", "classes", "loader_options", "stacks")}
+        return frozen.updated(**kept, made_in=entry.seconds if (entry := self.entry) else 0.0)
+
+    def _write(self, folder: Path) -> int:
+        source, free = self.job.source, self.job.cache.free_bytes()
+        budget = free // 2 if self.job.max_disk is None else min(self.job.max_disk, free)
+        indices = np.sort(np.random.default_rng(0).permutation(len(source))[: self.count])
+        writer, done = FrozenWriter(folder), 0
+        with (
+            closing(_batches(source, indices)) as batches,
+            progress("Reading samples", len(indices), quiet_below=_MANY) as advance,
+        ):
+            for entries in batches:
+                writer.add(entries)
+                advance(done := done + len(entries))
+                if (expected := writer.written * len(source) // done) > budget:
+                    raise UnsupportedError(
+                        f"its samples need about {show_bytes(expected)}, and the disk budget (max_disk) is "
+                        f"{show_bytes(budget)}"
+                    )
+        writer.finish()
+        return writer.written
+
+
+def _let_go(held: Held, owner: int, unwanted: tuple[Cache, str] | None) -> None:
+    held.release()
+    if unwanted and os.getpid() == owner:
+        unwanted[0].remove(unwanted[1])
+
+
+def _batches(source: Source, indices: np.ndarray) -> Generator[Any, None, None]:
+    """In workers, so that a hang or a crash is not the caller's. Their seeds are fixed, and so is the content."""
+
+    def begin(worker: int) -> None:
+        end_with_parent()
+        if source.loader_options.worker_init:
+            source.loader_options.worker_init(worker)
+
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        loader = DataLoader(
+            source.own_dataset,
+            _BATCH,
+            sampler=indices.tolist(),
+            num_workers=min(node_cores(), 16),
+            collate_fn=lambda samples: list(map(entry_of, samples)),
+            worker_init_fn=begin,
+            generator=torch.Generator().manual_seed(0),
+            multiprocessing_context="fork",
+            timeout=min(_TIMEOUT, max(0.1, deadline.left())),
+        )
+        batches: Any = iter(loader)
+    try:
+        yield from batches
+    except Exception as error:
+        deadline.check()
+        raise UnsupportedError(f"the Dataset cannot be copied: {one_line(error)}") from error
+    finally:
+        batches._shutdown_workers()

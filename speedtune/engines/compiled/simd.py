@@ -1,0 +1,146 @@
+"""Short vectors as values in compiled code. LLVM turns them into whatever vector instructions the processor has.
+
+Numba's own vectoriser leaves interleaved channels and short rows scalar. Loads and stores take a flat array and a
+position in its elements, need no alignment, and check nothing.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic, models, register_jitable, register_model
+
+kernel = register_jitable(error_model="numpy")
+"""For a function that only compiled code calls."""
+
+_INT = ir.IntType(32)
+
+
+class Vector(types.Type):
+    def __init__(self, dtype: Any, count: int) -> None:
+        self.dtype, self.count = dtype, count
+        super().__init__(f"Vector({dtype}, {count})")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: Vector) -> None:
+        super().__init__(manager, kind, ir.VectorType(manager.lookup(kind.dtype).get_value_type(), kind.count))
+
+
+def _pointer(context: Any, builder: Any, signature: Any, arguments: Any, to: Any) -> Any:
+    array = context.make_array(signature.args[0])(context, builder, arguments[0])
+    return builder.bitcast(builder.gep(array.data, [arguments[1]]), to.as_pointer())
+
+
+def _lanes(numbers: Iterable[int]) -> Any:
+    numbers = list(numbers)
+    return ir.Constant(ir.VectorType(_INT, len(numbers)), numbers)
+
+
+def _spread(builder: Any, value: Any, like: Any) -> Any:
+    """A number in every lane. A vector stays as it is."""
+    if isinstance(value.type, ir.VectorType) or not isinstance(like.type, ir.VectorType):
+        return value
+    first = builder.insert_element(ir.Constant(like.type, None), value, _INT(0))
+    return builder.shuffle_vector(first, first, _lanes([0] * like.type.count))
+
+
+def loader(count: int | None) -> Any:
+    """Gives `load(array, at)`, which reads a vector of this many elements, or with None a single one."""
+
+    @intrinsic
+    def load(typing: Any, array: Any, at: Any) -> Any:
+        kind = Vector(array.dtype, count) if count else array.dtype
+
+        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            return builder.load(_pointer(context, builder, signature, arguments, context.get_value_type(kind)), align=1)
+
+        return kind(array, types.intp), emit
+
+    return load
+
+
+item = loader(None)
+"""Unlike `array[at]`, it spends nothing on negative positions."""
+
+
+@intrinsic
+def store(typing: Any, array: Any, at: Any, value: Any) -> Any:
+    """Write a vector or a number as it is, whatever the array's own type."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        builder.store(arguments[2], _pointer(context, builder, signature, arguments, arguments[2].type), align=1)
+
+    return types.void(array, types.intp, value), emit
+
+
+def shuffler(lanes: Iterable[int]) -> Any:
+    """Gives `shuffle(vector)`, which picks these lanes."""
+    picked = list(lanes)
+
+    @intrinsic
+    def shuffle(typing: Any, vector: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            return builder.shuffle_vector(arguments[0], arguments[0], _lanes(picked))
+
+        return Vector(vector.dtype, len(picked))(vector), emit
+
+    return shuffle
+
+
+@intrinsic
+def join(typing: Any, first: Any, second: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.shuffle_vector(*arguments, _lanes(range(2 * first.count)))
+
+    return Vector(first.dtype, 2 * first.count)(first, first), emit
+
+
+def _affine(flags: tuple[str, ...]) -> Any:
+    @intrinsic
+    def affine(typing: Any, values: Any, factor: Any, addend: Any) -> Any:
+        kind = Vector(types.float32, values.count) if isinstance(values, Vector) else types.float32
+
+        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            given, times, plus = arguments
+            if getattr(values, "dtype", values) == types.uint8:
+                given = builder.uitofp(given, context.get_value_type(kind))
+            product = builder.fmul(given, _spread(builder, times, given), flags=flags)
+            return builder.fadd(product, _spread(builder, plus, given), flags=flags)
+
+        return kind(values, types.float32, kind if isinstance(addend, Vector) else types.float32), emit
+
+    return affine
+
+
+multiply_add = _affine(("contract",))
+"""`values * factor + addend` in float32, from uint8 or float32 values, in one instruction where there is one."""
+scale_and_shift = _affine(())
+"""The same, rounded after each operation, so that it equals NumPy's result bit for bit."""
+
+
+@intrinsic
+def to_bytes(typing: Any, vector: Any) -> Any:
+    """Floats, rounded down and held within 0 and 255."""
+    kind = Vector(types.uint8, vector.count)
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        whole = builder.fptosi(arguments[0], ir.VectorType(_INT, vector.count))
+        for beyond, limit in (("<", _lanes([0] * vector.count)), (">", _lanes([255] * vector.count))):
+            whole = builder.select(builder.icmp_signed(beyond, whole, limit), limit, whole)
+        return builder.trunc(whole, context.get_value_type(kind))
+
+    return kind(vector), emit
+
+
+@intrinsic
+def as_pointer(typing: Any, address: Any) -> Any:
+    """For `numba.carray`."""
+    kind = types.CPointer(types.uint8)
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(kind))
+
+    return kind(types.intp), emit

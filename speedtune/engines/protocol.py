@@ -1,0 +1,40 @@
+"""The seam between a pipeline and what carries it out."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+import torch
+
+from speedtune.engines import floats
+from speedtune.pipeline.stages import Pipeline, ToFloat
+from speedtune.sources.base import Pixels
+
+
+class Engine(ABC):
+    """All engines take the same random choices for a seed. None writes to the images that it is given."""
+
+    name: ClassVar[str]
+    module: ClassVar[str] = "numpy"
+    """The package that it needs."""
+    runs_user_code: ClassVar[bool] = False
+    """Also for the steps that speedtune knows. Such an engine never runs in threads."""
+
+    def load(self) -> None:  # noqa: B027
+        """Import and compile. It is called before workers are forked."""
+
+    @abstractmethod
+    def run(
+        self, pipeline: Pipeline, images: Pixels, seed: int, *, finish: bool, stack: bool = True
+    ) -> tuple[Any, ToFloat | None]:
+        """The collated images, and the conversion that they still need. With `finish` they need none.
+
+        Without `stack` they come as a list of tensors, which may differ in size.
+        """
+
+    @abstractmethod
+    def run_each(self, pipeline: Pipeline, images: Pixels, seed: int) -> list[Any]:
+        """The images one by one, as the user's pipeline gives them."""
+
+    def to_float(self, images: torch.Tensor, to_float: ToFloat) -> torch.Tensor:
+        """A channels-first uint8 batch on the CPU, as float32."""
+        return floats.collate(images.numpy().transpose(0, 2, 3, 1), to_float)

@@ -1,0 +1,32 @@
+"""From columns to a batch, with the structure that torch's `default_collate` would give."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import default_collate
+
+from speedtune.samples.schema import Columns, Schema
+from speedtune.samples.tree import BUILT_IN, Tree, unflatten, with_part
+
+
+def as_lists(samples: Iterable[Any]) -> list[list[Any]]:
+    """For samples whose parts differ in size, and so are not stacked."""
+    return [list(part) for part in zip(*samples, strict=True)]
+
+
+def stack_columns(tree: Tree | None, stacked: Iterable[Any], classes: Mapping[str, type] = BUILT_IN) -> Any:
+    """The batch, from each field as it is in the batch."""
+    return unflatten(tree, iter(stacked), {**classes, "tuple": list})
+
+
+def collate_with_images(schema: Schema, images: Any, others: Columns, *, stack: bool) -> Any:
+    """`images` are collated already, and `others` holds the remaining fields."""
+    if not stack:
+        return as_lists(schema.samples({**others, schema.image: images}))
+    if all(isinstance(column, np.ndarray) for column in others.values()):
+        columns = (images if field is schema.image else torch.from_numpy(others[field]) for field in schema.fields)
+        return stack_columns(schema.tree, columns)
+    blanks = [0] * len(next(iter(others.values())))
+    return with_part(default_collate(list(schema.samples({**others, schema.image: blanks}))), schema.image.path, images)

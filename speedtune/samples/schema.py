@@ -1,0 +1,89 @@
+"""What a source's samples hold: a tree, and a field for each of its leaves."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+
+from speedtune.samples.tree import BUILT_IN, Path, Tree, common, paths, unflatten
+
+Kind = Literal["image", "mask", "boxes", "array", "tensor", "text", "bytes", "number", "tree"]
+"""'tree' is a part whose structure or kind differs between samples, such as a list of annotations."""
+
+
+@dataclass(frozen=True)
+class Field:
+    path: Path
+    kind: Kind
+    dtype: str | None = None
+    """As its codec names it. None where it varies, or is not known."""
+    shape: tuple[int | None, ...] | None = None
+    """Likewise, for the whole and for each side."""
+    rows_of: Path | None = None
+    """For values that belong to boxes, one each: the boxes' field. They go when their box does."""
+
+    @property
+    def is_fixed(self) -> bool:
+        return self.dtype is not None and self.shape is not None and None not in self.shape
+
+    def merged(self, other: "Field") -> "Field":
+        if self.kind != other.kind:
+            return Field(self.path, "tree")
+        shape = None
+        if self.shape is not None and other.shape is not None and len(self.shape) == len(other.shape):
+            shape = tuple(
+                side if side == theirs else None for side, theirs in zip(self.shape, other.shape, strict=True)
+            )
+        return Field(self.path, self.kind, self.dtype if self.dtype == other.dtype else None, shape, self.rows_of)
+
+
+Columns = Mapping[Field, Any]
+"""Some fields of a batch, each as a sequence with a value a sample. Numbers may be one array."""
+
+
+@dataclass(frozen=True)
+class Schema:
+    tree: Tree | None
+    fields: tuple[Field, ...]
+    """In the order of the tree's leaves."""
+
+    def of_kind(self, kind: Kind) -> list[Field]:
+        return [field for field in self.fields if field.kind == kind]
+
+    @cached_property
+    def image(self) -> Field:
+        """The one that a pipeline applies to."""
+        return self.of_kind("image")[0]
+
+    @cached_property
+    def is_fixed(self) -> bool:
+        """Whether all samples have the same structure, dtypes and shapes."""
+        return all(field.is_fixed for field in self.fields)
+
+    def merged(self, other: "Schema") -> "Schema":
+        """The narrowest schema that holds the samples of both."""
+        if self == other:
+            return self
+        ours, theirs = ({field.path: field for field in each.fields} for each in (self, other))
+        tree = common(self.tree, other.tree)
+        fields = (
+            ours[path].merged(theirs[path]) if path in ours and path in theirs else Field(path, "tree")
+            for path in paths(tree)
+        )
+        return Schema(tree, tuple(fields))
+
+    def samples(self, columns: Columns, classes: Mapping[str, type] = BUILT_IN) -> Iterator[Any]:
+        """From a column for every field. A column may be an iterator, which is read as the samples are."""
+        values: list[Iterable[Any]] = [columns[field] for field in self.fields]
+        plain = [each.tolist() if isinstance(each, np.ndarray) and each.ndim == 1 else each for each in values]
+        return (unflatten(self.tree, iter(row), classes) for row in zip(*plain, strict=True))
+
+
+def pair(first: Tree | None = None, second: Tree | None = None) -> Tree:
+    return Tree("tuple", (0, 1), (first, second))
+
+
+LABEL = Field((1,), "number", "int", ())
+LABELLED = Schema(pair(), (Field((0,), "image"), LABEL))
