@@ -6,7 +6,7 @@ only edit those lists, where -1 stands for the fill colour. Pixels are touched b
 
 import numpy as np
 
-from speedtune.engines.compiled.output import write
+from speedtune.engines.compiled.output import BLOCK, write
 from speedtune.engines.compiled.resize import resize
 from speedtune.engines.compiled.simd import kernel
 from speedtune.engines.compiled.tables import CONSTANT, EDGE, INTERLEAVED, MIRROR, REFLECT, SCALE, SYMMETRIC
@@ -75,7 +75,7 @@ def render(
     out: np.ndarray,
 ) -> None:
     rows, columns = _offsets(height, width * channels), _offsets(width, channels)
-    fill = np.zeros(3, np.uint8)
+    fill = np.empty(BLOCK * channels, np.uint8)
     for number in range(len(program)):
         opcode, first, second = program[number, 0], program[number, 1], program[number, 2]
         if opcode == MIRROR:
@@ -104,6 +104,7 @@ def render(
             rows = _cut(rows, program[number, 3], first, border)
             columns = _cut(columns, program[number, 4], second, border)
             if border == CONSTANT:
-                for channel in range(3):
-                    fill[channel] = program[number, 6 + channel]
+                for place in range(0, len(fill), channels):
+                    for channel in range(channels):
+                        fill[place + channel] = program[number, 6 + channel]
     write(pixels, channels, rows, columns, fill, affine, form, out)

@@ -13,6 +13,8 @@ from numba.extending import intrinsic, models, register_jitable, register_model
 
 kernel = register_jitable(error_model="numpy")
 """For a function that only compiled code calls."""
+inner_kernel = register_jitable(error_model="numpy", _nrt=False, forceinline=True)
+"""The same for one that allocates nothing. It counts no references, which would take an atomic operation an array."""
 
 _INT = ir.IntType(32)
 
@@ -86,6 +88,27 @@ def shuffler(lanes: Iterable[int]) -> Any:
             return builder.shuffle_vector(arguments[0], arguments[0], _lanes(picked))
 
         return Vector(vector.dtype, len(picked))(vector), emit
+
+    return shuffle
+
+
+def shuffler_of_three(lanes: Iterable[int]) -> Any:
+    """Gives `shuffle(first, second, third)`, which picks these lanes of the three in a row.
+
+    LLVM moves single bytes for a shuffle of one long vector, so this takes two steps, each a register wide.
+    """
+    picked = list(lanes)
+
+    @intrinsic
+    def shuffle(typing: Any, first: Any, second: Any, third: Any) -> Any:
+        count = first.count
+
+        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            two = builder.shuffle_vector(*arguments[:2], _lanes(lane % (2 * count) for lane in picked))
+            last = (place if lane < 2 * count else lane - count for place, lane in enumerate(picked))
+            return builder.shuffle_vector(two, arguments[2], _lanes(last))
+
+        return first(first, first, first), emit
 
     return shuffle
 
