@@ -77,9 +77,54 @@ def tune(
 ) -> Best:
     """Find the fastest loader for `data` on this machine, and store it.
 
-    `data` is "cifar10", "random", a path, a `Dataset` or a `DataLoader`. For `libraries`, `batch_size`, `num_workers`
-    and `prefetch`, one value pins and a list is searched. The same call resumes an interrupted search, and returns a
-    finished one's result without measuring. docs/reference.md describes every argument.
+    The same call resumes an interrupted search, and returns a finished one's result without measuring.
+
+    Args:
+        data: "cifar10", "random", an image folder, a COCO file, WebDataset shards, a Deep Lake dataset, an s3:// URL,
+            a `Dataset` or a `DataLoader`. This, `transform`, `model` and `step` may also be "file.py:name".
+        transform: A torchvision transform, v1 or v2, or any callable. By default it is chosen by the dataset.
+        classes: Keep only these, by name or number.
+        split: Of a named dataset, or of a folder that holds `train/`.
+        data_dir: Where CIFAR-10 is or is downloaded to, or where COCO's images are.
+        skip_bad: Leave out images that cannot be read.
+        convert: Allow copies of your own `Dataset`. That freezes any augmentation inside it.
+        data_version: Your name for the data's present state. Such a copy is reused while the name stays.
+        model: An `nn.Module` or a torchvision name. A copy of it trains on each batch.
+        step: Your own `step(batch)`, in place of `model`.
+        step_time: Seconds of simulated accelerator time a batch, in place of either. It needs one batch size.
+        device: Where batches are delivered. By default the model's device, or else the CPU.
+        ranks: Ranks on one node. By default the launcher's.
+        epochs: The job's length. The winner is then the setting that finishes it soonest, conversion included.
+        libraries: For this and the next three, one value pins and a list is searched.
+        batch_size: A `DataLoader` pins its own, unless this is given.
+        num_workers: Worker processes or threads, for each rank.
+        prefetch: Batches held ready for each worker.
+        space: The name of a preset search space, or a TOML file.
+        trials: The study's total. A larger number goes on with the same study.
+        cutoff: Seconds that a trial is timed for.
+        cutoff_batches: Batches to time, in place of `cutoff`.
+        timeout: Seconds for the whole call, which then returns the best so far.
+        hang_timeout: Seconds without progress after which a trial is killed.
+        tolerance: The mean pixel difference, of 255, that a library or engine may have from your transform.
+        max_memory: For a trial's process and its workers together: bytes, or text such as "8GB".
+        max_disk: For all of this job's local copies together. By default half of what is free.
+        seed: Seeds the search.
+        storage: The store's path, or a sqlite:/// or postgresql:// URL.
+        cache_dir: Where converted copies go: a folder or an s3:// URL.
+        name: A name to find the result by.
+        fresh: Measure again although a result is stored.
+
+    Returns:
+        The result. Printing it gives the summary, and `loader()` builds the winner.
+
+    Raises:
+        InputError: An argument, file or dataset cannot be used.
+        SpeedtuneError: No setting could be measured, or the timeout ran out before one was.
+
+    Example:
+        >>> best = speedtune.tune(ImageFolder("photos/train", transform), batch_size=64)
+        >>> for images, labels in best.loader():
+        ...     ...
     """
     began = time.monotonic()
     pins = {"libraries": libraries, "batch_size": batch_size, "num_workers": num_workers, "prefetch": prefetch}
@@ -163,8 +208,21 @@ def load_best(
 ) -> Best:
     """The newest stored result for this job on this kind of machine. It never measures or downloads.
 
-    A model, step, step time, device, batch size or name that is left out matches any, except that a `DataLoader` keeps
-    its batch size. Raises `NotTunedError`.
+    Args:
+        data: As it was given to `tune`, and so are `transform`, `classes`, `split`, `data_dir`, `skip_bad`, `convert`,
+            `data_version`, `ranks`, `storage` and `cache_dir`.
+        model: Narrows the search, as do `step`, `step_time`, `device` and `name`. Left out, each matches any result.
+        batch_size: Likewise, except that a `DataLoader` asks for its own.
+
+    Returns:
+        The result, as `tune` returned it.
+
+    Raises:
+        NotTunedError: No stored result applies. The message names the nearest one, and what differs.
+        InputError: An argument, file or dataset cannot be used.
+
+    Example:
+        >>> loader = speedtune.load_best("photos/train", transform=transform).loader()
     """
     training, store, cache = Training.of(model, step_time, step), Store(storage), Cache(cache_dir)
     opener = Opener.of(data, cache, classes, split, data_dir, skip_bad, convert, data_version)
@@ -203,9 +261,24 @@ def make_loader(
     pad: bool = True,
     prepare: bool = True,
 ) -> Loader:
-    """A loader with the setting in a `Config` or in a file from `best.save`, with no store involved.
+    """A loader with a setting of your choice. It needs no store, and does not check the pixels as `tune` does.
 
-    Raises `UnsupportedError` if that cannot serve the job.
+    Args:
+        data: As for `tune`, and so are the keywords from `transform` to `cache_dir`.
+        config: A `Config`, or the path of a file from `Best.save`.
+        shuffle: As for `Best.loader`, and so are the keywords after it.
+
+    Returns:
+        The loader, as `Best.loader` gives it.
+
+    Raises:
+        UnsupportedError: The setting's library or layout cannot serve this job.
+        InputError: An argument, file or dataset cannot be used.
+        SpeedtuneError: `prepare` is false, and the copy is missing.
+
+    Example:
+        >>> config = speedtune.Config(library="torchdata", layout="decoded", batch_size=64, num_workers=4)
+        >>> loader = speedtune.make_loader("photos/train", config, transform=transform)
     """
     from_file, stream = isinstance(config, str | os.PathLike), None
     if isinstance(config, str | os.PathLike):

@@ -23,7 +23,12 @@ from speedtune.system.units import show_rate
 
 
 class Best:
-    """What `tune` and `load_best` return. Printing it gives the summary."""
+    """What `tune` and `load_best` return. Printing it gives the summary.
+
+    Example:
+        >>> print(f"{best.config}: {best.samples_per_second:.0f} samples/s")
+        >>> loader = best.loader()
+    """
 
     def __init__(self, record: Record, job: Job, opener: Opener) -> None:
         self._record, self._job, self._opener = record, job, opener
@@ -71,11 +76,32 @@ class Best:
         pad: bool = True,
         prepare: bool = True,
     ) -> Loader:
-        """The loader that was measured, or the same setting on other `data` or with another `transform`.
+        """The loader that was measured, or the same setting on other data.
 
-        `shuffle` and `drop_last` default to those of your `DataLoader`, and otherwise to true and false.
-        Under `torch.distributed`, `shard` gives each rank its own share, and `pad` gives all the same number of steps.
-        A converted copy that is missing is made first; with `prepare=False` that is an error.
+        If the winner's library cannot be used, it warns and takes the next best that can.
+
+        Args:
+            data: Other data, such as the validation set. It gets the tuned transform unless it brings its own.
+            transform: Another transform than the tuned one.
+            shuffle: By default that of your `DataLoader`, or else true.
+            drop_last: By default that of your `DataLoader`, or else false.
+            seed: Fixes the order and the augmentation. By default it is drawn from torch.
+            device: Where batches are delivered. By default as tuned.
+            shard: Under `torch.distributed`, give each rank its own share.
+            pad: Repeat a few samples so that all ranks take the same steps. Turn it off for validation.
+            prepare: Make the converted copy first if it is missing.
+
+        Returns:
+            An iterable of batches with a length. Each pass is a new epoch.
+
+        Raises:
+            InputError: An argument or the data cannot be used, or the result was measured on stand-in data.
+            UnsupportedError: No library can serve the job, or the setting's queue no longer fits in memory.
+            SpeedtuneError: `prepare` is false, and the copy is missing.
+
+        Example:
+            >>> train = best.loader()
+            >>> validation = best.loader(data="photos/val", transform=plain, shuffle=False, pad=False)
         """
         if self._record.stand_in:
             raise InputError(
@@ -105,7 +131,18 @@ class Best:
         )
 
     def save(self, path: PathLike) -> None:
-        """Write the setting as a small JSON file, for `make_loader(data, path)`."""
+        """Write the setting as a small JSON file, with no path or secret in it.
+
+        Args:
+            path: The file. One that exists is replaced.
+
+        Raises:
+            InputError: The file cannot be written.
+
+        Example:
+            >>> best.save("loader.json")
+            >>> loader = speedtune.make_loader("photos/train", "loader.json", transform=transform)
+        """
         workload = self._record.workload
         stream = workload.data["code"] if self._job.source.is_stream else None
         save_config(path, self.config, workload.device, stream)

@@ -44,7 +44,22 @@ class Options(Mapping[str, Option]):
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """How to load: `prefetch` is batches held ready per worker, and `layout=None` is the library's usual one."""
+    """One way to load, for `make_loader`.
+
+    Args:
+        library: Its name, such as "torch" or "ffcv".
+        batch_size: Samples in a batch, for each rank.
+        num_workers: Worker processes or threads, whichever the library has.
+        prefetch: Batches held ready for each worker.
+        layout: "source", "encoded" or "decoded". By default the library's usual one.
+        options: The library's own options, and `engine`: "compiled", "numpy" or "python".
+
+    Raises:
+        InputError: A value is of the wrong type or out of range.
+
+    Example:
+        >>> Config(library="torch", batch_size=64, layout="decoded", options={"engine": "compiled"})
+    """
 
     library: str
     batch_size: int

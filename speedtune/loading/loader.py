@@ -165,14 +165,31 @@ class Loader:
             yield tasks, last
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next pass this epoch, also for your own sampler. A position just loaded for it is kept."""
+        """Make the next pass this epoch, also for your own sampler. Without it, passes count up by themselves.
+
+        Args:
+            epoch: From 0. A position that was just loaded for this epoch is kept.
+
+        Raises:
+            InputError: It is not a whole number of 0 or more.
+
+        Example:
+            >>> loader.set_epoch(3)
+        """
         if whole("epoch", epoch, 0) != self._next.epoch:
             self._next = _Position(int(epoch))
         self._latest = None
         set_sampler_epoch(self._job.loader_options.order, int(epoch))
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the loader is, as plain values."""
+        """Where the loader is, also in mid-epoch.
+
+        Returns:
+            Plain values, which JSON or `torch.save` can store.
+
+        Example:
+            >>> torch.save({"model": model.state_dict(), "loader": loader.state_dict()}, "checkpoint.pt")
+        """
         position = self._latest if self._latest and not self._latest.ended else self._next
         return {
             "version": _STATE_VERSION,
@@ -186,7 +203,18 @@ class Loader:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass go on from `state`, with the setting and the batches of an unbroken run."""
+        """Make the next pass go on from a state, with the setting and the batches of an unbroken run.
+
+        Args:
+            state: What `state_dict` returned.
+
+        Raises:
+            InputError: It is no such state, or is from mid-epoch with another number of samples or ranks.
+            UnsupportedError: It is from mid-epoch, and its setting cannot be used here.
+
+        Example:
+            >>> loader.load_state_dict(torch.load("checkpoint.pt")["loader"])
+        """
         if not isinstance(state, Mapping) or state.get("version") != _STATE_VERSION or self.state_dict().keys() - state:
             raise InputError("This is not the state of a speedtune loader, or it is from a newer speedtune.")
         for name, here in self._shape().items():
@@ -234,7 +262,12 @@ class Loader:
         return self._tally.stats()
 
     def close(self) -> None:
-        """End every pass, and free the workers and the converted copy."""
+        """End every pass, stop the workers, and let go of the converted copy. Leaving a `with` block does the same.
+
+        Example:
+            >>> with best.loader() as loader:
+            ...     images, labels = next(iter(loader))
+        """
         self.readers.close()
 
     def __enter__(self) -> "Loader":
