@@ -17,7 +17,15 @@ from torch.utils.data import DataLoader
 import speedtune
 
 BASE = ["torch", "torchdata", "webdataset"]
-TARGETS = {("cifar10", "Base install"): 25.0, ("photos", "Base install"): 2.0, ("photos", "All libraries"): 3.0}
+TARGETS = {
+    ("cifar10", "torch alone"): 25.0,
+    ("cifar10", "Base install"): 28.0,
+    ("cifar10", "All libraries"): 45.0,
+    ("photos", "Base install"): 5.8,
+    ("photos", "All libraries"): 8.9,
+}
+BASE_SHARE = 0.9
+"""Of the gain of all libraries together, what the base install must reach."""
 WORKERS = (0, 1, 2, 4)
 
 
@@ -36,6 +44,7 @@ def resnet18_step() -> Step:
 def tune_all(workload: Workload, home: Path) -> dict[str, speedtune.Best]:
     (home / "no-decoded.toml").write_text('layouts = ["source", "encoded"]')
     searches = {
+        "torch alone": {"libraries": ["torch"], "trials": 10},
         "Base install": {"libraries": BASE, "trials": 14},
         "All libraries": {"trials": 24},
         "No decoded copy": {"space": home / "no-decoded.toml", "trials": 16},
@@ -84,12 +93,15 @@ def compare(workload: Workload, arguments: argparse.Namespace) -> list[str]:
             *(each[name][1] for each in columns),
         )
         ours[name].close()
-    print("All libraries against the base install:", ratio(alone["All libraries"], alone["Base install"])[1])
+    share, shown = ratio(alone["Base install"], alone["All libraries"])
+    print("The base install against all libraries:", shown, flush=True)
     missed = [
         f"{workload.name}, {name}: {columns[0][name][1]}, under {target:g}x"
         for (which, name), target in TARGETS.items()
         if which == workload.name and columns[0][name][0] < target
     ]
+    if share < BASE_SHARE:
+        missed.append(f"{workload.name}: the base install reached {share:.0%} of all libraries, under {BASE_SHARE:.0%}")
     if all(full < base for full, base in zip(alone["All libraries"], alone["Base install"], strict=True)):
         missed.append(f"{workload.name}: all libraries did worse than the base install in every round")
     return missed

@@ -33,11 +33,14 @@ def warm_host():
 
 
 @pytest.fixture
-def quick_start(warm_host, monkeypatch):
-    """Searches fork their first process from one that has imported torch already, wait for no other test, and
-    have short finals. The tests of the finals and of the commands do without this.
-    """
+def quick_start(warm_host, short_finals, monkeypatch):
+    """Searches fork their first process from one that has imported torch already."""
     monkeypatch.setattr(runner, "start_host", warm_host.fork)
+
+
+@pytest.fixture
+def short_finals(monkeypatch):
+    """Searches wait for no other test, and end soon. The tests of the finals and of the commands do without this."""
     monkeypatch.setattr(tuning, "cpu_lock", lambda key: nullcontext())
     monkeypatch.setattr(grid, "cpu_lock", lambda key: nullcontext())
     monkeypatch.setattr(finals, "ROUNDS", 2)

@@ -13,7 +13,8 @@ def test_a_stored_result_is_found_without_the_slow_imports(numbered, quick_start
     script = f"""
 import sys, speedtune
 found = [speedtune.load_best({str(numbered)!r}), speedtune.tune({str(numbered)!r}, **{SMALL})]
-print(*(each.samples_per_second for each in found), {{"torchvision", "optuna", "alembic"}} & sys.modules.keys())
+slow = {{"torchvision", "optuna", "alembic", "numba"}}
+print(*(each.samples_per_second for each in found), slow & sys.modules.keys())
 print(len(list(found[0].loader())))
 """
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
