@@ -61,6 +61,16 @@ class _Buffers(NamedTuple):
     out: np.ndarray
 
 
+class _Unsliced:
+    """FFCV cuts each buffer down to the batch's length, and these have other lengths."""
+
+    def __init__(self, buffers: _Buffers) -> None:
+        self._buffers = tuple(buffers)
+
+    def __getitem__(self, rows: slice) -> tuple[Any, ...]:
+        return self._buffers
+
+
 class _PipelineDecoder(SimpleRGBImageDecoder):
     """Decodes, moves and normalises in one pass. `_Lane` supplies its buffers."""
 
@@ -189,7 +199,7 @@ class _Lane(EpochIterator):
         if len(indices) != len(task.indices):
             raise SpeedtuneError("FFCV can serve a short batch only at the end of an epoch.")
         buffers = self._reader.buffers(task)
-        self.memory_allocations["operation"][self._reader.image_node] = tuple({slot: each} for each in buffers)
+        self.memory_allocations["operation"][self._reader.image_node] = {slot: _Unsliced(buffers)}
         _, labels = super().run_pipeline(number, indices, slot, event)
         return self._reader.batch(task, buffers, labels)
 
