@@ -33,7 +33,7 @@ from speedtune.system.launch import from_rank_zero
 from speedtune.system.log import logger
 from speedtune.system.machine import usable_cores
 from speedtune.system.paths import PathLike
-from speedtune.system.units import positive, whole
+from speedtune.system.units import parse_bytes, positive, whole
 from speedtune.system.user_code import absolute_spec, is_spec
 
 Numbers = int | Sequence[int]
@@ -50,6 +50,7 @@ def tune(
     skip_bad: bool = False,
     convert: bool = False,
     data_version: str | int | None = None,
+    reuse: bool = True,
     model: Any = None,
     step: Callable[[Any], object] | str | None = None,
     step_time: float | None = None,
@@ -88,7 +89,8 @@ def tune(
         data_dir: Where CIFAR-10 is or is downloaded to, or where COCO's images are.
         skip_bad: Leave out images that cannot be read.
         convert: Allow copies of your own `Dataset`. That freezes any augmentation inside it.
-        data_version: Your name for the data's present state. Such a copy is reused while the name stays.
+        data_version: Your name for the data's present state. What is kept of your own `Dataset` lasts while it stays.
+        reuse: Let your own `Dataset` do once what is the same in every epoch. Its augmentation stays random.
         model: An `nn.Module` or a torchvision name. A copy of it trains on each batch.
         step: Your own `step(batch)`, in place of `model`.
         step_time: Seconds of simulated accelerator time a batch, in place of either. It needs one batch size.
@@ -107,7 +109,7 @@ def tune(
         hang_timeout: Seconds without progress after which a trial is killed.
         tolerance: The mean pixel difference, of 255, that a library or engine may have from your transform.
         max_memory: For a trial's process and its workers together: bytes, or text such as "8GB".
-        max_disk: For all of this job's local copies together. By default half of what is free.
+        max_disk: For all of this job's local copies and kept work together. By default half of what is free.
         seed: Seeds the search.
         storage: The store's path, or a sqlite:/// or postgresql:// URL.
         cache_dir: Where converted copies go: a folder or an s3:// URL.
@@ -142,7 +144,7 @@ def tune(
     @functools.cache
     def opened() -> tuple[Job, Opener]:
         cache = Cache(cache_dir)
-        opener = Opener.of(data, cache, classes, split, data_dir, skip_bad, convert, data_version)
+        opener = Opener.of(data, cache, classes, split, data_dir, skip_bad, convert, data_version, reuse)
         return replace(job_to_look_up(opener.open(), transform, device, cache), max_disk=limits.max_disk), opener
 
     def find_or_search() -> dict[str, Any]:
@@ -172,6 +174,8 @@ def tune(
         if record := request.stored_result(store):
             logger.info(f"Using the result stored on {record.created[:10]}. To measure again: fresh=True (--fresh).")
             _warn_if_stale(record, settings.libraries)
+            if job.may_reuse and record.reuse is None:
+                logger.info("It was measured without reuse of your Dataset's work, which may be much faster.")
         return (record or _search(request, store)).to_json()
 
     def in_time() -> dict[str, Any]:
@@ -196,6 +200,7 @@ def load_best(
     skip_bad: bool = False,
     convert: bool = False,
     data_version: str | int | None = None,
+    reuse: bool = True,
     model: Any = None,
     step: Callable[[Any], object] | str | None = None,
     step_time: float | None = None,
@@ -213,6 +218,7 @@ def load_best(
             `data_version`, `ranks`, `storage` and `cache_dir`.
         model: Narrows the search, as do `step`, `step_time`, `device` and `name`. Left out, each matches any result.
         batch_size: Likewise, except that a `DataLoader` asks for its own.
+        reuse: If false, a result whose winner keeps nothing of your own `Dataset`, or else another's baseline.
 
     Returns:
         The result, as `tune` returned it.
@@ -225,7 +231,7 @@ def load_best(
         >>> loader = speedtune.load_best("photos/train", transform=transform).loader()
     """
     training, store, cache = Training.of(model, step_time, step), Store(storage), Cache(cache_dir)
-    opener = Opener.of(data, cache, classes, split, data_dir, skip_bad, convert, data_version)
+    opener = Opener.of(data, cache, classes, split, data_dir, skip_bad, convert, data_version, reuse)
     device = training.device if device is None else device
     job = job_to_look_up(opener.open(may_download=False), transform, device, cache)
     wanted = {
@@ -234,11 +240,11 @@ def load_best(
     if device is None:
         del wanted["device"]
     size = job.loader_options.batch_size if batch_size is None else whole("batch_size", batch_size, 1)
-    record = find(store, wanted, batch_size=size, name=name)
+    record = find(store, wanted, batch_size=size, name=name, reuse=opener.reuse)
     _warn_if_stale(record, ())
     if device is None:
         job = job.updated(device=record.workload.device)
-    return Best(record, job, opener)
+    return Best(record, job.updated(max_disk=record.reuse and record.reuse["max_disk"]), opener)
 
 
 def make_loader(
@@ -252,7 +258,9 @@ def make_loader(
     skip_bad: bool = False,
     convert: bool = False,
     data_version: str | int | None = None,
+    reuse: bool = True,
     cache_dir: PathLike | None = None,
+    max_disk: int | str | None = None,
     shuffle: bool | None = None,
     drop_last: bool | None = None,
     seed: int | None = None,
@@ -264,7 +272,7 @@ def make_loader(
     """A loader with a setting of your choice. It needs no store, and does not check the pixels as `tune` does.
 
     Args:
-        data: As for `tune`, and so are the keywords from `transform` to `cache_dir`.
+        data: As for `tune`, and so are the keywords from `transform` to `max_disk`.
         config: A `Config`, or the path of a file from `Best.save`.
         shuffle: As for `Best.loader`, and so are the keywords after it.
 
@@ -286,11 +294,11 @@ def make_loader(
         device = tuned_on if device is None else device
     if not isinstance(config, Config):
         raise InputError(f"config must be a speedtune.Config or a file's path, not a {type(config).__name__}.")
-    cache = Cache(cache_dir)
-    source = Opener.of(data, cache, classes, split, data_dir, skip_bad, convert, data_version).open()
+    cache, limit = Cache(cache_dir), None if max_disk is None else parse_bytes("max_disk", max_disk)
+    source = Opener.of(data, cache, classes, split, data_dir, skip_bad, convert, data_version, reuse).open()
     if from_file and source.is_stream and source.identity()["code"] != stream:
         config = for_an_unchecked_stream(config, source)
-    job = make_job(source, transform, device, cache)
+    job = make_job(source, transform, device, cache).updated(max_disk=limit)
     return build_loader(
         job, config, shuffle=shuffle, drop_last=drop_last, seed=seed, shard=shard, pad=pad, prepare=prepare
     )

@@ -9,7 +9,7 @@ from speedtune.config import Config, save_config
 from speedtune.errors import InputError, UnsupportedError
 from speedtune.libraries.job import Job
 from speedtune.libraries.registry import load_library, normalize_config
-from speedtune.libraries.torch import plain_loader
+from speedtune.libraries.torch import plain_loader, reusing_loader
 from speedtune.loading.build import build_loader, for_an_unchecked_stream, make_job
 from speedtune.loading.footprint import why_too_big
 from speedtune.loading.loader import Loader
@@ -150,6 +150,8 @@ class Best:
     def _first_usable(self, job: Job, batch_size: int, prepare: bool) -> tuple[Job, Config]:
         """The winner, or where it cannot be used the next best that can, at the same batch size."""
         ranked = [self.config, *(score.config for score in self._record.by_library)]
+        if self._record.reuse and self._record.reuse["means"] == "view" and job.may_reuse:
+            ranked.insert(1, reusing_loader(job, batch_size))
         problem, unusable = None, f"The winner's library, {self.library}, cannot be used"
         for config in [*ranked, plain_loader(job, batch_size, self.num_workers)]:
             try:

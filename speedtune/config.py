@@ -52,7 +52,8 @@ class Config:
         num_workers: Worker processes or threads, whichever the library has.
         prefetch: Batches held ready for each worker.
         layout: "source", "encoded" or "decoded". By default the library's usual one.
-        options: The library's own options, and `engine`: "compiled", "numpy" or "python".
+        options: The library's own options, and `engine`: "compiled", "numpy" or "python". For your own `Dataset`,
+            torch also takes `reuse`: "fixed", "reads" or "transforms".
 
     Raises:
         InputError: A value is of the wrong type or out of range.

@@ -41,7 +41,7 @@ def test_the_next_batch_is_sent_before_this_one_is_handed_over(monkeypatch):
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: own)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: calls.append(tensor.dtype) or tensor)
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: None)
-    pending = [PendingBatch([torch.zeros(2, 3, 4, 4, dtype=torch.uint8)], ToFloat((0.5,)))] * 2
+    pending = [PendingBatch([torch.zeros(2, 3, 4, 4, dtype=torch.uint8)], (((0,), ToFloat((0.5,))),))] * 2
     for (images,) in deliver(pending, "meta", get_engine()):
         calls.append((images.device.type, images.dtype))
     arrived = ("meta", torch.float32)

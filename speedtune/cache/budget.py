@@ -18,8 +18,8 @@ from speedtune.system.units import show_bytes
 class CopyBudget:
     def __init__(self, job: Job, max_disk: int | None) -> None:
         self._job, self._is_default = job, max_disk is None
-        self._disk = job.cache.free_bytes() // 2 if max_disk is None else max_disk
-        if job.is_frozen and max_disk is not None:
+        self._disk = job.updated(max_disk=max_disk).disk_budget()
+        if job.is_frozen and not job.is_seen_through and max_disk is not None:
             self._disk -= sum(map(os.path.getsize, job.at("decoded").source.local_files()))
         self._held = ExitStack()
         self._folders: dict[str, Folder] = {}

@@ -1,7 +1,11 @@
 """The steps that read or copy a job's data. Everything else only asks the `Job` that they give back."""
 
+import pickle
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from speedtune.cache.convert import Copy
 from speedtune.cache.snapshot import Snapshot
@@ -11,8 +15,12 @@ from speedtune.errors import SpeedtuneError, UnsupportedError
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Library
 from speedtune.libraries.registry import refusal, refusal_in_any_layout
-from speedtune.system import deadline
+from speedtune.libraries.shared.workers import in_a_worker
+from speedtune.reuse.view import view_of
+from speedtune.system import deadline, vision
 from speedtune.system.progress import Watch, progress
+
+_LONGEST_LOOK = 3600.0
 
 
 def materialize(copy: Copy | Snapshot, watch: Watch = progress) -> Held:
@@ -49,6 +57,23 @@ def frozen(job: Job) -> Job:
         return job.updated(frozen=str(error))
 
 
+def seen_through(job: Job, shrink: Callable[[Job], Job] = lambda job: job) -> Job:
+    """With a view of the images that its opaque dataset reads, if that is all it does. `shrink` takes a sample."""
+    if not _lacks_view(job):
+        return job
+
+    def apart(work: Callable[[], Any]) -> Any:
+        return pickle.loads(in_a_worker(job, lambda: pickle.dumps(work()), min(_LONGEST_LOOK, deadline.left())))
+
+    with suppress(SpeedtuneError, RuntimeError, deadline.OutOfTime), deadline.limited(deadline.left() / 3):
+        if source := view_of(job.source, apart):
+            steps = [step for step in (source.transform, job.transform) if step]
+            transform = vision.v1.Compose(steps) if job.transform else source.transform
+            view = replace(job, source=source, transform=transform, full_count=None, sample_bound=None, findings=None)
+            return job.updated(frozen=surveyed(shrink(view)))
+    return job.updated(frozen="it does more than read images and transform them")
+
+
 def ready_for(job: Job, library: Library, config: Config, *, prepare: bool = True) -> Job:
     """With all that it takes to tell whether the library can serve it with this setting."""
     images = job.source.images
@@ -60,7 +85,7 @@ def ready_for(job: Job, library: Library, config: Config, *, prepare: bool = Tru
         if not prepare and Snapshot.of(job).entry is None:
             raise no_copy(job, config)
         return frozen(job)
-    return surveyed(job)
+    return surveyed(job if in_place or refusal_in_any_layout(library, job) else seen_through(job))
 
 
 def no_copy(job: Job, config: Config) -> SpeedtuneError:
@@ -72,3 +97,8 @@ def no_copy(job: Job, config: Config) -> SpeedtuneError:
 
 def _lacks_snapshot(job: Job) -> bool:
     return job.source.is_opaque and job.frozen is None and not job.source.why_no_copy
+
+
+def _lacks_view(job: Job) -> bool:
+    may_copy = job.may_reuse and job.loader_options.batched and len(job.source) > 0
+    return may_copy and job.frozen is None and not job.source.key_options.get("convert")

@@ -23,6 +23,7 @@ from speedtune.system.units import show_bytes
 
 # The cache may be a folder that holds other things, so all that is ours carries one of these endings.
 _COPY, _PARTIAL, _NOTE = ".speedtune-copy", ".speedtune-partial", ".speedtune-note"
+_SCRATCH, _LASTING = ".speedtune-scratch", ".speedtune-lasting"
 _ABOUT, _WRITTEN = "about.json", "written"
 
 Send = Callable[[Collection[str]], None]
@@ -86,7 +87,37 @@ class Cache:
             names = {path.stem for ending in (_COPY, _PARTIAL) for path in self.root.glob("*" + ending)}
             sizes = {name: _size(self.root / (name + _PARTIAL)) for name in names}
         remote = self.bucket is not None
-        return [self.entry(name, remote=remote) or Entry(name, "unfinished", sizes[name]) for name in sorted(sizes)]
+        copies = [self.entry(name, remote=remote) or Entry(name, "unfinished", sizes[name]) for name in sorted(sizes)]
+        for folder in sorted(path for ending in (_SCRATCH, _LASTING) for path in self.root.glob("*" + ending)):
+            with suppress(OSError):
+                copies.append(Entry(folder.stem, (folder / _ABOUT).read_text(), _size(folder / "data")))
+        return copies
+
+    def scratch(self, name: str, about: str, *, lasting: bool = False) -> Held:
+        """A folder on the disk that its holders fill as they go. Unless it is `lasting`, the last one removes it."""
+        folder, owner = self.root / (name + (_LASTING if lasting else _SCRATCH)), os.getpid()
+
+        def release() -> None:
+            if os.getpid() == owner:
+                with self.alone("scratch"):
+                    reading.release()
+                    self._remove_unheld_scratch()
+
+        try:
+            with self.alone("scratch"):
+                self._remove_unheld_scratch()  # that of killed processes
+                (reading := self._lock(name, "read")).acquire(shared=True)
+                (folder / "data").mkdir(parents=True, exist_ok=True)
+                (folder / _ABOUT).write_text(about)
+        except OSError as error:
+            raise SpeedtuneError(f"Cannot write in {self.root}: {error}. Choose another cache_dir.") from error
+        return Held(folder / "data", release)
+
+    def _remove_unheld_scratch(self) -> None:
+        for folder in self.root.glob("*" + _SCRATCH):
+            with suppress(OSError):
+                if self.remove(folder.stem):
+                    (self.root / ".locks" / f"{folder.stem}.read").unlink()
 
     def hold(
         self,
@@ -160,7 +191,7 @@ class Cache:
             if self.bucket and remote:
                 self.bucket.remove(name)
             (self.root / (name + _COPY) / _ABOUT).unlink(missing_ok=True)
-            for ending in (_COPY, _PARTIAL):
+            for ending in (_COPY, _PARTIAL, _SCRATCH, _LASTING):
                 with suppress(FileNotFoundError):
                     shutil.rmtree(self.root / (name + ending))
         finally:

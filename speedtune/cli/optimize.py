@@ -23,6 +23,7 @@ def optimize(
     skip_bad: flags.SkipBad = False,
     convert: flags.Convert = False,
     data_version: flags.DataVersion = None,
+    reuse: flags.Reuse = True,
     model: flags.Model = None,
     step: flags.Step = None,
     step_time: flags.StepTime = None,

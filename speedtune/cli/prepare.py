@@ -19,6 +19,7 @@ def prepare(
     skip_bad: flags.SkipBad = False,
     convert: flags.Convert = False,
     data_version: flags.DataVersion = None,
+    reuse: flags.Reuse = True,
     config: Annotated[str | None, Option(metavar="FILE", help="A loader.json, in place of a stored result.")] = None,
     shuffle: Annotated[bool, Option(help="Shards for a loader with shuffle=False are a copy of their own.")] = True,
     model: flags.Model = None,
@@ -33,7 +34,7 @@ def prepare(
 ) -> None:
     """Check every image, and make the winner's full copy, ahead of a job. If it is killed, it resumes."""
     given = dict(locals())
-    data: dict[str, Any] = {key: given[key] for key in (*flags.DATA_KEYWORDS, "transform", "cache_dir")}
+    data: dict[str, Any] = {key: given[key] for key in (*flags.DATA_KEYWORDS, "reuse", "transform", "cache_dir")}
     lookup = {key: given[key] for key in ("model", "step_time", "ranks", "batch_size", "storage", "name")}
     try:
         from speedtune.api import load_best, make_loader

@@ -33,6 +33,7 @@ def best(
     skip_bad: flags.SkipBad = False,
     convert: flags.Convert = False,
     data_version: flags.DataVersion = None,
+    reuse: flags.Reuse = True,
     model: flags.Model = None,
     step_time: flags.StepTime = None,
     ranks: Annotated[int | None, Option(help="Only a result for this many ranks on a node.")] = None,
@@ -59,7 +60,7 @@ def best(
         from speedtune.measure.training import Training
 
         wanted["model"] = Training.of(model, None).model_identity()
-    record = find(store, wanted, batch_size=batch_size, name=name)
+    record = find(store, wanted, batch_size=batch_size, name=name, reuse=reuse)
     if not machine_identity().items() <= record.workload.machine.items():
         logger.info("This result is from another kind of machine, and a training job here will not use it.")
     show(record, store, json)

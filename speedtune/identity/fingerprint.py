@@ -30,6 +30,12 @@ def fingerprint(value: object, detail: Detail = "code") -> str:
     return key_of(_Walk(detail).describe(value))[: 32 if detail == "exact" else 10]
 
 
+@functools.lru_cache(maxsize=1024)
+def code_key(code: types.CodeType) -> str:
+    """Of what the code does, wherever it was written."""
+    return key_of(list(_Walk("exact")._instructions(code)))
+
+
 def generators_in(value: object) -> list[Any]:
     """The random generators that the user's objects hold for themselves."""
     (walk := _Walk("code")).describe(value)

@@ -3,7 +3,7 @@
 import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -14,8 +14,12 @@ from speedtune.engines.registry import get_engine
 from speedtune.errors import SpeedtuneError, UnsupportedError
 from speedtune.pipeline.spec import JobSpec
 from speedtune.pipeline.stages import Pipeline, Stage
+from speedtune.reuse.findings import Findings, TrialTable
 from speedtune.sources.base import ImageSource, ReadableSource, SampleBound, Survey
 from speedtune.sources.encoded import EncodedSource
+
+if TYPE_CHECKING:
+    from speedtune.libraries.shared.reusing import Reuse
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,9 +33,14 @@ class Job(JobSpec):
     sample_bound: SampleBound | None = None
     surveyed: Survey | None = None
     frozen: "Job | str | None" = None
-    """For an opaque dataset: the job on its snapshot, or why none could be made."""
+    """For an opaque dataset: the job on its snapshot or on a view of its images, or why none could be made."""
     engine_name: str | None = None
     """As the setting names it."""
+    findings: Findings | None = None
+    """For an opaque dataset that has been probed."""
+    trial_table: TrialTable | None = None
+    reuse: "Reuse | None" = None
+    """In an open loader whose setting reuses the dataset's work."""
 
     def updated(self, **changes: Any) -> "Job":
         """For changes that leave the samples and the pipeline as they are, and so all that was worked out of them."""
@@ -49,6 +58,19 @@ class Job(JobSpec):
     def runs_user_code(self) -> bool:
         """Such code draws from global generators and may not be thread-safe, so it never runs in threads."""
         return self.has_user_code or self.engine.runs_user_code
+
+    @property
+    def may_reuse(self) -> bool:
+        source = self.source
+        is_refused = not source.allows_reuse or bool(self.findings and self.findings.is_refused)
+        return source.is_opaque and not (source.is_stream or source.reads_batches or is_refused)
+
+    @property
+    def ways_to_reuse(self) -> list[str]:
+        return self.findings.means if self.findings and self.may_reuse else []
+
+    def disk_budget(self) -> int:
+        return self.cache.free_bytes() // 2 if self.max_disk is None else self.max_disk
 
     @property
     def pins_for_the_user(self) -> bool:
@@ -83,7 +105,7 @@ class Job(JobSpec):
         return (self.full_count or 1) / len(self.source) if self.full_count else 1.0
 
     def at(self, layout: str | None) -> "Job":
-        """The job as a library sees it in this layout. Copies of an opaque dataset hold its frozen samples."""
+        """The job as a library sees it in this layout. Copies of an opaque dataset are made from `frozen`."""
         if layout in (None, "source") or not self.source.is_opaque:
             return self
         if not isinstance(self.frozen, Job):
@@ -93,6 +115,11 @@ class Job(JobSpec):
     @property
     def is_frozen(self) -> bool:
         return isinstance(self.frozen, Job)
+
+    @property
+    def is_seen_through(self) -> bool:
+        """Whether its copies hold the images that its opaque dataset reads, and not that dataset's samples."""
+        return self.is_frozen and not self.source.key_options.get("convert")
 
     @property
     def survey(self) -> Survey:

@@ -107,6 +107,8 @@ class Library(ABC):
 
     A `Batcher` uses the setting's engine by itself.
     """
+    reuses: ClassVar[bool] = False
+    """Whether it takes the option `reuse`, and then reads an opaque dataset through `job.reuse`."""
     reads_s3: ClassVar[bool] = False
     """Whether it streams its copy from a bucket. Others get theirs on the local disk."""
     runs_worker_init: ClassVar[bool] = False

@@ -7,11 +7,12 @@ from importlib import metadata
 
 from packaging.specifiers import SpecifierSet
 
-from speedtune.config import Config
+from speedtune.config import Config, Option
 from speedtune.engines.registry import get_engine
 from speedtune.errors import InputError, UnsupportedError, one_line, unknown
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Knobs, Library
+from speedtune.reuse.findings import MEANS, REUSE, TRANSFORMS
 
 ENTRY_POINTS = "speedtune.libraries"
 ENGINE = "engine"
@@ -113,7 +114,7 @@ def refusal_in_any_layout(library: Library, job: Job) -> str | None:
 
 def pixel_route(config: Config) -> tuple[str, str]:
     """The library, and its layout with the options that bear on pixels. One route gives one set of pixels."""
-    knobs = [name for name in (*get_library(config.library).pixel_knobs, ENGINE) if name in config.options]
+    knobs = [name for name in (*get_library(config.library).pixel_knobs, REUSE, ENGINE) if name in config.options]
     return config.library, " ".join([str(config.layout), *(f"{name}={config.options[name]}" for name in knobs)])
 
 
@@ -133,28 +134,46 @@ def engine_of(config: Config) -> str | None:
 
 
 def with_engine(config: Config, engine: str | None) -> Config:
-    others = {name: value for name, value in config.options.items() if name != ENGINE}
-    return replace(config, options=others | ({ENGINE: engine} if engine else {}))
+    return _with_option(config, ENGINE, engine)
+
+
+def with_reuse(config: Config, means: Option | None) -> Config:
+    return _with_option(config, REUSE, means)
+
+
+def _with_option(config: Config, name: str, value: Option | None) -> Config:
+    others = {each: config.options[each] for each in config.options if each != name}
+    return replace(config, options=others | ({name: value} if value else {}))
 
 
 def _takes_an_engine(library: Library, job: Job, config: Config) -> bool:
     job = job.at(config.layout)
+    if REUSE in config.options:
+        return job.findings is None or bool(job.findings.swaps)
     return job.source.images is not None and not job.transforms_pairs and library.uses_engine(config)
 
 
-def on_each_engine(library: Library, job: Job, config: Config) -> list[Config]:
-    """The setting with each engine that is worth searching, the likely fastest first."""
-    engines = library.engines if _takes_an_engine(library, job, config) else ()
-    return [with_engine(config, engine) for engine in engines or [None]]
+def in_each_way(library: Library, job: Job, config: Config) -> list[Config]:
+    """The setting with each means of reuse and each engine that is worth searching, the likely fastest first."""
+    ways = []
+    for means in [*(job.at(config.layout).ways_to_reuse if library.reuses else ()), None]:
+        way = with_reuse(config, means)
+        engines = library.engines if _takes_an_engine(library, job, way) else ()
+        # With reuse, an engine takes over only some steps. That competes with leaving them as they are.
+        engines = (engines[0], *[None] * (means != TRANSFORMS)) if engines and means else engines
+        ways += [with_engine(way, engine) for engine in engines or [None]]
+    return ways
 
 
 def normalize_config(library: Library, job: Job, config: Config) -> Config:
     """The one form of all settings that mean the same: defaults filled in, and what does not apply dropped."""
     get_engine(engine := engine_of(config))
     job = job.updated(engine_name=engine)
-    for name, value in with_engine(config, None).options.items():
+    if (means := config.options.get(REUSE) if library.reuses else None) not in (None, *MEANS):
+        raise unknown(f"value of {REUSE}:", means, MEANS)
+    for name, value in with_engine(with_reuse(config, None) if means else config, None).options.items():
         if name not in library.knobs:
-            raise unknown(f"option of {library.name}:", name, [*library.knobs, ENGINE])
+            raise unknown(f"option of {library.name}:", name, [*library.knobs, ENGINE, *[REUSE] * library.reuses])
         if value not in library.knobs[name]:
             raise unknown(f"value of {name}:", value, map(str, library.knobs[name]))
     layouts = [config.layout] if config.layout else library.layouts_for(job)
@@ -172,6 +191,7 @@ def normalize_config(library: Library, job: Job, config: Config) -> Config:
     config = replace(
         config, library=library.name, layout=layout, num_workers=workers, prefetch=prefetch, options=options
     )
+    config = with_reuse(config, means if job.at(layout).may_reuse else None)
     return with_engine(config, engine) if _takes_an_engine(library, job, config) else config
 
 
@@ -179,4 +199,4 @@ def with_default_options(library: Library, job: Job, config: Config) -> Config:
     """The library's defaults and first engine, and for a copy in a bucket what it prefers there."""
     live = live_knobs(library, job, str(config.layout), config.num_workers)
     options = {name: value for name, value in library.bucket_options.items() if name in live}
-    return on_each_engine(library, job, normalize_config(library, job, replace(config, options=options)))[0]
+    return in_each_way(library, job, normalize_config(library, job, replace(config, options=options)))[0]

@@ -7,11 +7,13 @@ from speedtune.config import Config
 from speedtune.engines.registry import SEARCHED
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Folder, Knobs, Library, Reader
-from speedtune.libraries.registry import normalize_config
+from speedtune.libraries.registry import normalize_config, with_engine, with_reuse
 from speedtune.libraries.shared.batches import per_batch, per_sample, reads_in_batches
 from speedtune.libraries.shared.pack import PackFormat
+from speedtune.libraries.shared.reusing import ReusingReader
 from speedtune.libraries.shared.streams import StreamReader
-from speedtune.libraries.shared.workers import KNOBS, PoolReader, pool_knobs
+from speedtune.libraries.shared.workers import KNOBS, PoolReader, pool_knobs, usual_workers
+from speedtune.reuse.findings import FIXED
 
 
 class Torch(Library):
@@ -23,6 +25,7 @@ class Torch(Library):
     format = PackFormat()
     reads_s3 = True
     engines = SEARCHED
+    reuses = True
     knobs: ClassVar[Knobs] = {"transform": ("batch", "sample"), **KNOBS}
     pixel_knobs = ("transform",)
     native = ("stream",)
@@ -38,6 +41,8 @@ class Torch(Library):
     def open(self, job: Job, config: Config, copy: Folder | None) -> Reader:
         if job.source.is_stream:
             return StreamReader(job, config)
+        if job.reuse:
+            return ReusingReader(job, config, job.reuse)
         if is_per_sample(config):
             return PoolReader(per_sample(job), job, config)
         return PoolReader(per_batch(job, config.layout, copy, in_process=not config.num_workers), job, config)
@@ -55,3 +60,9 @@ def plain_loader(job: Job, batch_size: int, workers: int) -> Config:
     options |= {"pin_memory": loader_options.pin_memory} if loader_options.given else {}
     plain = Config(library=Torch.name, layout="source", batch_size=batch_size, num_workers=workers, options=options)
     return normalize_config(Torch(), job, replace(plain, prefetch=loader_options.prefetch))
+
+
+def reusing_loader(job: Job, batch_size: int) -> Config:
+    """For a dataset that can no longer be seen through."""
+    config = plain_loader(job, batch_size, usual_workers(job))
+    return with_engine(with_reuse(config, FIXED), SEARCHED[0])

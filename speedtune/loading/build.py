@@ -16,11 +16,14 @@ from speedtune.engines.registry import FALLBACK, load_engine
 from speedtune.errors import InputError, UnsupportedError
 from speedtune.libraries.job import Job
 from speedtune.libraries.registry import engine_of, load_library, normalize_config, with_engine
+from speedtune.libraries.shared.reusing import Reuse
 from speedtune.loading.device import device_name
 from speedtune.loading.loader import Loader, StreamLoader
 from speedtune.loading.plan import Plan
+from speedtune.loading.probing import probed
 from speedtune.loading.readers import Readers
 from speedtune.pipeline.default import DefaultPipeline, default_transform
+from speedtune.reuse.findings import REUSE
 from speedtune.sources.base import Source, Transform
 from speedtune.sources.tar import SORTED
 from speedtune.system import vision
@@ -122,11 +125,17 @@ def _open_readers(job: Job, config: Config, *, shuffle: bool, prepare: bool) -> 
         library = load_library(config.library)
         job = ready_for(job, library, config, prepare=prepare)  # so a bad image is named now, not hours into training
         check_batchable(job, config.batch_size)
+        if REUSE in config.options and (job := probed(job)).findings and job.findings.is_refused:
+            warnings.warn(
+                f"Going on without reuse of your Dataset's work, since {job.findings.why_no_cut}.", stacklevel=5
+            )
         config = normalize_config(library, job, config)
         config = normalize_config(library, job, _with_an_engine_that_loads(config))
     except UnsupportedError as error:
         raise UnsupportedError(f"{config.library} cannot be used: {error}") from error
-    job = job.updated(engine_name=engine_of(config))
+    job = job.updated(engine_name=engine_of(config), reuse=None)
+    if REUSE in config.options:
+        return Readers(library, job.updated(reuse=Reuse(job, config)), config)
     if config.layout == "source":
         if shuffle and library.format.sequential and SORTED in job.source.notes:
             warnings.warn(SORTED, stacklevel=5)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -14,22 +14,14 @@ from speedtune.engines.protocol import Engine
 from speedtune.errors import InputError
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Task
-from speedtune.libraries.shared.batches import Images
+from speedtune.libraries.shared.batches import Images, PendingBatch
 from speedtune.pipeline.stages import ToFloat
 from speedtune.samples.collate import collate_with_images
-from speedtune.samples.tree import Path, map_leaves, part_at, with_part
+from speedtune.samples.tree import map_leaves, part_at, with_part
 from speedtune.system.seeding import seeded
 
 _WORTH_A_THREAD = 1 << 20
 """Bytes of uint8 in a batch, which take about a millisecond to convert."""
-
-
-class PendingBatch(NamedTuple):
-    batch: Any
-    to_float: ToFloat | None = None
-    """The conversion that its images still need."""
-    path: Path = (0,)
-    """Where those are."""
 
 
 def device_name(device: object, ranks: int = 1) -> str:
@@ -49,7 +41,7 @@ def device_name(device: object, ranks: int = 1) -> str:
 def pending_batch(batch: Any, task: Task, job: Job) -> PendingBatch:
     """A library's images, joined by the samples' other fields."""
     if not isinstance(batch, Images):
-        return PendingBatch(batch)
+        return batch if isinstance(batch, PendingBatch) else PendingBatch(batch)
     source = job.images
     # Each epoch and not once, since a transform of the labels may be random.
     with seeded(task.seed ^ (1 << 62)) if source.target_transform else nullcontext():
@@ -58,7 +50,7 @@ def pending_batch(batch: Any, task: Task, job: Job) -> PendingBatch:
         sizes = job.survey.sizes[task.indices]
         others = moved(others, sizes, job.pipeline.first.program(sizes, task.seed))
     whole = collate_with_images(source.schema, batch.images, others, stack=source.stacks)
-    return PendingBatch(whole, batch.to_float, source.schema.image.path)
+    return PendingBatch(whole, ((source.schema.image.path, batch.to_float),) if batch.to_float else ())
 
 
 def deliver(
@@ -73,18 +65,19 @@ def deliver(
 
 
 def _finish(pending: PendingBatch, convert: Callable[[torch.Tensor, ToFloat], torch.Tensor]) -> Any:
-    batch, to_float, path = pending
-    if to_float is None:
-        return batch
-    if isinstance(images := part_at(batch, path), list):
-        return with_part(batch, path, [convert(image[None], to_float)[0] for image in images])
-    return with_part(batch, path, convert(images, to_float))
+    batch = pending.batch
+    for path, to_float in pending.conversions:
+        if isinstance(images := part_at(batch, path), list):
+            batch = with_part(batch, path, [convert(image[None], to_float)[0] for image in images])
+        else:
+            batch = with_part(batch, path, convert(images, to_float))
+    return batch
 
 
 def _on_the_cpu(pending: Iterator[PendingBatch], engine: Engine) -> Iterator[Any]:
     """Large batches are converted one ahead, on a thread, while the caller waits for its accelerator."""
     for each in pending:
-        if each.to_float and getattr(part_at(each.batch, each.path), "nbytes", 0) >= _WORTH_A_THREAD:
+        if sum(getattr(part_at(each.batch, path), "nbytes", 0) for path, _ in each.conversions) >= _WORTH_A_THREAD:
             yield from _one_ahead(chain([each], pending), engine)
         else:
             yield _finish(each, engine.to_float)

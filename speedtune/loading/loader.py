@@ -17,8 +17,10 @@ from speedtune.errors import InputError, SpeedtuneError, UnsupportedError
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Reader, Task
 from speedtune.libraries.registry import get_library
+from speedtune.libraries.shared.batches import PendingBatch
+from speedtune.libraries.torch import reusing_loader
 from speedtune.loading.dataset import check_unchanged, dataset_of
-from speedtune.loading.device import PendingBatch, deliver, pending_batch
+from speedtune.loading.device import deliver, pending_batch
 from speedtune.loading.plan import Plan
 from speedtune.loading.readers import Readers
 from speedtune.loading.sampler import SamplerPlan, order_digest, restore_sampler, sampler_state, set_sampler_epoch
@@ -56,7 +58,7 @@ class Loader:
         *,
         shard: bool,
         seeded: bool,
-        open_readers: Callable[[Job, Config], Readers],
+        open_readers: Callable[..., Readers],
     ) -> None:
         self._base_plan, self._shard, self._seeded, self._open_readers = plan, shard, seeded, open_readers
         self.dataset: Any = dataset_of(job)
@@ -110,9 +112,22 @@ class Loader:
         if self.readers.closed:
             raise SpeedtuneError("This loader is closed.")
         check_unchanged(self.dataset, self._job)
+        if self.readers.watch and self.readers.watch.is_outdated():
+            self._follow_the_dataset()
         iterator = self._pass(self.readers)
         self.readers.passes.add(iterator)
         return iterator
+
+    def _follow_the_dataset(self) -> None:
+        """Its copy may still do, as for another crop size. Training is not held up for a new one."""
+        job = self._job.updated(frozen=None)
+        try:
+            readers = self._open_readers(job, self.config, prepare=False)
+        except SpeedtuneError:
+            readers = self._open_readers(job, reusing_loader(job, self.config.batch_size))
+            logger.info(f"Your Dataset or its files have changed. Going on with {readers.config}.")
+        self.readers.close()
+        self._use(readers)
 
     def _pass(self, readers: Readers) -> Generator[Any, None, None]:
         # Only now does it count as an epoch: frameworks make iterators that they never use.

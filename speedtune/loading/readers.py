@@ -11,6 +11,7 @@ from speedtune.cache.store import Held
 from speedtune.config import Config
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Library, Reader
+from speedtune.reuse.view import ViewWatch
 
 
 class Readers:
@@ -26,6 +27,7 @@ class Readers:
         self._library, self._held = library, held
         self._idle: list[Reader] = []
         self._owner = os.getpid()
+        self.watch = ViewWatch(job.source.own_dataset, self.served.source) if copy and job.is_seen_through else None
         self.closed = False
         self.passes: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
 
@@ -56,5 +58,7 @@ class Readers:
                 with suppress(ValueError):  # another thread is inside it
                     running.close()
             self._drop_idle()
+            if self.job.reuse:
+                self.job.reuse.close()
             if self._held:
                 self._held.release()

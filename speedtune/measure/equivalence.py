@@ -1,5 +1,8 @@
 """Whether a library and layout deliver what the user's own pipeline does."""
 
+import math
+import uuid
+from collections import deque
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
@@ -18,8 +21,11 @@ from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Folder, Library, Task
 from speedtune.libraries.registry import engine_of
 from speedtune.libraries.shared.batches import collated, per_sample
+from speedtune.libraries.shared.reusing import Reuse, ReusingReader
 from speedtune.loading.device import deliver, pending_batch
+from speedtune.loading.probing import first_tasks
 from speedtune.pipeline.stages import Stage
+from speedtune.reuse.findings import READS, REUSE, TrialTable
 from speedtune.samples.records import pack
 from speedtune.samples.tree import leaves, map_leaves, part_at, with_part
 
@@ -52,6 +58,25 @@ def pixel_difference(library: Library, job: Job, config: Config, folder: Folder 
         delivered = deliver(pending, job.device if job.collate is None else "cpu", job.engine)
         for task, batch in zip(tasks, delivered, strict=True):
             differences += _compare(job, task, batch)
+    return _within(tolerance, differences)
+
+
+def swap_difference(job: Job, config: Config, tolerance: float) -> float:
+    """The same for the steps inside an opaque dataset that an engine takes over."""
+    config = replace(config, num_workers=0, options={**config.options, REUSE: READS})
+    with job.cache.scratch(f"check-{uuid.uuid4().hex}", "a look at a Dataset") as held:
+        job = job.updated(engine_name=engine_of(config), trial_table=TrialTable(held.path, job.disk_budget()))
+        reuse = Reuse(job, config)
+        if (swaps := reuse.reuser.swaps) is None:
+            return 0.0
+        swaps.check.share = math.inf
+        tasks = first_tasks(job, min(config.batch_size, _SAMPLES))[: max(1, _SAMPLES // config.batch_size)]
+        with closing(ReusingReader(job, config, reuse)) as reader:
+            deque(reader.epoch(tasks), 0)
+    return _within(tolerance, list(swaps.differences) or [0.0])
+
+
+def _within(tolerance: float, differences: list[float]) -> float:
     mean, worst = float(np.mean(differences)), float(np.max(differences))
     if not (mean <= tolerance + 1e-3 and worst <= _WORST_IMAGE * tolerance + 1e-3):  # written so that NaN fails
         raise UnsupportedError(

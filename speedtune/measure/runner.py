@@ -6,13 +6,12 @@ process a library imports and compiles that library; and from that, each trial i
 
 import os
 import time
+import uuid
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property
-
-import cloudpickle
 
 from speedtune.cache.budget import CopyBudget
 from speedtune.cache.convert import Copy
@@ -27,8 +26,10 @@ from speedtune.measure.limits import Limits
 from speedtune.measure.meter import Reading
 from speedtune.measure.process import entry
 from speedtune.measure.process.client import Fault, Host
+from speedtune.measure.process.setup import Packed, pack
 from speedtune.measure.process.tree import Gauge, Usage
 from speedtune.measure.splitting import Pass
+from speedtune.measure.tables import TrialTables
 from speedtune.measure.training import Training
 from speedtune.system import deadline
 from speedtune.system.launch import rank_and_world
@@ -49,8 +50,7 @@ class EngineRefused(UnsupportedError):
     """A setting is left out for a reason that need not hold with another engine."""
 
 
-def pack_setup(job: Job, training: Training, ranks: int = 1) -> bytes:
-    """The job by value, so that lambdas and classes from a script or a notebook cell reach the trials."""
+def pack_setup(job: Job, training: Training, ranks: int = 1) -> Packed:
     served = job.at("decoded") if job.is_frozen else job
     if served.source.images:
         _ = served.digest, served.decoded_sizes, served.output_sizes  # once, not in every trial
@@ -58,17 +58,17 @@ def pack_setup(job: Job, training: Training, ranks: int = 1) -> bytes:
         setup = entry.Setup(job, training.portable())
         if ranks > 1 and rank_and_world()[1] == 1 and "OMP_NUM_THREADS" not in os.environ:
             setup = replace(setup, torch_threads=1)  # as torchrun would set it
-        return cloudpickle.dumps(setup)
+        return pack(setup)
     except Exception as error:
         raise InputError(
             f"The data, transform or model cannot be copied to a trial's process ({one_line(error)}). "
-            "Open files and connections on first use, not in __init__."
+            "Open connections on first use, not in __init__."
         ) from error
 
 
 def runs_as_it_is(job: Job, config: Config) -> bool:
     """Whether the setting runs the user's own code, so that there are no pixels to check."""
-    return job.at(config.layout).source.is_opaque or is_per_sample(config)
+    return (job.at(config.layout).source.is_opaque and not engine_of(config)) or is_per_sample(config)
 
 
 def start_host() -> Host:
@@ -93,10 +93,11 @@ def host_for_library(root: Host, name: str) -> Host:
 
 
 class TrialRunner:
-    def __init__(self, job: Job, setup: bytes, limits: Limits, ranks: int = 1) -> None:
+    def __init__(self, job: Job, setup: Packed, limits: Limits, ranks: int = 1) -> None:
         self._ranks = ranks
         self._job, self._setup, self._limits = job, setup, limits
         self.budget = CopyBudget(job, limits.max_disk)
+        self.tables = TrialTables(job, limits)
         self._root: Host | None = None
         self._hosts: dict[str, tuple[Host, set[str]]] = {}
         self._differences: dict[object, float] = {}
@@ -114,17 +115,17 @@ class TrialRunner:
     @property
     def setup_seconds(self) -> float:
         """Spent here on conversion, and on each library's first start."""
-        return sum(self._starts.values()) + sum(self.converted.values())
+        return sum(self._starts.values()) + sum(self.converted.values()) + self.tables.seconds
 
     def library_seconds(self, config: Config) -> float:
         """What importing and compiling for this setting took."""
         parts = config.library, (config.library, config.layout), ("engine", engine_of(config))
         return sum(self._starts[part] for part in parts)
 
-    def job_setup(self, config: Config) -> float:
-        """The seconds that a job with this setting spends before its loader starts, conversion in full included."""
+    def job_setup(self, config: Config, rate: float) -> float:
+        """The seconds that a job with this setting spends beyond running at `rate`: conversion, or a slower epoch."""
         cost = self.budget.cost(config)
-        return self.library_seconds(config) + (cost[1] if cost else 0.0)
+        return self.library_seconds(config) + (cost[1] if cost else 0.0) + self.tables.first_epoch_cost(config, rate)
 
     @contextmanager
     def _starting(self, what: object) -> Iterator[None]:
@@ -143,11 +144,13 @@ class TrialRunner:
                 self._root.close()
         finally:
             self.budget.release()
+            self.tables.release()
 
     def admit(self, config: Config) -> float | None:
         """Get a library and layout ready; give its pixel difference. Raises `UnsupportedError` to leave it out."""
         try:
             host = self._warm_host(config)
+            self.tables.table_for(config, host)
         except Fault as fault:
             raise UnsupportedError(str(fault)) from None
         if runs_as_it_is(self._job, config):
@@ -168,6 +171,7 @@ class TrialRunner:
         """Raises `Fault` if the trial fails, hangs or crashes."""
         self._count += 1
         host = self._warm_host(config)
+        table = self.tables.table_for(config, host)
         cold = None if part == "step" else self.budget.stage(config)
         with host.fork() as trial:
             gauge = Gauge(trial.process)
@@ -185,7 +189,7 @@ class TrialRunner:
                 if most is not None or gauge.is_due:
                     watch()
 
-            arguments = config, self._limits.bound, floor, self._count, ranks or self._ranks, cold, part
+            arguments = config, self._limits.bound, floor, self._count, ranks or self._ranks, cold, part, table
             tick = 0.5 if most is None else 0.15
             reading = trial.call(
                 entry.measure, *arguments, timeout=self._limits.hang_timeout, on_tick=on_tick, tick=tick
@@ -227,10 +231,19 @@ class TrialRunner:
             with self._starting("the first process"):
                 self._root = start_host()
                 try:
-                    self._root.call(entry.install, self._setup, timeout=SETUP_SECONDS)
+                    self._install(self._root)
                 except Fault as fault:
                     raise SpeedtuneError(f"The job cannot be loaded in a trial's process: {fault}") from None
         return self._root
+
+    def _install(self, host: Host) -> None:
+        """The file of large arrays goes on being mapped once it is removed."""
+        pickled = self._setup.pickled
+        if not self._setup.buffers:
+            return host.call(entry.install, pickled, None, [], timeout=SETUP_SECONDS)
+        with self._job.cache.scratch(f"arrays-{uuid.uuid4().hex}", "a job's arrays, for its trials") as held:
+            places = self._setup.write_buffers(path := held.path / "arrays")
+            return host.call(entry.install, pickled, path, places, timeout=SETUP_SECONDS)
 
     def _library_host(self, name: str) -> tuple[Host, set[str]]:
         root = self._first_host()

@@ -30,6 +30,7 @@ def as_json(record: Record, storage_url: str) -> dict[str, Any]:
         "copy_bytes": record.copy_bytes,
         "copy_seconds": record.copy_seconds,
         "copy_costs": record.costs,
+        "reuse": record.reuse,
         "sample": record.sample,
         "condition": record.condition,
         "ranks": record.workload.ranks,

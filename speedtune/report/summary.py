@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from speedtune.report.reuse import reuse_rows
 from speedtune.report.verdict import verdict_rows, winner_rows
 from speedtune.store.record import Record, Score
 from speedtune.system.log import printable
@@ -55,6 +56,7 @@ def sections(record: Record) -> list[Section]:
         _job(record),
         Section(rows=winner_rows(record)),
         Section("Verdict", verdict_rows(record)),
+        Section("Your Dataset", reuse_rows(record)),
         _libraries(record),
         Section("Best at each batch size tried (in one trial)", list(map(_score, record.by_batch_size)), right=[0]),
         Section("Left out", list(record.left_out.items())),

@@ -3,11 +3,10 @@
 import math
 import statistics
 
+from speedtune.report.reuse import Row, kept_on_disk
 from speedtune.search.finals import beats
 from speedtune.store.record import Record, Score
 from speedtune.system.units import counted, show_bytes, show_rate, show_seconds
-
-Row = tuple[str, str]
 
 _NEGLIGIBLE = 0.15
 """A smaller gap to the step's ceiling cannot be told from noise in so few rounds."""
@@ -170,7 +169,7 @@ def _seconds(seconds: float) -> str:
 
 def _copy(record: Record) -> list[Row]:
     if not record.copy:
-        return [("Disk", "none: it reads the data in place")]
+        return [("Disk", kept_on_disk(record) or "none: it reads the data in place")]
     size = f"{show_bytes(record.copy_bytes)} for the {record.winner.config.layout} copy"
     later = f"about {size}, which `speedtune prepare` or the first loader makes in about"
     text = f"{later if record.sample else f'{size}, made in'} {show_seconds(record.copy_seconds)}"
@@ -179,7 +178,10 @@ def _copy(record: Record) -> list[Row]:
 
 def _costs(record: Record) -> dict[str, float]:
     start = record.library_seconds + record.first_batch - record.baseline_first_batch if _differs(record) else 0.0
-    return {"tuning": record.timing.get("tuning", 0.0), "conversion": record.copy_seconds, "start-up": max(0.0, start)}
+    costs = {"tuning": record.timing.get("tuning", 0.0), "conversion": record.copy_seconds, "start-up": max(0.0, start)}
+    if record.reuse and (rate := record.reuse["first_epoch_rate"]) and record.epoch_samples:
+        costs["the first epoch"] = max(0.0, record.epoch_samples * (1 / rate - 1 / record.winner.rate))
+    return costs
 
 
 def _worth(record: Record) -> list[Row]:

@@ -31,6 +31,10 @@ def pack(sample: Any) -> bytes:
     """Raises `UnsupportedError` for a sample that holds anything else than the codecs know."""
     values: list[Any] = []
     tree = flatten(sample, values, lambda value: not can_be_rebuilt(type(value)) or CODECS["array"].takes(value))
+    return pack_leaves(tree, values)
+
+
+def pack_leaves(tree: Tree | None, values: Sequence[Any]) -> bytes:
     leaves = [(codec.kind, *codec.encode(value)) for codec, value in zip(map(codec_for, values), values, strict=True)]
     described = [_tree_to_json(tree), [[kind, len(content), *leaf] for kind, leaf, content in leaves]]
     header = json.dumps(described, separators=(",", ":")).encode()
@@ -40,9 +44,14 @@ def pack(sample: Any) -> bytes:
 
 def unpack(record: Any, classes: Mapping[str, type] = BUILT_IN) -> Any:
     """The result shares no memory with `record`."""
-    content = memoryview(bytearray(record))
-    tree, leaves = _parse(_header_of(content))
-    return unflatten(tree, (codec.decode(leaf, content[place]) for codec, leaf, place in leaves), classes)
+    tree, values = unpack_leaves(memoryview(bytearray(record)))
+    return unflatten(tree, iter(values), classes)
+
+
+def unpack_leaves(record: memoryview) -> tuple[Tree | None, list[Any]]:
+    """Its arrays lie in the memory of `record`."""
+    tree, leaves = _parse(_header_of(record))
+    return tree, [codec.decode(leaf, record[place]) for codec, leaf, place in leaves]
 
 
 def unpack_stacked(records: Sequence[Any], classes: Mapping[str, type]) -> Any:

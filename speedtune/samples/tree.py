@@ -92,9 +92,13 @@ def flatten(value: Any, found: list[Any], is_leaf: Callable[[Any], bool]) -> Tre
     if is_leaf(value) or (parts := children(value)) is None:
         found.append(value)
         return None
-    kind = type(value)
-    name = kind.__name__ if BUILT_IN.get(kind.__name__) is kind else f"{kind.__module__}:{kind.__qualname__}"
-    return Tree(name, tuple(parts), tuple(flatten(part, found, is_leaf) for part in parts.values()))
+    return Tree(
+        name_of_class(type(value)), tuple(parts), tuple(flatten(part, found, is_leaf) for part in parts.values())
+    )
+
+
+def name_of_class(kind: type) -> str:
+    return kind.__name__ if BUILT_IN.get(kind.__name__) is kind else f"{kind.__module__}:{kind.__qualname__}"
 
 
 def unflatten(tree: Tree | None, given: Iterator[Any], classes: Mapping[str, type] = BUILT_IN) -> Any:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import chain, product
 
 from speedtune.config import LAYOUTS, Config
 from speedtune.engines.registry import FALLBACK
@@ -12,21 +12,21 @@ from speedtune.libraries.protocol import Library
 from speedtune.libraries.registry import (
     engine_of,
     get_library,
+    in_each_way,
     library_names,
     live_knobs,
     normalize_config,
-    on_each_engine,
     pixel_route,
     refusal,
     with_default_options,
     with_engine,
 )
+from speedtune.libraries.shared.workers import usual_workers
 from speedtune.libraries.torch import plain_loader
+from speedtune.reuse.findings import REUSE
 from speedtune.search.space import Space
 from speedtune.system.log import logger
 from speedtune.system.units import counted
-
-_USUAL_WORKERS = 4
 
 
 @dataclass
@@ -70,17 +70,13 @@ class Candidates:
         } | {counted(count, "worker"): reason for count, reason in self.barred_workers.items()}
 
 
-def baseline_workers(job: Job, cores: int) -> int:
-    return min(_USUAL_WORKERS, cores) if job.loader_options.num_workers is None else job.loader_options.num_workers
-
-
 def enumerate_candidates(job: Job, space: Space, cores: int, barred_workers: Mapping[int, str] = {}) -> Candidates:
     own = job.loader_options.batch_size
     batch_size = own if own is not None and own in space.batch_size else space.batch_size[len(space.batch_size) // 2]
     barred = dict(barred_workers)
     if job.loader_options.worker_init and job.loader_options.num_workers and job.source.is_opaque:
         barred.setdefault(0, "your worker_init_fn, which the Dataset may rely on, would not run")
-    usual = baseline_workers(job, cores)
+    usual = usual_workers(job, cores)
     candidates = Candidates(
         [], plain_loader(job, batch_size, usual if usual not in barred else 0 if 1 in barred else 1), [], {}, {}
     )
@@ -118,7 +114,13 @@ def enumerate_candidates(job: Job, space: Space, cores: int, barred_workers: Map
     # Workers cost more than they give where a batch is cheap, and some datasets fail in them.
     leader = rounds[0][0]
     alone = normalize_config(get_library(leader.library), job, replace(leader, num_workers=0))
-    candidates.probes = [*rounds[0], *([alone] if alone in candidates.settings else []), *rounds[1], *rounds[2]]
+    # Each means of reuse has a probe, and so has none at all.
+    ways = [way for probe in chain(*rounds) for way in in_each_way(get_library(probe.library), job, probe)]
+    means = {way.options.get(REUSE): way for way in reversed(ways) if job.at(way.layout).ways_to_reuse}
+    alone_first = [alone] if alone in candidates.settings else []
+    candidates.probes = list(
+        dict.fromkeys([*rounds[0], *alone_first, *rounds[1], *rounds[2], *[*means.values()][::-1]])
+    )
     return candidates
 
 
@@ -162,5 +164,5 @@ def _settings(library: Library, job: Job, layout: str, space: Space) -> list[Con
                 prefetch=int(prefetch),
                 options=options,
             )
-            settings += on_each_engine(library, job, config)
+            settings += in_each_way(library, job, config)
     return settings

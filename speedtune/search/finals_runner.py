@@ -125,7 +125,7 @@ class FinalsRunner:
         return Decision(winner, scores.get(baseline), starts, waiting, ceiling, confirmed)
 
     def _merit(self, config: Config, reading: Reading) -> float:
-        return self._goal.merit(reading.rate, self._runner.job_setup(config) + reading.startup)
+        return self._goal.merit(reading.rate, self._runner.job_setup(config, reading.rate) + reading.startup)
 
     def _warn_if_long(self, stage: str, runs: int) -> None:
         if _LONG_SECONDS < (seconds := runs * usual_seconds(self._trials)) < deadline.left():

@@ -13,12 +13,13 @@ from speedtune.libraries.registry import library_names, usable_versions
 from speedtune.loading.sampler import samples_in_an_epoch
 from speedtune.measure.runner import TrialRunner, runs_as_it_is
 from speedtune.pipeline.default import describe
+from speedtune.reuse.findings import REUSE, Findings
 from speedtune.search.candidates import Candidates
 from speedtune.search.finals_runner import Decision
 from speedtune.search.memory import too_large_a_batch
 from speedtune.search.request import Request
 from speedtune.search.study_log import StudyLog, Trial
-from speedtune.store.record import Cost, Record, Score
+from speedtune.store.record import Cost, Record, Reused, Score
 
 _UNSTEADY_SPREAD = 0.15
 _BUSY_CORES, _BUSY_SHARE = 0.25, 0.1
@@ -79,6 +80,7 @@ def record_of(
             for name, score in (("winner", winner), ("baseline", baseline))
             if score and score.config in decision.waiting
         },
+        reuse=_reused(job, winner.config, runner) if request.job.may_reuse else None,
     )
 
 
@@ -102,6 +104,22 @@ def _pixel_difference(job: Job, winner: Config, runner: TrialRunner, log: StudyL
     return log.detail(winner, "pixel_difference") if found is None else found
 
 
+def _reused(job: Job, winner: Config, runner: TrialRunner) -> Reused:
+    found = job.findings or Findings(why_no_cut="it takes the library torch and the layout source")
+    filled, means = runner.tables.filled(winner), winner.options.get(REUSE)
+    return Reused(
+        means="view" if job.is_seen_through and winner.layout != "source" else (means and str(means)) or None,
+        cuts={kind.partition(":")[2].rpartition(".")[2]: cut.where or None for kind, cut in found.cuts.items()},
+        why_no_cut=found.why_no_cut,
+        reads=list(found.reads),
+        swaps=list(found.swaps),
+        bytes=filled.size if filled else 0,
+        share=filled.table.share if filled else 1.0,
+        first_epoch_rate=filled.rate if filled and filled.size else None,
+        max_disk=job.max_disk,
+    )
+
+
 def _cost(config: Config, budget: CopyBudget) -> Cost | None:
     copy, cost = budget.copy_of(config), budget.cost(config)
     return Cost(bytes=cost[0], seconds=cost[1], remote=copy.remote) if copy and cost else None
@@ -119,7 +137,7 @@ def _notes(job: Job, trials: list[Trial]) -> list[str]:
     notes = list(job.source.notes)
     for reason, count in Counter(trial.reason for trial in trials if not trial.rate).most_common(3):
         notes.append(f"{count} of {len(trials)} trials gave no rate: {reason}")
-    if job.is_frozen:
+    if job.is_frozen and not job.is_seen_through:
         notes.append("convert=True: a copy holds each sample as it came once, so the Dataset's augmentation is frozen.")
     if job.loader_options.sets_own_batches:
         notes.append("Your DataLoader makes its own batches, which are kept as they are.")

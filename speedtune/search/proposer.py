@@ -6,26 +6,32 @@ the nearest setting that has not been tried.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 
 from speedtune.config import Config
+from speedtune.reuse.findings import REUSE
 
 ORDERED = ("batch_size", "num_workers", "prefetch")
-_WEIGHTS = {"library": 8.0, "layout": 8.0}
+_WEIGHTS = {"library": 8.0, "layout": 8.0, REUSE: 4.0}
 
 
 def parameters(config: Config) -> dict[str, Any]:
     return {name: getattr(config, name) for name in ("library", "layout", *ORDERED)} | dict(config.options)
 
 
-def choices_in(settings: Iterable[Config]) -> dict[str, list[Any]]:
+def _point(config: Config) -> dict[str, Any]:
+    """Other options are left out where they do not apply. For this one, that is a choice like any other."""
+    return {REUSE: "none"} | parameters(config)
+
+
+def choices_in(settings: Iterable[Config], of: Callable[[Config], dict[str, Any]] = parameters) -> dict[str, list[Any]]:
     found: dict[str, dict[Any, None]] = {}
     for config in settings:
-        for name, value in parameters(config).items():
+        for name, value in of(config).items():
             found.setdefault(name, {})[value] = None
     return {name: sorted(values) if name in ORDERED else list(values) for name, values in found.items()}
 
@@ -33,7 +39,7 @@ def choices_in(settings: Iterable[Config]) -> dict[str, list[Any]]:
 def nearest(wanted: dict[str, Any], settings: Sequence[Config]) -> Config:
     def distance(config: Config) -> float:
         total = 0.0
-        for name, value in parameters(config).items():
+        for name, value in _point(config).items():
             if name in ORDERED:
                 total += abs(math.log2((value + 1) / (wanted[name] + 1))) / (2 if name == "prefetch" else 1)
             elif wanted.get(name, value) != value:
@@ -45,7 +51,7 @@ def nearest(wanted: dict[str, Any], settings: Sequence[Config]) -> Config:
 
 class Proposer:
     def __init__(self, settings: Sequence[Config], seed: int | None) -> None:
-        self._choices = choices_in(settings)
+        self._choices = choices_in(settings, _point if any(REUSE in each.options for each in settings) else parameters)
         self._distributions: dict[str, BaseDistribution] = {
             name: IntDistribution(0, len(values) - 1) if name in ORDERED else CategoricalDistribution(values)
             for name, values in self._choices.items()
@@ -54,7 +60,7 @@ class Proposer:
         self._study = optuna.create_study(direction="maximize", sampler=sampler)
 
     def tell(self, config: Config, rate: float | None) -> None:
-        given = parameters(config)
+        given = _point(config)
         point = {name: given.get(name, values[0]) for name, values in self._choices.items()}
         if all(value in self._choices[name] for name, value in point.items()):
             point |= {name: self._choices[name].index(point[name]) for name in ORDERED}

@@ -54,6 +54,7 @@ class Request:
             loader_options.pin_memory,
         ]
         choices = [self.space.key(), self.limits.key(), self.seed, self.name, self.epochs]
+        choices += ["no reuse"] * (self.job.source.is_opaque and not self.job.source.allows_reuse)
         return key_of([self.workload.key, *choices, baseline])
 
     @property

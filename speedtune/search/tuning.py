@@ -5,13 +5,16 @@ import time
 from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from speedtune.cache.budget import CopyBudget
-from speedtune.cache.materialize import frozen, surveyed
+from speedtune.cache.materialize import frozen, seen_through, surveyed
 from speedtune.config import LAYOUTS, Config
 from speedtune.errors import SpeedtuneError
 from speedtune.libraries.job import Job
+from speedtune.libraries.torch import Torch
 from speedtune.loading.build import check_batchable, runnable
+from speedtune.loading.probing import probed
 from speedtune.loading.sampler import samples_in_an_epoch
 from speedtune.measure.cpu_lock import cpu_lock
 from speedtune.measure.neighbours import Neighbours
@@ -44,16 +47,19 @@ _LARGE_COPY = 100_000_000
 
 def job_for_trials(job: Job, space: Space, ranks: int) -> Job:
     """Cut down to a sample if it is large, and with all that the search will ask about it."""
-    job = sampled(runnable(job), 2 * ranks * max(space.batch_size))
+    shrink = partial(sampled, largest_batch=2 * ranks * max(space.batch_size))
+    job = shrink(runnable(job))
     if job.scale > 1:
         logger.info(f"Measuring on a sample of {len(job.source):,} of the {job.full_count:,} samples")
     check_batchable(job := surveyed(job), max(space.batch_size))
-    return job if space.layouts == ("source",) else frozen(job)
+    return job if space.layouts == ("source",) else seen_through(frozen(job), shrink)
 
 
 def search_and_store(request: Request, store: Store) -> Record:
     space, cores, ranks = request.space, request.cores, request.workload.ranks
     job = job_for_trials(request.job, space, ranks)
+    if "source" in space.layouts and Torch.name in (space.libraries or [Torch.name]):
+        job = probed(job, request.limits.hang_timeout)
     candidates = enumerate_candidates(job, space, cores)
     setup = pack_setup(job, request.training, ranks)
     asked = time.monotonic()

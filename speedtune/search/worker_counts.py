@@ -4,10 +4,10 @@ from contextlib import suppress
 
 from speedtune.errors import SpeedtuneError
 from speedtune.libraries.job import Job
+from speedtune.libraries.shared.workers import usual_workers
 from speedtune.measure.process.client import Fault
 from speedtune.measure.runner import TrialRunner
 from speedtune.measure.splitting import why_changed
-from speedtune.search.candidates import baseline_workers
 from speedtune.search.space import Space
 from speedtune.system import deadline
 from speedtune.system.log import logger
@@ -18,7 +18,7 @@ _UNCHECKED = "the timeout left no time to check that the samples stay the same"
 
 
 def barred_workers(job: Job, space: Space, cores: int, runner: TrialRunner) -> dict[int, str]:
-    counts = sorted({*space.num_workers, baseline_workers(job, cores)} - {1})
+    counts = sorted({*space.num_workers, usual_workers(job, cores)} - {1})
     if job.own_generators and not job.loader_options.num_workers:
         why = "each would start every epoch with the same copy of the dataset's own random generator"
         return {count: why for count in (1, *counts) if count}

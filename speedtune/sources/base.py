@@ -83,6 +83,8 @@ class Source(ABC):
     loader_options: LoaderOptions = LoaderOptions()
     key_options: Mapping[str, Any] = {}
     """The keywords that shaped it, as part of a result's key."""
+    allows_reuse: bool = True
+    """False with `reuse=False`."""
     thread_safe: bool = True
     opened_in: float = 0.0
     """Seconds that indexing and filtering took."""
@@ -152,6 +154,10 @@ class Source(ABC):
     def local_files(self) -> list[str]:
         """Those on a disk that reading it touches."""
         return [str(path) for path in self.location.rglob("*") if path.is_file()] if self.location else []
+
+    def has_changed(self) -> bool:
+        """Whether one of its files is known to have, since it was opened."""
+        return False
 
     def forget(self) -> None:  # noqa: B027
         """Drop whatever reading it has left in this process's memory."""

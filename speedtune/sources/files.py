@@ -90,6 +90,17 @@ class FileSource(NamedSource):
     def local_files(self) -> list[str]:
         return list(map(self.path, range(len(self))))
 
+    def has_changed(self) -> bool:
+        for part in np.array_split(self._index, len(self) // _CHUNK + 1):
+            for start, end, size, version in part[:, :4].tolist():
+                try:
+                    status = os.stat(self._absolute(self._names[start:end]))
+                except OSError:
+                    return True
+                if (status.st_size, status.st_mtime_ns % 2**63) != (size, version):
+                    return True
+        return False
+
     def read(self, indices: np.ndarray) -> list[bytes]:
         return [self._read(index) for index in indices.tolist()]
 

@@ -53,6 +53,7 @@ class Opener:
     skip_bad: bool = False
     convert: bool = False
     data_version: str | None = None
+    reuse: bool = True
 
     @classmethod
     def of(
@@ -65,17 +66,21 @@ class Opener:
         skip_bad: bool = False,
         convert: bool = False,
         data_version: object = None,
+        reuse: bool = True,
     ) -> "Opener":
         data, folder = anchored(data), None if data_dir is None else str(user_path(data_dir))
         if isinstance(classes, Iterable) and not isinstance(classes, str):
             classes = [each.item() if hasattr(each, "item") else each for each in classes]
         label, version = data if isinstance(data, str) else None, None if data_version is None else str(data_version)
-        return cls(load_object(data), cache, label, classes, split, folder, bool(skip_bad), bool(convert), version)
+        return cls(
+            load_object(data), cache, label, classes, split, folder, bool(skip_bad), bool(convert), version, bool(reuse)
+        )
 
     def keywords(self) -> dict[str, Any]:
         """Those that were given."""
         names = ("classes", "split", "data_dir", "skip_bad", "convert", "data_version")
-        return {name: value for name in names if (value := getattr(self, name)) is not None and value is not False}
+        given = {name: value for name in names if (value := getattr(self, name)) is not None and value is not False}
+        return given | ({} if self.reuse else {"reuse": False})
 
     def open(self, *, may_download: bool = True, like: Source | None = None) -> Source:
         """`like` is the tuned data, whose class numbers and collation other data takes over."""
@@ -104,16 +109,17 @@ class Opener:
             source.key_options = {**source.key_options, "convert": True}
         if self.data_version is not None:
             source.key_options = {**source.key_options, "data_version": self.data_version}
+        source.allows_reuse = self.reuse
         source.opened_in = time.perf_counter() - began
         return source
 
     def for_other_data(self, data: Any) -> "Opener":
-        """The choice of classes and `skip_bad` carry over. Freezing other data is never implied."""
+        """The choice of classes, `skip_bad` and `reuse` carry over. Freezing other data is never implied."""
         folder = self.data_dir if is_named(data) else None
         if self.data_dir and isinstance(data, str | os.PathLike) and coco.is_annotations(data):
             folder = coco.images_like(user_path(data), Path(self.data_dir), self.cache)
         other = Opener.of(data, self.cache, self.classes, data_dir=folder)
-        return replace(other, skip_bad=self.skip_bad)
+        return replace(other, skip_bad=self.skip_bad, reuse=self.reuse)
 
 
 def open_source(data: Any, cache: Cache, *, may_download: bool = True, **keywords: Any) -> Source:

@@ -21,7 +21,9 @@ def where_and_what(source: Source, cache: Cache) -> dict[str, Any]:
     return {"data": {**source.identity(), **source.key_options}, "machine": machine}
 
 
-def find(store: Store, wanted: Mapping[str, Any], *, batch_size: int | None, name: str | None) -> Record:
+def find(
+    store: Store, wanted: Mapping[str, Any], *, batch_size: int | None, name: str | None, reuse: bool = True
+) -> Record:
     """The newest result that has the `wanted` fields of a workload. Fields that are left out match anything."""
 
     def differences(record: Record) -> list[str]:
@@ -36,9 +38,12 @@ def find(store: Store, wanted: Mapping[str, Any], *, batch_size: int | None, nam
 
     same_data = []
     for record in store.each_result(data=wanted.get("data")):
-        if not differences(record):
+        if not differences(record) and (reuse or record.without_reuse() is record):
             return record
         same_data.append(record)
+    for record in same_data:
+        if not differences(record) and (plain := record.without_reuse()):
+            return plain
 
     def distance(record: Record) -> tuple[int, bool]:
         found = differences(record)
@@ -47,7 +52,7 @@ def find(store: Store, wanted: Mapping[str, Any], *, batch_size: int | None, nam
     nearest = min(same_data or store.results(), key=distance, default=None)
     if nearest is None:
         raise NotTunedError(f"{store.name} holds no results. Run `speedtune optimize` or speedtune.tune() first.")
-    lines = differences(nearest)
+    lines = differences(nearest) or ["reuse: its winner needs it"]
     listed = "".join(f"\n  {line}" for line in lines)
     keywords = [_KEYWORDS.get(line.partition(":")[0], "") for line in lines]
     advice = f"To use it, give {' and '.join(keywords)} as when it was tuned. Or run" if all(keywords) else "Run"

@@ -1,7 +1,7 @@
 """A finished search, as it is stored. It stands on its own, since the dashboard can delete the study behind it."""
 
 import statistics
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypedDict
 
 from speedtune.config import Config, as_dict
@@ -17,6 +17,23 @@ class Cost(TypedDict):
     bytes: int
     seconds: float
     remote: bool
+
+
+class Reused(TypedDict):
+    """What can be done once of the user's own dataset, and what the winner makes of that."""
+
+    means: str | None
+    """The winner's: 'view', 'fixed', 'reads' or 'transforms'."""
+    cuts: dict[str, str | None]
+    """By class: the file and line before which its work is kept, or None for whole samples."""
+    why_no_cut: str | None
+    reads: list[str]
+    swaps: list[str]
+    bytes: int
+    share: float
+    """Of the samples, for how many there is room."""
+    first_epoch_rate: float | None
+    max_disk: int | None
 
 
 @dataclass(frozen=True)
@@ -107,6 +124,19 @@ class Record:
     epoch_samples: int | None = None
     waiting: dict[str, float] = field(default_factory=dict)
     """For 'winner' and 'baseline': the share of the time spent asking for a batch, where the finals measured it."""
+    reuse: Reused | None = None
+    """None unless the dataset is the user's own, and its work may be reused."""
+
+    def without_reuse(self) -> "Record | None":
+        """With the baseline in place of a winner that reuses, since no other setting was measured as well."""
+        if not (self.reuse and self.reuse["means"]):
+            return self
+        if self.baseline is None:
+            return None
+        note = "The winner reuses your Dataset's work, so this is the baseline. tune(reuse=False) tries other settings."
+        own = {"first_batch": self.baseline_first_batch, "waiting": {}, "by_library": [], "by_batch_size": []}
+        unused = {"reuse": None, "copy": None, "copy_bytes": 0, "copy_seconds": 0.0, "pixel_difference": None}
+        return replace(self, winner=self.baseline, notes=[*self.notes, note], **own, **unused)  # type: ignore[arg-type]
 
     @property
     def speedup(self) -> float | None:

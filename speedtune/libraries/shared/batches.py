@@ -14,7 +14,7 @@ from speedtune.libraries.shared.pack import Pack
 from speedtune.pipeline.stages import ToFloat
 from speedtune.samples.collate import as_lists
 from speedtune.samples.records import unpack, unpack_stacked
-from speedtune.samples.tree import part_at, with_part
+from speedtune.samples.tree import Path, part_at, with_part
 from speedtune.sources.arrays import as_form
 from speedtune.sources.records import RecordSource
 from speedtune.system.seeding import seeded
@@ -30,6 +30,12 @@ class Images(NamedTuple):
     """As they were stored. The receiver makes the samples' other fields of them."""
     to_float: ToFloat | None = None
     """What the receiver still has to do. uint8 is a quarter of the bytes to pass on."""
+
+
+class PendingBatch(NamedTuple):
+    batch: Any
+    conversions: tuple[tuple[Path, ToFloat], ...] = ()
+    """Where its images are still uint8, and what is left to do to them."""
 
 
 class Batcher:

@@ -1,5 +1,6 @@
 """torch's `DataLoader` as the worker pool of the libraries that use it."""
 
+import multiprocessing
 import os
 import sys
 import warnings
@@ -15,19 +16,31 @@ from torch.multiprocessing.reductions import reduce_tensor
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from speedtune.config import Config
+from speedtune.errors import SpeedtuneError
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Knobs, Reader, Task
 from speedtune.libraries.shared.batches import Fetch
+from speedtune.system.handles import take_own_offsets
+from speedtune.system.launch import ranks_on_this_node
+from speedtune.system.machine import usable_cores
 from speedtune.system.parallel import end_with_parent
 from speedtune.system.seeding import adopt
 
 START_METHOD = "fork"
 """Whatever the user's default: trials and training then start alike, and no dataset has to be picklable."""
 
+_USUAL_WORKERS = 4
 _SMALL_TENSOR = 64 << 10
 
 PINNING: Knobs = {"pin_memory": (True, False)}
 KNOBS: Knobs = {"persistent": (True, False), **PINNING}
+
+
+def usual_workers(job: Job, cores: int | None = None) -> int:
+    """Those of the user's `DataLoader`, or as many as people give one."""
+    if job.loader_options.num_workers is not None:
+        return job.loader_options.num_workers
+    return min(_USUAL_WORKERS, cores or usable_cores(ranks=ranks_on_this_node()))
 
 
 def pool_knobs(job: Job, workers: int) -> Knobs:
@@ -49,6 +62,7 @@ def worker_setup(job: Job) -> Callable[..., None]:
         adopt(generators)
         ForkingPickler.register(torch.Tensor, _reduce_tensor)
         if pools is not None:
+            take_own_offsets()
             pools.limit(limits=1)
             if "cv2" in sys.modules:
                 sys.modules["cv2"].setNumThreads(0)
@@ -123,6 +137,27 @@ def stop(iterator: Any) -> None:
     """End the workers now. Left to the garbage collector, they live as long as any traceback refers to them."""
     if hasattr(iterator, "_shutdown_workers"):
         iterator._shutdown_workers()
+
+
+def in_a_worker(job: Job, work: Callable[[], bytes], seconds: float) -> bytes:
+    """Where the user's code finds things as it does in a `DataLoader`, and leaves no trace in their process."""
+
+    class Once:
+        def __getitem__(self, index: int) -> bytes:
+            return work()
+
+    if multiprocessing.current_process().daemon:
+        raise SpeedtuneError("this process may not start workers")
+    config = Config(library="torch", batch_size=1, num_workers=1, prefetch=1)
+    results: Any = start(data_loader(Once(), job, config, sampler=[0], timeout=max(seconds, 0.001)))
+    try:
+        return next(results)
+    except BaseException:
+        for worker in results._workers:  # which may hang
+            worker.kill()
+        raise
+    finally:
+        stop(results)
 
 
 def _any_worker_count() -> warnings.catch_warnings:

@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-import cloudpickle
 import numpy as np
 import torch
 from PIL import Image, ImageFile
@@ -19,20 +18,23 @@ from speedtune.config import Config
 from speedtune.engines import registry as engines
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Folder, Task
-from speedtune.libraries.registry import get_library, load_library
+from speedtune.libraries.registry import engine_of, get_library, load_library
 from speedtune.libraries.shared.batches import per_sample
 from speedtune.loading.build import build_loader
 from speedtune.loading.device import map_tensors
 from speedtune.loading.loader import LONGEST_TRIAL_EPOCH
 from speedtune.loading.sampler import can_seek, take_rank
+from speedtune.measure import filling
 from speedtune.measure.breakdown import breakdown
 from speedtune.measure.ceiling import Replay
-from speedtune.measure.equivalence import pixel_difference
+from speedtune.measure.equivalence import pixel_difference, swap_difference
 from speedtune.measure.meter import Bound, Meter, Reading
 from speedtune.measure.process.host import Beat
+from speedtune.measure.process.setup import Place, unpack
 from speedtune.measure.ranks import RankGroup, wait_for_device
 from speedtune.measure.splitting import Pass, probe
 from speedtune.measure.training import Step, Training
+from speedtune.reuse.findings import REUSE, TrialTable
 from speedtune.system.launch import in_a_group
 from speedtune.system.page_cache import Cold, evict
 from speedtune.system.progress import Advance
@@ -63,9 +65,9 @@ def ready(beat: Beat) -> None:
     torch.set_num_threads(1)
 
 
-def install(beat: Beat, pickled: bytes) -> None:
+def install(beat: Beat, pickled: bytes, buffers: Path | None, places: list[Place]) -> None:
     global _setup
-    _setup = cloudpickle.loads(pickled)
+    _setup = unpack(pickled, buffers, places)
     torch.set_default_dtype(_setup.default_dtype)
     ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS = _setup.load_truncated, _setup.most_pixels
     gc.freeze()  # else each trial's first full collection copies every page that holds an object
@@ -94,15 +96,29 @@ def warm(beat: Beat, library: str, layout: str, copy: Folder | None) -> None:
 
 
 def check(beat: Beat, config: Config, copy: Folder | None, tolerance: float) -> float:
+    if REUSE in config.options:
+        return swap_difference(_setup.job, config, tolerance)
     return pixel_difference(get_library(config.library), _setup.job.at(config.layout), config, copy, tolerance)
 
 
+def fill(beat: Beat, config: Config, empty: TrialTable, budget: int, seconds: float) -> filling.Filled:
+    return filling.fill(_setup.job.updated(engine_name=engine_of(config)), config, empty, budget, seconds, beat)
+
+
 def measure(
-    beat: Beat, config: Config, bound: Bound, floor: float, seed: int, ranks: int, cold: Cold | None, part: Part
+    beat: Beat,
+    config: Config,
+    bound: Bound,
+    floor: float,
+    seed: int,
+    ranks: int,
+    cold: Cold | None,
+    part: Part,
+    table: TrialTable | None,
 ) -> Reading:
     with suppress(OSError):  # if memory runs out, the kernel is to end the trial and not the user's job
         Path("/proc/self/oom_score_adj").write_text("1000")
-    job = _setup.job
+    job = _setup.job.updated(trial_table=table)
 
     def build(rank: int) -> tuple[Any, Step | None]:
         torch.set_num_threads(_setup.torch_threads)

@@ -22,6 +22,7 @@ import psutil
 
 from speedtune.errors import InputError, one_line
 from speedtune.measure.process.tree import family, kill
+from speedtune.system.handles import take_own_offsets
 
 Beat = Callable[..., None]
 """Tells the caller that the function is alive, and optionally how far it has come."""
@@ -82,6 +83,7 @@ def _fork(connection: Connection) -> int:
         return pid
     try:
         connection.close()
+        take_own_offsets()
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         _serve(Connection(handle), signal.SIGKILL)
     except SystemExit as stopped:

@@ -31,9 +31,9 @@ def _read(transform: Transform | None, form: Form, readers: Sequence[StepReader]
     for original in torchvision.flatten(transform):
         last = parts[-1]
         if isinstance(last, Stage):
-            stage = _extended(last, original, readers)
+            stage = extended(last, original, readers)
         else:  # a guess that the unknown step kept the type, which is checked on every batch
-            stage = None if is_float else _extended(Stage(form, form), original, readers)
+            stage = None if is_float else extended(Stage(form, form), original, readers)
         if stage:
             form, is_float = stage.gives, stage.to_float is not None
         part = stage or Python((*(last.originals if isinstance(last, Python) else ()), original))
@@ -43,7 +43,7 @@ def _read(transform: Transform | None, form: Form, readers: Sequence[StepReader]
     return Pipeline(first, tuple(rest))
 
 
-def _extended(stage: Stage, original: Any, readers: Sequence[StepReader]) -> Stage | None:
+def extended(stage: Stage, original: Any, readers: Sequence[StepReader]) -> Stage | None:
     for reader in readers:
         with suppress(UnknownStep):
             return reader(stage, original)

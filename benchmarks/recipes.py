@@ -1,0 +1,114 @@
+"""What `tune(my_dataloader).loader()` gains on each recipe with the base install, over its fastest plain DataLoader."""
+
+import argparse
+import statistics
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from common import alternate, ratio, row
+from recipe_data import write_all
+from recipe_loaders import RECIPES, Data
+from torch.utils.data import DataLoader, IterableDataset
+
+import speedtune
+from speedtune.cache.store import Cache
+from speedtune.samples.tree import leaves
+
+BASE = ["torch", "torchdata", "webdataset"]
+TARGETS = {
+    "hugging_face_images": 8,
+    "tokenised_text": 5,
+    "audio_features": 5,
+    "volume_patches": 10,
+    "open_hdf5": 5,
+    "csv_pillow": 2,
+    "albumentations_masks": 2,
+}
+MOST_FOR_THE_FIRST_EPOCH = 1.15
+
+
+def rate(loader: Iterable[Any], seconds: float) -> float:
+    """Samples a second over whole epochs, with their starts."""
+    samples, began = 0, time.perf_counter()
+    while not samples or time.perf_counter() - began < seconds:
+        samples += sum(len(next(leaves(batch))[1]) for batch in loader)
+    return samples / (time.perf_counter() - began)
+
+
+def with_workers(mine: DataLoader, workers: int, *, persistent: bool) -> DataLoader:
+    return DataLoader(
+        mine.dataset,
+        mine.batch_size,
+        shuffle=not isinstance(mine.dataset, IterableDataset),
+        num_workers=workers,
+        collate_fn=mine.collate_fn,
+        drop_last=mine.drop_last,
+        persistent_workers=persistent and workers > 0,
+    )
+
+
+def first_epoch_rate(best: speedtune.Best) -> float:
+    with best.loader() as loader:
+        return rate(loader, 0)
+
+
+def compare(name: str, mine: DataLoader, home: Path, arguments: argparse.Namespace) -> list[str]:
+    """Prints its row, and gives the targets that it missed."""
+    began = time.perf_counter()
+    best = speedtune.tune(mine, libraries=BASE, trials=arguments.trials, seed=0, storage=home / "db", cache_dir=home)
+    tuning, began = time.perf_counter() - began, time.perf_counter()
+    with best.loader() as ours:
+        opening = time.perf_counter() - began
+        rate(ours, 0)
+        disk = best._record.copy_bytes + sum(each.size for each in Cache(home).entries() if "reuse-" in each.name)
+        plain = max((with_workers(mine, count, persistent=True) for count in (0, 2, 3)), key=partial(rate, seconds=1))
+        runs = {"ours": partial(rate, ours, arguments.seconds), "plain": partial(rate, plain, arguments.seconds)}
+        rates = alternate(runs, arguments.rounds)
+    gain, shown = ratio(rates["ours"], rates["plain"])
+    missed = [f"{name}: {shown}, under {TARGETS[name]}x"] if gain < TARGETS.get(name, 0) else []
+    if all(one < other for one, other in zip(rates["ours"], rates["plain"], strict=True)):
+        missed.append(f"{name}: slower than the plain loader in every round")
+    first = f"a copy, made in {best._record.copy_seconds:.1f} s" if best._record.copy else "nothing is kept"
+    if "reuse" in best.config.options:
+        fresh = partial(with_workers, mine, plain.num_workers, persistent=False)
+        firsts = alternate(
+            {"ours": partial(first_epoch_rate, best), "plain": lambda: rate(fresh(), 0)}, arguments.rounds
+        )
+        cost, first = ratio(firsts["plain"], firsts["ours"])
+        missed += [f"{name}: its first epoch took {first}"] * (cost > MOST_FOR_THE_FIRST_EPOCH)
+    figures = f"{statistics.median(rates['plain']):,.0f}", shown, f"{best.speedup:.1f}x", first, f"{opening:.1f} s"
+    row(name, best.config, *figures, f"{disk / 1e6:,.0f} MB", f"{tuning:.0f} s")
+    return missed
+
+
+def main() -> int:
+    warnings.filterwarnings("ignore", "This DataLoader will create")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="RECIPE", help=f"by default all: {', '.join(RECIPES)}")
+    parser.add_argument("--photos", type=Path, required=True, help="a folder of JPEG photos")
+    parser.add_argument("--cifar10", type=Path, required=True, help="CIFAR-10's test images in class folders")
+    parser.add_argument("--work", type=Path, required=True, help="where the recipes' data is made, once")
+    parser.add_argument("--trials", type=int, default=12)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=2.0, help="the least length of each run")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - RECIPES.keys():
+        parser.error(f"there is no recipe named {', '.join(unknown)}")
+    write_all(arguments.work, arguments.photos)
+    row("Recipe", "Winner", "Plain, samples/s", "Gain", "Reported", "First epoch", "Opening", "Disk", "Tuning")
+    missed = []
+    for name in arguments.names or RECIPES:
+        with tempfile.TemporaryDirectory() as home:
+            missed += compare(name, RECIPES[name](Data(arguments.work, arguments.cifar10)), Path(home), arguments)
+    print("\n".join(f"Missed: {line}" for line in missed) or "All targets met.")
+    return int(bool(missed))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,171 @@
+"""Read the user's own dataset through a `Reuser`, with a `DataLoader`'s workers."""
+
+import os
+import socket
+import uuid
+import warnings
+from collections.abc import Generator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from speedtune.cache.store import Held
+from speedtune.config import Config
+from speedtune.engines.batchwise import BatchEngine
+from speedtune.errors import one_line
+from speedtune.identity.keys import key_of
+from speedtune.libraries.job import Job
+from speedtune.libraries.protocol import Reader, Task
+from speedtune.libraries.shared.batches import PendingBatch, collate_samples, per_sample, transformed
+from speedtune.libraries.shared.workers import PoolReader, usual_workers
+from speedtune.reuse.findings import REUSE, TRANSFORMS, TrialTable
+from speedtune.reuse.keeper import Mismatch
+from speedtune.reuse.reuser import Reuser
+from speedtune.reuse.table import Table
+from speedtune.reuse.tensors import Unconverted, collate_deferred, settle_tensors
+from speedtune.samples.tree import leaves, map_leaves
+from speedtune.system.launch import rank_and_world
+from speedtune.system.seeding import seeded
+
+_FEWEST_ENTRIES = 1 << 14
+_UNKNOWN_LENGTH = 1 << 20
+
+
+def open_table(job: Job, folder: Any, limit: int) -> Table:
+    assert job.findings is not None
+    entries = (len(job.source) or _UNKNOWN_LENGTH) * (1 + 2 * job.findings.reads_a_sample)
+    return Table(folder, max(_FEWEST_ENTRIES, int(entries)), limit)
+
+
+class Reuse:
+    """What one loader keeps of a dataset, for as long as it is open."""
+
+    def __init__(self, job: Job, config: Config) -> None:
+        assert job.findings is not None
+        self._job, self._means = job, str(config.options[REUSE])
+        engine = job.engine if job.engine_name and job.findings.swaps else None
+        engine = engine if isinstance(engine, BatchEngine) else None
+        self.reuser = Reuser(job.source.own_dataset, job.findings, self._means, engine, self._table_for)
+        self._held: Held | None = None
+        self._token, self._has_warned = uuid.uuid4().hex, False
+
+    def _table_for(self, version: str) -> Table:
+        job = self._job
+        if trial := job.trial_table:
+            table = open_table(job, trial.folder, trial.limit)
+            table.is_cold = trial.is_cold
+            if trial.share < 1:
+                table.take_no_more()
+            return table
+        self._release()
+        lasting = job.source.key_options.get("data_version")
+        launch = [os.environ.get(name) for name in ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")]
+        # The ranks of one launch on one node share a table. Its keys tell their datasets apart.
+        owner = lasting if lasting is not None else launch if rank_and_world()[1] > 1 else self._token
+        name = key_of([socket.gethostname(), owner, self._means, version, job.source.label, len(job.source)])[:24]
+        about = f"{job.source.label}: work that is the same in every epoch"
+        self._held = job.cache.scratch(f"reuse-{name}", about, lasting=lasting is not None)
+        return open_table(job, self._held.path, job.disk_budget())
+
+    def _release(self) -> None:
+        held, self._held = self._held, None
+        if held:
+            held.release()
+
+    def warn_if_ended(self) -> None:
+        if self.reuser.alarm and not self._has_warned:
+            self._has_warned = True
+            message = f"Reuse has ended, and your Dataset's own code runs from here on: {self.reuser.alarm}."
+            warnings.warn(message, stacklevel=1)
+
+    @property
+    def is_slow(self) -> bool:
+        """Whether samples take as long as in a plain loader."""
+        is_trial = self._job.trial_table is not None
+        return bool(self.reuser.alarm) or (self.reuser.is_filling and self._means != TRANSFORMS and not is_trial)
+
+    def close(self) -> None:
+        self.reuser.close()
+        self._release()
+
+
+class _Fetch:
+    def __init__(self, job: Job, reuser: Reuser, workers: int) -> None:
+        self._job, self._reuser, self._plain = job, reuser, per_sample(job)
+        self._is_default = job.collate is None and job.loader_options.batched and job.source.stacks
+        self._finish = not workers and job.device == "cpu"
+        self._follows_an_init = bool(workers and job.loader_options.worker_init)
+
+    def __call__(self, task: Task) -> Any:
+        reuser, job = self._reuser, self._job
+        if reuser.alarm:
+            return self._plain(task)
+        if self._follows_an_init:
+            self._follows_an_init = False
+            reuser.begin_worker()
+        try:
+            with seeded(task.seed):
+                stacks, batched = self._is_default and job.transform is None, job.loader_options.batched
+                batch = reuser.batch(task.indices.tolist(), self._collate, batched=batched, stacks=stacks)
+            if not reuser.alarm:
+                return batch
+            failure = ""
+        except (Exception, Mismatch) as error:
+            failure = one_line(error)
+        batch = self._plain(task)  # an error of the user's own is raised here, as it would have been
+        reuser.alarm.ring(f"a batch failed with it ({failure}), and not without")
+        return batch
+
+    def _collate(self, samples: Any) -> Any:
+        if not self._reuser.swaps:
+            return collate_samples(self._job, samples)
+        if not self._is_default:
+            return settle_tensors(collate_samples(self._job, samples))
+        batch = collate_deferred(transformed(self._job, samples), finish=self._finish)
+        if not (owed := [(path, leaf.to_float) for path, leaf in leaves(batch) if isinstance(leaf, Unconverted)]):
+            return batch
+        return PendingBatch(map_leaves(lambda leaf: leaf.images, batch, Unconverted), tuple(owed))
+
+
+class ReusingReader(Reader):
+    """Until its table is filled it has the plain loader's workers, if the setting has fewer."""
+
+    def __init__(self, job: Job, config: Config, reuse: Reuse) -> None:
+        self._job, self._config, self._reuse = job, config, reuse
+        self._pool: PoolReader | None = None
+        self._workers: int | None = None
+
+    def epoch(self, tasks: Sequence[Task]) -> Generator[Any, None, None]:
+        job, config, reuse = self._job, self._config, self._reuse
+        # Workers that stay do not see the user's changes, in a DataLoader either.
+        if not (self._pool and self._workers and config.options.get("persistent")) and not reuse.reuser.alarm:
+            reuse.reuser.begin_epoch()
+        workers = max(config.num_workers, usual_workers(job) if reuse.is_slow else 0)
+        if self._pool is None or workers != self._workers:
+            self.close()
+            config = replace(config, num_workers=workers, prefetch=config.prefetch or 2)
+            self._pool, self._workers = PoolReader(_Fetch(job, reuse.reuser, workers), job, config), workers
+        if job.trial_table and job.trial_table.batches:
+            tasks = _onto_kept_samples(tasks, job.trial_table, as_they_are=job.loader_options.sets_own_batches)
+        for number, batch in enumerate(self._pool.epoch(tasks), 1):
+            reuse.reuser.is_filling &= number < len(tasks)
+            reuse.warn_if_ended()
+            yield batch
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.close()
+        self._pool = None
+
+
+def _onto_kept_samples(tasks: Sequence[Task], table: TrialTable, *, as_they_are: bool) -> list[Task]:
+    order, starts = np.concatenate(table.batches * 2), np.cumsum([0, *map(len, table.batches)])
+    moved = []
+    for number, task in enumerate(tasks):
+        place = task.seed % len(table.batches)
+        indices = table.batches[place] if as_they_are else order[starts[place] : starts[place] + len(task.indices)]
+        is_kept = int((number + 1) * table.share) > int(number * table.share)
+        indices = indices if as_they_are or len(indices) == len(task.indices) else np.resize(indices, len(task.indices))
+        moved.append(task._replace(indices=indices) if is_kept else task)
+    return moved

@@ -1,0 +1,61 @@
+"""Probe an opaque dataset in a worker, so that none of its code runs in the user's process."""
+
+import time
+import uuid
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import cloudpickle
+import numpy as np
+
+from speedtune.errors import one_line
+from speedtune.libraries.job import Job
+from speedtune.libraries.protocol import Task
+from speedtune.libraries.shared.batches import collate_samples
+from speedtune.libraries.shared.workers import in_a_worker
+from speedtune.loading.plan import Plan
+from speedtune.loading.sampler import SamplerPlan
+from speedtune.reuse.findings import Findings
+from speedtune.reuse.probe import Probe
+from speedtune.reuse.values import is_container
+from speedtune.samples.classes import find_classes
+from speedtune.system import deadline
+
+_INDICES = 512
+"""Among these, the probe looks for a few samples of each kind of dataset."""
+_LONGEST_SECONDS = 300.0
+
+
+def first_tasks(job: Job, batch_size: int) -> list[Task]:
+    """Of some epoch. It reads the user's sampler, and so is not for their process."""
+    options, plan = job.loader_options, Plan(len(job.source), batch_size, shuffle=True, drop_last=False, seed=0)
+    return plan.tasks(0) if options.order is None else next(SamplerPlan(options, plan).segments(0))[0]
+
+
+def probed(job: Job, seconds: float = _LONGEST_SECONDS) -> Job:
+    """With the findings on its dataset, where that may be reused."""
+    if job.findings is not None or not job.may_reuse:
+        return job
+    began = time.monotonic()
+    try:
+        with job.cache.scratch(f"probe-{uuid.uuid4().hex}", "a look at a Dataset") as held:
+            answer = in_a_worker(job, partial(_probe, job, held.path), min(seconds, deadline.left() / 4))
+        findings, wanted = cloudpickle.loads(answer)
+        findings = replace(
+            findings, classes=find_classes(wanted.items(), is_container), seconds=time.monotonic() - began
+        )
+    except Exception as error:
+        findings = Findings(why_no_cut=f"it could not be examined ({one_line(error)})", is_refused=True)
+    return job.updated(findings=findings)
+
+
+def _probe(job: Job, folder: Path) -> bytes:
+    options, size = job.loader_options, job.loader_options.batch_size or 2
+    indices = np.concatenate([task.indices for task in first_tasks(job, size)[: -(-_INDICES // size)]]).tolist()
+    size = len(first_tasks(job, size)[0].indices) if options.sets_own_batches else size
+    is_trusted = "data_version" in job.source.key_options
+    collate = partial(collate_samples, job)
+    return cloudpickle.dumps(
+        Probe(job.source.own_dataset, indices, size, options.batched, collate, folder, is_trusted).run()
+    )

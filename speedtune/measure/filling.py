@@ -1,0 +1,52 @@
+"""Fill a table for the trials of one means of reuse, and tell from that what the job's first epoch will cost."""
+
+import time
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from speedtune.config import Config
+from speedtune.libraries.job import Job
+from speedtune.libraries.shared.reusing import Reuse, ReusingReader
+from speedtune.libraries.shared.workers import usual_workers
+from speedtune.loading.probing import first_tasks
+from speedtune.loading.sampler import samples_in_an_epoch
+from speedtune.reuse.findings import TrialTable
+from speedtune.system.page_cache import fits
+
+
+@dataclass(frozen=True)
+class Filled:
+    table: TrialTable
+    size: int
+    """The bytes that the job's table will take."""
+    rate: float
+    """Samples per second while it fills."""
+
+
+def fill(job: Job, config: Config, empty: TrialTable, budget: int, seconds: float, beat: Callable[[], None]) -> Filled:
+    """For at most `seconds`. `budget` is the bytes that the job's own table may take."""
+    config = replace(config, num_workers=usual_workers(job), prefetch=1)
+    job, tasks = job.updated(trial_table=empty), first_tasks(job, config.batch_size)
+    reuse, kept, began = Reuse(job, config), list[np.ndarray](), time.monotonic()
+    with closing(ReusingReader(job, config, reuse)) as reader:
+        for done, _ in enumerate(reader.epoch(tasks), 1):
+            beat()
+            table = reuse.reuser.table
+            if table is None or table.is_full or (done < len(tasks) and time.monotonic() - began > seconds):
+                break
+            kept.append(tasks[done - 1].indices)
+        made = sum(len(task.indices) for task in tasks[:done])
+        rate = made / (time.monotonic() - began)
+    if reuse.reuser.alarm:
+        raise RuntimeError(str(reuse.reuser.alarm))
+    if table is None or (len(kept) == len(tasks) and made >= (samples_in_an_epoch(job.source) or 0)):
+        size = table.size if table else 0
+        return Filled(replace(empty, is_cold=not fits(size)), size, rate)
+    # The workers were in the middle of further batches.
+    stored = sum(map(len, kept)) + config.batch_size * max(1, config.num_workers) / 2
+    whole = table.size / stored * (len(job.source) or samples_in_an_epoch(job.source) or made)
+    size, share = min(budget, int(whole)), min(1.0, budget / max(1.0, whole))
+    return Filled(replace(empty, batches=kept, share=share, is_cold=not fits(size)), size, rate)

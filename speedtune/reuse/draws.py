@@ -1,0 +1,83 @@
+"""Whether some code has drawn a random number."""
+
+import gc
+import random
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from speedtune.reuse.patches import Hooks
+
+GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator, torch.Generator)
+
+
+def _state(generator: Any) -> object:
+    if isinstance(generator, random.Random):
+        return None if isinstance(generator, random.SystemRandom) else generator.getstate()
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy().tobytes()
+    is_legacy = isinstance(generator, np.random.RandomState)
+    state = generator.get_state(legacy=False) if is_legacy else getattr(generator, "bit_generator", generator).state
+    return [part.tobytes() if isinstance(part, np.ndarray) else part for part in _parts(state)]
+
+
+def _setter(generator: Any) -> Callable[[], object]:
+    if isinstance(generator, random.Random):
+        return partial(generator.setstate, generator.getstate())
+    if isinstance(generator, torch.Generator):
+        return partial(generator.set_state, generator.get_state())
+    if isinstance(generator, np.random.RandomState):
+        return partial(generator.set_state, generator.get_state(legacy=False))
+    bits = getattr(generator, "bit_generator", generator)
+    return partial(setattr, bits, "state", bits.state)
+
+
+def all_generators() -> list[Any]:
+    """Those of this process, wherever they are held, as far as the garbage collector knows them."""
+    return [each for each in gc.get_objects() if issubclass(type(each), GENERATORS)]
+
+
+def _parts(state: Any) -> list[Any]:
+    return [part for each in state.values() for part in _parts(each)] if isinstance(state, dict) else [state]
+
+
+class Draws:
+    """Watches the global generators, those that it is given, and the making of one without a seed."""
+
+    def __init__(self, generators: Sequence[Any] = ()) -> None:
+        self.watch(generators)
+        self._unseeded = 0
+        self.entropy: random.Random | None = None
+        """If set, it stands in for the system's randomness, so that two runs can be compared."""
+
+    def watch(self, generators: Sequence[Any]) -> None:
+        usual = [random._inst, np.random.mtrand._rand, torch.default_generator]
+        self._generators = list({id(each): each for each in (*usual, *generators)}.values())
+
+    def state(self) -> object:
+        return self._unseeded, list(map(_state, self._generators))
+
+    def snapshot(self) -> Callable[[], None]:
+        """A function that puts all generators back to where they are now."""
+        setters = [_setter(generator) for generator in self._generators if type(generator) is not random.SystemRandom]
+
+        def restore() -> None:
+            for setter in setters:
+                setter()
+
+        return restore
+
+    def hooks(self) -> Hooks:
+        # NumPy and `secrets` take their entropy through the first, and `uuid` through the second.
+        return {"random:_urandom": self._urandom, "os:urandom": self._urandom, "random:Random.seed": self._seed}
+
+    def _urandom(self, original: Callable[[int], bytes], size: int) -> bytes:
+        self._unseeded += 1
+        return self.entropy.randbytes(size) if self.entropy else original(size)
+
+    def _seed(self, original: Callable[..., None], generator: Any, a: Any = None, version: int = 2) -> None:
+        self._unseeded += a is None
+        original(generator, self.entropy.getrandbits(64) if self.entropy and a is None else a, version)

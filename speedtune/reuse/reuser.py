@@ -1,0 +1,112 @@
+"""Make batches of the user's own dataset, with the work that is the same in every epoch done once."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from speedtune.engines.batchwise import BatchEngine
+from speedtune.reuse.arrays import ArrayReads
+from speedtune.reuse.checks import Alarm
+from speedtune.reuse.cut import heads_of
+from speedtune.reuse.findings import FIXED, TRANSFORMS, Findings
+from speedtune.reuse.images import ImageReads, settle_survivors
+from speedtune.reuse.inputs import Inputs, Surveyor, user_namespaces
+from speedtune.reuse.keeper import Keeper
+from speedtune.reuse.parts import kind_of, parts_of, places_of, read_through
+from speedtune.reuse.patches import Patches
+from speedtune.reuse.table import Table
+from speedtune.reuse.tensors import Swaps
+from speedtune.reuse.values import Values
+
+
+class Reuser:
+    def __init__(
+        self,
+        dataset: Any,
+        findings: Findings,
+        means: str,
+        engine: BatchEngine | None,
+        table_for: Callable[[str], Table],
+    ) -> None:
+        """`table_for` gives the table for a version of the dataset's inputs."""
+        self._dataset, self._findings, self._table_for = dataset, findings, None if means == TRANSFORMS else table_for
+        self._cuts = findings.cuts if means == FIXED else {}
+        self.alarm = Alarm()
+        self.table: Table | None = None
+        self.swaps = Swaps(engine, self.alarm, lambda: self.keeper.is_in_a_segment) if engine else None
+        self.keeper: Keeper = Keeper(
+            self._cuts, Values(findings.classes), self.alarm, self.swaps.swapped if self.swaps else None
+        )
+        self.reads = ImageReads(self._table_for_reads, self.alarm), ArrayReads(self._table_for_reads, self.alarm)
+        hooked: list[Any] = [*(self.reads if self._table_for else ()), self.swaps]
+        hooked += [self.keeper.draws, self.keeper.log] if self._cuts else []
+        self._patches = Patches([each.hooks() for each in hooked if each], user_namespaces(parts_of(dataset)))
+        self._surveyor = Surveyor(heads_of(self._cuts.values()))
+        self._version = self._table_version = ""
+        self._has_just_changed = False
+        self._aliases: dict[str, str] = {}
+        self._owner, self._has_run = os.getpid(), False
+        self.is_filling = False
+        """Whether samples still take as long as they do without reuse."""
+
+    def _table_for_reads(self) -> Table | None:
+        return None if self.keeper.is_in_a_segment else self.table
+
+    def _survey(self) -> Inputs:
+        parts = [part if kind_of(part) in self._cuts else None for part in parts_of(self._dataset)]
+        return self._surveyor.survey(parts) if self._cuts else Inputs()
+
+    def _keep(self, inputs: Inputs, version: str) -> None:
+        table = self.table if self._cuts and version == self._table_version and not inputs.doubt else None
+        files = dict.fromkeys([*self._findings.files, *inputs.files])
+        self.keeper.use(
+            table, parts_of(self._dataset), inputs, self._aliases.get(inputs.digest, inputs.digest), [*files]
+        )
+
+    def begin_epoch(self) -> None:
+        """Before workers are forked. What was kept for other attributes or globals than today's is dropped."""
+        for check in (self.keeper.check, self.reads[0].check, self.reads[1].check):
+            check.reset()
+        if self.swaps:
+            self.swaps.check.reset()
+            self.swaps.forget()
+        inputs = self._survey()
+        version = self._aliases.get(inputs.digest, inputs.digest)
+        has_changed = self.table is not None and version != self._version
+        # What changes every epoch is not worth keeping.
+        is_steady = not (has_changed and self._has_just_changed)
+        if self._table_for and (self.table is None or (version != self._table_version and is_steady)):
+            self.table = None  # its disk is needed for the next
+            self.keeper.stop()
+            self.table, self._table_version, self.is_filling = self._table_for(version), version, True
+        self.is_filling |= version != self._table_version
+        self._version, self._has_just_changed = version, has_changed
+        self._keep(inputs, version)
+
+    def begin_worker(self) -> None:
+        """After a `worker_init_fn`, which may have changed the dataset."""
+        self._keep(self._survey(), self._version)
+
+    def batch(self, indices: list[Any], collate: Callable[[Any], Any], *, batched: bool, stacks: bool = False) -> Any:
+        """`stacks` says that `collate` does what `default_collate` does."""
+        is_in_process = os.getpid() == self._owner
+        if is_in_process and self.keeper.has_changed():
+            self.begin_epoch()
+        self.keeper.begin_batch()
+        places = places_of(self._dataset, indices) if stacks and self.keeper.may_stack else []
+        if (batch := self.keeper.stacked(places)) is not None:
+            return batch
+        try:
+            with self._patches.applied():
+                return collate(read_through(self._dataset, indices, batched, self.keeper.read))
+        finally:
+            settle_survivors()
+            if is_in_process and self._cuts and not self._has_run:
+                # Many objects set themselves up on first use, as a tokeniser does. That is no new input.
+                self._has_run, inputs = True, self._survey()
+                self._aliases[inputs.digest] = self._version
+                self._keep(inputs, self._version)
+
+    def close(self) -> None:
+        self.table = None
+        self.keeper.stop()

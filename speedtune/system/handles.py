@@ -1,0 +1,176 @@
+"""Open files, databases and locks, which a fork inherits and pickle refuses: how to open each again."""
+
+import fcntl
+import io
+import multiprocessing
+import os
+import sqlite3
+import stat
+import tarfile
+import threading
+import zipfile
+from collections.abc import Callable
+from contextlib import suppress
+from importlib import import_module
+from operator import getitem, methodcaller
+from typing import Any, NamedTuple
+
+import numpy as np
+
+_LMDB_FLAGS = ("subdir", "lock", "readahead", "meminit", "max_readers")
+
+
+class Handle(NamedTuple):
+    open: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    files: tuple[str, ...] = ()
+    """Those that it reads."""
+
+
+class Handles:
+    """For one pass over an object. Files are opened again for reading only, so that a trial cannot change them."""
+
+    def __init__(self) -> None:
+        self._environments: dict[int, Any] = {}
+
+    def of(self, value: Any) -> Handle | None:
+        kind = type(value)
+        for base in kind.__mro__:
+            if reader := _READERS.get(_name_of(base)):
+                return reader(value)
+        if _name_of(kind) in _LMDB_ENVIRONMENT:
+            self._environments[id(value)] = value
+            return _lmdb(value)
+        # A transaction does not say whose it is.
+        if kind.__name__ == "Transaction" and kind.__module__ in _LMDB_MODULES and self._environments:
+            return Handle(_call, (methodcaller("begin"), [*self._environments.values()][-1]))
+        return None
+
+
+def _name_of(kind: type) -> tuple[str, str]:
+    """With its package. The `__module__` of Cython's function class is no text."""
+    return str(kind.__module__).partition(".")[0], kind.__name__
+
+
+def _call(function: Callable[..., Any], *arguments: Any) -> Any:
+    return function(*arguments)
+
+
+def _open(module: str, name: str, path: str, keywords: dict[str, Any]) -> Any:
+    return getattr(import_module(module), name)(path, **keywords)
+
+
+def _opened(module: str, name: str, path: Any, **keywords: Any) -> Handle | None:
+    if not isinstance(path, str | os.PathLike) or not os.path.isfile(file := os.path.abspath(path)):
+        return None
+    return Handle(_open, (module, name, file, keywords), (file,))
+
+
+def _hdf5_file(file: Any) -> Handle | None:
+    if not file:
+        return None
+    _, slots, size, _ = file.id.get_access_plist().get_cache()
+    # Without a lock, which the user's process may hold for writing.
+    return _opened("h5py", "File", file.filename, mode="r", rdcc_nslots=slots, rdcc_nbytes=size, locking=False)
+
+
+def _hdf5_part(part: Any) -> Handle | None:
+    return Handle(getitem, (part.file, part.name)) if part.id.valid and part.name else None
+
+
+_LMDB_MODULES = ("builtins", "lmdb.cffi", "lmdb.cpython")
+_LMDB_ENVIRONMENT = (("builtins", "Environment"), ("lmdb", "Environment"))
+
+
+def _lmdb(environment: Any) -> Handle:
+    flags, path = environment.flags() | environment.info(), os.path.abspath(environment.path())
+    keywords = {name: flags[name] for name in _LMDB_FLAGS} | {"readonly": True}
+    return Handle(
+        _open, ("lmdb", "open", path, keywords), (os.path.join(path, "data.mdb") if flags["subdir"] else path,)
+    )
+
+
+def _connect(path: str, content: bytes | None, row_factory: Any, text_factory: Any) -> sqlite3.Connection:
+    connection = sqlite3.connect(path or ":memory:", check_same_thread=False)
+    if content:
+        connection.deserialize(content)
+    connection.execute("PRAGMA query_only = ON")
+    connection.row_factory, connection.text_factory = row_factory, text_factory
+    return connection
+
+
+def _sqlite(connection: sqlite3.Connection) -> Handle:
+    cursor = connection.cursor()
+    cursor.row_factory = None
+    path = os.fsdecode(cursor.execute("PRAGMA database_list").fetchall()[0][2])
+    arguments = path, None if path else connection.serialize(), connection.row_factory, connection.text_factory
+    return Handle(_connect, arguments, (path, f"{path}-wal") if path else ())
+
+
+def _file(file: Any) -> Handle | None:
+    if file.closed or not file.readable():
+        return Handle(open, (os.devnull, "w" if isinstance(file, io.TextIOBase) else "wb"))
+    if isinstance(file, io.TextIOBase):
+        return _opened("builtins", "open", file.name, encoding=file.encoding, errors=file.errors)  # type: ignore[attr-defined]
+    return _opened("builtins", "open", file.name, mode="rb", buffering=0 if type(file) is io.FileIO else -1)
+
+
+def _remap(path: str, start: int, shape: Any, dtype: Any, strides: Any, mapped: bool) -> np.ndarray:
+    whole = np.memmap(path, np.uint8, "c")
+    array = np.ndarray(shape, dtype, whole, start, strides)
+    return array.view(np.memmap) if mapped else array
+
+
+def _array(array: np.ndarray) -> Handle | None:
+    """A mapped file, or a view of one."""
+    whole: Any = array
+    while isinstance(whole.base, np.ndarray):
+        whole = whole.base
+    if not (isinstance(whole, np.memmap) and whole.filename and whole.mode != "c" and array.size):
+        return None
+    if not os.path.isfile(path := os.fspath(whole.filename)):
+        return None
+    start = whole.offset + array.ctypes.data - whole.ctypes.data
+    return Handle(_remap, (path, start, array.shape, array.dtype, array.strides, isinstance(array, np.memmap)), (path,))
+
+
+def _new(make: Callable[[], Any]) -> Callable[[Any], Handle]:
+    return lambda _: Handle(_call, (make,))
+
+
+def _process_lock(name: str) -> Any:
+    return getattr(multiprocessing.get_context("fork"), name)()
+
+
+_READERS: dict[tuple[str, str], Callable[[Any], Handle | None]] = {
+    ("h5py", "File"): _hdf5_file,
+    ("h5py", "Group"): _hdf5_part,
+    ("h5py", "Dataset"): _hdf5_part,
+    ("sqlite3", "Connection"): _sqlite,
+    ("sqlite3", "Cursor"): lambda cursor: Handle(sqlite3.Connection.cursor, (cursor.connection,)),
+    ("zipfile", zipfile.ZipFile.__name__): lambda archive: _opened("zipfile", "ZipFile", archive.filename),
+    ("tarfile", tarfile.TarFile.__name__): lambda archive: _opened("tarfile", "open", archive.name),
+    **{
+        ("_io", name): _file
+        for name in ("BufferedReader", "BufferedRandom", "BufferedWriter", "FileIO", "TextIOWrapper")
+    },
+    ("numpy", "ndarray"): _array,
+    ("_thread", "lock"): _new(threading.Lock),
+    ("_thread", "RLock"): _new(threading.RLock),
+    ("_thread", "_local"): _new(threading.local),
+    ("multiprocessing", "Lock"): lambda _: Handle(_process_lock, ("Lock",)),
+    ("multiprocessing", "RLock"): lambda _: Handle(_process_lock, ("RLock",)),
+}
+
+
+def take_own_offsets() -> None:
+    """After a fork. Processes that share a file's position read each other's bytes, as from an open zip archive."""
+    for name in os.listdir("/proc/self/fd"):
+        with suppress(OSError):
+            shared = int(name)
+            is_read_only = fcntl.fcntl(shared, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
+            if is_read_only and stat.S_ISREG(os.fstat(shared).st_mode):
+                own = os.open(f"/proc/self/fd/{name}", os.O_RDONLY)
+                os.lseek(own, os.lseek(shared, 0, os.SEEK_CUR), os.SEEK_SET)
+                os.dup2(own, shared, inheritable=os.get_inheritable(shared))
+                os.close(own)
