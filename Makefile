@@ -11,7 +11,8 @@ setup:
 
 test:
 	@bash scripts/setup.sh test
-	$(BIN)/pytest -n 2 --dist loadscope $(ARGS)
+	@$(BIN)/python -m compileall -q speedtune storage
+	$(BIN)/pytest -n 3 --dist loadscope $(ARGS)
 
 quick:
 	@$(MAKE) --no-print-directory test ARGS='-m "not slow" $(ARGS)'

@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 import shutil
@@ -24,6 +25,15 @@ def home(tmp_path, monkeypatch):
     """Every test has a store and a cache of its own."""
     monkeypatch.setenv("SPEEDTUNE_HOME", str(tmp_path / "home"))
     return tmp_path / "home"
+
+
+@pytest.fixture(autouse=True, scope="class")
+def frozen_heap(request):
+    """Each full collection would otherwise go through all that the libraries have imported."""
+    if not gc.get_freeze_count() or len(sys.modules) > getattr(request.session, "modules", 0) + 200:
+        request.session.modules = len(sys.modules)
+        gc.collect()
+        gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DistributedSampler
 
 from speedtune.libraries.protocol import Streams
-from speedtune.libraries.shared.shards import Record, gather
+from speedtune.libraries.shared.shards import ShardSample, gather
 from speedtune.loading.plan import Plan
 
 
@@ -54,7 +54,7 @@ def test_a_lane_reads_little_more_than_its_share_and_holds_only_a_buffer():
     def read_shard(number):
         for index in layout.shards[number].tolist():
             read.append(index in wanted)
-            yield Record(index, 0, None)
+            yield ShardSample(index, 0, None)
 
     delivered = 0
     for task, records in zip(tasks, gather(tasks, shard_of, read_shard), strict=True):

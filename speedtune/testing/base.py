@@ -29,7 +29,8 @@ _CAUSES = {
     "other samples": "samples|Dataset",
 }
 """The jobs that a library may refuse, and what its reason must mention."""
-_core: set[object] = set()
+_readers: set[object] = set()
+_routes: set[object] = set()
 _written: dict[str, Path] = {}
 
 
@@ -42,9 +43,15 @@ def require(name: str) -> Library:
         raise
 
 
-def core(test: Test) -> Test:
-    """Marks a test that always runs on every variant."""
-    _core.add(test)
+def on_every_reader(test: Test) -> Test:
+    """Marks a test that always runs on every layout and option."""
+    _readers.add(test)
+    return test
+
+
+def on_every_route(test: Test) -> Test:
+    """Marks one that always runs on every layout, engine and option that bears on pixels."""
+    _routes.add(test)
     return test
 
 
@@ -77,9 +84,15 @@ class Contract:
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         variants = list(self.variants().items())
-        if not (self.every_variant or metafunc.function in _core):
-            turn = [name for name in dir(self) if name.startswith("test_")].index(metafunc.function.__name__)
-            variants = [variants[turn % len(variants)]]
+        if not self.every_variant and len(variants) > 1:
+            usual, pixel_knobs = variants[0][1]["options"], get_library(self.library).pixel_knobs
+            if metafunc.function in _readers:
+                variants = [each for each in variants if each[1]["options"].get(ENGINE) == usual.get(ENGINE)]
+            elif metafunc.function in _routes:
+                variants = [each for each in variants if each[1]["options"].keys() <= {ENGINE, *pixel_knobs}]
+            else:
+                turn = [name for name in dir(self) if name.startswith("test_")].index(metafunc.function.__name__)
+                variants = [variants[turn % len(variants)]]
         metafunc.parametrize("variant", [variant for _, variant in variants], ids=[name for name, _ in variants])
 
     def unless_refused(self, job: str, variant: dict[str, Any], build: Callable[[], Loader]) -> Loader | None:

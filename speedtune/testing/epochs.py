@@ -18,7 +18,7 @@ from torchvision import transforms as T
 from speedtune.cache.store import Cache
 from speedtune.sources.files import FileSource
 from speedtune.sources.resolve import open_source
-from speedtune.testing.base import Build, Contract, Folder, core
+from speedtune.testing.base import Build, Contract, Folder, on_every_reader
 from speedtune.testing.pictures import CLASSES, COUNT, label_of, numbers_in
 
 _AUGMENT = T.Compose([T.RandomCrop(12, padding=2), T.RandomHorizontalFlip(), T.ToTensor()])
@@ -81,7 +81,7 @@ class EpochContract(Contract):
         loader.set_epoch(0)
         assert _numbers(loader) == _numbers(first)
 
-    @core
+    @on_every_reader
     def test_a_state_resumes_with_the_batches_of_an_unbroken_run(self, build: Build, folder: Folder) -> None:
         loader = build(folder("numbered"), 8, 2, transform=_AUGMENT)
         list(loader)
@@ -113,7 +113,7 @@ class EpochContract(Contract):
         passes = zip(*zip(train, validation, train, strict=True), strict=True)
         assert [sorted(_numbers(batches)) for batches in passes] == [list(range(COUNT))] * 3
 
-    @core
+    @on_every_reader
     def test_abandoned_iterators_free_workers_threads_and_files(self, build: Build, folder: Folder) -> None:
         with build(folder("numbered"), 4, 2) as first:
             list(first)  # what a library sets up once a process is not a leak
@@ -143,7 +143,7 @@ class EpochContract(Contract):
                 list(loader)
         assert state() == before
 
-    @core
+    @on_every_reader
     def test_a_damaged_image_is_an_error_and_never_a_gap(
         self, build: Build, folder: Folder, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
     ) -> None:

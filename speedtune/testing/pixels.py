@@ -18,7 +18,7 @@ from speedtune.libraries.torch import is_per_sample
 from speedtune.loading.loader import Loader
 from speedtune.loading.plan import Plan
 from speedtune.system.seeding import seeded
-from speedtune.testing.base import Build, Contract, Folder, core
+from speedtune.testing.base import Build, Contract, Folder, on_every_route
 from speedtune.testing.pictures import GRID
 
 _TOLERANCE = 2.0
@@ -72,13 +72,13 @@ def _distance(these: np.ndarray, those: np.ndarray) -> float:
 
 
 class PixelContract(Contract):
-    @core
+    @on_every_route
     def test_plain_pixels_are_those_of_image_folder(self, build: Build, folder: Folder) -> None:
         dataset = ImageFolder(folder("numbered"), T.Compose([T.Resize(20), T.CenterCrop(16), *_NORMALIZE]))
         images = torch.cat([images for images, _ in build(dataset, shuffle=False)])
         _assert_close(images, torch.stack([image for image, _ in dataset]), 1 / 255 / _STD)
 
-    @core
+    @on_every_route
     @pytest.mark.parametrize("pipeline", _PIPELINES)
     def test_awkward_images_come_out_as_in_torchvision(
         self, build: Build, folder: Folder, variant: dict[str, Any], pipeline: str
@@ -92,7 +92,7 @@ class PixelContract(Contract):
         images = torch.cat([images for images, _ in build(dataset, shuffle=False)])
         _assert_close(images, torch.stack([image for image, _ in dataset]), 1)
 
-    @core
+    @on_every_route
     def test_one_channel_in_memory(self, build: Build, variant: dict[str, Any]) -> None:
         pixels = torch.from_numpy(np.random.default_rng(0).integers(0, 256, (21, 1, 28, 28), np.uint8))
         transform = v2.Compose([v2.Resize(20), v2.Pad(2), v2.ToDtype(torch.float32, scale=True)])

@@ -8,12 +8,12 @@ from torch.utils.data import DataLoader, default_collate
 from torchvision import transforms as T
 
 from speedtune.errors import UnsupportedError
-from speedtune.testing.base import Build, Contract, core
+from speedtune.testing.base import Build, Contract, on_every_reader
 from speedtune.testing.samples import COUNT, Assorted, Captioned, Uniform, assert_same
 
 
 class SchemaContract(Contract):
-    @core
+    @on_every_reader
     @pytest.mark.parametrize(("dataset", "collate"), [(Assorted, list), (Uniform, None)])
     def test_any_tree_arrives_as_from_a_data_loader(
         self, build: Build, variant: dict[str, Any], dataset: Any, collate: Any
@@ -25,7 +25,7 @@ class SchemaContract(Contract):
         elif loader := self.unless_refused("other samples", variant, lambda: build(theirs, convert=True)):
             assert_same(list(loader), list(theirs))
 
-    @core
+    @on_every_reader
     def test_other_fields_stay_with_their_image(self, build: Build, variant: dict[str, Any]) -> None:
         source, transform = Captioned(), T.Compose([T.CenterCrop(10), T.RandomHorizontalFlip(1), T.ToTensor()])
         if variant["layout"] == "encoded":
