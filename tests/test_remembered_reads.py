@@ -42,7 +42,7 @@ READS = {
         write_picture,
         lambda path: torchvision.io.decode_image(torchvision.io.read_file(path)).numpy(),
     ),
-    "npy": ("npy", lambda path, number: np.save(path, picture(number)), np.load),
+    "npy": ("npy", lambda path, number: np.save(path, picture(number)), lambda path: np.load(path)),
     "npz": ("npz", lambda path, number: np.savez_compressed(path, x=picture(number)), lambda path: np.load(path)["x"]),
     "soundfile": ("flac", write_sound, lambda path: soundfile.read(path, dtype="float32")[0]),
 }
