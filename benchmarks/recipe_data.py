@@ -50,7 +50,7 @@ def write_images(root: Path, photos: Sequence[Path]) -> None:
             shutil.copyfile(path, root / folder / f"{key}.jpg")
         upright = ImageOps.exif_transpose(Image.open(path)).convert("L")  # as OpenCV reads it
         regions = upright.resize((12, 12)).point(lambda level: level // 52)
-        regions.resize(upright.size, Image.Resampling.NEAREST).save(root / "masks" / f"{key}.png")
+        regions.resize(upright.size, Image.Resampling.NEAREST).save(root / "masks" / f"{key}.png", icc_profile=None)
     with (root / "labels.csv").open("w", newline="") as table:
         csv.writer(table).writerows([("file", "label", "caption"), *((f"{key}.jpg", *rest) for key, *rest in rows)])
     for shard in range(SHARDS):

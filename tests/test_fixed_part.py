@@ -10,7 +10,7 @@ import datasets
 import numpy as np
 import pytest
 import torch
-from reusing import COUNT, Own, Pair, differ, of, picture, slow
+from reusing import COUNT, Own, Pair, assert_equal, differ, of, picture, slow
 from torch.utils.data import ConcatDataset, StackDataset, Subset
 from torchvision import transforms as T
 from torchvision.transforms import v2
@@ -197,3 +197,16 @@ def test_a_hugging_face_transform_stays_random_and_may_be_replaced(monkeypatch):
     assert pair.findings.reads == ("Pillow",)
     pair.each_dataset(lambda dataset: dataset.set_transform(cropping(24)))
     assert pair.epoch()[0]["pixels"].shape == (4, 3, 24, 24)
+
+
+@pytest.mark.parametrize("collate", [None, lambda samples: Named(torch.stack([each[0] for each in samples]), ""), list])
+def test_large_batches_from_workers_are_the_callers_to_keep(collate):
+    def sample(index):
+        values = slow(np.arange(10_000.0) + index)
+        return torch.from_numpy(values + random.random()), values.astype(np.int32)
+
+    pair = Pair(lambda: Subset(of(sample), [*range(COUNT)] * 8), workers=2, collate_fn=collate)
+    for _ in range(2):
+        kept = [batch[0][1:] if number % 5 == 0 else None for number, batch in enumerate(pair.ours)]
+        assert_equal(kept[::5], [batch[0][1:] for batch in pair.plain][::5])
+    pair.epoch()

@@ -83,6 +83,11 @@ class Cutter:
         """The most statements that a head can have."""
         return len(self._statements)
 
+    @property
+    def seconds(self) -> float:
+        """What a sample takes, as far as it was traced."""
+        return sum(self._seen[node].seconds for node in self._root.source.body if node in self._seen)
+
     def where(self, number: int) -> str:
         """Of this statement. For one in a library, of the user's that calls it."""
         number = min(number, len(self) - 1)

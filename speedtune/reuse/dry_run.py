@@ -101,8 +101,9 @@ class DryRun:
     def __init__(self, dataset: Any, steps: Mapping[int, int]) -> None:
         """`steps` maps the `id` of each torchvision transform that it holds to that of the first equal one."""
         self._dataset, self._steps, self._log, self._draws = dataset, steps, FileLog(), Draws(all_generators())
-        hooks: dict[str, Hook] = {"PIL.Image:open": self._open, **dict.fromkeys(_FROM_ARRAY, self._from_array)}
-        hooks |= dict.fromkeys(_CALLS, self._transform)
+        hooks: dict[str, Hook] = {"PIL.Image:open": self._open}
+        hooks.update(dict.fromkeys(_FROM_ARRAY, self._from_array))
+        hooks.update(dict.fromkeys(_CALLS, self._transform))
         stock = [vars(module) for name, module in list(sys.modules.items()) if name.startswith("torchvision.datasets.")]
         namespaces = [*user_namespaces(parts_of(dataset)), *stock]
         self._patches = Patches([hooks, self._log.hooks(), self._draws.hooks()], namespaces)

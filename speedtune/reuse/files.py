@@ -72,7 +72,7 @@ class FileLog:
                         stamps[os.fsdecode(path)] = stamp(path)
                 self.stamps = stamps
                 if self.everything is not None:
-                    self.everything |= stamps.keys()
+                    self.everything.update(stamps)
             return original(*arguments, **keywords)
 
         return hook

@@ -100,10 +100,12 @@ class Keeper:
             return None
         return [_Segment(_NUMBER.unpack(rest[at])[0], rest[at + 1], rest[at + 2]) for at in range(0, len(rest), 3)]
 
-    def _put(self, key: bytes, stamps: Mapping[str, str | None], segments: list[_Segment]) -> None:
-        if self._table and None not in stamps.values():
-            parts = [part for number, record, notes in segments for part in (_NUMBER.pack(number), record, notes)]
-            self._table.put(key, join([json.dumps(list(stamps.items())).encode() if stamps else b"", *parts]))
+    def _put(self, entries: Sequence[tuple[bytes | None, Mapping[str, str | None], list[_Segment]]]) -> None:
+        if self._table:
+            steady = [
+                (key, _entry(stamps, each)) for key, stamps, each in entries if key and None not in stamps.values()
+            ]
+            self._table.put_all(steady)
 
     def stacked(self, places: Sequence[tuple[Any, Any]]) -> Any:
         """What `default_collate` gives for these parts' samples, if all are kept whole and alike. Otherwise None."""
@@ -158,13 +160,12 @@ class Keeper:
                 for (key, _), sample in zip(group, made, strict=True):
                     samples.append(sample)
                     with suppress(UnsupportedError):
-                        entries.append((key, stamps, _Segment(_WHOLE, *self._values.store(sample, is_final=True))))
+                        entries.append((key, stamps, [_Segment(_WHOLE, *self._values.store(sample, is_final=True))]))
         finally:
             self.log.stamps = None
             self._in_a_segment(False)
-        for key, stamps, segment in entries if self._is_still_fixed() else ():
-            if key:
-                self._put(key, stamps, [segment])
+        if self._is_still_fixed():
+            self._put(entries)
         return samples
 
     def _start(self) -> None:
@@ -190,7 +191,7 @@ class Keeper:
         if found is None:
             sample = self._record(part, index)
             if self._saved:
-                self._put(key, self._stamps, self._saved)
+                self._put([(key, self._stamps, self._saved)])
         elif self.check.is_due:
             with self.check.running():
                 sample = self._record(part, index)
@@ -263,6 +264,11 @@ class Keeper:
         some = list(steps)[start:stop]
         is_compose = stop is None and sys._getframe(1).f_globals["__name__"].startswith("torchvision.")
         return self._swapped(some) if is_compose and self._swapped else some
+
+
+def _entry(stamps: Mapping[str, str | None], segments: list[_Segment]) -> bytes:
+    parts = [part for number, record, notes in segments for part in (_NUMBER.pack(number), record, notes)]
+    return join([json.dumps(list(stamps.items())).encode() if stamps else b"", *parts])
 
 
 def _plain(index: Any) -> Any:

@@ -25,8 +25,8 @@ from speedtune.reuse.values import Values, same
 
 _FEWEST, _MOST, _SECONDS = 3, 16, 0.03
 """Samples of each kind: as many as one pass makes in this time. The probe takes about fifteen passes."""
-_NEARLY = 0.97
-"""A shorter head that saves this share of the time is preferred: it has fewer inputs."""
+_NEARLY = 0.03
+"""A shorter head has fewer inputs, and is preferred if it adds only this share to the time that is left."""
 _SLACK = 0.03
 _IN_A_BATCH = 3
 
@@ -127,7 +127,9 @@ class Probe:
         if where := cutter.first_draw():
             reason = f"{where}: it draws a random number, and little that can be stored is done before that"
         while (most := max(gains, default=0.0)) > 0:
-            limit = next(limit for limit, gain in enumerate(gains) if gain >= _NEARLY * most)
+            limit = next(
+                limit for limit, gain in enumerate(gains) if gain >= most - _NEARLY * max(0.0, cutter.seconds - most)
+            )
             cut = proof.with_shared_functions_whole(cutter.cut(limit))
             if problem := proof.unsteadiness(cut):
                 limit = bisect_left(range(limit), True, key=lambda each: bool(proof.unsteadiness(cutter.cut(each))))

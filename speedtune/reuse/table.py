@@ -10,9 +10,8 @@ import os
 import struct
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from xxhash import xxh3_64_intdigest, xxh3_128_digest
 
@@ -133,24 +132,33 @@ class Table:
 
     def put(self, key: bytes, content: bytes) -> None:
         """It replaces what the key had. Without room, on the disk or within the limit, nothing is stored."""
-        self.puts += 1
-        twin = xxh3_128_digest(content) if len(content) >= LARGE else None
-        checksum, is_stored = xxh3_64_intdigest(content), False
-        with suppress(OSError):
+        self.put_all([(key, content)])
+
+    def put_all(self, entries: Sequence[tuple[bytes, bytes]]) -> None:
+        self.puts += len(entries)
+        digests = [(xxh3_64_intdigest(each), len(each) >= LARGE and xxh3_128_digest(each)) for _, each in entries]
+        try:
             fcntl.lockf(self._data, fcntl.LOCK_EX)
             try:
-                if self._slot_for(key) is None:
-                    return
-                if not (place := twin and self.find(twin)) and (place := self._append(content, checksum)) and twin:
-                    self._point(twin, place)
-                is_stored = bool(place) and self._point(key, place)  # type: ignore[arg-type]
+                if not all([self._put(*entry, *each) for entry, each in zip(entries, digests, strict=True)]):  # noqa: C419
+                    self.take_no_more()
             finally:
                 fcntl.lockf(self._data, fcntl.LOCK_UN)
-        if not is_stored:
+        except OSError:
             self.take_no_more()
 
+    def _put(self, key: bytes, content: bytes, checksum: int, twin: bytes | Literal[False]) -> bool:
+        """`twin` is the key under which equal content is found."""
+        known = self.find(twin) if twin else None
+        if (at := self._slot_for(key)) is None or (place := known or self._append(content, checksum)) is None:
+            return False
+        self._point(at, key, place)
+        if twin and not known and (at := self._slot_for(twin)) is not None:
+            self._point(at, twin, place)
+        return True
+
     def _append(self, content: bytes, checksum: int) -> Place | None:
-        end = os.fstat(self._data).st_size
+        end = os.lseek(self._data, 0, os.SEEK_END)
         place = Place(end + -end % _ALIGN, len(content), checksum)
         fits = place.offset + place.length <= self._room
         return place if fits and os.pwrite(self._data, content, place.offset) == place.length else None
@@ -162,8 +170,6 @@ class Table:
                     return start + at
         return None
 
-    def _point(self, key: bytes, place: Place) -> bool:
+    def _point(self, at: int, key: bytes, place: Place) -> None:
         slot = _SLOT.pack(key, *place)
-        if (at := self._slot_for(key)) is not None:
-            os.pwrite(self._index, slot + xxh3_64_intdigest(slot).to_bytes(8, "little"), at)
-        return at is not None
+        os.pwrite(self._index, slot + xxh3_64_intdigest(slot).to_bytes(8, "little"), at)

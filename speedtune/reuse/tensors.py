@@ -143,16 +143,20 @@ class Unconverted:
         self.images, self.to_float = images, to_float
 
 
-def collate_deferred(samples: Sequence[Any], *, finish: bool) -> Any:
-    """As `default_collate`. Without `finish`, the result may hold `Unconverted` leaves."""
+def collate_deferred(
+    samples: Sequence[Any], *, finish: bool, stack: Callable[[Any], torch.Tensor | None] | None = None
+) -> Any:
+    """As `default_collate`, but `stack` is tried first. Without `finish`, the result may hold `Unconverted` leaves."""
 
-    def stack(tensors: Any, *, collate_fn_map: Any = None) -> Any:
-        if owed := _alike(tensors):
+    def tensors(batch: Any, *, collate_fn_map: Any = None) -> Any:
+        if owed := _alike(batch):
             return _render(owed) if finish else Unconverted(_render(owed, finish=False), owed[0].to_float)
-        return collate(tree_map_only(DeferredTensor, DeferredTensor.settled, list(tensors)), collate_fn_map=usual)
+        batch = [each.settled() if type(each) is DeferredTensor else each for each in batch]
+        stacked = stack(batch) if stack else None
+        return usual[torch.Tensor](batch, collate_fn_map=collate_fn_map) if stacked is None else stacked
 
     usual = default_collate_fn_map
-    return collate(samples, collate_fn_map={DeferredTensor: stack, **usual})
+    return collate(samples, collate_fn_map={**usual, torch.Tensor: tensors})
 
 
 class Swaps:

@@ -13,10 +13,11 @@ from speedtune.errors import UnsupportedError
 from speedtune.reuse.images import PLAIN_MODES, deferred, settled
 from speedtune.samples.classes import can_be_rebuilt
 from speedtune.samples.codecs import CODECS, codec_for
-from speedtune.samples.records import pack, pack_leaves, unpack, unpack_leaves
+from speedtune.samples.records import header_of, pack, pack_contents, pack_leaves, unpack, unpack_leaves
 from speedtune.samples.tree import BUILT_IN, Tree, children, flatten, name_of_class, unflatten
 
 _MUTABLE = (np.ndarray, torch.Tensor, Image.Image, list, bytearray)
+_MOST_HEADERS = 4096
 _MOST_PARTS = 20_000
 """A larger tree is taken for the dataset's own index."""
 _BYTES_A_LEAF = 8000
@@ -37,6 +38,7 @@ class Values:
         self.keys: dict[str, tuple[Any, ...]] = {}
         """Of each class that it has collected."""
         self._kinds = set(self.classes.values())
+        self._headers: dict[object, bytes] = {}
 
     def _take_apart(self, value: Any) -> tuple[Tree | None, list[Any]]:
         leaves: list[Any] = []
@@ -66,6 +68,16 @@ class Values:
 
     def store(self, value: Any, *, is_final: bool = False) -> tuple[bytes, bytes]:
         """A record, and notes on its leaves. Arrays that overlap can be stored only if no code is to change them."""
+        if not (is_final and (flat := _flat(value))):
+            return self._store(value, is_final)
+        if flat[0] not in self._headers:
+            record, notes = self._store(value, is_final)
+            if len(self._headers) < _MOST_HEADERS:
+                self._headers[flat[0]] = header_of(memoryview(record))
+            return record, notes
+        return pack_contents(self._headers[flat[0]], flat[1]), b""
+
+    def _store(self, value: Any, is_final: bool) -> tuple[bytes, bytes]:
         tree, leaves = self._take_apart(value)
         notes: list[tuple[int, str, Any]] = []
         places: dict[int, int] = {}
@@ -97,6 +109,27 @@ class Values:
             else:
                 leaves[place] = leaves[detail] if kind == "same" else _permuted(leaf, detail)
         return unflatten(tree, iter(leaves), self.classes)
+
+
+def _flat(sample: Any) -> tuple[object, list[bytes]] | None:
+    """For a tuple or dict of distinct plain arrays and ints: all that its header depends on, and its leaves' bytes."""
+    is_named = type(sample) is dict and all(type(key) is str for key in sample)
+    if not (is_named or type(sample) is tuple):
+        return None
+    layout: list[object] = [tuple(sample) if is_named else None]
+    contents, seen = [], set()
+    try:
+        for leaf in sample.values() if is_named else sample:
+            kind = type(leaf)
+            array = leaf.numpy() if kind is torch.Tensor else np.array(leaf, np.int64) if kind is int else leaf
+            if type(array) is not np.ndarray or not array.flags.c_contiguous or id(leaf) in seen:
+                return None
+            seen.add(None if kind is int else id(leaf))
+            layout.append((kind, array.dtype, array.shape))
+            contents.append(array.tobytes())
+    except (TypeError, RuntimeError, OverflowError):
+        return None
+    return tuple(layout), contents
 
 
 def _checked(leaf: Any) -> Any:

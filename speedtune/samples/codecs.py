@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -151,7 +152,10 @@ class TensorCodec(Codec):
 
     def encode(self, value: Any) -> tuple[Leaf, bytes]:
         extra = None
-        if type(value) is not torch.Tensor:
+        if type(value) is torch.Tensor:
+            with suppress(TypeError, RuntimeError):  # NumPy has nothing like it
+                return Leaf(str(value.dtype).removeprefix("torch."), tuple(value.shape)), value.numpy().tobytes()
+        else:
             extra = [type(value).__name__, {name: getattr(each, "name", each) for name, each in vars(value).items()}]
         plain = value.as_subclass(torch.Tensor).detach().cpu().resolve_conj().resolve_neg()
         flat = plain.reshape(-1).clone(memory_format=torch.contiguous_format)
@@ -229,7 +233,12 @@ CODECS: dict[str, Codec] = {
 }
 
 
+_USUAL = {torch.Tensor: CODECS["tensor"], np.ndarray: CODECS["array"]}
+
+
 def codec_for(value: Any) -> Codec:
+    if (usual := _USUAL.get(type(value))) and usual.takes(value):
+        return usual
     for codec in CODECS.values():
         if codec.takes(value):
             return codec

@@ -38,8 +38,13 @@ def pack_leaves(tree: Tree | None, values: Sequence[Any]) -> bytes:
     leaves = [(codec.kind, *codec.encode(value)) for codec, value in zip(map(codec_for, values), values, strict=True)]
     described = [_tree_to_json(tree), [[kind, len(content), *leaf] for kind, leaf, content in leaves]]
     header = json.dumps(described, separators=(",", ":")).encode()
-    parts = [len(header).to_bytes(_LENGTH, "little") + header, *(content for _, _, content in leaves)]
-    return b"".join(part + bytes(-len(part) % _ALIGN) for part in parts)
+    return pack_contents(header, [content for _, _, content in leaves])
+
+
+def pack_contents(header: bytes, contents: Sequence[bytes]) -> bytes:
+    """From the header of a record that differs only in its leaves' bytes."""
+    parts = [len(header).to_bytes(_LENGTH, "little") + header, *contents]
+    return b"".join([piece for part in parts for piece in (part, bytes(-len(part) % _ALIGN))])
 
 
 def unpack(record: Any, classes: Mapping[str, type] = BUILT_IN) -> Any:
@@ -50,13 +55,13 @@ def unpack(record: Any, classes: Mapping[str, type] = BUILT_IN) -> Any:
 
 def unpack_leaves(record: memoryview) -> tuple[Tree | None, list[Any]]:
     """Its arrays lie in the memory of `record`."""
-    tree, leaves = _parse(_header_of(record))
+    tree, leaves = _parse(header_of(record))
     return tree, [codec.decode(leaf, record[place]) for codec, leaf, place in leaves]
 
 
 def unpack_stacked(records: Sequence[Any], classes: Mapping[str, type]) -> Any:
     """What `default_collate` gives for their samples, a field at a time. None unless all are alike and numeric."""
-    header = _header_of(memoryview(records[0]))
+    header = header_of(memoryview(records[0]))
     tree, leaves = _parse(header)
     dtypes = [codec.stacked_dtype(leaf) if place.stop > place.start else None for codec, leaf, place in leaves]
     collates = all(issubclass(classes[each.name], tuple | list | dict) for each in containers(tree))
@@ -73,7 +78,7 @@ def unpack_stacked(records: Sequence[Any], classes: Mapping[str, type]) -> Any:
 
 
 def schema_of(record: bytes) -> Schema:
-    tree, leaves = _parse(_header_of(memoryview(record)))
+    tree, leaves = _parse(header_of(memoryview(record)))
     pairs = zip(paths(tree), leaves, strict=True)
     return Schema(
         tree, tuple(Field(path, codec.kind, leaf.dtype, tuple(leaf.shape)) for path, (codec, leaf, _) in pairs)
@@ -91,7 +96,7 @@ def schema_from_json(content: Any) -> Schema:
     return Schema(tree, tuple(fields))
 
 
-def _header_of(record: memoryview) -> bytes:
+def header_of(record: memoryview) -> bytes:
     return bytes(record[_LENGTH : _LENGTH + int.from_bytes(record[:_LENGTH], "little")])
 
 

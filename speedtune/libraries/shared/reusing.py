@@ -6,6 +6,7 @@ import uuid
 import warnings
 from collections.abc import Generator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from speedtune.identity.keys import key_of
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Reader, Task
 from speedtune.libraries.shared.batches import PendingBatch, collate_samples, per_sample, transformed
+from speedtune.libraries.shared.slots import Sender, SlotReader
 from speedtune.libraries.shared.workers import PoolReader, usual_workers
 from speedtune.reuse.findings import REUSE, TRANSFORMS, TrialTable
 from speedtune.reuse.keeper import Mismatch
@@ -97,7 +99,7 @@ class _Fetch:
         self._finish = not workers and job.device == "cpu"
         self._follows_an_init = bool(workers and job.loader_options.worker_init)
 
-    def __call__(self, task: Task) -> Any:
+    def __call__(self, task: Task, sender: Sender | None = None) -> Any:
         reuser, job = self._reuser, self._job
         if reuser.alarm:
             return self._plain(task)
@@ -107,7 +109,8 @@ class _Fetch:
         try:
             with seeded(task.seed):
                 stacks, batched = self._is_default and job.transform is None, job.loader_options.batched
-                batch = reuser.batch(task.indices.tolist(), self._collate, batched=batched, stacks=stacks)
+                collate = partial(self._collate, sender=sender)
+                batch = reuser.batch(task.indices.tolist(), collate, batched=batched, stacks=stacks)
             if not reuser.alarm:
                 return batch
             failure = ""
@@ -117,12 +120,12 @@ class _Fetch:
         reuser.alarm.ring(f"a batch failed with it ({failure}), and not without")
         return batch
 
-    def _collate(self, samples: Any) -> Any:
-        if not self._reuser.swaps:
-            return collate_samples(self._job, samples)
+    def _collate(self, samples: Any, sender: Sender | None) -> Any:
         if not self._is_default:
-            return settle_tensors(collate_samples(self._job, samples))
-        batch = collate_deferred(transformed(self._job, samples), finish=self._finish)
+            batch = collate_samples(self._job, samples)
+            return settle_tensors(batch) if self._reuser.swaps else batch
+        stack = sender.stack if sender else None
+        batch = collate_deferred(transformed(self._job, samples), finish=self._finish, stack=stack)
         if not (owed := [(path, leaf.to_float) for path, leaf in leaves(batch) if isinstance(leaf, Unconverted)]):
             return batch
         return PendingBatch(map_leaves(lambda leaf: leaf.images, batch, Unconverted), tuple(owed))
@@ -133,7 +136,7 @@ class ReusingReader(Reader):
 
     def __init__(self, job: Job, config: Config, reuse: Reuse) -> None:
         self._job, self._config, self._reuse = job, config, reuse
-        self._pool: PoolReader | None = None
+        self._pool: Reader | None = None
         self._workers: int | None = None
 
     def epoch(self, tasks: Sequence[Task]) -> Generator[Any, None, None]:
@@ -145,7 +148,8 @@ class ReusingReader(Reader):
         if self._pool is None or workers != self._workers:
             self.close()
             config = replace(config, num_workers=workers, prefetch=config.prefetch or 2)
-            self._pool, self._workers = PoolReader(_Fetch(job, reuse.reuser, workers), job, config), workers
+            kind = SlotReader if workers else PoolReader
+            self._pool, self._workers = kind(_Fetch(job, reuse.reuser, workers), job, config), workers
         if job.trial_table and job.trial_table.batches:
             tasks = _onto_kept_samples(tasks, job.trial_table, as_they_are=job.loader_options.sets_own_batches)
         for number, batch in enumerate(self._pool.epoch(tasks), 1):
