@@ -61,7 +61,9 @@ def first_epoch_rate(best: speedtune.Best) -> float:
 def compare(name: str, mine: DataLoader, home: Path, arguments: argparse.Namespace) -> list[str]:
     """Prints its row, and gives the targets that it missed."""
     began = time.perf_counter()
-    best = speedtune.tune(mine, libraries=BASE, trials=arguments.trials, seed=0, storage=home / "db", cache_dir=home)
+    best = speedtune.tune(
+        mine, libraries=BASE, trials=arguments.trials, cutoff=1, seed=0, storage=home / "db", cache_dir=home
+    )
     tuning, began = time.perf_counter() - began, time.perf_counter()
     with best.loader() as ours:
         opening = time.perf_counter() - began
@@ -94,7 +96,7 @@ def main() -> int:
     parser.add_argument("--photos", type=Path, required=True, help="a folder of JPEG photos")
     parser.add_argument("--cifar10", type=Path, required=True, help="CIFAR-10's test images in class folders")
     parser.add_argument("--work", type=Path, required=True, help="where the recipes' data is made, once")
-    parser.add_argument("--trials", type=int, default=12)
+    parser.add_argument("--trials", type=int, default=10)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=2.0, help="the least length of each run")
     arguments = parser.parse_args()

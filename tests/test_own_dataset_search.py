@@ -125,13 +125,14 @@ def test_an_open_file_that_is_edited_is_read_again(tmp_path):
 def test_trials_map_large_arrays_and_memmaps_and_cannot_change_them(tmp_path):
     np.save(tmp_path / "x.npy", array := np.arange(1 << 21).reshape(2048, -1))
     mapped = np.load(tmp_path / "x.npy", mmap_mode="r+")
-    packed = pack([array, torch.from_numpy(array.copy()), mapped[5::2, 3:]])
+    given = [array.T, torch.from_numpy(array.copy()), mapped[5::2, 3:], array[:600]]
+    packed = pack(given)
     assert len(packed.pickled) < 5000 < len(pickle.dumps(mapped[:1]))
     places = packed.write_buffers(tmp_path / "arrays")
+    assert len(places) == 2
     for _ in range(2):
-        for ours, theirs in zip(
-            unpack(packed.pickled, tmp_path / "arrays", places), [array, array, array[5::2, 3:]], strict=True
-        ):
-            assert np.array_equal(ours, theirs)
-            ours[0] = -1
+        copies = unpack(packed.pickled, tmp_path / "arrays", places)
+        assert all(map(np.array_equal, copies, given))
+        for each in copies:
+            each[0] = -1
     assert np.array_equal(mapped, array)

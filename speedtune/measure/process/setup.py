@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import cloudpickle
+import numpy as np
 import torch
 
 from speedtune.system.handles import Handles
@@ -59,7 +60,7 @@ def unpack(pickled: bytes, path: Path | None, places: Sequence[Place]) -> Any:
 class _Pickler(cloudpickle.Pickler):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._handles, self._storages = Handles(), dict[int, Any]()
+        self._handles, self._storages, self._wholes = Handles(), dict[int, Any](), dict[int, np.ndarray]()
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is torch.TypedStorage:
@@ -69,7 +70,25 @@ class _Pickler(cloudpickle.Pickler):
                 return _storage, (self._storages.setdefault(storage.data_ptr(), content), value.dtype)
         elif (handle := self._handles.of(value)) is not None:
             return handle.open, handle.arguments
+        elif type(value) is np.ndarray and value.nbytes >= _LARGE and (whole := self._whole_of(value)) is not value:
+            start = value.ctypes.data - whole.ctypes.data
+            return _view, (whole, start, value.shape, value.dtype, value.strides)
         return super().reducer_override(value)
+
+    def _whole_of(self, view: np.ndarray) -> np.ndarray:
+        """The array that it is a view of, unless that would add much to what is sent."""
+        whole, base = view, view.base
+        while base is not None:
+            if type(base) is np.ndarray and base.flags.c_contiguous and not base.dtype.hasobject:
+                whole = base
+            base = getattr(base, "base", None)
+        if id(whole) not in self._wholes and whole.nbytes > 2 * view.nbytes:
+            return view
+        return self._wholes.setdefault(id(whole), whole)
+
+
+def _view(whole: np.ndarray, start: int, shape: Any, dtype: Any, strides: Any) -> np.ndarray:
+    return np.ndarray(shape, dtype, whole.reshape(-1).view(np.uint8), start, strides)
 
 
 def _storage(content: Any, dtype: torch.dtype) -> Any:
