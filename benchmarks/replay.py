@@ -34,7 +34,7 @@ class Tape:
         self.seconds += run.seconds - 0.75 * self.cutoff * pruned
         return Reading(run.rate, 0.0, 0.0, pruned=pruned), Usage()
 
-    def job_setup(self, config: Config) -> float:
+    def job_setup(self, config: Config, rate: float) -> float:
         return 0.0
 
     def admit(self, config: Config) -> None:

@@ -5,6 +5,7 @@ import os
 import re
 import resource
 import signal
+import socket
 import sqlite3
 import subprocess
 import sys
@@ -70,8 +71,7 @@ def test_a_job_that_always_fails_ends_early_with_the_reason():
 
 def test_a_dataset_that_cannot_be_copied_is_refused_before_anything_is_stored(home):
     dataset = Numbers()
-    dataset.lock = threading.Lock()
-    with pytest.raises(speedtune.InputError, match="cannot be copied"):
+    with socket.socket() as dataset.connection, pytest.raises(speedtune.InputError, match="cannot be copied"):
         speedtune.tune(dataset, **SMALL)
     assert not home.exists()
 

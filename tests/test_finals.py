@@ -37,7 +37,7 @@ class MadeUpRunner:
     def why_too_big(self, config):
         return None
 
-    def job_setup(self, config):
+    def job_setup(self, config, rate):
         return self.setup * (config.library == "other")
 
     def measure(self, config, part="both"):
@@ -52,7 +52,7 @@ class MadeUpRunner:
 def decide(runner, searched=None, seconds=0.0, **goal):
     searched = searched or {config: runner.rate(config) for config in (baseline_at(64), *runner.rates)}
     trials = [
-        Trial(config, "complete", rate, seconds=seconds, setup=runner.job_setup(config))
+        Trial(config, "complete", rate, seconds=seconds, setup=runner.job_setup(config, rate))
         for config, rate in searched.items()
     ]
     trials += [Trial(setting(workers=99), "failed")] * (50 - len(trials))

@@ -42,7 +42,10 @@ class MadeUpRunner:
     def admit(self, config):
         return 0.0
 
-    checked_difference = job_setup = admit
+    def job_setup(self, config, rate):
+        return 0.0
+
+    checked_difference = admit
 
     def measure(self, config, floor, part):
         rate = self.rate(config)

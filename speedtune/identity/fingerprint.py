@@ -108,7 +108,7 @@ class _Walk:
             return value.__qualname__
         if _package(type(value)) == "torch" and type(value).__name__ == "dtype":
             return str(value)
-        if any(base.__module__.startswith("torch.optim") for base in type(value).__mro__):
+        if any(str(base.__module__).startswith("torch.optim") for base in type(value).__mro__):
             return type(value).__name__  # an optimiser's or a schedule's attributes change as it trains
         if exact and _package(type(value)) == "pandas":
             return hashlib.sha256(value.to_csv().encode()).hexdigest() if hasattr(value, "to_csv") else None
@@ -204,7 +204,7 @@ def _is_array(value: object) -> bool:
 
 
 def _package(value: object) -> str:
-    return (getattr(value, "__module__", None) or "").partition(".")[0]
+    return str(getattr(value, "__module__", None) or "").partition(".")[0]
 
 
 def _is_users(value: object) -> bool:

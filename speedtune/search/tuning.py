@@ -58,7 +58,8 @@ def job_for_trials(job: Job, space: Space, ranks: int) -> Job:
 def search_and_store(request: Request, store: Store) -> Record:
     space, cores, ranks = request.space, request.cores, request.workload.ranks
     job = job_for_trials(request.job, space, ranks)
-    if "source" in space.layouts and Torch.name in (space.libraries or [Torch.name]):
+    if job.may_reuse and "source" in space.layouts and Torch.name in (space.libraries or [Torch.name]):
+        pack_setup(job, request.training, ranks)  # a job that cannot reach the trials is refused before the probe
         job = probed(job, request.limits.hang_timeout)
     candidates = enumerate_candidates(job, space, cores)
     setup = pack_setup(job, request.training, ranks)
