@@ -12,7 +12,7 @@ setup:
 test:
 	@bash scripts/setup.sh test
 	@$(BIN)/python -m compileall -q speedtune storage
-	$(BIN)/pytest -n 3 --dist loadscope $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadscope $(ARGS)
 
 quick:
 	@$(MAKE) --no-print-directory test ARGS='-m "not slow" $(ARGS)'

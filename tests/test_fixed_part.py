@@ -6,11 +6,13 @@ import inspect
 import linecache
 import random
 
+import cv2
 import datasets
 import numpy as np
 import pytest
 import torch
-from reusing import COUNT, Own, Pair, assert_equal, differ, of, picture, slow
+from cv2 import imread
+from reusing import COUNT, Own, Pair, assert_equal, differ, of, picture, slow, write_pictures
 from torch.utils.data import ConcatDataset, StackDataset, Subset
 from torchvision import transforms as T
 from torchvision.transforms import v2
@@ -209,4 +211,20 @@ def test_large_batches_from_workers_are_the_callers_to_keep(collate):
     for _ in range(2):
         kept = [batch[0][1:] if number % 5 == 0 else None for number, batch in enumerate(pair.ours)]
         assert_equal(kept[::5], [batch[0][1:] for batch in pair.plain][::5])
+    pair.epoch()
+
+
+def test_a_reader_that_is_held_as_an_attribute_or_imported_by_name(tmp_path):
+    class Reading(Own):
+        def __init__(self):
+            self.read = cv2.imread
+
+        def __getitem__(self, index):
+            return slow(self.read(paths[index])[:8, :8] + imread(paths[0])[:8, :8])
+
+    paths = list(map(str, write_pictures(tmp_path)))
+    pair = Pair(Reading)
+    pair.assert_keeps()
+    assert pair.ours.dataset.read is imread is cv2.imread
+    cv2.imwrite(paths[9], np.zeros((8, 8, 3), np.uint8))
     pair.epoch()

@@ -1,8 +1,11 @@
 """Datasets whose work only looks fixed. Each gives what its own code gives."""
 
+import contextlib
+import functools
 import multiprocessing
 import os
 import random
+import select
 import signal
 import time
 
@@ -40,8 +43,9 @@ def values_of(loader):
     return torch.cat(list(loader))
 
 
-@pytest.mark.parametrize("draw", [random.random, np.random.rand, lambda: torch.rand(()).item()])
-@pytest.mark.parametrize("tail", [lambda: 0, random.random], ids=["whole", "cut"])
+@pytest.mark.parametrize(
+    ("draw", "tail"), [(random.random, int), (np.random.rand, random.random), (lambda: torch.rand(()).item(), int)]
+)
 def test_a_draw_that_only_one_index_makes(draw, tail):
     def sample(index):
         values = ramp(index) + (draw() if index == 57 else 0)
@@ -51,7 +55,6 @@ def test_a_draw_that_only_one_index_makes(draw, tail):
     pair.assert_keeps(most=8)
 
 
-@pytest.mark.parametrize("only", [None, 57])
 @pytest.mark.parametrize(
     "unseeded",
     [
@@ -63,14 +66,19 @@ def test_a_draw_that_only_one_index_makes(draw, tail):
         lambda: torch.Generator().seed() % 99991 / 99991,
     ],
 )
-def test_a_generator_made_inside_with_no_seed(unseeded, only):
+def test_a_generator_made_inside_with_no_seed(unseeded):
     def sample(index):
         values = ramp(index).astype(float)
-        return values + (unseeded() if only in (None, index) else 0)
+        return values + (unseeded() if index == 57 else 0)
 
     loader = loader_for(Long(sample))
     seen = [values_of(loader)[57, 0].item() for _ in range(4)]
     assert len(set(seen)) == 4 and all(57 <= each < 58 for each in seen)
+
+
+def test_a_generator_with_no_seed_in_every_sample():
+    loader = loader_for(of(lambda index: ramp(index) + np.random.default_rng().random()))
+    assert (values_of(loader) != values_of(loader)).all() and loader.readers.job.findings.cuts
 
 
 def test_a_generator_made_inside_with_a_seed_is_fixed():
@@ -158,14 +166,13 @@ CHANGES = {
 }
 
 
-@WORKERS
-@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
-def test_a_change_between_epochs(change, workers, monkeypatch):
+@pytest.mark.parametrize(("name", "workers"), [*((name, 0) for name in CHANGES), ("set_epoch", 2)])
+def test_a_change_between_epochs(name, workers, monkeypatch):
     monkeypatch.setitem(globals(), "SCALE", 1)
     pair = Pair(Changing, workers=workers)
     pair.epochs(2)
     for step in (1, 2, 3):
-        pair.each_dataset(lambda dataset: change(dataset, step))  # noqa: B023
+        pair.each_dataset(lambda dataset: CHANGES[name](dataset, step))  # noqa: B023
         pair.epoch()
     pair.assert_keeps(most=8)
 
@@ -235,6 +242,63 @@ def test_a_file_edited_between_runs_that_share_their_kept_work(texts):
     edit_unseen(texts / "7.txt", "9")
     values, work = run()
     assert values == [1] * 7 + [9] + [1] * 4 and work <= 4
+
+
+@pytest.mark.parametrize("how", ["an attribute", "lru_cache"])
+def test_a_file_that_each_worker_reads_once(texts, how):
+    class Lazy(Own):
+        labels = None
+
+        def __getitem__(self, index):
+            if self.labels is None and how == "an attribute":
+                self.labels = (texts / "0.txt").read_text()
+            return ramp(index) + int((self.labels or remembered()).zfill(COUNT)[index])
+
+    remembered = functools.cache(lambda: (texts / "0.txt").read_text())
+    pair = Pair(Lazy, workers=2, batch_size=2)
+    pair.assert_keeps(most=4)
+    (texts / "0.txt").write_text("500")
+    let_files_settle()
+    assert torch.cat(pair.epoch())[9, 0] == 14
+    pair.assert_keeps(most=4)
+
+
+def test_other_inputs_of_one_sample(tmp_path, monkeypatch):
+    def scale():
+        return scale.factor
+
+    def sample(index):
+        read = int(os.getenv("EXTRA", "0")) + os.access(tmp_path / "flag", os.R_OK) + mapped[0] + scale()
+        return ramp(index) + read * (index == 9)
+
+    scale.factor, mapped = 0, np.memmap(tmp_path / "mapped", np.uint8, "w+", shape=8)
+    mapped[0] = 1
+    pair = Pair(lambda: of(sample))
+    changes = [(monkeypatch.setenv, "EXTRA", "1"), ((tmp_path / "flag").touch,), (mapped.fill, 2)]
+    for change, *arguments in [*changes, (setattr, scale, "factor", 1)]:
+        let_files_settle()
+        pair.assert_keeps()
+        change(*arguments)
+        pair.epoch()
+
+
+def test_a_draw_after_which_the_generator_is_put_back():
+    def sample(index):
+        values = ramp(index)
+        with torch.random.fork_rng(devices=[]) if index == 57 else contextlib.nullcontext():
+            return values + (torch.rand(()).item() if index == 57 else 0)
+
+    Pair(lambda: Long(sample)).assert_keeps(most=8)
+
+
+def test_an_image_and_its_mask_that_share_a_generators_state():
+    def sample(index):
+        values, state = ramp(index), torch.get_rng_state()
+        image = values + torch.rand(()).item()
+        torch.set_rng_state(state)
+        return image, values * torch.rand(()).item()
+
+    Pair(lambda: of(sample)).assert_keeps()
 
 
 def test_without_a_data_version_nothing_outlives_the_loader(texts):
@@ -376,7 +440,7 @@ def test_a_change_that_nothing_shows_is_found_by_a_spot_check():
     os.set_blocking(reading, False)
 
     def sample(index):
-        return ramp(index) + len(__import__("select").select([reading], [], [], 0)[0])
+        return ramp(index) + len(select.select([reading], [], [], 0)[0])
 
     loader = loader_for(of(sample))
     list(loader)

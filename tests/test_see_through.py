@@ -1,6 +1,8 @@
 """A dataset that only reads images and transforms them is served like a stock one."""
 
+import os
 import random
+import select
 
 import numpy as np
 import pandas as pd
@@ -148,4 +150,17 @@ def test_a_change_between_epochs_is_followed(change, paths):
         assert_follows(loader)
         change(loader.dataset, paths)
         assert_follows(loader)
+        assert_follows(loader)
+
+
+def test_labels_that_change_out_of_sight_are_found_by_a_spot_check(paths):
+    reading, writing = os.pipe()
+
+    class Relabelled(Listed):
+        def __getitem__(self, index):
+            return super().__getitem__(index)[0], len(select.select([reading], [], [], 0)[0])
+
+    with speedtune.make_loader(DataLoader(Relabelled(paths, fixed()), 4), DECODED) as loader:
+        assert_follows(loader)
+        os.write(writing, b".")
         assert_follows(loader)

@@ -27,7 +27,7 @@ class Readers:
         self._library, self._held = library, held
         self._idle: list[Reader] = []
         self._owner = os.getpid()
-        self.watch = ViewWatch(job.source.own_dataset, self.served.source) if copy and job.is_seen_through else None
+        self.watch = ViewWatch(job.source.own_dataset, self.served.images) if copy and job.is_seen_through else None
         self.closed = False
         self.passes: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
 

@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from speedtune.reuse.patches import Hooks
+from speedtune.reuse.patches import Hook, Hooks
 
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator, torch.Generator)
+_STATE_GETTERS = ("random:getstate", "numpy.random:get_state", "torch:get_rng_state", "torch.random:get_rng_state")
+"""Code that takes a state may draw and then put it back, so that counts as a draw."""
 
 
 def _state(generator: Any) -> object:
@@ -49,7 +51,7 @@ class Draws:
 
     def __init__(self, generators: Sequence[Any] = ()) -> None:
         self.watch(generators)
-        self._unseeded = 0
+        self._unseen = 0
         self.entropy: random.Random | None = None
         """If set, it stands in for the system's randomness, so that two runs can be compared."""
 
@@ -58,7 +60,7 @@ class Draws:
         self._generators = list({id(each): each for each in (*usual, *generators)}.values())
 
     def state(self) -> object:
-        return self._unseeded, list(map(_state, self._generators))
+        return self._unseen, list(map(_state, self._generators))
 
     def snapshot(self) -> Callable[[], None]:
         """A function that puts all generators back to where they are now."""
@@ -72,12 +74,17 @@ class Draws:
 
     def hooks(self) -> Hooks:
         # NumPy and `secrets` take their entropy through the first, and `uuid` through the second.
-        return {"random:_urandom": self._urandom, "os:urandom": self._urandom, "random:Random.seed": self._seed}
+        hooks: dict[str, Hook] = {"random:_urandom": self._urandom, "os:urandom": self._urandom}
+        return {**hooks, "random:Random.seed": self._seed, **dict.fromkeys(_STATE_GETTERS, self._get_state)}
+
+    def _get_state(self, original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        self._unseen += 1
+        return original(*arguments, **keywords)
 
     def _urandom(self, original: Callable[[int], bytes], size: int) -> bytes:
-        self._unseeded += 1
+        self._unseen += 1
         return self.entropy.randbytes(size) if self.entropy else original(size)
 
     def _seed(self, original: Callable[..., None], generator: Any, a: Any = None, version: int = 2) -> None:
-        self._unseeded += a is None
+        self._unseen += a is None
         original(generator, self.entropy.getrandbits(64) if self.entropy and a is None else a, version)

@@ -1,13 +1,10 @@
-"""Run a dataset for every index with placeholders for its images, to see whether it only reads and transforms them.
-
-It runs the user's code, so it belongs in a worker.
-"""
+"""Run a dataset with placeholders for its images, to see whether it only reads and transforms them."""
 
 import io
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
@@ -100,7 +97,7 @@ def _as_rgb(image: _Image, *arguments: Any) -> _Image:
 class DryRun:
     def __init__(self, dataset: Any, steps: Mapping[int, int]) -> None:
         """`steps` maps the `id` of each torchvision transform that it holds to that of the first equal one."""
-        self._dataset, self._steps, self._log, self._draws = dataset, steps, FileLog(), Draws(all_generators())
+        self._dataset, self._steps, self._log, self._draws = dataset, steps, FileLog(), Draws()
         hooks: dict[str, Hook] = {"PIL.Image:open": self._open}
         hooks.update(dict.fromkeys(_FROM_ARRAY, self._from_array))
         hooks.update(dict.fromkeys(_CALLS, self._transform))
@@ -110,6 +107,7 @@ class DryRun:
 
     def outline(self, seconds_a_sample: float) -> Outline:
         """Raises `NotPlain`."""
+        self._draws.watch(all_generators())
         count, began = len(self._dataset), time.monotonic()
         places, labels, steps, state = [], [], set(), self._draws.state()
         most = max(_QUICK_SECONDS, _MOST_SHARE * seconds_a_sample * count)
@@ -126,7 +124,12 @@ class DryRun:
             raise NotPlain
         return Outline(places, labels, steps.pop())  # type: ignore[arg-type]
 
-    def _samples(self, indices: range) -> Iterator[tuple[_Image, int]]:
+    def some(self, indices: Iterable[int]) -> list[tuple[str | Rows, int]]:
+        """Their images and labels. Raises `NotPlain`."""
+        with self._patches.applied():
+            return [(image.place, label) for image, label in self._samples(indices)]
+
+    def _samples(self, indices: Iterable[int]) -> Iterator[tuple[_Image, int]]:
         for index in indices:
             self._log.stamps = opened = dict[str, str | None]()
             (sample,) = read_through(self._dataset, [index], True, read_plainly)

@@ -26,6 +26,8 @@ class Findings:
     """Set where even a dataset's reads and steps must be left as they are."""
     files: tuple[str, ...] = ()
     """Those that it holds open once it has been used."""
+    holds_reads: bool = False
+    """Whether it may keep what it reads from one sample to the next."""
     classes: Mapping[str, type] = field(default_factory=dict)
     """The containers in its values, by name."""
     reads_a_sample: float = 0.0

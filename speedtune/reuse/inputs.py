@@ -7,6 +7,7 @@ import dis
 import io
 import os
 import pickle
+import re
 import sys
 import sysconfig
 import types
@@ -23,6 +24,7 @@ from xxhash import xxh3_128
 from speedtune.errors import one_line
 from speedtune.identity.fingerprint import code_key
 from speedtune.reuse.draws import GENERATORS
+from speedtune.reuse.patches import unpatched
 from speedtune.system.handles import Handles
 
 Narrowed = Mapping[types.CodeType, types.CodeType]
@@ -40,6 +42,7 @@ _SHARED = ("multiprocessing.managers", "multiprocessing.sharedctypes", "multipro
 _REFLECTION = {"getattr", "vars", "__dict__", "attrgetter", "methodcaller", "eval", "globals"}
 _NEVER_RUN = {f"__{name}__" for name in ("new", "del", "repr", "getstate", "setstate", "post_init", "init_subclass")}
 _MOST_SLOTS = 256
+_MOST_MAPPED_BYTES = 1 << 30
 
 
 def is_users(code: types.CodeType) -> bool:
@@ -64,13 +67,14 @@ def _is_users_class(kind: type) -> bool:
 
 
 def user_namespaces(datasets: Sequence[Any]) -> list[dict[str, Any]]:
-    """The globals of the user's modules, and of datasets that were sent to a trial without theirs."""
+    """The datasets' attributes and globals, and the user's modules. A trial may have been sent globals alone."""
     modules = [each for each in list(sys.modules.values()) if type(each) is types.ModuleType]
     functions = [getattr(kind, "__getitem__", None) for kind in set(map(type, datasets))]
     found = [vars(module) for module in modules if _is_users_module(module)]
     found += [
         each.__globals__ for each in functions if isinstance(each, types.FunctionType) and is_users(each.__code__)
     ]
+    found += [vars(each) for each in datasets if hasattr(each, "__dict__")]
     return list({id(each): each for each in found}.values())
 
 
@@ -86,7 +90,7 @@ class Slots:
 
     @staticmethod
     def _look(holder: Mapping[str, Any], name: str) -> tuple[Any, int]:
-        value = holder.get(name)
+        value = unpatched(holder.get(name))
         return value, len(value) if isinstance(value, list | dict | set) else 0
 
     def changed(self) -> str | None:
@@ -108,6 +112,8 @@ class Inputs:
     """Why they cannot all be known, as the end of a sentence."""
     files: dict[str, None] = field(default_factory=dict)
     """Those that are held open."""
+    has_memo: bool = False
+    """Whether it calls a function that remembers its results."""
     generators: dict[int, Any] = field(default_factory=dict)
     steps: dict[int, Any] = field(default_factory=dict)
     """torchvision's transforms, by `id`."""
@@ -129,7 +135,7 @@ class Surveyor:
         while True:
             known, walk = len(self._names), _Walk(self._narrowed, self._names)
             try:
-                walk.dump(datasets)
+                walk.dump((datasets, os.getcwd()))
             except Exception as error:
                 walk.doubt(f"an object whose changes cannot be seen ({one_line(error)})")
             if len(self._names) == known:
@@ -170,6 +176,7 @@ class _Walk(pickle.Pickler):
         if isinstance(value, types.ModuleType):
             return _node(value.__name__, _is_users_module(value) and self._named(vars(value), sorted(vars(value))))
         if isinstance(value, staticmethod | classmethod | property) or type(value).__name__ in _WRAPPERS:
+            self.inputs.has_memo |= type(value).__name__ in _MEMOS
             return _node([getattr(value, name, None) for name in ("__wrapped__", "fget", "func")])
         if type(value).__module__ in _SHARED or (isinstance(value, torch.Tensor) and value.is_shared()):
             self.doubt("memory that another process or a GPU can change")
@@ -180,11 +187,19 @@ class _Walk(pickle.Pickler):
             return _node(type(value), str(value.dtype), tuple(value.shape), flat.view(torch.uint8).numpy())
         if (handle := self._handles.of(value)) is not None:
             self.inputs.files |= dict.fromkeys(handle.files)
-            return _node(handle.arguments)
+            return _node(handle.arguments, isinstance(value, np.ndarray) and self._unstamped(value))
         if isinstance(value, io.IOBase) and not isinstance(value, io.BytesIO | io.StringIO):
             return _node()
         kind: type = type(value)
         return self._instance(value) if _is_users_class(kind) else NotImplemented
+
+    def _unstamped(self, mapped: np.ndarray) -> bytes | None:
+        """Writing through a mapping need not change its file's times."""
+        if mapped.flags.writeable and mapped.nbytes > _MOST_MAPPED_BYTES:
+            self.doubt("a large memmap that can be written to, and is not opened with mode='r'")
+        elif mapped.flags.writeable:
+            return xxh3_128(np.ascontiguousarray(mapped).reshape(-1).view(np.uint8).data).digest()
+        return None
 
     def _note(self, value: Any) -> None:
         if str(type(value).__module__).startswith("torchvision.transforms"):
@@ -212,11 +227,12 @@ class _Walk(pickle.Pickler):
                 cells[name] = cell.cell_contents
         cells.pop("__class__", None)
         if not is_own and code not in self._narrowed:
-            return _node(function.__module__, function.__qualname__, cells)
+            environment = function in (os.getenv, os.path.expandvars) and dict(os.environ)
+            return _node(function.__module__, function.__qualname__, cells, environment)
         code = self._narrowed.get(code, code)
         self._names |= _names_in(code)
         read = [self._resolve(chain, cells, function.__globals__) for chain in _chains(code)] if is_own else []
-        return _node(code_key(code), function.__defaults__, function.__kwdefaults__, read)
+        return _node(code_key(code), function.__defaults__, function.__kwdefaults__, vars(function), read)
 
     def _resolve(self, chain: tuple[str, ...], cells: dict[str, Any], namespace: dict[str, Any]) -> Any:
         """What a name stands for, followed through the modules and libraries' classes that it names."""
@@ -293,7 +309,8 @@ class _Walk(pickle.Pickler):
         return _node(kind.__qualname__, self._members(kind), attributes, slots, built_in and built_in(value))
 
 
-_WRAPPERS = ("_lru_cache_wrapper", "cached_property", "_tuplegetter", "member_descriptor", "getset_descriptor")
+_MEMOS = ("_lru_cache_wrapper", "cached_property")
+_WRAPPERS = (*_MEMOS, "_tuplegetter", "member_descriptor", "getset_descriptor")
 
 
 def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -305,9 +322,10 @@ def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
 
 @lru_cache(maxsize=1024)
 def _names_in(code: types.CodeType) -> frozenset[str]:
-    """A text may name an attribute too, as for `hasattr`."""
+    """A text may name an attribute too, as for `hasattr` or `format`."""
     names = (name for each in _codes(code) for name in (*each.co_names, *each.co_consts))
-    return frozenset(name for name in names if isinstance(name, str))
+    texts = [name for name in names if isinstance(name, str)]
+    return frozenset([*texts, *(word for text in texts if "{" in text for word in re.findall(r"\w+", text))])
 
 
 @lru_cache(maxsize=1024)

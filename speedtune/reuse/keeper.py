@@ -8,6 +8,7 @@ import json
 import operator
 import struct
 import sys
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -67,7 +68,7 @@ class Keeper:
         self.is_in_a_segment = has_begun
 
     def use(
-        self, table: Table | None, parts: Sequence[Any], inputs: Inputs, version: str, files: Sequence[str]
+        self, table: Table | None, parts: Sequence[Any], inputs: Inputs, version: object, files: Sequence[str]
     ) -> None:
         """From now on. `version` stands for the inputs, and `files` are those that the dataset holds open."""
         self._table, self._version, self._files = table, (version, self._rewriting), list(files)
@@ -130,7 +131,7 @@ class Keeper:
         kept = {place: found for place, key in enumerate(keys) if (found := self._find(key))}
         if kept and self.check.is_due:
             with self.check.running():
-                place = next(iter(kept))
+                place = list(kept)[time.monotonic_ns() // 1000 % len(kept)]  # no generator may be drawn from
                 fresh = read_plainly(part, [indices[place]], at_once)[0]
             if not same(fresh, self._restore(kept[place][0])):
                 self._alarm.ring(
@@ -275,8 +276,8 @@ def _plain(index: Any) -> Any:
     """In a form that says all about it when it is written out. None if there is none."""
     if type(index) in (int, str, float, bool):
         return index
-    if type(index) is tuple:
-        return None if None in (parts := tuple(map(_plain, index))) else parts
+    if type(index) in (tuple, list):
+        return None if None in (parts := type(index)(map(_plain, index))) else parts
     if getattr(index, "ndim", None) == 0:
         with suppress(TypeError):
             return type(index).__name__, operator.index(index)

@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from types import FunctionType
 from typing import Any
 
 Hook = Callable[..., Any]
@@ -44,7 +45,7 @@ os.register_at_fork(after_in_child=_after_fork)
 
 
 def unpatched(function: Any) -> Any:
-    return getattr(function, "unpatched", function)
+    return vars(function).get("unpatched", function) if type(function) is FunctionType else function
 
 
 class Patches:

@@ -15,7 +15,7 @@ from speedtune.reuse.draws import Draws, all_generators
 from speedtune.reuse.findings import FIXED, READS, Findings
 from speedtune.reuse.inputs import Surveyor
 from speedtune.reuse.keeper import Mismatch
-from speedtune.reuse.parts import kind_of, read_plainly, read_through
+from speedtune.reuse.parts import kind_of, parts_of, read_plainly, read_through
 from speedtune.reuse.proof import Chance, CutProof, scratch_table
 from speedtune.reuse.reuser import Reuser
 from speedtune.reuse.syntax import CannotCut
@@ -27,6 +27,8 @@ _FEWEST, _MOST, _SECONDS = 3, 16, 0.03
 """Samples of each kind: as many as one pass makes in this time. The probe takes about fifteen passes."""
 _NEARLY = 0.03
 """A shorter head has fewer inputs, and is preferred if it adds only this share to the time that is left."""
+_STEPS_BACK = 2
+"""After this many cuts have failed their proof, each further one gives up half of the gain."""
 _SLACK = 0.03
 _IN_A_BATCH = 3
 
@@ -48,9 +50,10 @@ class Probe:
 
     def run(self) -> tuple[Findings, dict[str, tuple[Any, ...]]]:
         """The findings, and apart from them the classes of kept containers: their keys by their names."""
+        unused = Surveyor({}).survey(parts_of(self.dataset))
         kinds = self._samples_by_kind()
-        parts = [part for samples, _ in kinds.values() for part, _ in samples]
-        self._chance = Chance(Draws([*all_generators(), *Surveyor({}).survey(parts).generators.values()]))
+        used = Surveyor({}).survey(parts_of(self.dataset))
+        self._chance = Chance(Draws([*all_generators(), *used.generators.values()]))
         self._values, self._files = Values(), dict[str, None]()
         with self._chance.patches.applied():
             cuts, reasons = {}, []
@@ -60,7 +63,11 @@ class Probe:
                 except _Refused as reason:
                     reasons.append(str(reason))
             findings = Findings(
-                cuts, "; ".join(reasons) or None, files=tuple(self._files), classes=self._values.classes
+                cuts,
+                "; ".join(reasons) or None,
+                files=tuple(self._files),
+                holds_reads=used.has_memo or used.digest != unused.digest,
+                classes=self._values.classes,
             )
             return replace(self._with_reads_and_swaps(findings), classes={}), self._values.keys
 
@@ -126,6 +133,7 @@ class Probe:
         reason = why_not_whole and f"{cutter.where(len(cutter))}: {why_not_whole}"
         if where := cutter.first_draw():
             reason = f"{where}: it draws a random number, and little that can be stored is done before that"
+        failures = 0
         while (most := max(gains, default=0.0)) > 0:
             limit = next(
                 limit for limit, gain in enumerate(gains) if gain >= most - _NEARLY * max(0.0, cutter.seconds - most)
@@ -135,7 +143,7 @@ class Probe:
                 limit = bisect_left(range(limit), True, key=lambda each: bool(proof.unsteadiness(cutter.cut(each))))
             elif not (problem := proof.difference(cut, trusts_files=self.trusts_files)):
                 return cut
-            else:
+            elif (failures := failures + 1) > _STEPS_BACK:
                 limit = next(limit for limit, gain in enumerate(gains) if gain > most / 2)
             reason, gains = f"{cutter.where(max(0, limit - 1))}: {problem}", gains[:limit]
         raise _Refused(reason or f"{cutter.where(0)}: little of what it does can be stored")

@@ -132,7 +132,11 @@ class CutProof:
                 ours, theirs = self._chance.twice(lambda: kept(part, [index])[0], lambda: self._plain(part, index))  # noqa: B023
                 if not same(ours, theirs):
                     return "it gives other results at another time, with the same random numbers"
-            return None if keeper.hits else "what it makes cannot be stored, or a file that it reads keeps changing"
+            return (
+                None
+                if keeper.hits
+                else "its index or what it makes cannot be stored, or it reads a file that keeps changing"
+            )
 
         try:
             for part in self._parts:
@@ -160,11 +164,11 @@ def _unknown_reads(keeper: Keeper) -> Iterator[list[int]]:
         nonlocal read, since
         read, since = read + (not has_begun) * max(0, bytes_read() - since - _STRAY_BYTES), bytes_read()
 
-    keeper.on_segment, keeper.log.everything = on_segment, (paths := set[str]())
+    keeper.on_segment, keeper.log.on_path = on_segment, (paths := set[str]()).add
     try:
         yield found
     finally:
-        keeper.on_segment = keeper.log.everything = None
+        keeper.on_segment = keeper.log.on_path = None
     if read > _REREADS * sum(os.path.getsize(path) + 8192 for path in paths if os.path.exists(path)):
         found.append(read)
 

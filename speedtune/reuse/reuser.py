@@ -8,6 +8,7 @@ from speedtune.engines.batchwise import BatchEngine
 from speedtune.reuse.arrays import ArrayReads
 from speedtune.reuse.checks import Alarm
 from speedtune.reuse.cut import heads_of
+from speedtune.reuse.files import FileList
 from speedtune.reuse.findings import FIXED, TRANSFORMS, Findings
 from speedtune.reuse.images import ImageReads, settle_survivors
 from speedtune.reuse.inputs import Inputs, Surveyor, user_namespaces
@@ -44,6 +45,7 @@ class Reuser:
         self._surveyor = Surveyor(heads_of(self._cuts.values()))
         self._version = self._table_version = ""
         self._has_just_changed = False
+        self._changed_files: list[tuple[str, str | None]] = []
         self._aliases: dict[str, str] = {}
         self._owner, self._has_run = os.getpid(), False
         self.is_filling = False
@@ -59,9 +61,9 @@ class Reuser:
     def _keep(self, inputs: Inputs, version: str) -> None:
         table = self.table if self._cuts and version == self._table_version and not inputs.doubt else None
         files = dict.fromkeys([*self._findings.files, *inputs.files])
-        self.keeper.use(
-            table, parts_of(self._dataset), inputs, self._aliases.get(inputs.digest, inputs.digest), [*files]
-        )
+        is_settled = all(now for _, now in self._changed_files)
+        known = self._aliases.get(inputs.digest, inputs.digest), self._changed_files
+        self.keeper.use(table if is_settled else None, parts_of(self._dataset), inputs, known, [*files])
 
     def begin_epoch(self) -> None:
         """Before workers are forked. What was kept for other attributes or globals than today's is dropped."""
@@ -81,6 +83,10 @@ class Reuser:
             self.table, self._table_version, self.is_filling = self._table_for(version), version, True
         self.is_filling |= version != self._table_version
         self._version, self._has_just_changed = version, has_changed
+        if self.table and self._cuts and self._findings.holds_reads:
+            files, before = FileList(self.table.folder / "files"), self._changed_files
+            self.keeper.log.on_path, self._changed_files = files.add, files.changes()
+            self.is_filling |= self._changed_files != before
         self._keep(inputs, version)
 
     def begin_worker(self) -> None:

@@ -59,6 +59,7 @@ def split(entry: memoryview) -> list[memoryview]:
 class Table:
     def __init__(self, folder: Path, entries: int, limit: int) -> None:
         """`entries` is about the most that it is to hold, and `limit` the bytes that both files may take together."""
+        self.folder = folder
         self._index, self._data = (os.open(folder / name, os.O_RDWR | os.O_CREAT, 0o666) for name in ("index", "data"))
         for descriptor in (self._index, self._data):
             weakref.finalize(self, os.close, descriptor)

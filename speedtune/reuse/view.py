@@ -30,6 +30,7 @@ def view_of(
     inputs = Surveyor({}).survey(source.own_dataset)
     if (
         inputs.doubt
+        or inputs.has_memo
         or inputs.files
         or not inputs.steps
         or not (outline := in_a_worker(partial(_outline, source, inputs)))
@@ -104,12 +105,25 @@ def _as_one_array(images: list[Rows], arrays: Iterable[np.ndarray]) -> tuple[np.
 class ViewWatch:
     """Tells whether a view still shows what its dataset would give."""
 
-    def __init__(self, dataset: Any, view: Source) -> None:
+    def __init__(self, dataset: Any, view: ImageSource) -> None:
         self._dataset, self._view, self._surveyor = dataset, view, Surveyor({})
-        self._digest = self._surveyor.survey(dataset).digest
+        self._digest, self._rng = self._surveyor.survey(dataset).digest, np.random.default_rng()
 
     def is_outdated(self) -> bool:
         options = self._view.loader_options
-        sees_changes = not (options.persistent and options.num_workers)  # as the user's own workers would
-        has_changed = sees_changes and self._surveyor.survey(self._dataset).digest != self._digest
-        return has_changed or self._view.has_changed()
+        if not (options.persistent and options.num_workers):  # else the user's own workers would not see it
+            inputs = self._surveyor.survey(self._dataset)
+            if inputs.digest != self._digest or not self._passes_a_spot_check(inputs):
+                return True
+        return self._view.has_changed()
+
+    def _passes_a_spot_check(self, inputs: Inputs) -> bool:
+        if len(self._view) != len(self._dataset):  # a trial's sample
+            return True
+        chosen = self._rng.integers(len(self._view), size=_COMPARED)
+        try:
+            places, labels = zip(*DryRun(self._dataset, _first_equals(inputs.steps)).some(chosen.tolist()), strict=True)
+        except (NotPlain, Exception):
+            return False
+        part = self._view.take(chosen)
+        return list(labels) == part.labels.tolist() and (part.files is None or list(places) == part.local_files())
