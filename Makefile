@@ -9,16 +9,17 @@ demo: setup
 setup:
 	@bash scripts/setup.sh
 
+# With huge pages for malloc, the tests' many forks take half the time.
 test:
 	@bash scripts/setup.sh test
 	@$(BIN)/python -m compileall -q speedtune storage
-	$(BIN)/pytest -n 2 --dist loadscope $(ARGS)
+	GLIBC_TUNABLES=glibc.malloc.hugetlb=1 $(BIN)/pytest -n 2 --dist loadscope --no-loadscope-reorder $(ARGS)
 
 quick:
 	@$(MAKE) --no-print-directory test ARGS='-m "not slow" $(ARGS)'
 
 matrix:
-	@FULL_MATRIX=1 $(MAKE) --no-print-directory test ARGS='tests/test_conformance.py tests/test_blocks.py $(ARGS)'
+	@FULL_MATRIX=1 $(MAKE) --no-print-directory test ARGS='tests/test_conformance.py tests/test_blocks.py tests/test_random_datasets.py tests/test_tune.py $(ARGS)'
 
 install-check: setup
 	bash scripts/check-install.sh $(or $(ARGS),wheel git)

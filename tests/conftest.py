@@ -19,6 +19,13 @@ from speedtune.measure import runner
 from speedtune.search import finals, finals_runner, grid, tuning
 from speedtune.testing.pictures import write_numbered
 
+FORKING = ("fixed_part", "random_datasets", "remembered_reads", "reuse_safety", "see_through")
+
+
+def pytest_collection_modifyitems(items):
+    """Those that fork most run first: a fork takes twice as long once the optional libraries are loaded."""
+    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in FORKING)
+
 
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):

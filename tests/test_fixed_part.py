@@ -17,6 +17,8 @@ from torch.utils.data import ConcatDataset, StackDataset, Subset
 from torchvision import transforms as T
 from torchvision.transforms import v2
 
+pytestmark = pytest.mark.slow
+
 
 def ramp(index):
     return slow(np.arange(64, dtype=np.float32) + index)

@@ -13,7 +13,7 @@ import lmdb
 import numpy as np
 import pytest
 import torch
-from helpers import SMALL
+from helpers import SMALL, studies
 from PIL import Image
 from reusing import COUNT, Own, write_pictures
 from torch.utils.data import DataLoader, Dataset
@@ -64,7 +64,8 @@ def test_a_dataset_that_only_reads_images_is_tried_on_a_copy_of_them(quick_start
 
     (tmp_path / "space.toml").write_text('layouts = ["decoded"]')
     best = speedtune.tune(DataLoader(Photos(), 8), space=tmp_path / "space.toml", **SEARCH)
-    assert best._record.by_library[0].config.layout == "decoded" and "frozen" not in str(best)
+    assert any(trial.params["layout"] == "decoded" and trial.value for trial in studies()[0].trials)
+    assert "frozen" not in str(best)
     assert torch.cat([labels for _, labels in best.loader()]).tolist() == list(range(COUNT))
 
 

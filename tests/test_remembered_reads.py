@@ -16,6 +16,8 @@ from torchvision.transforms import v2
 
 from speedtune.testing.pictures import write_awkward
 
+pytestmark = pytest.mark.slow
+
 
 def from_a_file(path):
     with open(path, "rb") as file:

@@ -18,6 +18,8 @@ from torchvision import transforms as T
 
 from speedtune.cache.store import Cache
 
+pytestmark = pytest.mark.slow
+
 WORKERS = pytest.mark.parametrize("workers", [0, 2])
 SCALE = 1
 

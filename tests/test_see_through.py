@@ -17,6 +17,8 @@ from torchvision import transforms as T
 import speedtune
 from speedtune.errors import UnsupportedError
 
+pytestmark = pytest.mark.slow
+
 DECODED = speedtune.Config(library="torch", layout="decoded", batch_size=4, options={"engine": "numpy"})
 CLOSE = 1.01 / 255
 
@@ -98,7 +100,6 @@ def test_its_images_are_copied_and_its_batches_stay(make, paths):
         assert loader.config.layout == "decoded"
 
 
-@pytest.mark.slow
 def test_other_libraries_serve_it_and_its_augmentation_stays_random(paths):
     dataset = Listed(paths, T.Compose([T.RandomCrop(16), T.ToTensor()]))
     with speedtune.make_loader(

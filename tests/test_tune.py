@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from helpers import SMALL, Numbers, snapshot, studies
+from helpers import FULL_MATRIX, SMALL, Numbers, snapshot, studies
 from torchvision import transforms as T
 from torchvision.datasets import ImageFolder
 
@@ -166,7 +166,7 @@ def test_losers_large_copies_are_removed(numbered, monkeypatch):
     assert [entry.name.rsplit("-", 1)[0] for entry in Cache().entries()] == [f"webdataset-{best.config.layout}"]
 
 
-@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+@pytest.mark.parametrize("method", ["forkserver", *["spawn"] * FULL_MATRIX])
 def test_a_script_needs_no_main_guard_and_may_use_lambdas_under_any_start_method(tmp_path, method):
     (tmp_path / "train.py").write_text(
         "import multiprocessing, torch, speedtune\n"
