@@ -96,7 +96,7 @@ def main() -> int:
     parser.add_argument("--photos", type=Path, required=True, help="a folder of JPEG photos")
     parser.add_argument("--cifar10", type=Path, required=True, help="CIFAR-10's test images in class folders")
     parser.add_argument("--work", type=Path, required=True, help="where the recipes' data is made, once")
-    parser.add_argument("--trials", type=int, default=10)
+    parser.add_argument("--trials", type=int, default=6)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=2.0, help="the least length of each run")
     arguments = parser.parse_args()

@@ -10,7 +10,9 @@ import cv2
 import datasets
 import numpy as np
 import pytest
+import tokenizers
 import torch
+import transformers
 from cv2 import imread
 from reusing import COUNT, Own, Pair, assert_equal, differ, of, picture, slow, write_pictures
 from torch.utils.data import ConcatDataset, StackDataset, Subset
@@ -230,3 +232,23 @@ def test_a_reader_that_is_held_as_an_attribute_or_imported_by_name(tmp_path):
     assert pair.ours.dataset.read is imread is cv2.imread
     cv2.imwrite(paths[9], np.zeros((8, 8, 3), np.uint8))
     pair.epoch()
+
+
+def test_another_use_of_its_tokeniser_drops_nothing_and_a_new_token_does():
+    class Texts(Own):
+        def __init__(self):
+            words = tokenizers.models.WordLevel({"?": 0, "1": 1, "2": 2}, "?")
+            self.tokenise = transformers.PreTrainedTokenizerFast(
+                tokenizer_object=tokenizers.Tokenizer(words), pad_token="?"
+            )
+
+        def __getitem__(self, index):
+            return self.tokenise(slow(str(index)), padding="max_length", max_length=4, return_tensors="pt")
+
+    pair = Pair(Texts)
+    pair.assert_keeps()
+    pair.each_dataset(lambda dataset: dataset.tokenise("1", truncation=True, max_length=9))
+    pair.epoch()
+    assert pair.work <= 3
+    pair.each_dataset(lambda dataset: dataset.tokenise.add_tokens("7"))
+    assert pair.epoch()[1]["input_ids"][3, 0, 0] == 3

@@ -5,6 +5,7 @@ The walk is pickle's. It writes to a digest, and follows only those of a dataset
 
 import dis
 import io
+import json
 import os
 import pickle
 import re
@@ -148,6 +149,12 @@ def _node(*parts: Any) -> tuple[Any, ...]:
     return tuple, (), parts
 
 
+def _tokeniser_state(tokeniser: Any) -> Any:
+    """Of one from Hugging Face's transformers, without what each call sets anew from its arguments."""
+    backend = json.loads(tokeniser.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
+    return vars(tokeniser) | {"_tokenizer": json.dumps(backend), "deprecation_warnings": None}
+
+
 class _Walk(pickle.Pickler):
     def __init__(self, narrowed: Narrowed, names: set[str]) -> None:
         self.hashed, self.inputs = xxh3_128(), Inputs()
@@ -191,6 +198,8 @@ class _Walk(pickle.Pickler):
         if isinstance(value, io.IOBase) and not isinstance(value, io.BytesIO | io.StringIO):
             return _node()
         kind: type = type(value)
+        if hasattr(kind, "set_truncation_and_padding") and self._names.isdisjoint({"_tokenizer", "backend_tokenizer"}):
+            return _node(kind, _tokeniser_state(value))
         return self._instance(value) if _is_users_class(kind) else NotImplemented
 
     def _unstamped(self, mapped: np.ndarray) -> bytes | None:

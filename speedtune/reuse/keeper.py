@@ -209,8 +209,10 @@ class Keeper:
         return sample
 
     def _agree(self, fresh: list[_Segment], kept: list[_Segment]) -> bool:
-        if fresh == kept or [each.number for each in fresh] != [each.number for each in kept]:
-            return fresh == kept
+        if [each.number for each in fresh] != [each.number for each in kept]:
+            return False
+        if fresh == [(number, bytes(record), bytes(notes)) for number, record, notes in kept]:
+            return True
         fresh = [each._replace(record=memoryview(bytearray(each.record))) for each in fresh]
         return same(list(map(self._restore, fresh)), list(map(self._restore, kept)))
 

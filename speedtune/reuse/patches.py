@@ -56,7 +56,8 @@ class Patches:
             self._hooks.setdefault(target, []).append(hook)
         self._namespaces = namespaces
         self._found: list[tuple[Any, str, Any, Any]] = []
-        self._modules = 0
+        self._wanted = list({target.partition(":")[0] for target in self._hooks})
+        self._modules: list[bool] = []
         self._thread: int | None = None
 
     def _wrapped(self, original: Any, hook: Hook) -> Any:
@@ -69,8 +70,14 @@ class Patches:
         wrapper.unpatched = unpatched(original)  # type: ignore[attr-defined]
         return wrapper
 
-    def _find(self) -> None:
-        self._modules, self._found = len(sys.modules), []
+    def prepare(self) -> None:
+        """Find what to replace, unless that is known. Someone may have imported or replaced a function since."""
+        modules = [name in sys.modules for name in self._wanted]
+        if modules == self._modules and all(
+            _get(holder, name) is original for holder, name, original, _ in self._found
+        ):
+            return
+        self._modules, self._found = modules, []
         aliases: dict[int, list[tuple[Any, str]]] = {}
         for namespace in self._namespaces:
             for name, value in list(namespace.items()):
@@ -89,9 +96,7 @@ class Patches:
         with _lock:
             count, thread = len(_undo), self._thread
             try:
-                # Someone else may have replaced one since.
-                if self._modules != len(sys.modules) or any(_get(*each[:2]) is not each[2] for each in self._found):
-                    self._find()
+                self.prepare()
                 for holder, name, original, wrapper in self._found:
                     _undo.append((holder, name, original))
                     _set(holder, name, wrapper)

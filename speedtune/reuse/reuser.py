@@ -72,6 +72,7 @@ class Reuser:
         if self.swaps:
             self.swaps.check.reset()
             self.swaps.forget()
+        self._patches.prepare()
         inputs = self._survey()
         version = self._aliases.get(inputs.digest, inputs.digest)
         has_changed = self.table is not None and version != self._version
