@@ -31,6 +31,8 @@ TARGETS = {
     "albumentations_masks": 2,
 }
 MOST_FOR_THE_FIRST_EPOCH = 1.15
+WORKERS = (3, 2, 0)
+"""None comes last: a worker that is forked just after OpenCV's threads have run can hang."""
 
 
 def rate(loader: Iterable[Any], seconds: float) -> float:
@@ -69,7 +71,7 @@ def compare(name: str, mine: DataLoader, home: Path, arguments: argparse.Namespa
         opening = time.perf_counter() - began
         rate(ours, 0)
         disk = best._record.copy_bytes + sum(each.size for each in Cache(home).entries() if "reuse-" in each.name)
-        plain = max((with_workers(mine, count, persistent=True) for count in (0, 2, 3)), key=partial(rate, seconds=1))
+        plain = max((with_workers(mine, count, persistent=True) for count in WORKERS), key=partial(rate, seconds=1))
         runs = {"ours": partial(rate, ours, arguments.seconds), "plain": partial(rate, plain, arguments.seconds)}
         rates = alternate(runs, arguments.rounds)
     gain, shown = ratio(rates["ours"], rates["plain"])
