@@ -85,11 +85,12 @@ class Contract:
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         variants = list(self.variants().items())
         if not self.every_variant and len(variants) > 1:
-            usual, pixel_knobs = variants[0][1]["options"], get_library(self.library).pixel_knobs
+            options = {name: variant.get("options", {}) for name, variant in variants}
+            engine, pixel_knobs = options[variants[0][0]].get(ENGINE), get_library(self.library).pixel_knobs
             if metafunc.function in _readers:
-                variants = [each for each in variants if each[1]["options"].get(ENGINE) == usual.get(ENGINE)]
+                variants = [each for each in variants if options[each[0]].get(ENGINE) == engine]
             elif metafunc.function in _routes:
-                variants = [each for each in variants if each[1]["options"].keys() <= {ENGINE, *pixel_knobs}]
+                variants = [each for each in variants if options[each[0]].keys() <= {ENGINE, *pixel_knobs}]
             else:
                 turn = [name for name in dir(self) if name.startswith("test_")].index(metafunc.function.__name__)
                 variants = [variants[turn % len(variants)]]
