@@ -52,7 +52,8 @@ def test_it_shows_every_trial_with_its_parameters_value_and_reason(store, page, 
             expect(shown).to_contain_text(f"{len(trials)} Trials", timeout=30_000)
             for name in ("library", "batch_size", "num_workers", "prefetch"):
                 expect(shown).to_contain_text(f"{name} {trial.params[name]}")
-            expect(shown).to_contain_text(str(trial.value) if trial.value else "is unreadable")
+            # The page writes a whole number without its ".0".
+            expect(shown).to_contain_text(str(trial.value).removesuffix(".0") if trial.value else "is unreadable")
 
 
 def test_it_shows_the_winners_note_the_metric_and_the_library_plot(store, page):
