@@ -19,6 +19,7 @@ from speedtune.samples.tree import Tree
 from speedtune.sources.base import Survey
 from speedtune.sources.dataset.stock import NotStock, reads_as
 from speedtune.sources.files import FileSource
+from speedtune.sources.format import DataFormat
 from speedtune.sources.options import LoaderOptions
 from speedtune.system.config_files import read_json
 from speedtune.system.units import counted
@@ -110,19 +111,43 @@ class CocoSource(FileSource):
         return super().identity() | {"kind": "coco", "classes": sum(map(bool, self.classes)), "boxes": boxes}
 
 
-def is_annotations(path: str | os.PathLike[str]) -> bool:
-    return os.fspath(path).lower().endswith(".json")
+class Coco(DataFormat):
+    file, stacks = "COCO's .json", False
+
+    def takes_path(self, path: Path) -> bool:
+        return path.name.lower().endswith(".json") and os.path.exists(path) and not os.path.isdir(path)
+
+    def open(self, path: Path, data_dir: Path | None, cache: Cache) -> CocoSource:
+        return _open_annotations(path, data_dir, cache)
+
+    def data_dir_like(self, path: Path, tuned: Path, cache: Cache) -> str | None:
+        """Other annotations' images are beside them, else beside the tuned ones, else among those."""
+        for folder in (None, tuned.parent, tuned):
+            with suppress(InputError, OSError):
+                return str(self.open(path, folder, cache).location)
+        return None
+
+    def takes_dataset(self, dataset: Any) -> bool:
+        from torchvision.datasets import CocoDetection
+
+        return isinstance(dataset, CocoDetection)
+
+    def unpack(self, dataset: Any, rows: np.ndarray, loader_options: LoaderOptions) -> CocoSource:
+        """Its raw annotations become boxes only where none of the user's code is waiting for them."""
+        from torchvision.datasets import CocoDetection
+        from torchvision.datasets.vision import StandardTransform
+        from torchvision.transforms import v2
+
+        if not reads_as(dataset, CocoDetection, "_load_image", "_load_target"):
+            raise NotStock(f"{type(dataset).__name__} reads its samples with its own code")
+        joint = None if type(dataset.transforms) is StandardTransform else dataset.transforms
+        is_awaited = loader_options.given or loader_options.collate or dataset.target_transform
+        if is_awaited or not (joint is None or type(joint) is v2.Compose):
+            raise NotStock("your DataLoader or transforms take its annotations as they are")
+        return _source_of(dataset, rows).updated(transform=joint or getattr(dataset.transforms, "transform", None))
 
 
-def images_like(annotations: Path, tuned: Path, cache: Cache) -> str | None:
-    """Other annotations' images are beside them, else beside the tuned ones, else among those."""
-    for folder in (None, tuned.parent, tuned):
-        with suppress(InputError, OSError):
-            return str(open_annotations(annotations, folder, cache).location)
-    return None
-
-
-def open_annotations(path: Path, images: Path | None, cache: Cache) -> CocoSource:
+def _open_annotations(path: Path, images: Path | None, cache: Cache) -> CocoSource:
     status = path.stat()
     name = f"coco-{key_of([str(path), status.st_size, status.st_mtime_ns])[:24]}.npz"
     if status.st_size > _WORTH_KEEPING and (saved := cache.recall_arrays(name)):
@@ -132,27 +157,6 @@ def open_annotations(path: Path, images: Path | None, cache: Cache) -> CocoSourc
         if status.st_size > _WORTH_KEEPING:
             cache.keep_arrays(name, **annotations._asdict())
     return CocoSource(_image_folder(path, images, annotations), annotations, scale_16_bit=True)
-
-
-def is_dataset(dataset: Any) -> bool:
-    from torchvision.datasets import CocoDetection
-
-    return isinstance(dataset, CocoDetection)
-
-
-def unpack(dataset: Any, rows: np.ndarray, loader_options: LoaderOptions) -> CocoSource:
-    """Its raw annotations become boxes only where none of the user's code is waiting for them."""
-    from torchvision.datasets import CocoDetection
-    from torchvision.datasets.vision import StandardTransform
-    from torchvision.transforms import v2
-
-    if not reads_as(dataset, CocoDetection, "_load_image", "_load_target"):
-        raise NotStock(f"{type(dataset).__name__} reads its samples with its own code")
-    joint = None if type(dataset.transforms) is StandardTransform else dataset.transforms
-    is_awaited = loader_options.given or loader_options.collate or dataset.target_transform
-    if is_awaited or not (joint is None or type(joint) is v2.Compose):
-        raise NotStock("your DataLoader or transforms take its annotations as they are")
-    return _source_of(dataset, rows).updated(transform=joint or getattr(dataset.transforms, "transform", None))
 
 
 def _source_of(dataset: Any, rows: np.ndarray) -> CocoSource:

@@ -14,16 +14,11 @@ from speedtune.errors import InputError, one_line
 from speedtune.identity.keys import key_of
 from speedtune.sources.encoded import EncodedSource
 from speedtune.sources.files import stamp_of
+from speedtune.sources.format import DataFormat
 from speedtune.system.progress import progress
 
 LOG = "_deeplake_log"
 _BLOCK = 256
-
-
-def is_deeplake(path: Path) -> bool:
-    if os.path.isfile(path / "dataset_meta.json") and not os.path.isdir(path / LOG):
-        raise InputError(f"{path} is a Deep Lake 3 dataset. Bring it to version 4 with deeplake.convert().")
-    return os.path.isdir(path / LOG)
 
 
 class DeepLakeSource(EncodedSource):
@@ -112,10 +107,16 @@ class DeepLakeSource(EncodedSource):
         return part
 
 
-def open_deeplake(path: Path, cache: Cache) -> DeepLakeSource:
-    source = DeepLakeSource(str(path), cache)
-    source.location = path
-    return source
+class DeepLakeFolder(DataFormat):
+    def takes_path(self, path: Path) -> bool:
+        if os.path.isfile(path / "dataset_meta.json") and not os.path.isdir(path / LOG):
+            raise InputError(f"{path} is a Deep Lake 3 dataset. Bring it to version 4 with deeplake.convert().")
+        return os.path.isdir(path / LOG)
+
+    def open(self, path: Path, data_dir: Path | None, cache: Cache) -> DeepLakeSource:
+        source = DeepLakeSource(str(path), cache)
+        source.location = path
+        return source
 
 
 def _as_file(pixels: np.ndarray) -> bytes:

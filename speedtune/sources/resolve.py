@@ -9,16 +9,14 @@ from typing import Any
 
 from speedtune.cache.store import Cache
 from speedtune.errors import InputError, unknown
-from speedtune.sources import coco
 from speedtune.sources.base import ImageSource, Source
 from speedtune.sources.bucket import open_bucket
 from speedtune.sources.cifar10 import open_cifar10
-from speedtune.sources.deeplake import is_deeplake, open_deeplake
-from speedtune.sources.folder import open_folder, subfolders
+from speedtune.sources.folder import open_folder
 from speedtune.sources.options import LoaderOptions
+from speedtune.sources.registry import FORMATS, format_of_path
 from speedtune.sources.selection import only_classes, renumbered, without_bad
 from speedtune.sources.synthetic import open_random
-from speedtune.sources.tar import is_shard, open_tars
 from speedtune.system.paths import PathLike, default_data_dir, user_path
 from speedtune.system.s3 import is_s3
 from speedtune.system.user_code import absolute_spec, is_spec, load_object
@@ -37,7 +35,8 @@ def anchored(data: Any) -> Any:
         return absolute_spec(data)
     if not isinstance(data, str | os.PathLike) or is_named(data) or not data or "://" in os.fspath(data):
         return data
-    return str(user_path(data)) if os.path.exists(user_path(data)) or is_shard(os.fspath(data)) else data
+    path = user_path(data)
+    return str(path) if os.path.exists(path) or format_of_path(path) else data
 
 
 @dataclass(frozen=True)
@@ -116,8 +115,8 @@ class Opener:
     def for_other_data(self, data: Any) -> "Opener":
         """The choice of classes, `skip_bad` and `reuse` carry over. Freezing other data is never implied."""
         folder = self.data_dir if is_named(data) else None
-        if self.data_dir and isinstance(data, str | os.PathLike) and coco.is_annotations(data):
-            folder = coco.images_like(user_path(data), Path(self.data_dir), self.cache)
+        if self.data_dir and isinstance(data, str | os.PathLike) and (found := format_of_path(user_path(data))):
+            folder = found.data_dir_like(user_path(data), Path(self.data_dir), self.cache)
         other = Opener.of(data, self.cache, self.classes, data_dir=folder)
         return replace(other, skip_bad=self.skip_bad, reuse=self.reuse)
 
@@ -134,33 +133,23 @@ def _open_named(data: PathLike, cache: Cache, split: str | None, data_dir: PathL
     return open_cifar10(user_path(data_dir or default_data_dir()), split, may_download=download)
 
 
-def _open_path(data: PathLike, cache: Cache, split: str | None, images: Path | None) -> Source:
+def _open_path(data: PathLike, cache: Cache, split: str | None, data_dir: Path | None) -> Source:
     text, path = os.fspath(data), user_path(data)
     if is_s3(text):
         return open_bucket(text, split, cache)
     if "://" in text:
         raise InputError("Of URLs, only s3://bucket/prefix can be read. Copy other data to a folder first.")
-    is_folder = bool(text) and os.path.isdir(path)
-    if is_folder and not is_deeplake(path) and not _holds_shards(path):
+    found = format_of_path(path) if text else None
+    if text and not found and os.path.isdir(path):
         return open_folder(path, split)
     if split is not None:
         raise InputError(f"split applies to named datasets and image folders, and {path} is neither.")
-    if is_folder and is_deeplake(path):
-        return open_deeplake(path, cache)
-    if is_folder or is_shard(text):
-        return open_tars(path, cache)
+    if found:
+        return found.open(path, data_dir, cache)
     if text and os.path.exists(path):
-        if coco.is_annotations(path):
-            return coco.open_annotations(path, images, cache)
         hint = f"Name the dataset in it, as {text}:NAME" if path.suffix == ".py" else "Give a folder of class folders"
-        raise InputError(f"{path} is a file, and neither COCO's .json nor a .tar shard. {hint}.")
+        files = " nor ".join(each.file for each in FORMATS if each.file)
+        raise InputError(f"{path} is a file, and neither {files}. {hint}.")
     if os.sep in text or path.suffix:
         raise InputError(f"There is no {'file' if path.suffix else 'folder'} {path}.")
     raise InputError(f"{unknown('dataset', text, NAMES)} Or give the path of an image folder.")
-
-
-def _holds_shards(path: Path) -> bool:
-    try:
-        return not subfolders(path) and any(map(is_shard, os.listdir(path)))
-    except OSError:
-        return False

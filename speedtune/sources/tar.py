@@ -19,7 +19,8 @@ from speedtune.errors import InputError
 from speedtune.identity.keys import key_of
 from speedtune.sources.encoded import EncodedSource
 from speedtune.sources.files import stamp_of
-from speedtune.sources.folder import is_image
+from speedtune.sources.folder import is_image, subfolders
+from speedtune.sources.format import DataFormat
 from speedtune.system.parallel import in_order
 from speedtune.system.progress import progress
 from speedtune.system.s3 import concurrently
@@ -143,6 +144,21 @@ def expand(pattern: str) -> list[str]:
     if len(names) > MOST_SHARDS:
         raise too_many
     return names
+
+
+class Shards(DataFormat):
+    file = "a .tar shard"
+
+    def takes_path(self, path: Path) -> bool:
+        if not os.path.isdir(path):
+            return is_shard(path.name)
+        try:
+            return not subfolders(path) and any(map(is_shard, os.listdir(path)))
+        except OSError:
+            return False
+
+    def open(self, path: Path, data_dir: Path | None, cache: Cache) -> TarSource:
+        return open_tars(path, cache)
 
 
 def open_tars(pattern: Path, cache: Cache) -> TarSource:

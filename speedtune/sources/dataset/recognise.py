@@ -12,13 +12,13 @@ from torchvision import datasets
 from torchvision.datasets.folder import default_loader, pil_loader
 
 from speedtune.errors import InputError
-from speedtune.sources import coco
 from speedtune.sources.arrays import ArraySource
 from speedtune.sources.base import ImageSource, Source
 from speedtune.sources.dataset.opaque import OpaqueSource, StreamSource, TensorSource
 from speedtune.sources.dataset.stock import NotStock, reads_as
 from speedtune.sources.files import FileSource
 from speedtune.sources.options import LoaderOptions, options_of
+from speedtune.sources.registry import format_of_dataset
 from speedtune.system.paths import user_path
 
 
@@ -50,6 +50,7 @@ def _indexed(dataset: Any, loader_options: LoaderOptions) -> Source:
     while reads_as(inner, Subset):
         inner, rows = inner.dataset, np.asarray(inner.indices)[rows]
     source: Source
+    found = format_of_dataset(inner)
     try:
         if not loader_options.batched:
             raise NotStock("its DataLoader has batch_size=None")
@@ -58,12 +59,12 @@ def _indexed(dataset: Any, loader_options: LoaderOptions) -> Source:
         if rows.max() >= len(inner) or rows.min() < -len(inner):
             raise InputError(f"The {name} has indices outside its dataset of {len(inner):,} samples.")
         rows = rows.astype(np.int64) % len(inner)
-        if coco.is_dataset(inner):
-            return coco.unpack(inner, rows, loader_options)
+        if found:
+            return found.unpack(inner, rows, loader_options)
         source = _tensors(dataset, inner, rows) if reads_as(inner, TensorDataset) else _images(inner, rows)
     except NotStock as reason:
         source = OpaqueSource(dataset, str(reason))
-        source.stacks = loader_options.given or not coco.is_dataset(inner)
+        source.stacks = loader_options.given or not found or found.stacks
     classes = getattr(inner, "classes", ())
     source.classes = tuple(map(str, classes)) if isinstance(classes, list | tuple) else ()
     numbers = getattr(inner, "class_to_idx", None)
