@@ -4,7 +4,6 @@ import os
 import shutil
 import sys
 import uuid
-from contextlib import nullcontext
 
 os.environ.update(SPEEDTUNE_OFFLINE="1", AWS_EC2_METADATA_DISABLED="true", OTEL_SDK_DISABLED="true")
 os.environ.update(HF_HUB_OFFLINE="1", NO_ALBUMENTATIONS_UPDATE="1")
@@ -13,10 +12,9 @@ import pytest
 import servers
 from helpers import needs
 from playwright.sync_api import sync_playwright
+from searching import full_finals, new_interpreter, short_searches, warm_host  # noqa: F401
 
 from speedtune.cli import main
-from speedtune.measure import runner
-from speedtune.search import finals, finals_runner, grid, tuning
 from speedtune.testing.pictures import write_numbered
 
 FORKING = ("fixed_part", "random_datasets", "remembered_reads", "reuse_safety", "see_through")
@@ -44,27 +42,6 @@ def frozen_heap(request):
 
 
 @pytest.fixture(scope="session")
-def warm_host():
-    with runner.start_host() as host:
-        yield host
-
-
-@pytest.fixture
-def quick_start(warm_host, short_finals, monkeypatch):
-    """Searches fork their first process from one that has imported torch already."""
-    monkeypatch.setattr(runner, "start_host", warm_host.fork)
-
-
-@pytest.fixture
-def short_finals(monkeypatch):
-    """Searches wait for no other test, and end soon. The tests of the finals and of the commands do without this."""
-    monkeypatch.setattr(tuning, "cpu_lock", lambda key: nullcontext())
-    monkeypatch.setattr(grid, "cpu_lock", lambda key: nullcontext())
-    monkeypatch.setattr(finals, "ROUNDS", 2)
-    monkeypatch.setattr(finals_runner, "_LEAST_HEAT_RUNS", 0)
-
-
-@pytest.fixture(scope="session")
 def numbered(tmp_path_factory):
     return write_numbered(tmp_path_factory.mktemp("pictures"))
 
@@ -75,8 +52,8 @@ def run(monkeypatch, capsys):
 
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["speedtune", *map(str, arguments)])
-        monkeypatch.setattr("signal.signal", lambda *arguments: None)
-        with pytest.raises(SystemExit) as stopped:
+        with monkeypatch.context() as patch, pytest.raises(SystemExit) as stopped:
+            patch.setattr("signal.signal", lambda *arguments: None)
             main()
         return stopped.value.code, *capsys.readouterr()
 

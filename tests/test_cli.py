@@ -75,7 +75,7 @@ def test_cache_shows_and_clears_only_what_is_ours_and_free(run, numbered, home):
 
 
 @pytest.mark.slow
-def test_every_library_completes_a_trial_and_best_and_list_find_the_result_without_torch(tmp_path):
+def test_every_library_completes_a_trial_and_best_and_list_find_the_result_without_torch(full_finals):
     for name in library_names():
         require(name)
     dataset = "random:count=60,size=32"
@@ -121,7 +121,7 @@ def test_a_named_model_trains_and_a_terminal_gets_bars(numbered):
 
 
 @pytest.mark.slow
-def test_the_flags_that_choose_and_bound_the_data_reach_the_search(run, numbered, tmp_path, quick_start):
+def test_the_flags_that_choose_and_bound_the_data_reach_the_search(run, numbered, tmp_path):
     shutil.copytree(numbered, tmp_path / "data")
     (tmp_path / "data" / "class1" / "empty.jpg").touch()
     data = ["--dataset", tmp_path / "data", "--classes", "class1,3", "--skip-bad"]

@@ -194,7 +194,7 @@ def test_a_huge_file_is_refused_unread_and_a_large_one_is_parsed_once(coco, monk
 
 
 @pytest.mark.slow
-def test_tuning_searches_small_batches_and_checks_the_boxes(coco, quick_start):
+def test_tuning_searches_small_batches_and_checks_the_boxes(coco):
     transform = T.Compose([T.RandomResizedCrop(32), T.RandomHorizontalFlip(), T.ToTensor()])
     with pytest.raises(InputError, match="Try fasterrcnn"):
         speedtune.tune(coco, model="resnet18")

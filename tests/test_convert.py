@@ -78,7 +78,7 @@ def test_a_dataset_that_fails_leaves_no_copy(fault):
 
 
 @pytest.mark.slow
-def test_tuning_tries_copies_only_when_told_to_and_within_the_disk_budget(quick_start):
+def test_tuning_tries_copies_only_when_told_to_and_within_the_disk_budget():
     search = {**SMALL, "libraries": "torch,webdataset", "num_workers": 0, "trials": 4}
     best = speedtune.tune(Numbers(), convert=True, **search)
     assert {"torch", "webdataset"} == {

@@ -33,7 +33,7 @@ def test_a_loader_whose_engine_does_not_load_goes_on_with_numpy(numbered, monkey
 
 
 @pytest.mark.slow
-def test_a_search_goes_on_with_numpy_where_numba_crashes(numbered, tmp_path, monkeypatch, short_finals):
+def test_a_search_goes_on_with_numpy_where_numba_crashes(numbered, tmp_path, monkeypatch, new_interpreter):
     (tmp_path / "numba.py").write_text("import ctypes; ctypes.string_at(0)")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))

@@ -21,12 +21,12 @@ def run(script, *arguments):
 
 
 @pytest.fixture
-def run_here(quick_start, tmp_path, monkeypatch, capsys):
+def run_here(tmp_path, monkeypatch, capsys):
     """In this process, which saves importing torch twice."""
 
-    def run_here(script, *arguments):
+    def run_here(script, *arguments, search=("--trials", "2", "--cutoff", "0.05")):
         monkeypatch.chdir(tmp_path)
-        monkeypatch.setattr(sys, "argv", [script.name, *map(str, arguments), "--trials", "2", "--cutoff", "0.05"])
+        monkeypatch.setattr(sys, "argv", [script.name, *map(str, arguments), *search])
         runpy.run_path(str(script), run_name="__main__")
         return capsys.readouterr().out
 
@@ -34,7 +34,7 @@ def run_here(quick_start, tmp_path, monkeypatch, capsys):
 
 
 @versions_of("tune_cifar10.py", "train_cifar10.py")
-def test_one_script_tunes_and_another_trains_from_the_result(examples, tmp_path):
+def test_one_script_tunes_and_another_trains_from_the_result(examples, tmp_path, run_here):
     rng = np.random.default_rng(0)
     colours = rng.integers(40, 216, (10, 3))
     for split, count in [("train", 100), ("test", 5)]:
@@ -43,10 +43,9 @@ def test_one_script_tunes_and_another_trains_from_the_result(examples, tmp_path)
             for number in range(count):
                 pixels = colour + rng.integers(-40, 40, (32, 32, 3))
                 Image.fromarray(pixels.astype(np.uint8)).save(tmp_path / split / name / f"{number}.jpg")
-    untuned = run(examples / "train_cifar10.py", "--data-dir", tmp_path)
-    assert (untuned.returncode, "Traceback" in untuned.stderr) == (1, False)
-    tuned = run(examples / "tune_cifar10.py", "--data-dir", tmp_path, "--trials", 2, "--cutoff", 0.05)
-    assert "Winner" in tuned.stdout, tuned.stderr
+    with pytest.raises(SystemExit, match="tune"):
+        run_here(examples / "train_cifar10.py", "--data-dir", tmp_path, search=[])
+    assert "Winner" in run_here(examples / "tune_cifar10.py", "--data-dir", tmp_path)
     trained = run(examples / "train_cifar10.py", "--data-dir", tmp_path, "--epochs", 5)
     accuracies = [float(each) for each in re.findall(r"accuracy ([\d.]+)%", trained.stdout)]
     assert len(accuracies) == 6, trained.stderr

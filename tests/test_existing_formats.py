@@ -107,7 +107,7 @@ def test_a_changed_deep_lake_dataset_is_not_served_from_an_old_copy(numbered, tm
 
 @pytest.mark.slow
 @pytest.mark.parametrize("library", ["webdataset", "deeplake"])
-def test_tuning_tries_a_librarys_own_format_in_place(numbered, tmp_path, quick_start, library):
+def test_tuning_tries_a_librarys_own_format_in_place(numbered, tmp_path, library):
     data = (write_shards if library == "webdataset" else write_lake)(tmp_path / "data", numbered)
     best = speedtune.tune(data, **{**SMALL, "libraries": library, "num_workers": 1, "trials": 4})
     assert (library, "source") in {(t.params["library"], t.params["layout"]) for t in studies()[0].trials if t.value}

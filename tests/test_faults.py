@@ -15,7 +15,7 @@ from functools import partial
 
 import psutil
 import pytest
-from helpers import BIN, SMALL, Numbers, children, command, studies, wait_until
+from helpers import BIN, SMALL, Numbers, children, studies, wait_until
 
 import speedtune
 from speedtune.libraries.registry import library_names
@@ -35,7 +35,7 @@ pytestmark = pytest.mark.slow
         ("raise", 3, "is unreadable"),
     ],
 )
-def test_a_fault_costs_one_trial_and_leaves_nothing(fault, workers, reason):
+def test_a_fault_costs_one_trial_and_leaves_nothing(fault, workers, reason, warm_host):
     before = children(), set(os.listdir("/dev/shm"))
     search = {**SMALL, "libraries": "torch", "num_workers": [0, workers], "trials": 3, "hang_timeout": 4}
     best = speedtune.tune(Numbers(fault, workers), **search)
@@ -77,25 +77,25 @@ def test_a_dataset_that_cannot_be_copied_is_refused_before_anything_is_stored(ho
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
-def test_a_stopped_search_keeps_its_trials_leaves_no_process_and_resumes(numbered, how):
+def test_a_stopped_search_keeps_its_trials_leaves_no_process_and_resumes(numbered, how, run):
     arguments = ["--dataset", numbered, "--libraries", "torch", "--batch-size", "8", "--trials", "4", "--cutoff", "0.5"]
     # A shell starts background jobs, as this test run may be, with Ctrl-C ignored.
     as_in_a_terminal = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
     with subprocess.Popen(
         [BIN / "speedtune", "optimize", *arguments], stderr=subprocess.PIPE, text=True, preexec_fn=as_in_a_terminal
-    ) as run:
-        next(line for line in run.stderr if line.startswith("Trial 2/4"))
+    ) as search:
+        next(line for line in search.stderr if line.startswith("Trial 2/4"))
         wait_until(lambda: len(studies()[0].trials) == 3)
-        family = psutil.Process(run.pid).children(recursive=True)
-        run.send_signal(how)
-        said = run.stderr.read()
+        family = psutil.Process(search.pid).children(recursive=True)
+        search.send_signal(how)
+        said = search.stderr.read()
     if how == signal.SIGINT:
-        assert (run.returncode, "resumes" in said, "Traceback" in said) == (130, True, False)
+        assert (search.returncode, "resumes" in said, "Traceback" in said) == (130, True, False)
     assert family
     wait_until(lambda: all(not each.is_running() or each.status() == psutil.STATUS_ZOMBIE for each in family), 20)
     kept = [(trial.params, trial.value) for trial in studies()[0].trials[:2]]
 
-    assert command("optimize", *arguments).returncode == 0
+    assert run("optimize", *arguments)[0] == 0
     (study,) = studies()
     assert [(trial.params, trial.value) for trial in study.trials[:2]] == kept
     assert sum(trial.value is not None for trial in study.trials) == 4
@@ -154,7 +154,7 @@ print([len(next(each)[1]) for each in passes])
     assert "Traceback" not in run.stderr
 
 
-def test_a_full_disk_is_named_the_store_stays_whole_and_the_search_resumes(numbered, home, monkeypatch, quick_start):
+def test_a_full_disk_is_named_the_store_stays_whole_and_the_search_resumes(numbered, home, monkeypatch):
     first = speedtune.tune(numbered, **SMALL, name="first")
     connect = sqlite3.connect
 
@@ -172,7 +172,7 @@ def test_a_full_disk_is_named_the_store_stays_whole_and_the_search_resumes(numbe
     assert speedtune.tune(numbered, **SMALL, name="second").batch_size == 8
 
 
-def test_a_full_disk_under_the_trials_is_named(numbered, monkeypatch):
+def test_a_full_disk_under_the_trials_is_named(numbered, monkeypatch, new_interpreter):
     def no_room(**options):
         raise OSError(errno.ENOSPC, "No space left on device", "/tmp/speedtune-x")
 
@@ -181,7 +181,7 @@ def test_a_full_disk_under_the_trials_is_named(numbered, monkeypatch):
         speedtune.tune(numbered, **SMALL)
 
 
-def test_shared_memory_is_checked_again_when_the_loader_is_built(numbered, monkeypatch, quick_start):
+def test_shared_memory_is_checked_again_when_the_loader_is_built(numbered, monkeypatch):
     best = speedtune.tune(numbered, **{**SMALL, "num_workers": 1, "trials": 1})
     monkeypatch.setattr(machine, "shared_memory", lambda: (0, 1000))
     with pytest.raises(speedtune.UnsupportedError, match=r"needs .* of shared memory"):

@@ -15,6 +15,8 @@ from speedtune.search.goal import Goal
 from speedtune.search.study_log import Trial
 from speedtune.system.deadline import OutOfTime
 
+pytestmark = pytest.mark.usefixtures("full_finals")
+
 
 def baseline_at(size):
     return Config(library="torch", layout="source", batch_size=size, num_workers=4)

@@ -37,7 +37,7 @@ def test_a_trial_goes_over_its_sample_for_as_long_as_the_whole_epoch(streams):
 
 
 @pytest.mark.slow
-def test_tuning_converts_a_sample_and_prepare_the_rest(numbered, small_bound, quick_start):
+def test_tuning_converts_a_sample_and_prepare_the_rest(numbered, small_bound):
     best = speedtune.tune(numbered, **{**SMALL, "libraries": "webdataset"})
     assert {entry.about.rpartition(", ")[2] for entry in Cache().entries()} == {"30 samples"}
     assert "warm: the data fits in memory, on a sample of 30" in str(best)
@@ -52,20 +52,20 @@ def test_tuning_converts_a_sample_and_prepare_the_rest(numbered, small_bound, qu
 
 
 @pytest.mark.slow
-def test_the_disk_budget_holds_for_the_full_copy(numbered, small_bound, quick_start):
+def test_the_disk_budget_holds_for_the_full_copy(numbered, small_bound):
     best = speedtune.tune(numbered, **SMALL, max_disk="200kB")
     assert "full copy would need" in best._record.left_out["torch (decoded)"]
 
 
 @pytest.mark.slow
-def test_an_opaque_dataset_is_frozen_only_in_part_for_trials(small_bound, quick_start):
+def test_an_opaque_dataset_is_frozen_only_in_part_for_trials(small_bound):
     best = speedtune.tune(Numbers(count=500), convert=True, **{**SMALL, "libraries": "webdataset", "trials": 2})
     assert best._record.sample == 30
     assert sorted(int(row[0]) for rows, _ in best.loader() for row in rows) == list(range(500))
 
 
 @pytest.mark.slow
-def test_a_layout_that_would_not_fit_in_memory_is_measured_cold(numbered, small_bound, quick_start, monkeypatch):
+def test_a_layout_that_would_not_fit_in_memory_is_measured_cold(numbered, small_bound, monkeypatch):
     evicted = []
     monkeypatch.setattr(page_cache, "memory_limit", lambda: 300_000)  # holds the files, but not their pixels
     monkeypatch.setattr(budget, "evict", evicted.extend)

@@ -8,7 +8,7 @@ import speedtune
 
 
 @pytest.mark.slow
-def test_a_stored_result_is_found_without_the_slow_imports(numbered, quick_start):
+def test_a_stored_result_is_found_without_the_slow_imports(numbered):
     best = speedtune.tune(numbered, **SMALL)
     script = f"""
 import sys, speedtune

@@ -36,7 +36,7 @@ class Features(Dataset):
 
 
 @pytest.mark.slow
-def test_the_winner_keeps_the_fixed_part_and_the_summary_says_where(quick_start, tmp_path):
+def test_the_winner_keeps_the_fixed_part_and_the_summary_says_where(tmp_path):
     mine = DataLoader(Features(), 8, num_workers=1)
     best = speedtune.tune(mine, **SEARCH)
     assert best.config.options["reuse"] == "fixed"
@@ -55,7 +55,7 @@ def test_the_winner_keeps_the_fixed_part_and_the_summary_says_where(quick_start,
 
 
 @pytest.mark.slow
-def test_a_dataset_that_only_reads_images_is_tried_on_a_copy_of_them(quick_start, tmp_path, home):
+def test_a_dataset_that_only_reads_images_is_tried_on_a_copy_of_them(tmp_path, home):
     class Photos(Own):
         paths, transform = write_pictures(tmp_path), T.Compose([T.RandomCrop(16), T.ToTensor()])
 
@@ -95,7 +95,7 @@ class Handles(Own):
 
 
 @pytest.mark.slow
-def test_a_dataset_that_holds_open_files_and_a_lock_is_tuned(quick_start, tmp_path):
+def test_a_dataset_that_holds_open_files_and_a_lock_is_tuned(tmp_path):
     best = speedtune.tune(DataLoader(Handles(tmp_path), 8), **SEARCH)
     assert "gave no rate" not in str(best)
     with best.loader() as loader:

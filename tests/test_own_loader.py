@@ -206,7 +206,7 @@ def test_a_loader_with_its_own_iteration_is_refused():
 
 
 @pytest.mark.slow
-def test_tuning_keeps_the_batch_size_and_starts_from_their_settings(quick_start):
+def test_tuning_keeps_the_batch_size_and_starts_from_their_settings():
     def own(**changes):
         return DataLoader(Clips(), **{"batch_size": 5, "collate_fn": padded, "num_workers": 1, **changes})
 
@@ -224,7 +224,7 @@ def test_tuning_keeps_the_batch_size_and_starts_from_their_settings(quick_start)
 
 
 @pytest.mark.slow
-def test_tuning_images_with_a_sampler_and_a_collate_fn_checks_and_uses_copies(numbered, quick_start):
+def test_tuning_images_with_a_sampler_and_a_collate_fn_checks_and_uses_copies(numbered):
     sampler = data.WeightedRandomSampler([1.0] * COUNT, 40)
     own = DataLoader(pictures(numbered, T.RandomResizedCrop(8)), 8, sampler=sampler, collate_fn=len)
     best = speedtune.tune(own, libraries="torch,webdataset", trials=4, cutoff=0.05)
@@ -234,7 +234,7 @@ def test_tuning_images_with_a_sampler_and_a_collate_fn_checks_and_uses_copies(nu
 
 
 @pytest.mark.slow
-def test_a_dataset_that_worker_init_fn_sets_up_never_runs_without_workers(quick_start):
+def test_a_dataset_that_worker_init_fn_sets_up_never_runs_without_workers():
     own = DataLoader(Numbers(), 8, num_workers=1, worker_init_fn=random.seed)
     best = speedtune.tune(own, **SMALL)
     assert {trial.params["num_workers"] for trial in studies()[0].trials} == {1}
@@ -242,7 +242,7 @@ def test_a_dataset_that_worker_init_fn_sets_up_never_runs_without_workers(quick_
 
 
 @pytest.mark.slow
-def test_batches_of_their_own_are_counted_by_their_samples(quick_start):
+def test_batches_of_their_own_are_counted_by_their_samples():
     own = DataLoader(Clips(), batch_sampler=Buckets(), collate_fn=padded)
     with pytest.raises(InputError, match="makes its own batches"):
         speedtune.tune(own, batch_size=[2, 4])

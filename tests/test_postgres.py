@@ -44,9 +44,7 @@ def trials_in(storage):
     return [optuna.load_study(study_name=name, storage=driven(storage)).trials for name in names]
 
 
-def test_a_like_machine_reuses_a_result_and_another_kind_starts_from_it(
-    numbered, storage, tmp_path, monkeypatch, quick_start
-):
+def test_a_like_machine_reuses_a_result_and_another_kind_starts_from_it(numbered, storage, tmp_path, monkeypatch):
     search = {**SMALL, "libraries": "webdataset", "storage": storage}
     first = speedtune.tune(numbered, **search)
     assert SECRET not in str(first)
@@ -74,9 +72,8 @@ def test_a_like_machine_reuses_a_result_and_another_kind_starts_from_it(
 
 def test_two_machines_that_start_the_same_study_at_once_tune_it_once(numbered, storage, tmp_path):
     script = f"""
-import contextlib, os, sys, speedtune, speedtune.search.tuning as tuning
+import os, sys, speedtune, speedtune.search.tuning
 os.environ["SPEEDTUNE_HOME"] = sys.argv[1]
-tuning.cpu_lock = lambda key: contextlib.nullcontext()  # two machines share no cores
 print("ready", flush=True), input()
 print(repr(speedtune.tune({str(numbered)!r}, storage={storage!r}, **{SMALL})))
 """

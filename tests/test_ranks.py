@@ -82,7 +82,7 @@ class Uneven(Numbers):
         return torch.zeros(4), 0
 
 
-def test_the_rate_is_global_and_paced_by_the_slowest_rank(quick_start):
+def test_the_rate_is_global_and_paced_by_the_slowest_rank():
     best = speedtune.tune(Uneven(count=10_000), ranks=2, **{**SMALL, "num_workers": 0, "trials": 1, "cutoff": 0.3})
     assert 100 < best.samples_per_second <= 2 / 0.01  # one rank's rate cannot pass 100
     assert "ranks=2" in str(best)
@@ -90,7 +90,7 @@ def test_the_rate_is_global_and_paced_by_the_slowest_rank(quick_start):
         speedtune.load_best(Uneven(count=10_000))
 
 
-def test_a_failing_rank_is_named_and_leaves_nothing(quick_start):
+def test_a_failing_rank_is_named_and_leaves_nothing(warm_host):
     before = children()
     with pytest.raises(speedtune.SpeedtuneError, match="in rank 1: ValueError: only rank 1 fails"):
         speedtune.tune(Uneven("raise"), ranks=2, model=torch.nn.Linear(4, 2), **{**SMALL, "num_workers": 0})

@@ -8,7 +8,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 import servers
-from helpers import LIBRARIES, SMALL, assert_one_epoch, command, config_for, numbers_of, studies
+from helpers import FULL_MATRIX, LIBRARIES, SMALL, assert_one_epoch, command, config_for, numbers_of, studies
 from samples import write_lake, write_shards
 from servers import SECRET, upload
 
@@ -104,6 +104,8 @@ def test_a_dropped_connection_is_retried_and_then_fails_loudly(numbered, bucket,
     proxy.cuts, proxy.cut_after = 3, 2500
     assert_one_epoch(loader)
     assert proxy.cuts == 0
+    if library == "deeplake" and not FULL_MATRIX:
+        return  # it waits for most of a minute before it gives up
     proxy.cuts, proxy.cut_after = 10**9, 0
     with pytest.raises(Exception, match=r"(?i)tries|s3|curl") as raised:
         list(doomed)

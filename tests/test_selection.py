@@ -104,7 +104,7 @@ def test_class_names_as_people_type_them(numbered, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_validation_data_gets_the_tuned_class_numbers_and_filter(damaged, numbered, tmp_path, quick_start):
+def test_validation_data_gets_the_tuned_class_numbers_and_filter(damaged, numbered, tmp_path):
     keywords = {"classes": "class1,class4", "skip_bad": True}
     best = speedtune.tune(damaged, **keywords, **SMALL)
     assert "102.jpg: it is empty" in str(best)

@@ -93,7 +93,7 @@ def test_a_stream_repeats_by_seed_differs_by_epoch_and_resumes_by_reading_past()
 
 
 @pytest.mark.slow
-def test_a_stream_that_does_not_split_cannot_win_by_repeating(quick_start, capsys):
+def test_a_stream_that_does_not_split_cannot_win_by_repeating(capsys):
     own = DataLoader(Stream("ignores"), 8, num_workers=2)
     best = speedtune.tune(own, **{**SMALL, "libraries": None, "num_workers": [0, 1, 2, 3], "trials": 9})
     assert {trial.params["num_workers"] for trial in studies()[0].trials} == {0, 1}
@@ -105,7 +105,7 @@ def test_a_stream_that_does_not_split_cannot_win_by_repeating(quick_start, capsy
 
 
 @pytest.mark.slow
-def test_a_stream_with_no_end_that_splits_is_tuned_over_workers(quick_start):
+def test_a_stream_with_no_end_that_splits_is_tuned_over_workers():
     best = speedtune.tune(Stream(count=None), **{**SMALL, "num_workers": [2], "trials": 1})
     assert best.num_workers == 2
     assert "unknown length" in str(best)
@@ -120,6 +120,6 @@ def test_loader_json_gives_its_workers_only_to_the_stream_that_was_checked(tmp_p
 
 
 @pytest.mark.slow
-def test_a_stream_with_its_own_generator_is_not_moved_into_workers(quick_start):
+def test_a_stream_with_its_own_generator_is_not_moved_into_workers():
     best = speedtune.tune(Stream(noise=functools.partial(random.Random.random, random.Random(0))), **SMALL)
     assert (best.num_workers, "own random generator" in str(best)) == (0, True)

@@ -14,7 +14,7 @@ from speedtune.search import tuning
 from speedtune.system import deadline
 from speedtune.system.locks import Lock
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_start"), pytest.mark.timeout(120)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(120)]
 
 
 def test_the_best_so_far_is_returned_stored_and_continued_by_a_longer_one(numbered, monkeypatch):
@@ -63,7 +63,7 @@ def test_worker_counts_that_there_is_no_time_to_check_are_left_out():
     assert "timeout" in best._record.left_out["11 workers"]
 
 
-def test_with_nothing_measured_it_is_an_error_and_no_process_is_left():
+def test_with_nothing_measured_it_is_an_error_and_no_process_is_left(warm_host):
     before = children()
     with pytest.raises(speedtune.SpeedtuneError, match="timeout of 3 s ran out while measuring the first"):
         speedtune.tune(Numbers("hang"), **SMALL, timeout=3, hang_timeout=3600)

@@ -49,7 +49,7 @@ def test_a_model_gets_a_gradient_from_batches_of_many_shapes(model, batch):
 
 
 @pytest.mark.slow
-def test_a_step_runs_on_a_copy_and_its_outside_effects_happen(tmp_path, quick_start):
+def test_a_step_runs_on_a_copy_and_its_outside_effects_happen(tmp_path):
     model = nn.Linear(4, 3)
     optimizer = torch.optim.Adam(model.parameters())
 
@@ -76,7 +76,7 @@ def test_a_step_runs_on_a_copy_and_its_outside_effects_happen(tmp_path, quick_st
 
 @pytest.mark.slow
 @pytest.mark.parametrize("how", ["allocation", "kill"])
-def test_a_batch_size_that_runs_out_of_memory_costs_one_trial_and_rules_out_larger_ones(quick_start, how):
+def test_a_batch_size_that_runs_out_of_memory_costs_one_trial_and_rules_out_larger_ones(how):
     def step(batch):
         if len(batch[0]) >= 16:
             torch.empty(2**60, dtype=torch.uint8) if how == "allocation" else os.kill(os.getpid(), signal.SIGKILL)
@@ -99,7 +99,7 @@ class Greedy(Numbers):
 
 
 @pytest.mark.slow
-def test_max_memory_bounds_the_workers_together(quick_start):
+def test_max_memory_bounds_the_workers_together():
     search = {**SMALL, "num_workers": [1, 4, 5], "trials": 9, "cutoff": 0.5}
     best = speedtune.tune(Greedy(count=10**6), max_memory="550MB", **search)
     assert best.num_workers == 1

@@ -19,7 +19,7 @@ from speedtune.system import machine
 from speedtune.testing.base import require
 from speedtune.testing.pictures import COUNT, numbers_in
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_start")]
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")

@@ -114,7 +114,7 @@ def test_a_program_that_is_not_ours_is_noticed(monkeypatch):
 
 
 @pytest.mark.slow
-def test_when_the_model_is_the_bottleneck_the_loader_is_fine_and_nothing_is_converted_in_full(monkeypatch, quick_start):
+def test_when_the_model_is_the_bottleneck_the_loader_is_fine_and_nothing_is_converted_in_full(monkeypatch):
     monkeypatch.setattr(subset, "MOST_SAMPLES", 100)
     search = {**SMALL, "batch_size": 1, "num_workers": None, "step_time": 0.25, "cutoff_batches": 2}
     best = speedtune.tune("random:count=400,size=8", **search)
@@ -138,7 +138,7 @@ class Slow(torch.utils.data.Dataset):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_a_slow_dataset_is_named_as_what_the_job_waits_on(quick_start, ranks):
+def test_a_slow_dataset_is_named_as_what_the_job_waits_on(ranks):
     search = {**SMALL, "num_workers": 0, "trials": 1, "step_time": 0.001, "epochs": 3, "ranks": ranks}
     record = speedtune.tune(Slow(), transform=lambda values: values + 1, **search)._record
     assert bottleneck(record)["winner"] == "data"
@@ -149,7 +149,7 @@ def test_a_slow_dataset_is_named_as_what_the_job_waits_on(quick_start, ranks):
 
 
 @pytest.mark.slow
-def test_with_epochs_a_conversion_must_pay_for_itself(numbered, monkeypatch, quick_start):
+def test_with_epochs_a_conversion_must_pay_for_itself(numbered, monkeypatch):
     monkeypatch.setattr(CopyBudget, "cost", lambda budget, config: budget.copy_of(config) and (1000, 3600.0))
     search = {**SMALL, "libraries": "torch,webdataset", "num_workers": 0, "trials": 4}
     assert speedtune.tune(numbered, **search, epochs=1).config.layout == "source"

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack
+from itertools import cycle, islice, product
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
@@ -31,6 +32,7 @@ _CAUSES = {
 """The jobs that a library may refuse, and what its reason must mention."""
 _readers: set[object] = set()
 _routes: set[object] = set()
+_cases: dict[object, tuple[str, list[str]]] = {}
 _written: dict[str, Path] = {}
 
 
@@ -53,6 +55,16 @@ def on_every_route(test: Test) -> Test:
     """Marks one that always runs on every layout, engine and option that bears on pixels."""
     _routes.add(test)
     return test
+
+
+def with_each(name: str, cases: Collection[str]) -> Callable[[Test], Test]:
+    """Gives a test one more argument. Unless `every_variant` is set, its cases and the variants are paired off."""
+
+    def mark(test: Test) -> Test:
+        _cases[test] = name, list(cases)
+        return test
+
+    return mark
 
 
 class Contract:
@@ -94,7 +106,15 @@ class Contract:
             else:
                 turn = [name for name in dir(self) if name.startswith("test_")].index(metafunc.function.__name__)
                 variants = [variants[turn % len(variants)]]
-        metafunc.parametrize("variant", [variant for _, variant in variants], ids=[name for name, _ in variants])
+        if metafunc.function not in _cases:
+            metafunc.parametrize("variant", [variant for _, variant in variants], ids=[name for name, _ in variants])
+            return
+        argument, cases = _cases[metafunc.function]
+        paired = islice(zip(cycle(variants), cycle(cases)), max(len(variants), len(cases)))
+        runs = product(variants, cases) if self.every_variant else paired
+        metafunc.parametrize(
+            ("variant", argument), [pytest.param(variant, case, id=f"{name}-{case}") for (name, variant), case in runs]
+        )
 
     def unless_refused(self, job: str, variant: dict[str, Any], build: Callable[[], Loader]) -> Loader | None:
         """None after a refusal that names its cause, and is in `refuses` if that is set."""

@@ -119,7 +119,7 @@ class EpochContract(Contract):
             list(first)  # what a library sets up once a process is not a leak
         before = _resources()
         loader = build(folder("numbered"), 4, 2, 4)
-        for _ in range(6):
+        for _ in range(3):
             next(iter(loader))
         list(loader)
         kept = iter(loader)

@@ -18,7 +18,7 @@ from speedtune.libraries.torch import is_per_sample
 from speedtune.loading.loader import Loader
 from speedtune.loading.plan import Plan
 from speedtune.system.seeding import seeded
-from speedtune.testing.base import Build, Contract, Folder, on_every_route
+from speedtune.testing.base import Build, Contract, Folder, on_every_route, with_each
 from speedtune.testing.pictures import GRID
 
 _TOLERANCE = 2.0
@@ -79,7 +79,7 @@ class PixelContract(Contract):
         _assert_close(images, torch.stack([image for image, _ in dataset]), 1 / 255 / _STD)
 
     @on_every_route
-    @pytest.mark.parametrize("pipeline", _PIPELINES)
+    @with_each("pipeline", _PIPELINES)
     def test_awkward_images_come_out_as_in_torchvision(
         self, build: Build, folder: Folder, variant: dict[str, Any], pipeline: str
     ) -> None:
