@@ -17,6 +17,8 @@ from searching import full_finals, new_interpreter, short_searches, warm_host  #
 from speedtune.cli import main
 from speedtune.testing.pictures import write_numbered
 
+gc.set_threshold(100_000)  # a quarter of the imports' time goes to collections otherwise
+
 FORKING = ("fixed_part", "random_datasets", "remembered_reads", "reuse_safety", "see_through")
 
 
@@ -35,7 +37,7 @@ def home(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True, scope="class")
 def frozen_heap(request):
     """Each full collection would otherwise go through all that the libraries have imported."""
-    if not gc.get_freeze_count() or len(sys.modules) > getattr(request.session, "modules", 0) + 200:
+    if len(sys.modules) > getattr(request.session, "modules", 0) + 200:
         request.session.modules = len(sys.modules)
         gc.collect()
         gc.freeze()

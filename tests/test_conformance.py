@@ -46,7 +46,7 @@ class TestDeepLake(Strictly):
 
 @pytest.mark.slow
 class TestFFCV(Strictly):
-    library, refuses = "ffcv", {"unknown steps": EVERY_LAYOUT}
+    library = "ffcv"
 
 
 @pytest.mark.slow

@@ -9,8 +9,6 @@ from torchvision import transforms as T
 
 import speedtune
 from speedtune.engines.compiled import CompiledEngine
-from speedtune.pipeline import readers
-from speedtune.pipeline.stages import UnknownStep
 
 COMPILED = config_for("torch", layout="decoded", options={"engine": "compiled"})
 
@@ -56,17 +54,3 @@ with numba.core.event.install_recorder("numba:compile") as recorder:
 """
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert run.stdout.split() == ["13", "compiled", "0"], run.stderr
-
-
-def test_a_step_that_becomes_known_keeps_its_key(monkeypatch):
-    def read_inversion(stage, step):
-        if not isinstance(step, T.RandomInvert):
-            raise UnknownStep
-        return readers.torchvision.read_step(stage, T.RandomVerticalFlip())
-
-    transform = T.Compose([T.RandomInvert(), T.ToTensor()])
-    key = readers.key_lines(transform, "pil")
-    assert readers.read_pipeline(transform, "pil").rest
-    monkeypatch.setattr(readers, "READERS", [*readers.READERS, read_inversion])
-    assert not readers.read_pipeline(transform, "pil").rest
-    assert readers.key_lines(transform, "pil") == key

@@ -135,7 +135,7 @@ def test_every_kind_of_image_behaves_as_pillows_own(use, awkward):
 
 def test_the_users_process_is_left_as_it_was(tmp_path):
     def watched():
-        return Image.open, cv2.imread, np.load, open, io.open, T.Compose.__call__, random.Random.seed
+        return Image.open, cv2.imread, np.load, open, io.open, T.functional.to_tensor, random.Random.seed
 
     paths, before = write_pictures(tmp_path), watched()
     pair = Pair(lambda: of(lambda index: Image.open(paths[index]).convert("RGB")), "reads", collate_fn=list)
@@ -152,7 +152,7 @@ def floats(module):
 SWAPPED = {
     "crop": lambda module: [module.Resize(32), module.RandomCrop(24), module.RandomHorizontalFlip(), *floats(module)],
     "resized crop": lambda module: [module.RandomResizedCrop(24), module.RandomVerticalFlip(), *floats(module)],
-    "unknown steps": lambda module: [
+    "augmented": lambda module: [
         module.Resize((24, 24)),
         module.RandomRotation(20),
         *floats(module),
@@ -161,18 +161,18 @@ SWAPPED = {
 }
 
 
-@pytest.mark.parametrize(("module", "engine", "workers"), [(T, "compiled", 2), (T, "numpy", 0), (v2, "numpy", 0)])
+@pytest.mark.parametrize(("module", "workers"), [(T, 2), (v2, 0)])
 @pytest.mark.parametrize("steps", SWAPPED.values(), ids=SWAPPED)
-def test_swapped_steps_give_the_same_pixels_for_the_same_draws(steps, module, engine, workers, tmp_path):
+def test_swapped_steps_give_the_same_pixels_for_the_same_draws(steps, module, workers, tmp_path):
     paths, transform = write_pictures(tmp_path), module.Compose(steps(module))
 
     def sample(index):
         image = Image.open(paths[index]).convert("RGB")
         return {"views": [transform(image), transform(image)], "label": index}
 
-    pair = Pair(lambda: of(sample), "reads", workers, engine, atol=2.01 / 255 / 0.25)
+    pair = Pair(lambda: of(sample), "reads", workers, "compiled", atol=2.01 / 255 / 0.25)
     pair.epochs()
-    assert "Normalize" in pair.findings.swaps and pair.ours.config.options["engine"] == engine
+    assert "conversion to float" in pair.findings.swaps and pair.ours.config.options["engine"] == "compiled"
 
 
 def test_a_swapped_steps_result_can_be_used_like_any_tensor():
@@ -183,4 +183,4 @@ def test_a_swapped_steps_result_can_be_used_like_any_tensor():
         tensor[0] += 1
         return tensor, tensor.numpy().sum(), torch.cat([tensor, transform(picture(0))]), transform(picture(1)).shape
 
-    Pair(lambda: of(sample), "transforms", engine="numpy", atol=1e-2).epochs(2)
+    Pair(lambda: of(sample), "transforms", engine="compiled", atol=1e-2).epochs(2)

@@ -135,4 +135,4 @@ def test_only_sources_know_a_format_or_a_class_of_source():
     assert testers
     assert {name.partition("/")[0] for name in testers} == {"sources"}
     knowers = {name for name, text in files.items() if re.search(r"Coco[A-Z]|\bcoco\b", text)}
-    assert knowers == {"sources/coco.py", "sources/resolve.py", "sources/dataset/recognise.py"}  # which route to it
+    assert knowers == {"sources/coco.py", "sources/registry.py"}

@@ -149,12 +149,11 @@ def test_when_the_step_is_the_bottleneck_no_more_than_its_rate_is_promised(numbe
 
 
 def test_the_disk_budget_and_an_unknown_step_leave_libraries_out_with_the_reason(numbered):
-    require("ffcv"), require("dali")
+    require("dali")
     transform = T.Compose([T.ColorJitter(0.3), T.ToTensor()])
-    search = {**SMALL, "libraries": "torch,ffcv,dali", "num_workers": 1, "max_disk": "200kB"}
+    search = {**SMALL, "libraries": "torch,dali", "num_workers": 1, "max_disk": "200kB"}
     text = str(speedtune.tune(numbered, transform=transform, **search))
     left_out = dict(line.strip().split("  ", 1) for line in text.split("Left out\n")[1].split("\n\n")[0].splitlines())
-    assert "ColorJitter" in left_out["ffcv"]
     assert "ColorJitter" in left_out["dali"]
     assert "max_disk" in left_out["torch (decoded)"]
     assert 0 < sum(entry.size for entry in Cache().entries()) <= 200_000

@@ -1,7 +1,7 @@
 """What the engines that work on whole batches share: known stages as programs, with the user's own code between."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,32 +11,32 @@ from torch.utils.data import default_collate
 
 from speedtune.engines.protocol import Engine
 from speedtune.errors import InputError
-from speedtune.pipeline.program import Program, sizes_after
+from speedtune.pipeline.program import Program, erases, sizes_after
 from speedtune.pipeline.stages import Pipeline, Python, Stage, ToFloat
-from speedtune.sources.arrays import as_form
-from speedtune.sources.base import Form, Pixels, Transform
+from speedtune.sources.base import Form, Pixels
 from speedtune.system import vision
 from speedtune.system.seeding import seeded
 
 
-class _Drawn(NamedTuple):
+class Drawn(NamedTuple):
     """A stage with its choices made, and not yet run. What follows it decides in which form it is written."""
 
     stage: Stage
     images: Pixels
     program: Program
-    shapes: np.ndarray
-    """Each result's height, width and channels."""
+    sizes: np.ndarray
+    """Each result's height and width."""
 
     @classmethod
-    def of(cls, stage: Stage, images: Pixels, seed: int) -> "_Drawn":
-        shapes = shapes_of(images)
-        program = stage.program(shapes[:, :2], seed)
-        return cls(stage, images, program, shapes_after(program, shapes))
+    def of(cls, stage: Stage, images: Pixels, seed: int, before: Program | None = None) -> "Drawn":
+        """`before` is what the images still owe."""
+        sizes = sizes_after(before or [], shapes_of(images)[:, :2])
+        program = stage.program(sizes, seed)
+        return cls(stage, images, (before or []) + program, sizes_after(program, sizes))
 
     @property
     def is_uniform(self) -> bool:
-        return bool((self.shapes == self.shapes[0]).all())
+        return bool((self.sizes == self.sizes[0]).all())
 
 
 class BatchEngine(Engine):
@@ -55,33 +55,39 @@ class BatchEngine(Engine):
         if isinstance(last, list) or last.stage.gives == "pil":  # for PIL images, this raises what DataLoader would
             return (default_collate if stack else list)(self._objects(last)), None
         if stack and not last.is_uniform:
-            sizes = " and ".join(f"{height}x{width}" for height, width, _ in np.unique(last.shapes, axis=0)[:2])
+            sizes = " and ".join(f"{height}x{width}" for height, width in np.unique(last.sizes, axis=0)[:2])
             raise InputError(
                 f"Images of {sizes} cannot share a batch. End the transform with a crop or a fixed resize."
             )
-        now, later = (last.stage.to_float, None) if finish else (None, last.stage.to_float)
+        now, later = (last.stage.to_float, None) if finish or erases(last.program) else (None, last.stage.to_float)
         return self.render(last.images, last.program, now, stack=stack), later
 
     def run_each(self, pipeline: Pipeline, images: Pixels, seed: int) -> list[Any]:
         return self._objects(self._up_to_the_last_stage(pipeline, images, seed))
 
-    def _up_to_the_last_stage(self, pipeline: Pipeline, images: Pixels, seed: int) -> _Drawn | list[Any]:
+    def _up_to_the_last_stage(self, pipeline: Pipeline, images: Pixels, seed: int) -> Drawn | list[Any]:
         """Or, where the user's code comes last, the objects that it gave."""
-        last: _Drawn | list[Any] = _Drawn.of(pipeline.first, images, seed)
+        last: Drawn | list[Any] = Drawn.of(pipeline.first, images, seed)
         for place, part in enumerate(pipeline.rest, 1):
             objects = self._objects(last)
-            if isinstance(part, Stage) and have_form(objects, part.takes):
-                last = _Drawn.of(part, [_to_pixels(each) for each in objects], seed + place)
-            else:
-                last = run_python(part, objects, seed + place)
+            drawn = self.taken_back(part, objects, seed + place) if isinstance(part, Stage) else None
+            last = drawn or run_python(part, objects, seed + place)
         return last
 
-    def _objects(self, drawn: _Drawn | list[Any]) -> list[Any]:
+    def taken_back(self, stage: Stage, objects: list[Any], seed: int) -> Drawn | None:
+        """From those steps. None unless they are what the stage was read for."""
+        return Drawn.of(stage, list(map(_to_pixels, objects)), seed) if have_form(objects, stage.takes) else None
+
+    def channels_last(self, planes: np.ndarray) -> np.ndarray:
+        """In new memory."""
+        return planes.transpose(1, 2, 0).copy()
+
+    def _objects(self, drawn: Drawn | list[Any]) -> list[Any]:
         if isinstance(drawn, list):
             return drawn
         stage = drawn.stage
         if stage.to_float is None:
-            return [as_form(image, stage.gives) for image in self.apply(drawn.images, drawn.program)]
+            return self.as_objects(self.apply(drawn.images, drawn.program), stage.gives)
         tensors = list(self.render(drawn.images, drawn.program, stage.to_float, stack=drawn.is_uniform))
         return [vision.tv_tensors.Image(tensor) for tensor in tensors] if stage.gives == "image" else tensors
 
@@ -93,18 +99,11 @@ def shapes_of(images: Pixels) -> np.ndarray:
     return np.array([image.shape for image in images], np.int64)
 
 
-def shapes_after(program: Program, shapes: np.ndarray) -> np.ndarray:
-    after = shapes.copy()
-    after[:, :2] = sizes_after(program, shapes[:, :2])
-    return after
-
-
 def run_python(part: Stage | Python, objects: Iterable[Any], seed: int) -> list[Any]:
-    originals: Sequence[Transform] = part.originals if isinstance(part, Python) else [o for o, _ in part.originals]
     results = []
     with seeded(seed):
         for each in objects:
-            for original in originals:
+            for original in part.steps:
                 each = original(each)
             results.append(each)
     return results

@@ -6,8 +6,10 @@ from typing import Any, ClassVar
 import torch
 
 from speedtune.engines import floats
+from speedtune.pipeline.readers import with_augmentations
 from speedtune.pipeline.stages import Pipeline, ToFloat
-from speedtune.sources.base import Pixels
+from speedtune.sources.arrays import as_form
+from speedtune.sources.base import Form, Pixels
 
 
 class Engine(ABC):
@@ -18,9 +20,15 @@ class Engine(ABC):
     """The package that it needs."""
     runs_user_code: ClassVar[bool] = False
     """Also for the steps that speedtune knows. Such an engine never runs in threads."""
+    augments: ClassVar[bool] = False
+    """Whether it takes `Rows`, and so colour, warps, filters, and the calls that the user's own steps make."""
 
     def load(self) -> None:  # noqa: B027
         """Import and compile. It is called before workers are forked."""
+
+    def translate(self, pipeline: Pipeline) -> Pipeline:
+        """With all the steps that it knows. The user's objects are read as they are now."""
+        return with_augmentations(pipeline) if self.augments else pipeline
 
     @abstractmethod
     def run(
@@ -34,6 +42,10 @@ class Engine(ABC):
     @abstractmethod
     def run_each(self, pipeline: Pipeline, images: Pixels, seed: int) -> list[Any]:
         """The images one by one, as the user's pipeline gives them."""
+
+    def as_objects(self, images: Pixels, form: Form) -> list[Any]:
+        """For the user's own steps."""
+        return [as_form(image, form) for image in images]
 
     def to_float(self, images: torch.Tensor, to_float: ToFloat) -> torch.Tensor:
         """A channels-first uint8 batch on the CPU, as float32."""

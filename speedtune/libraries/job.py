@@ -57,7 +57,14 @@ class Job(JobSpec):
     @property
     def runs_user_code(self) -> bool:
         """Such code draws from global generators and may not be thread-safe, so it never runs in threads."""
-        return self.has_user_code or self.engine.runs_user_code
+        if self.source.images is None or self.transforms_pairs or self.collate or self.engine.runs_user_code:
+            return True
+        return bool(self.engine.translate(self.pipeline).unknown)
+
+    @property
+    def records_calls(self) -> bool:
+        """Whether the engine does the work on pixels that the user's steps ask for."""
+        return self.engine.augments and self.source.images is not None and self.runs_user_code
 
     @property
     def may_reuse(self) -> bool:

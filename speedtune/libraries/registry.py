@@ -150,7 +150,7 @@ def _takes_an_engine(library: Library, job: Job, config: Config) -> bool:
     job = job.at(config.layout)
     if REUSE in config.options:
         return job.findings is None or bool(job.findings.swaps)
-    return job.source.images is not None and not job.transforms_pairs and library.uses_engine(config)
+    return job.source.images is not None and library.uses_engine(config)
 
 
 def in_each_way(library: Library, job: Job, config: Config) -> list[Config]:

@@ -43,8 +43,8 @@ class Torch(Library):
             return StreamReader(job, config)
         if job.reuse:
             return ReusingReader(job, config, job.reuse)
-        if is_per_sample(config):
-            return PoolReader(per_sample(job), job, config)
+        if is_per_sample(config) or not reads_in_batches(job):
+            return PoolReader(per_sample(job), job, config, as_a_plain_loader=True)
         return PoolReader(per_batch(job, config.layout, copy, in_process=not config.num_workers), job, config)
 
 

@@ -13,6 +13,7 @@ from speedtune.cache.store import Cache
 from speedtune.config import Config
 from speedtune.engines.boxes import joint
 from speedtune.engines.registry import FALLBACK, load_engine
+from speedtune.engines.verification import verify
 from speedtune.errors import InputError, UnsupportedError
 from speedtune.libraries.job import Job
 from speedtune.libraries.registry import engine_of, load_library, normalize_config, with_engine
@@ -90,7 +91,7 @@ def build_loader(
         pad=bool(pad),
     )
     kind = StreamLoader if job.source.is_stream else Loader
-    open_readers = partial(_open_readers, shuffle=plan.shuffle, prepare=prepare)
+    open_readers = partial(_open_readers, shuffle=plan.shuffle, prepare=prepare, for_timing=for_timing)
     return kind(job, config, plan, shard=shard, seeded=seed is not None, open_readers=open_readers)
 
 
@@ -120,7 +121,7 @@ def _drawn_seed(generator: torch.Generator | None) -> int:
     return int(torch.randint(2**62, (), generator=generator, device=generator.device if generator else "cpu"))
 
 
-def _open_readers(job: Job, config: Config, *, shuffle: bool, prepare: bool) -> Readers:
+def _open_readers(job: Job, config: Config, *, shuffle: bool, prepare: bool, for_timing: bool) -> Readers:
     try:
         library = load_library(config.library)
         job = ready_for(job, library, config, prepare=prepare)  # so a bad image is named now, not hours into training
@@ -130,7 +131,7 @@ def _open_readers(job: Job, config: Config, *, shuffle: bool, prepare: bool) -> 
                 f"Going on without reuse of your Dataset's work, since {job.findings.why_no_cut}.", stacklevel=5
             )
         config = normalize_config(library, job, config)
-        config = normalize_config(library, job, _with_an_engine_that_loads(config))
+        config = normalize_config(library, job, _with_an_engine_that_fits(job, config, is_checked=for_timing))
     except UnsupportedError as error:
         raise UnsupportedError(f"{config.library} cannot be used: {error}") from error
     job = job.updated(engine_name=engine_of(config), reuse=None)
@@ -146,9 +147,11 @@ def _open_readers(job: Job, config: Config, *, shuffle: bool, prepare: bool) -> 
     return Readers(library, job, config, copy, materialize(copy))
 
 
-def _with_an_engine_that_loads(config: Config) -> Config:
+def _with_an_engine_that_fits(job: Job, config: Config, *, is_checked: bool) -> Config:
     try:
-        load_engine(engine_of(config))
+        engine, served = load_engine(engine_of(config)), job.at(config.layout)
+        if served.source.images and not (is_checked or served.transforms_pairs):
+            verify(engine.translate(served.pipeline))
     except UnsupportedError as error:
         warnings.warn(f"Going on with the slower {FALLBACK} engine, since {error}", stacklevel=6)
         return with_engine(config, FALLBACK)

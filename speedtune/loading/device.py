@@ -2,23 +2,19 @@
 
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import nullcontext
 from itertools import chain
 from typing import Any
 
 import torch
 
-from speedtune.engines.boxes import moved
 from speedtune.engines.floats import convert_on_device
 from speedtune.engines.protocol import Engine
 from speedtune.errors import InputError
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Task
-from speedtune.libraries.shared.batches import Images, PendingBatch
+from speedtune.libraries.shared.batches import Images, PendingBatch, with_targets
 from speedtune.pipeline.stages import ToFloat
-from speedtune.samples.collate import collate_with_images
 from speedtune.samples.tree import map_leaves, part_at, with_part
-from speedtune.system.seeding import seeded
 
 _WORTH_A_THREAD = 1 << 20
 """Bytes of uint8 in a batch, which take about a millisecond to convert."""
@@ -42,15 +38,8 @@ def pending_batch(batch: Any, task: Task, job: Job) -> PendingBatch:
     """A library's images, joined by the samples' other fields."""
     if not isinstance(batch, Images):
         return batch if isinstance(batch, PendingBatch) else PendingBatch(batch)
-    source = job.images
-    # Each epoch and not once, since a transform of the labels may be random.
-    with seeded(task.seed ^ (1 << 62)) if source.target_transform else nullcontext():
-        others = source.targets(batch.labels)
-    if source.has_boxes:
-        sizes = job.survey.sizes[task.indices]
-        others = moved(others, sizes, job.pipeline.first.program(sizes, task.seed))
-    whole = collate_with_images(source.schema, batch.images, others, stack=source.stacks)
-    return PendingBatch(whole, ((source.schema.image.path, batch.to_float),) if batch.to_float else ())
+    whole, path = with_targets(job, task, batch.images, batch.labels), job.images.schema.image.path
+    return PendingBatch(whole, ((path, batch.to_float),) if batch.to_float else ())
 
 
 def deliver(

@@ -13,7 +13,7 @@ from speedtune.system.units import show_bytes
 
 def known_sample_bytes(job: Job) -> int:
     """A delivered sample's size, or 0 if it takes the user's code to tell."""
-    if job.runs_user_code:
+    if job.has_user_code:
         return 0
     return int(job.output_sizes.prod(axis=1).max()) * job.images.channels * (4 if job.pipeline.first.to_float else 1)
 

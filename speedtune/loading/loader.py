@@ -114,6 +114,8 @@ class Loader:
         check_unchanged(self.dataset, self._job)
         if self.readers.watch and self.readers.watch.is_outdated():
             self._follow_the_dataset()
+        elif self.readers.has_stale_ops():
+            self._switch_to(self.config, must=False)
         iterator = self._pass(self.readers)
         self.readers.passes.add(iterator)
         return iterator

@@ -11,6 +11,7 @@ from speedtune.cache.store import Held
 from speedtune.config import Config
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Library, Reader
+from speedtune.pipeline.stages import Pipeline
 from speedtune.reuse.view import ViewWatch
 
 
@@ -28,8 +29,16 @@ class Readers:
         self._idle: list[Reader] = []
         self._owner = os.getpid()
         self.watch = ViewWatch(job.source.own_dataset, self.served.images) if copy and job.is_seen_through else None
+        self._translated = self._translation()
         self.closed = False
         self.passes: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
+
+    def _translation(self) -> Pipeline | None:
+        return self.served.engine.translate(self.served.pipeline) if self.served.source.images else None
+
+    def has_stale_ops(self) -> bool:
+        """Whether the user has changed a step that the engine stands in for, such as a RandAugment's magnitude."""
+        return self._translation() != self._translated
 
     def take(self) -> Reader:
         return self._idle.pop() if self._idle else self._library.open(self.served, self.config, self.folder)

@@ -14,8 +14,12 @@ from PIL import Image
 from torchvision.transforms.v2.functional import pil_to_tensor
 
 from speedtune.config import Config
+from speedtune.engines.batchwise import run_python
 from speedtune.engines.boxes import on_canvas
+from speedtune.engines.deferred.batches import settle
+from speedtune.engines.deferred.recording import RecordingEngine
 from speedtune.engines.python import run_reference, run_reference_with_boxes
+from speedtune.engines.verification import verify
 from speedtune.errors import UnsupportedError
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Folder, Library, Task
@@ -24,12 +28,16 @@ from speedtune.libraries.shared.batches import collated, per_sample
 from speedtune.libraries.shared.reusing import Reuse, ReusingReader
 from speedtune.loading.device import deliver, pending_batch
 from speedtune.loading.probing import first_tasks
-from speedtune.pipeline.stages import Stage
+from speedtune.pipeline.readers import with_augmentations
+from speedtune.pipeline.readers.torchvision import flatten
+from speedtune.pipeline.stages import Python, Stage
 from speedtune.reuse.findings import READS, REUSE, TrialTable
 from speedtune.samples.records import pack
 from speedtune.samples.tree import leaves, map_leaves, part_at, with_part
 
 _SAMPLES = 32
+_DRAWS = 96
+"""Where the user's code chooses among many kinds of work."""
 _WORST_IMAGE = 3
 """One image may differ by this many times the tolerance."""
 _BOX_PIXELS = 1.01
@@ -53,11 +61,32 @@ def pixel_difference(library: Library, job: Job, config: Config, folder: Folder 
     job, indices, size = _bare(job).updated(engine_name=engine_of(config)), telling_sample(job), config.batch_size
     tasks = [Task(indices[start : start + size], seed=start) for start in range(0, len(indices), size)]
     differences: list[float] = []
+    of_the_steps = _recorded_difference(job, indices, tolerance) if _is_translated(job) else 0.0
     with closing(library.open(job, config, folder)) as reader, closing(reader.epoch(tasks)) as batches:
         pending = (pending_batch(batch, task, job) for task, batch in zip(tasks, batches, strict=True))
         delivered = deliver(pending, job.device if job.collate is None else "cpu", job.engine)
         for task, batch in zip(tasks, delivered, strict=True):
             differences += _compare(job, task, batch)
+    return max(of_the_steps, _within(tolerance, differences))
+
+
+def _is_translated(job: Job) -> bool:
+    return job.engine.augments and bool(job.source.images and job.pipeline.rest) and not job.transforms_pairs
+
+
+def _recorded_difference(job: Job, indices: np.ndarray, tolerance: float) -> float:
+    """The user's steps with the engine doing their work, against the same steps left alone."""
+    verify(job.engine.translate(job.pipeline))
+    source, engine, differences = job.images, RecordingEngine(), list[float]()
+    engine.renderer.check.share, steps = math.inf, Python(tuple(flatten(job.transform)))
+    for seed, index in enumerate(np.resize(indices, _DRAWS if job.runs_user_code else _SAMPLES).tolist()):
+        (theirs,) = run_python(steps, [source.load(index)], seed)
+        with engine.recording():
+            (ours,) = run_python(steps, engine.as_objects(source.pixels(np.array([index])), source.form), seed)
+            ours = map_leaves(settle, ours)
+        if engine.renderer.alarm:
+            raise UnsupportedError(str(engine.renderer.alarm))
+        differences += _differences(map_leaves(_alone, ours), map_leaves(_alone, theirs), job)
     return _within(tolerance, differences)
 
 
@@ -67,13 +96,15 @@ def swap_difference(job: Job, config: Config, tolerance: float) -> float:
     with job.cache.scratch(f"check-{uuid.uuid4().hex}", "a look at a Dataset") as held:
         job = job.updated(engine_name=engine_of(config), trial_table=TrialTable(held.path, job.disk_budget()))
         reuse = Reuse(job, config)
-        if (swaps := reuse.reuser.swaps) is None:
+        if (renderer := reuse.reuser.renderer) is None:
             return 0.0
-        swaps.check.share = math.inf
-        tasks = first_tasks(job, min(config.batch_size, _SAMPLES))[: max(1, _SAMPLES // config.batch_size)]
+        renderer.check.share = math.inf
+        tasks = first_tasks(job, min(config.batch_size, _SAMPLES))[: max(1, _DRAWS // config.batch_size)]
         with closing(ReusingReader(job, config, reuse)) as reader:
             deque(reader.epoch(tasks), 0)
-    return _within(tolerance, list(swaps.differences) or [0.0])
+    if renderer.alarm:
+        raise UnsupportedError(str(renderer.alarm))
+    return _within(tolerance, list(renderer.differences) or [0.0])
 
 
 def _within(tolerance: float, differences: list[float]) -> float:
@@ -115,6 +146,9 @@ def _reference(job: Job, task: Task) -> Any:
     if job.transforms_pairs:
         return per_sample(job)(task)
     originals, labels = list(map(source.load, task.indices.tolist())), source.labels[task.indices]
+    if _is_translated(job):  # whose ops have been checked, and draw in their own way
+        pipeline, pixels = job.engine.translate(job.pipeline), source.pixels(task.indices)
+        return collated(job, list(source.join(job.engine.run_each(pipeline, pixels, task.seed), labels)))
     if not job.has_boxes:
         return collated(job, list(source.join(run_reference(job.pipeline, originals, task.seed), labels)))
     samples = [on_canvas(source.schema, sample) for sample in source.join(originals, labels)]
@@ -171,7 +205,7 @@ def _leaf_differences(given: object, expected: object, job: Job) -> list[float]:
 
 def _one_level(expected: torch.Tensor, job: Job) -> torch.Tensor | float:
     """What one of a pixel's 255 levels comes to in the output."""
-    last = job.pipeline.last
+    last = with_augmentations(job.pipeline).last
     if isinstance(last, Stage) and last.to_float and expected.ndim == 4:
         return torch.tensor(last.to_float.scale).abs().reshape(-1, 1, 1)
     if not expected.is_floating_point():

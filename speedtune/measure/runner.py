@@ -218,7 +218,7 @@ class TrialRunner:
     @cached_property
     def sample_bytes(self) -> int:
         """0 if it cannot be told."""
-        if self._job.runs_user_code and not self._job.source.is_stream:
+        if self._job.has_user_code and not self._job.source.is_stream:
             with suppress(Fault, deadline.OutOfTime), self._first_host().fork() as trial:
                 return trial.call(entry.weigh, timeout=self._limits.hang_timeout)
         return known_sample_bytes(self._job)

@@ -21,7 +21,7 @@ def _each(size: Size, sizes: np.ndarray) -> np.ndarray:
     return np.full(sizes.shape, size, np.int64)
 
 
-def _up_to(most: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def up_to(most: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Uniform whole numbers from 0 to `most`. `rng.integers` takes several times as long with an array of bounds."""
     return (rng.random(most.shape) * (most + 1)).astype(np.int64)
 
@@ -33,9 +33,9 @@ class Op(ABC):
     def draw(self, sizes: np.ndarray, rng: np.random.Generator) -> Program:
         """For images of these heights and widths. The instructions' kinds and order depend on neither argument."""
 
-    @abstractmethod
     def key(self) -> str:
-        """Its line in the keys of results and copies. Stored results are found by it, so it never changes."""
+        """Its line in the keys of results and copies, which never changes. Only the ops of this file have one."""
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ class RandomCrop(Op):
             small = padded[spare.min(axis=1).argmin()].tolist()
             raise InputError(f"RandomCrop{self.size} is larger than an image of {small[0]}x{small[1]}.")
         border = self.border if any(self.margins) or self.pad_if_needed else None
-        return [Window(_up_to(spare, rng) - start, _each(self.size, sizes), border)]
+        return [Window(up_to(spare, rng) - start, _each(self.size, sizes), border)]
 
 
 @dataclass(frozen=True)
@@ -137,7 +137,7 @@ class RandomResizedCrop(Op):
         heights, widths = sizes.T
         central = np.minimum(sizes, np.rint(np.stack([widths / self.ratio[0], heights * self.ratio[1]], 1)))
         crops = np.where(found, tried[np.arange(len(sizes)), fits.argmax(axis=1)], central.astype(np.int64))
-        corners = np.where(found, _up_to(sizes - crops, rng), (sizes - crops) // 2)
+        corners = np.where(found, up_to(sizes - crops, rng), (sizes - crops) // 2)
         return [Window(corners, crops), Scale(_each(self.size, sizes), self.filter)]
 
 

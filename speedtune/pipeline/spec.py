@@ -7,7 +7,7 @@ from typing import Any
 
 from speedtune.identity.fingerprint import fingerprint, generators_in, name_of
 from speedtune.pipeline.default import DefaultPipeline
-from speedtune.pipeline.readers import key_lines, read_pipeline
+from speedtune.pipeline.readers import read_pipeline
 from speedtune.pipeline.stages import Pipeline
 from speedtune.sources.base import Form, Source, Transform
 from speedtune.sources.options import LoaderOptions
@@ -47,10 +47,9 @@ class JobSpec:
         return read_pipeline(self.transform, self._form)
 
     def pipeline_identity(self) -> list[str]:
-        is_default, targets = isinstance(self.transform, DefaultPipeline), self.source.target_transform
-        steps = self.pipeline.identity() if is_default else key_lines(self.transform, self._form)
+        targets = self.source.target_transform
         labels = [f"labels: {name_of(targets)} {fingerprint(targets)}"] if targets else []
-        return steps + labels + self.loader_options.identity()
+        return self.pipeline.identity() + labels + self.loader_options.identity()
 
     @property
     def has_user_code(self) -> bool:

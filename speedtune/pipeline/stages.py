@@ -1,6 +1,8 @@
 """A pipeline as alternating runs of steps that speedtune knows and steps that it does not."""
 
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -25,10 +27,30 @@ class ToFloat:
         scale, bias = ([float(f"{value:.6g}") for value in values] for values in (self.scale, self.bias))
         return f"ToFloat(scale={scale}, bias={bias})"
 
+    def normalized(self, mean: Any, std: Any) -> "ToFloat":
+        """Raises `UnknownStep` unless each has one number or three."""
+        try:
+            plain = (each.tolist() if hasattr(each, "tolist") else each for each in (mean, std))
+            return _normalized(self, *(tuple(each) if isinstance(each, list) else each for each in plain))
+        except (TypeError, ValueError):
+            raise UnknownStep from None
+
+
+UNIT = ToFloat((1 / 255,))
+
+
+@lru_cache(maxsize=64)
+def _normalized(to_float: ToFloat, mean: Any, std: Any) -> ToFloat:
+    mean, std = (np.asarray(values, float).reshape(-1) for values in (mean, std))
+    if not ({len(mean), len(std)} <= {1, 3} and std.all()):
+        raise UnknownStep
+    scale, bias = np.array(to_float.scale) / std, (np.array(to_float.bias) - mean) / std
+    return ToFloat(tuple(scale.tolist()), tuple(bias.tolist()))
+
 
 @dataclass(frozen=True)
 class Stage:
-    """Known steps: geometry on uint8, then the conversion to float if there is one."""
+    """Known steps: ops on uint8, then the conversion to float if there is one."""
 
     takes: Form
     gives: Form
@@ -36,6 +58,10 @@ class Stage:
     to_float: ToFloat | None = None
     originals: tuple[tuple[Transform, Op | None], ...] = field(default=(), repr=False)
     """The user's own objects in their order, each with the op that it became."""
+
+    @property
+    def steps(self) -> tuple[Transform, ...]:
+        return tuple(original for original, _ in self.originals)
 
     def draw(self, sizes: np.ndarray, seed: int) -> list[Program]:
         """Each op's instructions."""
@@ -69,7 +95,7 @@ class Stage:
 class Python:
     """Unknown steps, which run as the user's own code, a sample at a time."""
 
-    originals: tuple[Transform, ...]
+    steps: tuple[Transform, ...]
 
 
 @dataclass(frozen=True)
@@ -81,7 +107,7 @@ class Pipeline:
     @property
     def unknown(self) -> list[str]:
         """The names of the steps that only the user's code can run."""
-        return [name_of(step) for part in self.rest if isinstance(part, Python) for step in part.originals]
+        return [name_of(step) for part in self.rest if isinstance(part, Python) for step in part.steps]
 
     @property
     def last(self) -> Stage | Python:
@@ -92,7 +118,7 @@ class Pipeline:
         lines = []
         for part in (self.first, *self.rest):
             if isinstance(part, Python):
-                lines += [f"{name_of(step)} {fingerprint(step)}" for step in part.originals]
+                lines += [f"{name_of(step)} {fingerprint(step)}" for step in part.steps]
             else:
                 lines += [each.key() for each in (*part.ops, part.to_float) if each]
         return lines

@@ -22,7 +22,7 @@ def reuse_rows(record: Record) -> list[Row]:
     if reused["why_no_cut"]:
         rows.append(("Not kept", reused["why_no_cut"]))
     if means and reused["swaps"] and "engine" in record.winner.config.options:
-        rows.append(("Swapped", f"the engine does {', '.join(reused['swaps'])}, with the crops and flips before"))
+        rows.append(("Swapped", f"the engine does its work on pixels: {', '.join(reused['swaps'])}"))
     if rate := reused["first_epoch_rate"]:
         rows.append(("First epoch", f"fills the cache, at about {show_rate(rate)} samples/s"))
     return rows

@@ -10,11 +10,11 @@ import torch
 from xxhash import xxh3_128_hexdigest
 
 from speedtune.errors import UnsupportedError
-from speedtune.reuse.checks import Alarm, SpotCheck
 from speedtune.reuse.files import identity
-from speedtune.reuse.patches import Hook, Hooks
 from speedtune.reuse.table import Table, join, key_for, split
 from speedtune.reuse.values import Values, same
+from speedtune.system.patches import Hook, Hooks
+from speedtune.system.spot_checks import Alarm, SpotCheck
 
 _FUNCTIONS = (
     *("cv2:imread", "cv2:imdecode", "soundfile:read", "numpy:load", "numpy.lib.npyio:NpzFile.__getitem__"),

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from speedtune.reuse.patches import Hook, Hooks
+from speedtune.system.patches import Hook, Hooks
 
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator, torch.Generator)
 _STATE_GETTERS = ("random:getstate", "numpy.random:get_state", "torch:get_rng_state", "torch.random:get_rng_state")

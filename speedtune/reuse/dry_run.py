@@ -15,7 +15,7 @@ from speedtune.reuse.draws import Draws, all_generators
 from speedtune.reuse.files import FileLog
 from speedtune.reuse.inputs import user_namespaces
 from speedtune.reuse.parts import parts_of, read_plainly, read_through
-from speedtune.reuse.patches import Hook, Patches
+from speedtune.system.patches import Hook, Patches
 
 _CHUNK = 256
 _QUICK_SECONDS, _MOST_SHARE = 10.0, 0.25

@@ -12,7 +12,7 @@ from typing import Any
 
 from xxhash import xxh3_128_hexdigest
 
-from speedtune.reuse.patches import Hook, Hooks
+from speedtune.system.patches import Hook, Hooks
 
 _stat = os.stat
 _TICK_NS = 20_000_000

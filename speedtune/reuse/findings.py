@@ -21,7 +21,7 @@ class Findings:
     reads: tuple[str, ...] = ()
     """The libraries whose reads can be remembered."""
     swaps: tuple[str, ...] = ()
-    """The steps that an engine can take over."""
+    """The kinds of work that an engine can take over."""
     is_refused: bool = False
     """Set where even a dataset's reads and steps must be left as they are."""
     files: tuple[str, ...] = ()

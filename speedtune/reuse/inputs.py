@@ -25,8 +25,8 @@ from xxhash import xxh3_128
 from speedtune.errors import one_line
 from speedtune.identity.fingerprint import code_key
 from speedtune.reuse.draws import GENERATORS
-from speedtune.reuse.patches import unpatched
 from speedtune.system.handles import Handles
+from speedtune.system.patches import unpatched
 
 Narrowed = Mapping[types.CodeType, types.CodeType]
 """For each function that is cut: the part of its code that counts."""

@@ -13,9 +13,10 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from speedtune.engines.deferred.calls import here
+from speedtune.engines.deferred.renderer import Renderer
 from speedtune.errors import UnsupportedError
 from speedtune.identity.fingerprint import code_key
-from speedtune.reuse.checks import Alarm, SpotCheck
 from speedtune.reuse.cut import Cut
 from speedtune.reuse.draws import Draws
 from speedtune.reuse.files import FileLog, stamp
@@ -25,8 +26,7 @@ from speedtune.reuse.syntax import function_behind, with_code
 from speedtune.reuse.table import Table, join, key_for, split
 from speedtune.reuse.values import Values, same
 from speedtune.samples.records import unpack_stacked
-
-Steps = Callable[[Sequence[Any]], Sequence[Any]]
+from speedtune.system.spot_checks import Alarm, SpotCheck
 
 _NUMBER = struct.Struct("<I")
 _WHOLE = 2**32 - 1
@@ -44,9 +44,9 @@ class _Segment(NamedTuple):
 
 
 class Keeper:
-    def __init__(self, cuts: Mapping[str, Cut], values: Values, alarm: Alarm, swapped: Steps | None = None) -> None:
-        """`swapped` gives the steps that run in place of a `Compose`'s."""
-        self._cuts, self._values, self._alarm, self._swapped = cuts, values, alarm, swapped
+    def __init__(self, cuts: Mapping[str, Cut], values: Values, alarm: Alarm) -> None:
+        self._cuts, self._values, self._alarm = cuts, values, alarm
+        self._renderer: Renderer | None = None
         self.draws, self.log, self.check = Draws(), FileLog(), SpotCheck()
         self._table: Table | None = None
         self._twins: dict[tuple[int, int], tuple[Any, Any]] = {}
@@ -63,8 +63,11 @@ class Keeper:
         self.may_stack = any(not cut.functions for cut in cuts.values())
 
     def _in_a_segment(self, has_begun: bool) -> None:
-        if self.on_segment and has_begun != self.is_in_a_segment:
+        if has_begun == self.is_in_a_segment:
+            return
+        if self.on_segment:
             self.on_segment(has_begun)
+        self._renderer, here.renderer = (here.renderer, None) if has_begun else (None, self._renderer)
         self.is_in_a_segment = has_begun
 
     def use(
@@ -264,9 +267,7 @@ class Keeper:
         return functools.partial(self._twins[key][1], *before)
 
     def turns(self, steps: Any, start: int, stop: int | None) -> Sequence[Any]:
-        some = list(steps)[start:stop]
-        is_compose = stop is None and sys._getframe(1).f_globals["__name__"].startswith("torchvision.")
-        return self._swapped(some) if is_compose and self._swapped else some
+        return list(steps)[start:stop]
 
 
 def _entry(stamps: Mapping[str, str | None], segments: list[_Segment]) -> bytes:

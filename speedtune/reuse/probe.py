@@ -8,7 +8,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from speedtune.engines.numpy import NumpyEngine
+from speedtune.engines.deferred.batches import settle_tensors
+from speedtune.engines.deferred.renderer import Renderer
+from speedtune.engines.deferred.tensors import DeferredTensor
 from speedtune.errors import UnsupportedError, one_line
 from speedtune.reuse.cut import Cut, Cutter, reading_seconds
 from speedtune.reuse.draws import Draws, all_generators
@@ -19,7 +21,6 @@ from speedtune.reuse.parts import kind_of, parts_of, read_plainly, read_through
 from speedtune.reuse.proof import Chance, CutProof, scratch_table
 from speedtune.reuse.reuser import Reuser
 from speedtune.reuse.syntax import CannotCut
-from speedtune.reuse.tensors import DeferredTensor, settle_tensors
 from speedtune.reuse.trace import Tracer
 from speedtune.reuse.values import Values, same
 
@@ -29,7 +30,8 @@ _NEARLY = 0.03
 """A shorter head has fewer inputs, and is preferred if it adds only this share to the time that is left."""
 _STEPS_BACK = 2
 """After this many cuts have failed their proof, each further one gives up half of the gain."""
-_SLACK = 0.03
+_SLACK = 1e-4
+"""For the last bit of a MixUp."""
 _IN_A_BATCH = 3
 
 
@@ -162,7 +164,7 @@ class Probe:
 
         def tried(means: str, *, swaps: bool) -> Reuser | None:
             table, swapped = scratch_table(self.folder), list[Any]()
-            reuser = Reuser(self.dataset, findings, means, NumpyEngine() if swaps else None, lambda version: table)
+            reuser = Reuser(self.dataset, findings, means, Renderer(None) if swaps else None, lambda version: table)
             reuser.begin_epoch()
 
             def ours() -> Any:
@@ -182,11 +184,11 @@ class Probe:
 
         if not (reuser := tried(READS, swaps=True) or tried(READS, swaps=False)):
             return Findings(why_no_cut="its batches differ when its reads are remembered", is_refused=True)
-        if findings.cuts and not tried(FIXED, swaps=bool(reuser.swaps)):
+        if findings.cuts and not tried(FIXED, swaps=bool(reuser.renderer)):
             findings = replace(findings, cuts={}, why_no_cut="its batches differ when they are made of kept values")
         return replace(
             findings,
             reads=tuple(sorted(name for each in reuser.reads for name in each.seen)),
-            swaps=tuple(reuser.swaps.seen if reuser.swaps else ()),
+            swaps=tuple(reuser.renderer.seen if reuser.renderer else ()),
             reads_a_sample=reuser.table.puts / len(indices) if reuser.table else 0.0,
         )

@@ -13,19 +13,19 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from speedtune.engines.deferred.images import settle_survivors
 from speedtune.errors import one_line
-from speedtune.reuse.checks import Alarm
 from speedtune.reuse.cut import Cut
 from speedtune.reuse.draws import Draws
 from speedtune.reuse.files import bytes_read
-from speedtune.reuse.images import settle_survivors
 from speedtune.reuse.inputs import Inputs, Surveyor, user_namespaces
 from speedtune.reuse.keeper import Keeper, Mismatch
 from speedtune.reuse.parts import kind_of, read_plainly
-from speedtune.reuse.patches import Patches
 from speedtune.reuse.table import Table
 from speedtune.reuse.values import Values, same
+from speedtune.system.patches import Patches
 from speedtune.system.seeding import seeded
+from speedtune.system.spot_checks import Alarm
 
 _LONGEST_SECONDS = 600
 _REREADS, _STRAY_BYTES = 4, 400

@@ -4,20 +4,20 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from speedtune.engines.batchwise import BatchEngine
+from speedtune.engines.deferred.recording import HOOKS, recording
+from speedtune.engines.deferred.renderer import Renderer
 from speedtune.reuse.arrays import ArrayReads
-from speedtune.reuse.checks import Alarm
 from speedtune.reuse.cut import heads_of
 from speedtune.reuse.files import FileList
 from speedtune.reuse.findings import FIXED, TRANSFORMS, Findings
-from speedtune.reuse.images import ImageReads, settle_survivors
+from speedtune.reuse.images import ImageReads
 from speedtune.reuse.inputs import Inputs, Surveyor, user_namespaces
 from speedtune.reuse.keeper import Keeper
 from speedtune.reuse.parts import kind_of, parts_of, places_of, read_through
-from speedtune.reuse.patches import Patches
 from speedtune.reuse.table import Table
-from speedtune.reuse.tensors import Swaps
 from speedtune.reuse.values import Values
+from speedtune.system.patches import Patches
+from speedtune.system.spot_checks import Alarm
 
 
 class Reuser:
@@ -26,22 +26,20 @@ class Reuser:
         dataset: Any,
         findings: Findings,
         means: str,
-        engine: BatchEngine | None,
+        renderer: Renderer | None,
         table_for: Callable[[str], Table],
     ) -> None:
         """`table_for` gives the table for a version of the dataset's inputs."""
         self._dataset, self._findings, self._table_for = dataset, findings, None if means == TRANSFORMS else table_for
         self._cuts = findings.cuts if means == FIXED else {}
-        self.alarm = Alarm()
+        self.renderer, self.alarm = renderer, renderer.alarm if renderer else Alarm()
         self.table: Table | None = None
-        self.swaps = Swaps(engine, self.alarm, lambda: self.keeper.is_in_a_segment) if engine else None
-        self.keeper: Keeper = Keeper(
-            self._cuts, Values(findings.classes), self.alarm, self.swaps.swapped if self.swaps else None
-        )
+        self.keeper = Keeper(self._cuts, Values(findings.classes), self.alarm)
         self.reads = ImageReads(self._table_for_reads, self.alarm), ArrayReads(self._table_for_reads, self.alarm)
-        hooked: list[Any] = [*(self.reads if self._table_for else ()), self.swaps]
+        hooked: list[Any] = list(self.reads) if self._table_for else []
         hooked += [self.keeper.draws, self.keeper.log] if self._cuts else []
-        self._patches = Patches([each.hooks() for each in hooked if each], user_namespaces(parts_of(dataset)))
+        hooks = [*(each.hooks() for each in hooked), *(HOOKS if renderer else ())]
+        self._patches = Patches(hooks, user_namespaces(parts_of(dataset)))
         self._surveyor = Surveyor(heads_of(self._cuts.values()))
         self._version = self._table_version = ""
         self._has_just_changed = False
@@ -69,9 +67,8 @@ class Reuser:
         """Before workers are forked. What was kept for other attributes or globals than today's is dropped."""
         for check in (self.keeper.check, self.reads[0].check, self.reads[1].check):
             check.reset()
-        if self.swaps:
-            self.swaps.check.reset()
-            self.swaps.forget()
+        if self.renderer:
+            self.renderer.check.reset()
         self._patches.prepare()
         inputs = self._survey()
         version = self._aliases.get(inputs.digest, inputs.digest)
@@ -104,10 +101,9 @@ class Reuser:
         if (batch := self.keeper.stacked(places)) is not None:
             return batch
         try:
-            with self._patches.applied():
+            with recording(self._patches, self.renderer):
                 return collate(read_through(self._dataset, indices, batched, self.keeper.read))
         finally:
-            settle_survivors()
             if is_in_process and self._cuts and not self._has_run:
                 # Many objects set themselves up on first use, as a tokeniser does. That is no new input.
                 self._has_run, inputs = True, self._survey()

@@ -14,7 +14,7 @@ import torch
 from speedtune.identity.fingerprint import code_key
 from speedtune.reuse.inputs import is_users
 from speedtune.reuse.liveness import read_late, targets_of
-from speedtune.reuse.patches import unpatched
+from speedtune.system.patches import unpatched
 
 RUN = "_speedtune"
 """The name by which rewritten code reaches the object that keeps its values."""

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from PIL import Image, ImageFile
 
+from speedtune.engines.deferred.calls import PLAIN_MODES
+from speedtune.engines.deferred.images import deferred, settled
 from speedtune.errors import UnsupportedError
-from speedtune.reuse.images import PLAIN_MODES, deferred, settled
 from speedtune.samples.classes import can_be_rebuilt
 from speedtune.samples.codecs import CODECS, codec_for
 from speedtune.samples.records import header_of, pack, pack_contents, pack_leaves, unpack, unpack_leaves

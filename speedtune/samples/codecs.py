@@ -137,6 +137,15 @@ class ArrayCodec(Codec):
         return None if leaf.dtype.startswith(_LIST) else _torch_dtype(leaf.dtype)
 
 
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested)
+
+
+def is_plain_tensor(value: Any) -> bool:
+    """Nothing but values, in the CPU's memory."""
+    return type(value) is torch.Tensor and _is_dense(value) and value.is_cpu and not value.requires_grad
+
+
 class TensorCodec(Codec):
     """Plain tensors, and torchvision's subclasses with their attributes."""
 
@@ -147,8 +156,7 @@ class TensorCodec(Codec):
         kind = type(value)
         if not isinstance(value, torch.Tensor) or kind.__name__ not in self.subclasses:
             return False
-        is_dense = value.layout == torch.strided and not (value.is_quantized or value.is_nested)
-        return is_dense and (kind is torch.Tensor or kind is getattr(vision.tv_tensors, kind.__name__, None))
+        return _is_dense(value) and (kind is torch.Tensor or kind is getattr(vision.tv_tensors, kind.__name__, None))
 
     def encode(self, value: Any) -> tuple[Leaf, bytes]:
         extra = None

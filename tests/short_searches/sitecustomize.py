@@ -1,5 +1,6 @@
 """With this folder on PYTHONPATH, a program's searches wait for no other test, and their finals are short."""
 
+import gc
 import sys
 from contextlib import nullcontext
 from importlib.machinery import PathFinder
@@ -26,4 +27,5 @@ class ChangeOnImport:
 
 
 if __name__ == "sitecustomize":
+    gc.set_threshold(100_000)
     sys.meta_path.insert(0, ChangeOnImport)

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from speedtune.engines.batchwise import BatchEngine, shapes_after, shapes_of
+from speedtune.engines.batchwise import BatchEngine, shapes_of
 from speedtune.engines.compiled import tables
-from speedtune.pipeline.program import Program
+from speedtune.pipeline.opcodes import ERASE
+from speedtune.pipeline.program import Program, Rows
 from speedtune.pipeline.stages import ToFloat
 from speedtune.sources.base import Pixels
 
@@ -25,6 +26,7 @@ def _kernels() -> Any:
 class CompiledEngine(BatchEngine):
     name = "compiled"
     module = "numba"
+    augments = True
 
     def load(self) -> None:
         _kernels()
@@ -35,6 +37,12 @@ class CompiledEngine(BatchEngine):
     def render(self, images: Pixels, program: Program, to_float: ToFloat | None, *, stack: bool) -> Any:
         results = _run(images, program, to_float, tables.planar_form(to_float), stack=stack)
         return torch.from_numpy(results) if stack else list(map(torch.from_numpy, results))
+
+    def channels_last(self, planes: np.ndarray) -> np.ndarray:
+        if not (planes.flags.c_contiguous and planes.flags.writeable and len(planes) in (1, 3)):
+            return super().channels_last(planes)
+        _kernels().channels_last(planes, pixels := np.empty((*planes.shape[1:], len(planes)), np.uint8))
+        return pixels
 
     def to_float(self, images: torch.Tensor, to_float: ToFloat) -> torch.Tensor:
         given = np.ascontiguousarray(images.numpy(), np.uint8)
@@ -51,7 +59,10 @@ def _run(images: Pixels, program: Program, to_float: ToFloat | None, form: int, 
     else:
         images = [np.ascontiguousarray(image, np.uint8) for image in images]
     shapes = shapes_of(images)
-    after = shapes_after(program, shapes)[:, (0, 1, 2) if form == tables.INTERLEAVED else (2, 0, 1)]
+    rows, after = tables.programs(program, len(images)), shapes.copy()
+    _kernels().measure(rows, after)
+    affine = tables.affine(to_float, int(after[:, 2].max()))
+    after = after if form == tables.INTERLEAVED else after[:, (2, 0, 1)]
     dtype = np.float32 if to_float else np.uint8
     results: Any
     if stack:
@@ -61,6 +72,18 @@ def _run(images: Pixels, program: Program, to_float: ToFloat | None, form: int, 
     else:
         results = [np.empty(shape, dtype) for shape in after.tolist()]
     samples = tables.samples(tables.addresses(images), shapes, tables.addresses(results))
-    affine = tables.affine(to_float, int(shapes[:, 2].max()))
-    _kernels().run_batch(samples, tables.programs(program, len(images)), affine, form)
+    _kernels().run_batch(samples, rows, tables.lookup_tables(program), affine, form)
+    for instruction in program if to_float else ():
+        if isinstance(instruction, Rows):
+            _erase(results, instruction)
     return results
+
+
+def _erase(results: Any, rows: Rows) -> None:
+    chosen = np.nonzero(rows.table[..., 0] == ERASE)
+    boxes, colours = rows.table[chosen][:, (1, 2, 3, 4, 8)].astype(int), rows.table[chosen][:, 5:8, None, None]
+    for sample, (top, left, height, width, which), colour in zip(
+        chosen[0].tolist(), boxes.tolist(), colours, strict=True
+    ):
+        box = results[sample][:, top : top + height, left : left + width]
+        box[...] = (colour if which < 0 else rows.data[which])[: len(box)]

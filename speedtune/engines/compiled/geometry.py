@@ -1,4 +1,4 @@
-"""One sample's program.
+"""One sample's crops, flips and resizes.
 
 An image is flat bytes, with a list of its rows' offsets and a list of its columns' offsets. Crops, borders and flips
 only edit those lists, where -1 stands for the fill colour. Pixels are touched by a resize, and once at the end.
@@ -9,11 +9,12 @@ import numpy as np
 from speedtune.engines.compiled.output import BLOCK, write
 from speedtune.engines.compiled.resize import resize
 from speedtune.engines.compiled.simd import kernel
-from speedtune.engines.compiled.tables import CONSTANT, EDGE, INTERLEAVED, MIRROR, REFLECT, SCALE, SYMMETRIC
+from speedtune.engines.compiled.tables import INTERLEAVED
+from speedtune.pipeline.opcodes import CONSTANT, EDGE, MIRROR, NEAREST, REFLECT, SCALE, SYMMETRIC, WINDOW
 
 
 @kernel
-def _offsets(count: int, stride: int) -> np.ndarray:
+def offsets(count: int, stride: int) -> np.ndarray:
     lines = np.empty(count, np.int64)
     for place in range(count):
         lines[place] = place * stride
@@ -28,23 +29,34 @@ def _reverse(lines: np.ndarray) -> None:
 
 
 @kernel
-def _cut(lines: np.ndarray, start: int, length: int, border: int) -> np.ndarray:
+def cut(lines: np.ndarray, start: int, length: int, border: int) -> np.ndarray:
     """A run of the rows or columns, which may reach outside them."""
     count = len(lines)
-    cut = np.empty(length, np.int64)
+    run = np.empty(length, np.int64)
     for place in range(length):
         at = start + place
         if 0 <= at < count:
-            cut[place] = lines[at]
+            run[place] = lines[at]
         elif border == CONSTANT:
-            cut[place] = -1
+            run[place] = -1
         elif border == EDGE or count == 1:
-            cut[place] = lines[0 if at < 0 else count - 1]
+            run[place] = lines[0 if at < 0 else count - 1]
         else:
             period = 2 * count - (2 if border == REFLECT else 0)
             at %= period
-            cut[place] = lines[at if at < count else period - at - (border == SYMMETRIC)]
-    return cut
+            run[place] = lines[at if at < count else period - at - (border == SYMMETRIC)]
+    return run
+
+
+@kernel
+def _nearest(lines: np.ndarray, length: int, by_centres: bool) -> np.ndarray:
+    """With the rounding errors of Pillow, or else of torch, which decide where two lines are equally near."""
+    picked, step = np.empty(length, np.int64), len(lines) / length
+    centre = step * 0.5
+    for place in range(length):
+        at = int(centre) if by_centres else int(np.float32(place) * np.float32(step))
+        picked[place], centre = lines[min(at, len(lines) - 1)], centre + step
+    return picked
 
 
 @kernel
@@ -74,17 +86,18 @@ def render(
     form: int,
     out: np.ndarray,
 ) -> None:
-    rows, columns = _offsets(height, width * channels), _offsets(width, channels)
+    rows, columns = offsets(height, width * channels), offsets(width, channels)
     fill = np.empty(BLOCK * channels, np.uint8)
     for number in range(len(program)):
-        opcode, first, second = program[number, 0], program[number, 1], program[number, 2]
+        opcode, first, second = int(program[number, 0]), int(program[number, 1]), int(program[number, 2])
+        filter, border = int(program[number, 3]), int(program[number, 5])
         if opcode == MIRROR:
-            if second:
-                _reverse(columns if first else rows)
+            _reverse(columns if first else rows)
+        if opcode != WINDOW and (opcode != SCALE or (first == len(rows) and second == len(columns))):
             continue
-        if opcode == SCALE and first == len(rows) and second == len(columns):
+        if opcode == SCALE and filter >= NEAREST:
+            rows, columns = _nearest(rows, first, filter == NEAREST), _nearest(columns, second, filter == NEAREST)
             continue
-        border = program[number, 5]
         # The lists can stand for one fill colour at a time, and a resize reads each row as it lies.
         if (opcode == SCALE and not _is_contiguous(columns, channels)) or (
             (opcode == SCALE or border == CONSTANT) and (_has_fill(rows) or _has_fill(columns))
@@ -93,16 +106,15 @@ def render(
             write(pixels, channels, rows, columns, fill, affine, np.int64(INTERLEAVED), written)
             pixels, rows, columns = (
                 written,
-                _offsets(len(rows), len(columns) * channels),
-                _offsets(len(columns), channels),
+                offsets(len(rows), len(columns) * channels),
+                offsets(len(columns), channels),
             )
         if opcode == SCALE:
-            is_bicubic = program[number, 3] == 1
-            pixels, stride = resize(pixels, channels, rows, columns[0], len(columns), first, second, is_bicubic)
-            rows, columns = _offsets(first, stride), _offsets(second, channels)
+            pixels, stride = resize(pixels, channels, rows, columns[0], len(columns), first, second, filter)
+            rows, columns = offsets(first, stride), offsets(second, channels)
         else:
-            rows = _cut(rows, program[number, 3], first, border)
-            columns = _cut(columns, program[number, 4], second, border)
+            rows = cut(rows, int(program[number, 3]), first, border)
+            columns = cut(columns, int(program[number, 4]), second, border)
             if border == CONSTANT:
                 for place in range(0, len(fill), channels):
                     for channel in range(channels):

@@ -3,7 +3,10 @@
 import numpy as np
 
 from speedtune.engines.compiled.simd import item, join, kernel, loader, multiply_add, shuffler, store, to_bytes
+from speedtune.pipeline.opcodes import BILINEAR, BOX, LANCZOS
 
+_REACH = (1.0, 2.0, 3.0, 0.5)
+"""Of each filter, in pixels."""
 _BLOCK = 32
 """Bytes of a row that are blended at a time."""
 _ROWS = 4
@@ -16,11 +19,11 @@ _first, _second, _third, _fourth = (shuffler(range(row * _PIXEL, (row + 1) * _PI
 
 
 @kernel
-def _taps(length: int, target: int, bicubic: bool) -> tuple[np.ndarray, np.ndarray, int]:
+def _taps(length: int, target: int, filter: int) -> tuple[np.ndarray, np.ndarray, int]:
     """For each output line, the first input line that it draws on and the weights from there on; and their count."""
     step = length / target
     spread = max(step, 1.0)
-    reach, narrowing = spread * (2 if bicubic else 1), 1 / spread
+    reach, narrowing = spread * _REACH[filter], 1 / spread
     count = min(int(np.ceil(2 * reach)), length)
     starts, weights = np.empty(target, np.int64), np.empty(target * count, np.float32)
     for line in range(target):
@@ -29,8 +32,13 @@ def _taps(length: int, target: int, bicubic: bool) -> tuple[np.ndarray, np.ndarr
         total = 0.0
         for tap in range(count):
             x = abs(start + tap + 0.5 - centre) * narrowing
-            if not bicubic:
+            if filter == BILINEAR:
                 weight = max(1 - x, 0.0)
+            elif filter == BOX:
+                weight = 1.0 if -0.5 < (start + tap - centre + 0.5) * narrowing <= 0.5 else 0.0
+            elif filter == LANCZOS:
+                angle = max(x, 1e-9) * np.pi
+                weight = 3 * np.sin(angle) * np.sin(angle / 3) / (angle * angle) if x < 3 else 0.0
             elif x < 1:
                 weight = (1.5 * x - 2.5) * x * x + 1
             else:
@@ -45,11 +53,11 @@ def _taps(length: int, target: int, bicubic: bool) -> tuple[np.ndarray, np.ndarr
 
 @kernel
 def resize(
-    pixels: np.ndarray, channels: int, rows: np.ndarray, left: int, columns: int, height: int, width: int, bicubic: bool
+    pixels: np.ndarray, channels: int, rows: np.ndarray, left: int, columns: int, height: int, width: int, filter: int
 ) -> tuple[np.ndarray, int]:
     """Resample `columns` pixels from the offset `left` of each of the `rows`. Gives flat bytes and their stride."""
-    row_starts, row_weights, row_taps = _taps(len(rows), height, bicubic)
-    starts, weights, taps = _taps(columns, width, bicubic)
+    row_starts, row_weights, row_taps = _taps(len(rows), height, filter)
+    starts, weights, taps = _taps(columns, width, filter)
     span = columns * channels
     lane, stride = span + _PIXEL, width * channels + _PIXEL
     blend, result = np.zeros(_ROWS * lane, np.float32), np.empty((height + _ROWS) * stride, np.uint8)

@@ -9,6 +9,7 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core.cgutils import raw_memcpy
 from numba.extending import intrinsic, models, register_jitable, register_model
 
 kernel = register_jitable(error_model="numpy")
@@ -36,17 +37,17 @@ def _pointer(context: Any, builder: Any, signature: Any, arguments: Any, to: Any
     return builder.bitcast(builder.gep(array.data, [arguments[1]]), to.as_pointer())
 
 
-def _lanes(numbers: Iterable[int]) -> Any:
+def lanes(numbers: Iterable[int]) -> Any:
     numbers = list(numbers)
     return ir.Constant(ir.VectorType(_INT, len(numbers)), numbers)
 
 
-def _spread(builder: Any, value: Any, like: Any) -> Any:
+def spread(builder: Any, value: Any, like: Any) -> Any:
     """A number in every lane. A vector stays as it is."""
     if isinstance(value.type, ir.VectorType) or not isinstance(like.type, ir.VectorType):
         return value
     first = builder.insert_element(ir.Constant(like.type, None), value, _INT(0))
-    return builder.shuffle_vector(first, first, _lanes([0] * like.type.count))
+    return builder.shuffle_vector(first, first, lanes([0] * like.type.count))
 
 
 def loader(count: int | None) -> Any:
@@ -78,35 +79,51 @@ def store(typing: Any, array: Any, at: Any, value: Any) -> Any:
     return types.void(array, types.intp, value), emit
 
 
-def shuffler(lanes: Iterable[int]) -> Any:
+@intrinsic
+def copy(typing: Any, target: Any, to: Any, source: Any, start: Any, count: Any) -> Any:
+    """Bytes between two arrays."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        places = [
+            builder.gep(
+                context.make_array(signature.args[at])(context, builder, arguments[at]).data, [arguments[at + 1]]
+            )
+            for at in (0, 2)
+        ]
+        raw_memcpy(builder, *places, arguments[4], 1)
+
+    return types.void(target, types.intp, source, types.intp, types.intp), emit
+
+
+def shuffler(chosen: Iterable[int]) -> Any:
     """Gives `shuffle(vector)`, which picks these lanes."""
-    picked = list(lanes)
+    picked = list(chosen)
 
     @intrinsic
     def shuffle(typing: Any, vector: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            return builder.shuffle_vector(arguments[0], arguments[0], _lanes(picked))
+            return builder.shuffle_vector(arguments[0], arguments[0], lanes(picked))
 
         return Vector(vector.dtype, len(picked))(vector), emit
 
     return shuffle
 
 
-def shuffler_of_three(lanes: Iterable[int]) -> Any:
+def shuffler_of_three(chosen: Iterable[int]) -> Any:
     """Gives `shuffle(first, second, third)`, which picks these lanes of the three in a row.
 
     LLVM moves single bytes for a shuffle of one long vector, so this takes two steps, each a register wide.
     """
-    picked = list(lanes)
+    picked = list(chosen)
 
     @intrinsic
     def shuffle(typing: Any, first: Any, second: Any, third: Any) -> Any:
         count = first.count
 
         def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            two = builder.shuffle_vector(*arguments[:2], _lanes(lane % (2 * count) for lane in picked))
+            two = builder.shuffle_vector(*arguments[:2], lanes(lane % (2 * count) for lane in picked))
             last = (place if lane < 2 * count else lane - count for place, lane in enumerate(picked))
-            return builder.shuffle_vector(two, arguments[2], _lanes(last))
+            return builder.shuffle_vector(two, arguments[2], lanes(last))
 
         return first(first, first, first), emit
 
@@ -116,7 +133,7 @@ def shuffler_of_three(lanes: Iterable[int]) -> Any:
 @intrinsic
 def join(typing: Any, first: Any, second: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.shuffle_vector(*arguments, _lanes(range(2 * first.count)))
+        return builder.shuffle_vector(*arguments, lanes(range(2 * first.count)))
 
     return Vector(first.dtype, 2 * first.count)(first, first), emit
 
@@ -130,8 +147,8 @@ def _affine(flags: tuple[str, ...]) -> Any:
             given, times, plus = arguments
             if getattr(values, "dtype", values) == types.uint8:
                 given = builder.uitofp(given, context.get_value_type(kind))
-            product = builder.fmul(given, _spread(builder, times, given), flags=flags)
-            return builder.fadd(product, _spread(builder, plus, given), flags=flags)
+            product = builder.fmul(given, spread(builder, times, given), flags=flags)
+            return builder.fadd(product, spread(builder, plus, given), flags=flags)
 
         return kind(values, types.float32, kind if isinstance(addend, Vector) else types.float32), emit
 
@@ -151,7 +168,7 @@ def to_bytes(typing: Any, vector: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         whole = builder.fptosi(arguments[0], ir.VectorType(_INT, vector.count))
-        for beyond, limit in (("<", _lanes([0] * vector.count)), (">", _lanes([255] * vector.count))):
+        for beyond, limit in (("<", lanes([0] * vector.count)), (">", lanes([255] * vector.count))):
             whole = builder.select(builder.icmp_signed(beyond, whole, limit), limit, whole)
         return builder.trunc(whole, context.get_value_type(kind))
 

@@ -6,15 +6,13 @@ from functools import lru_cache
 import numpy as np
 
 from speedtune.errors import InputError
-from speedtune.pipeline.program import Border, Program, Scale, Window
+from speedtune.pipeline.opcodes import TABLE
+from speedtune.pipeline.program import Program, Rows, Scale, Window, as_rows
 from speedtune.pipeline.stages import ToFloat
 
-WINDOW, SCALE, MIRROR = range(3)
-"""Opcodes."""
-BORDERS = ("constant", "edge", "reflect", "symmetric")
-CONSTANT, EDGE, REFLECT, SYMMETRIC = range(4)
 INTERLEAVED, PLANAR, PLANAR_FLOAT = range(3)
 """How a result is written: uint8 with channels last, uint8 with channels first, or float32 with channels first."""
+_NO_TABLES = np.empty((0, 3, 256), np.uint8)
 
 
 def planar_form(to_float: ToFloat | None) -> int:
@@ -39,18 +37,18 @@ def samples(sources: np.ndarray | int, shapes: np.ndarray, results: np.ndarray) 
 
 def programs(program: Program, count: int) -> np.ndarray:
     """A table for each sample, with a row for each instruction: its opcode, then its numbers."""
-    tables = np.zeros((count, len(program), 9), np.int64)
-    for instruction, row in zip(program, tables.transpose(1, 0, 2), strict=True):
-        if isinstance(instruction, Window | Scale) and instruction.sizes.min() < 1:
-            raise InputError("The transform leaves an image with no pixels.")
-        if isinstance(instruction, Window):
-            border = instruction.border or Border()
-            row[:, 0], row[:, 1:3], row[:, 3:5] = WINDOW, instruction.sizes, instruction.corners
-            row[:, 5], row[:, 6:] = BORDERS.index(border.mode), border.fill
-        elif isinstance(instruction, Scale):
-            row[:, 0], row[:, 1:3], row[:, 3] = SCALE, instruction.sizes, instruction.filter == "bicubic"
-        else:
-            row[:, 0], row[:, 1], row[:, 2] = MIRROR, instruction.axis, instruction.chosen
+    if any(isinstance(each, Window | Scale) and each.sizes.min() < 1 for each in program):
+        raise InputError("The transform leaves an image with no pixels.")
+    return as_rows(program, count)
+
+
+def lookup_tables(program: Program) -> np.ndarray:
+    """Only a program's first instruction has any."""
+    if not (program and isinstance(first := program[0], Rows) and first.data):
+        return _NO_TABLES
+    tables = np.empty((len(first.data), 3, 256), np.uint8)
+    for number in first.table[first.table[..., 0] == TABLE][:, 1].astype(int):
+        tables[number] = first.data[number]
     return tables
 
 

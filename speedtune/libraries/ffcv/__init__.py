@@ -73,7 +73,7 @@ class FFCV(Library):
     def refusal(self, job: Job, layout: str) -> str | None:
         if job.source.records:
             return None
-        if job.pipeline.unknown or job.loader_options.batch_sampler is not None:
+        if job.loader_options.batch_sampler is not None:
             return job.why_not_native()
         if job.sizes_in(layout).max() > _LARGEST_SIDE:
             return f"its format cannot hold an image with a side above {_LARGEST_SIDE}"

@@ -49,10 +49,11 @@ def _decode_jpeg(data: np.ndarray, image: np.ndarray, height: int, width: int) -
 
 
 class _Buffers(NamedTuple):
-    """One batch's. The first four are the arguments of the engine's `run_batch`."""
+    """One batch's. The first five are the arguments of the engine's `run_batch`."""
 
     samples: np.ndarray
     programs: np.ndarray
+    lookup_tables: np.ndarray
     affine: np.ndarray
     form: int
     scratch: np.ndarray
@@ -83,7 +84,7 @@ class _PipelineDecoder(SimpleRGBImageDecoder):
         read, decode_jpeg = self.memory_read, Compiler.compile(_decode_jpeg)
 
         def decode(indices: Any, buffers: Any, metadata: Any, storage: Any) -> Any:
-            samples, programs, affine, form, scratch, status, out = buffers
+            samples, programs, lookup_tables, affine, form, scratch, status, out = buffers
             for row in range(len(indices)):
                 field = metadata[indices[row]]
                 data = read(field["data_ptr"], storage)
@@ -91,7 +92,7 @@ class _PipelineDecoder(SimpleRGBImageDecoder):
                 if field["mode"] == JPEG:
                     status[row] = decode_jpeg(data, scratch, samples[row, 1], samples[row, 2])
                     samples[row, 0] = scratch.ctypes.data
-                run_batch(samples[row : row + 1], programs[row : row + 1], affine, form)
+                run_batch(samples[row : row + 1], programs[row : row + 1], lookup_tables, affine, form)
             return out
 
         return decode
@@ -142,6 +143,7 @@ class BetonReader(Reader):
         return _Buffers(
             tables.samples(0, np.column_stack([sizes, np.full(count, channels)]), tables.addresses(out)),
             tables.programs(self._stage.program(sizes, task.seed), count),
+            tables.lookup_tables([]),
             tables.affine(self._to_float, channels),
             tables.planar_form(self._to_float),
             np.empty(sizes.prod(axis=1).max() * channels if self._has_jpegs else 0, np.uint8),

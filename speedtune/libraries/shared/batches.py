@@ -1,21 +1,26 @@
 """From stored samples to a batch, in the same way for every library that runs Python."""
 
+import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils.data import default_collate, default_convert
 
-from speedtune.engines.boxes import transform_pairs
+from speedtune.engines.boxes import moved, transform_pairs
+from speedtune.engines.deferred.batches import Unconverted, collate_deferred, settle_tensors
+from speedtune.engines.deferred.recording import RecordingEngine
+from speedtune.engines.protocol import Engine
+from speedtune.errors import one_line
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Folder, Task
 from speedtune.libraries.shared.pack import Pack
-from speedtune.pipeline.stages import ToFloat
-from speedtune.samples.collate import as_lists
+from speedtune.pipeline.stages import Stage, ToFloat
+from speedtune.samples.collate import as_lists, collate_with_images
 from speedtune.samples.records import unpack, unpack_stacked
-from speedtune.samples.tree import Path, part_at, with_part
-from speedtune.sources.arrays import as_form
+from speedtune.samples.tree import Path, leaves, map_leaves, part_at, with_part
 from speedtune.sources.records import RecordSource
 from speedtune.system.seeding import seeded
 
@@ -42,8 +47,9 @@ class Batcher:
     def __init__(self, job: Job, layout: str | None, *, in_process: bool) -> None:
         """`in_process` says that batches are made in the caller's process, and so need not travel as uint8."""
         self._job, self._layout = job, layout
-        self._pipeline = job.pipeline_for(layout)
+        self._pipeline = job.engine.translate(job.pipeline_for(layout))
         self._finish = in_process and job.device == "cpu"
+        self._recorder = RecordingEngine() if job.records_calls else None
 
     def __call__(self, task: Task, items: Any, labels: np.ndarray) -> Any:
         """`items` are the task's samples, as in `Chunk`."""
@@ -61,16 +67,61 @@ class Batcher:
             return collate_samples(job, [unpack(record, source.containers) for record in records])
 
     def from_pixels(self, task: Task, pixels: Any, labels: np.ndarray) -> Any:
+        if not (recorder := self._recorder) or (alarm := recorder.renderer.alarm):
+            return self._with(self._job.engine, task, pixels, labels)
+        try:
+            with recorder.recording():
+                batch = self._recorded(recorder, task, pixels, labels)
+            if not alarm:
+                return batch
+            failure = ""
+        except Exception as error:
+            failure = one_line(error)
+        batch = self._with(self._job.engine, task, pixels, labels)  # an error of the user's own is raised here
+        alarm.ring(f"a batch failed with it ({failure}), and not without")
+        warnings.warn(f"Your own steps run without the engine from here on: {alarm}.", stacklevel=1)
+        return batch
+
+    def _recorded(self, engine: RecordingEngine, task: Task, pixels: Any, labels: np.ndarray) -> Any:
+        job, source, pipeline = self._job, self._job.images, self._pipeline
+        if job.transforms_pairs or job.collate or not source.stacks or isinstance(pipeline.last, Stage):
+            batch = self._with(engine, task, pixels, labels)
+            return (
+                batch._replace(images=settle_tensors(batch.images)) if type(batch) is Images else settle_tensors(batch)
+            )
+        images = collate_deferred(engine.run_each(pipeline, pixels, task.seed), finish=self._finish)
+        return as_pending(with_targets(job, task, images, labels))
+
+    def _with(self, engine: Engine, task: Task, pixels: Any, labels: np.ndarray) -> Any:
         job, source = self._job, self._job.images
         if job.transforms_pairs:
             with seeded(task.seed):
-                return collate_samples(job, source.join((as_form(image, source.form) for image in pixels), labels))
+                return collate_samples(job, source.join(engine.as_objects(pixels, source.form), labels))
         if job.collate:
-            images = job.engine.run_each(self._pipeline, pixels, task.seed)
+            images = engine.run_each(self._pipeline, pixels, task.seed)
             with seeded(task.seed ^ (1 << 61)):
                 return job.collate(list(source.join(images, labels)))
-        batch, to_float = job.engine.run(self._pipeline, pixels, task.seed, finish=self._finish, stack=source.stacks)
+        batch, to_float = engine.run(self._pipeline, pixels, task.seed, finish=self._finish, stack=source.stacks)
         return Images(batch, labels, to_float)
+
+
+def with_targets(job: Job, task: Task, images: Any, labels: np.ndarray) -> Any:
+    """Collated images, joined by the samples' other fields."""
+    source = job.images
+    # Each epoch and not once, since a transform of the labels may be random.
+    with seeded(task.seed ^ (1 << 62)) if source.target_transform else nullcontext():
+        others = source.targets(labels)
+    if source.has_boxes:
+        sizes = job.survey.sizes[task.indices]
+        others = moved(others, sizes, job.pipeline.first.program(sizes, task.seed))
+    return collate_with_images(source.schema, images, others, stack=source.stacks)
+
+
+def as_pending(batch: Any) -> Any:
+    """For a batch that may hold `Unconverted` images."""
+    if not (owed := [(path, leaf.to_float) for path, leaf in leaves(batch) if isinstance(leaf, Unconverted)]):
+        return batch
+    return PendingBatch(map_leaves(lambda leaf: leaf.images, batch, Unconverted), tuple(owed))
 
 
 def per_batch(job: Job, layout: str | None, copy: Folder | None, *, in_process: bool) -> Fetch:

@@ -6,27 +6,26 @@ import uuid
 import warnings
 from collections.abc import Generator, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from speedtune.cache.store import Held
 from speedtune.config import Config
-from speedtune.engines.batchwise import BatchEngine
+from speedtune.engines.compiled import CompiledEngine
+from speedtune.engines.deferred.batches import collate_deferred, settle_tensors
+from speedtune.engines.deferred.renderer import Renderer
 from speedtune.errors import one_line
 from speedtune.identity.keys import key_of
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Reader, Task
-from speedtune.libraries.shared.batches import PendingBatch, collate_samples, per_sample, transformed
-from speedtune.libraries.shared.slots import Sender, SlotReader
+from speedtune.libraries.shared import slots
+from speedtune.libraries.shared.batches import as_pending, collate_samples, per_sample, transformed
 from speedtune.libraries.shared.workers import PoolReader, usual_workers
 from speedtune.reuse.findings import REUSE, TRANSFORMS, TrialTable
 from speedtune.reuse.keeper import Mismatch
 from speedtune.reuse.reuser import Reuser
 from speedtune.reuse.table import Table
-from speedtune.reuse.tensors import Unconverted, collate_deferred, settle_tensors
-from speedtune.samples.tree import leaves, map_leaves
 from speedtune.system.launch import rank_and_world
 from speedtune.system.seeding import seeded
 
@@ -46,9 +45,8 @@ class Reuse:
     def __init__(self, job: Job, config: Config) -> None:
         assert job.findings is not None
         self._job, self._means = job, str(config.options[REUSE])
-        engine = job.engine if job.engine_name and job.findings.swaps else None
-        engine = engine if isinstance(engine, BatchEngine) else None
-        self.reuser = Reuser(job.source.own_dataset, job.findings, self._means, engine, self._table_for)
+        renderer = Renderer(CompiledEngine()) if job.engine.augments and job.findings.swaps else None
+        self.reuser = Reuser(job.source.own_dataset, job.findings, self._means, renderer, self._table_for)
         self._held: Held | None = None
         self._token, self._has_warned = uuid.uuid4().hex, False
 
@@ -99,7 +97,7 @@ class _Fetch:
         self._finish = not workers and job.device == "cpu"
         self._follows_an_init = bool(workers and job.loader_options.worker_init)
 
-    def __call__(self, task: Task, sender: Sender | None = None) -> Any:
+    def __call__(self, task: Task) -> Any:
         reuser, job = self._reuser, self._job
         if reuser.alarm:
             return self._plain(task)
@@ -109,8 +107,7 @@ class _Fetch:
         try:
             with seeded(task.seed):
                 stacks, batched = self._is_default and job.transform is None, job.loader_options.batched
-                collate = partial(self._collate, sender=sender)
-                batch = reuser.batch(task.indices.tolist(), collate, batched=batched, stacks=stacks)
+                batch = reuser.batch(task.indices.tolist(), self._collate, batched=batched, stacks=stacks)
             if not reuser.alarm:
                 return batch
             failure = ""
@@ -120,15 +117,11 @@ class _Fetch:
         reuser.alarm.ring(f"a batch failed with it ({failure}), and not without")
         return batch
 
-    def _collate(self, samples: Any, sender: Sender | None) -> Any:
+    def _collate(self, samples: Any) -> Any:
         if not self._is_default:
             batch = collate_samples(self._job, samples)
-            return settle_tensors(batch) if self._reuser.swaps else batch
-        stack = sender.stack if sender else None
-        batch = collate_deferred(transformed(self._job, samples), finish=self._finish, stack=stack)
-        if not (owed := [(path, leaf.to_float) for path, leaf in leaves(batch) if isinstance(leaf, Unconverted)]):
-            return batch
-        return PendingBatch(map_leaves(lambda leaf: leaf.images, batch, Unconverted), tuple(owed))
+            return settle_tensors(batch) if self._reuser.renderer else batch
+        return as_pending(collate_deferred(transformed(self._job, samples), finish=self._finish, stacker=slots.stack))
 
 
 class ReusingReader(Reader):
@@ -148,8 +141,7 @@ class ReusingReader(Reader):
         if self._pool is None or workers != self._workers:
             self.close()
             config = replace(config, num_workers=workers, prefetch=config.prefetch or 2)
-            kind = SlotReader if workers else PoolReader
-            self._pool, self._workers = kind(_Fetch(job, reuse.reuser, workers), job, config), workers
+            self._pool, self._workers = PoolReader(_Fetch(job, reuse.reuser, workers), job, config), workers
         if job.trial_table and job.trial_table.batches:
             tasks = _onto_kept_samples(tasks, job.trial_table, as_they_are=job.loader_options.sets_own_batches)
         for number, batch in enumerate(self._pool.epoch(tasks), 1):

@@ -7,21 +7,18 @@ import math
 import mmap
 import os
 import weakref
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from speedtune.config import Config
-from speedtune.libraries.job import Job
-from speedtune.libraries.protocol import Reader, Task
-from speedtune.libraries.shared.batches import PendingBatch
-from speedtune.libraries.shared.workers import data_loader, start, stop
+from speedtune.libraries.shared.batches import Images, PendingBatch
+from speedtune.samples.codecs import is_plain_tensor
 from speedtune.samples.tree import BUILT_IN, Tree, flatten, unflatten
 
 _LEAST_BYTES = 64 << 10
-_WITH_THE_CALLER = 4
+WITH_THE_CALLER = 4
 """Slots for batches that have been delivered: a loop holds its last one while it asks for the next."""
 
 
@@ -32,7 +29,7 @@ class _Sent:
         self.start, self.end, self.shape, self.dtype = start, start + tensor.nbytes, tensor.shape, tensor.dtype
 
 
-class _Slots:
+class Slots:
     """The parent lends a slot with each task. It is free again once nothing refers to the batch that came in it."""
 
     def __init__(self, count: int) -> None:
@@ -72,13 +69,12 @@ def _tensor(memory: np.ndarray, shape: tuple[int, ...], dtype: torch.dtype) -> t
 class Sender:
     """A worker's side, for one batch."""
 
-    def __init__(self, slots: _Slots, slot: int) -> None:
+    def __init__(self, slots: Slots, slot: int) -> None:
         self._slots, self._slot, self._used = slots, slot, 0
         self._made: dict[int, tuple[torch.Tensor, _Sent]] = {}
 
     def stack(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor | None:
-        """Straight into the slot. None for tensors that torch is to stack."""
-        if not all(map(_is_plain, tensors)) or len({(each.shape, each.dtype) for each in tensors}) > 1:
+        if not all(map(is_plain_tensor, tensors)) or len({(each.shape, each.dtype) for each in tensors}) > 1:
             return None
         return torch.stack(list(tensors), out=self._empty((len(tensors), *tensors[0].shape), tensors[0].dtype))
 
@@ -95,7 +91,7 @@ class Sender:
         """What stands for this part of a batch."""
         if id(tensor) not in self._made:
             if (
-                not (_is_plain(tensor) and tensor.is_contiguous() and tensor.nbytes >= _LEAST_BYTES)
+                not (is_plain_tensor(tensor) and tensor.is_contiguous() and tensor.nbytes >= _LEAST_BYTES)
                 or tensor.is_shared()
             ):
                 return tensor
@@ -103,61 +99,41 @@ class Sender:
         return self._made[id(tensor)][1]
 
 
-def _is_plain(tensor: Any) -> bool:
-    is_dense = type(tensor) is torch.Tensor and tensor.layout == torch.strided and tensor.is_cpu
-    return is_dense and not (tensor.requires_grad or tensor.is_nested or tensor.is_quantized)
+_sender: Sender | None = None
+"""In a worker, while it makes a batch."""
 
 
-class SlotReader(Reader):
-    """Hands tasks to a `DataLoader`'s workers, each with a slot if one is free."""
-
-    def __init__(self, fetch: Callable[[Task, Sender | None], Any], job: Job, config: Config) -> None:
-        is_pinned = config.options.get("pin_memory") or job.pins_for_the_user  # by a thread that must see the tensors
-        slots = _Slots(0 if is_pinned else config.num_workers * config.prefetch + _WITH_THE_CALLER)
-        self._slots, self._tasks = slots, _Lending(slots)
-        self._loader = data_loader(_Batches(fetch, slots), job, config, sampler=self._tasks)
-        self._iterator: Iterator[Any] | None = None
-
-    def epoch(self, tasks: Sequence[Task]) -> Generator[Any, None, None]:
-        self._tasks.tasks = tasks
-        self._iterator = start(self._loader)
-        for each in self._iterator:
-            if type(each) is _Delivery:
-                batch = unflatten(each.tree, iter(self._slots.received(each.slot, each.parts)))
-                each = PendingBatch(batch, each.conversions)
-            yield each
-
-    def close(self) -> None:
-        stop(self._iterator)
-        self._iterator = self._loader = None
-
-
-class _Lending:
-    def __init__(self, slots: _Slots) -> None:
-        self._slots = slots
-        self.tasks: Sequence[Task] = ()
-
-    def __iter__(self) -> Iterator[tuple[Task, int | None]]:
-        return ((task, self._slots.lend()) for task in self.tasks)
+def stack(tensors: Sequence[torch.Tensor]) -> torch.Tensor | None:
+    """Straight into the batch's slot. None if there is none, or for tensors that torch is to stack."""
+    return _sender.stack(tensors) if _sender else None
 
 
 class _Delivery(NamedTuple):
     slot: int
+    envelope: Any
+    """The `Images` or `PendingBatch` that it came in, emptied."""
     tree: Tree | None
     parts: list[Any]
-    conversions: Any
 
 
-class _Batches:
-    def __init__(self, fetch: Callable[[Task, Sender | None], Any], slots: _Slots) -> None:
-        self._fetch, self._slots = fetch, slots
+def made_in_a_slot(make: Callable[[], Any], slots: Slots, slot: int | None) -> Any:
+    """A worker's batch, in the form that `received` takes."""
+    global _sender
+    if slot is None:
+        return make()
+    _sender = sender = Sender(slots, slot)
+    try:
+        made = make()
+    finally:
+        _sender = None
+    made = made if isinstance(made, Images | PendingBatch) else PendingBatch(made)
+    # What lies in a container of the user's own goes the usual way.
+    tree = flatten(made[0], parts := list[Any](), lambda part: type(part) not in BUILT_IN.values())
+    return _Delivery(slot, made._make([None, *made[1:]]), tree, list(map(sender.sent, parts)))
 
-    def __getitem__(self, lent: tuple[Task, int | None]) -> Any:
-        task, slot = lent
-        if slot is None:
-            return self._fetch(task, None)
-        batch = self._fetch(task, sender := Sender(self._slots, slot))
-        batch, conversions = batch if isinstance(batch, PendingBatch) else PendingBatch(batch)
-        # What lies in a container of the user's own goes the usual way.
-        tree = flatten(batch, parts := list[Any](), lambda part: type(part) not in BUILT_IN.values())
-        return _Delivery(slot, tree, list(map(sender.sent, parts)), conversions)
+
+def received(given: Any, slots: Slots) -> Any:
+    if type(given) is not _Delivery:
+        return given
+    batch = unflatten(given.tree, iter(slots.received(given.slot, given.parts)))
+    return given.envelope._make([batch, *given.envelope[1:]])

@@ -6,7 +6,7 @@ import sys
 import warnings
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -20,6 +20,7 @@ from speedtune.errors import SpeedtuneError
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Knobs, Reader, Task
 from speedtune.libraries.shared.batches import Fetch
+from speedtune.libraries.shared.slots import WITH_THE_CALLER, Slots, made_in_a_slot, received
 from speedtune.system.handles import take_own_offsets
 from speedtune.system.launch import ranks_on_this_node
 from speedtune.system.machine import usable_cores
@@ -166,25 +167,39 @@ def _any_worker_count() -> warnings.catch_warnings:
 
 
 class _Batches(Dataset[Any]):
-    def __init__(self, fetch: Fetch) -> None:
-        self._fetch = fetch
+    def __init__(self, fetch: Fetch, slots: Slots) -> None:
+        self._fetch, self._slots = fetch, slots
 
-    def __getitem__(self, task: Task) -> Any:
-        return self._fetch(task)
+    def __getitem__(self, lent: tuple[Task, int | None]) -> Any:
+        return made_in_a_slot(partial(self._fetch, lent[0]), self._slots, lent[1])
+
+
+class _Lending:
+    def __init__(self, slots: Slots) -> None:
+        self._slots = slots
+        self.tasks: Sequence[Task] = ()
+
+    def __iter__(self) -> Iterator[tuple[Task, int | None]]:
+        return ((task, self._slots.lend()) for task in self.tasks)
 
 
 class PoolReader(Reader):
-    """Hands tasks to a `DataLoader`'s workers."""
+    """Hands tasks to a `DataLoader`'s workers, each with a slot for its batch if one is free."""
 
-    def __init__(self, fetch: Fetch, job: Job, config: Config) -> None:
-        self._tasks: list[Task] = []
-        self._loader = data_loader(_Batches(fetch), job, config, sampler=self._tasks)
+    def __init__(self, fetch: Fetch, job: Job, config: Config, *, as_a_plain_loader: bool = False) -> None:
+        """`as_a_plain_loader` is for the baseline, whose batches travel as the user's own do."""
+        is_pinned = config.options.get("pin_memory") or job.pins_for_the_user  # by a thread that must see the tensors
+        has_slots = config.num_workers and not (is_pinned or as_a_plain_loader)
+        self._slots = Slots(config.num_workers * config.prefetch + WITH_THE_CALLER if has_slots else 0)
+        self._tasks = _Lending(self._slots)
+        self._loader = data_loader(_Batches(fetch, self._slots), job, config, sampler=self._tasks)
         self._iterator: Iterator[Any] | None = None
 
     def epoch(self, tasks: Sequence[Task]) -> Generator[Any, None, None]:
-        self._tasks[:] = tasks
+        self._tasks.tasks = tasks
         self._iterator = start(self._loader)
-        yield from self._iterator
+        for each in self._iterator:
+            yield received(each, self._slots)
 
     def close(self) -> None:
         stop(self._iterator)

@@ -63,6 +63,8 @@ _kept: list[Meter] = []
 def ready(beat: Beat) -> None:
     """Importing this module was the work. One thread, because a child that uses a forked OpenMP pool hangs."""
     torch.set_num_threads(1)
+    gc.freeze()
+    gc.enable()
 
 
 def install(beat: Beat, pickled: bytes, buffers: Path | None, places: list[Place]) -> None:

@@ -4,6 +4,7 @@ Requests and answers travel on a socket of their own, so the user's code may pri
 """
 
 import ctypes
+import gc
 import multiprocessing
 import os
 import pickle
@@ -105,6 +106,7 @@ def _reap(spare: set[int]) -> dict[int, int]:
 
 def _main(handle: str, scratch: str) -> NoReturn:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    gc.disable()  # until the imports are done, which collections would slow by a quarter
     # Killed workers cannot remove their sockets, so those go where we will.
     multiprocessing.current_process()._config["tempdir"] = scratch  # type: ignore[attr-defined]
     try:

@@ -5,12 +5,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 
 from speedtune.pipeline import ops
 from speedtune.pipeline.program import Border
-from speedtune.pipeline.stages import Stage, ToFloat, UnknownStep
+from speedtune.pipeline.stages import UNIT, Stage, ToFloat, UnknownStep
 from speedtune.sources.base import Transform
 from speedtune.system import vision
 
@@ -43,7 +42,7 @@ def _convert(name: str, original: Any, stage: Stage) -> Stage:
     if name == "Identity":
         return stage
     if name == "ToTensor" and is_pil and torch.get_default_dtype() == torch.float32:
-        return replace(stage, gives="tensor", to_float=ToFloat((1 / 255,)))
+        return replace(stage, gives="tensor", to_float=UNIT)
     if (name == "PILToTensor" and is_pil) or (name == "ToPureTensor" and not is_pil):
         return replace(stage, gives="tensor")
     if name == "ToImage":
@@ -56,10 +55,7 @@ def _convert(name: str, original: Any, stage: Stage) -> Stage:
         if original.dtype == torch.uint8 and not to_float:
             return stage
     if name == "Normalize" and to_float:
-        mean, std = (np.asarray(values, float).reshape(-1) for values in (original.mean, original.std))
-        if {len(mean), len(std)} <= {1, 3} and std.all():
-            scale, bias = np.array(to_float.scale) / std, (np.array(to_float.bias) - mean) / std
-            return replace(stage, to_float=ToFloat(tuple(scale.tolist()), tuple(bias.tolist())))
+        return replace(stage, to_float=to_float.normalized(original.mean, original.std))
     raise UnknownStep
 
 
