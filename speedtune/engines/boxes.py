@@ -9,7 +9,7 @@ import torch
 
 from speedtune.errors import InputError
 from speedtune.identity.fingerprint import name_of
-from speedtune.pipeline.program import Mirror, Program, Scale
+from speedtune.pipeline.program import Mirror, Program, Rows, Scale
 from speedtune.pipeline.readers.torchvision import flatten
 from speedtune.samples.schema import Columns, Schema
 from speedtune.samples.tree import part_at, with_part
@@ -112,6 +112,7 @@ def _moved(boxes: np.ndarray, size: list[int], program: Program, row: int) -> np
                 near, far = (0, 2) if instruction.axis else (1, 3)
                 boxes[:, [near, far]] = size[instruction.axis] - boxes[:, [far, near]]
             continue
+        assert not isinstance(instruction, Rows)
         after = instruction.sizes[row].tolist()
         if isinstance(instruction, Scale):
             boxes = boxes * np.array([after[1] / size[1], after[0] / size[0]] * 2, np.float32)

@@ -37,7 +37,7 @@ def _apply(images: Pixels, program: Program) -> Pixels:
     images = _stack_if_small(images)
     while program and isinstance(images, np.ndarray) and images[0].nbytes <= SMALL_BYTES:
         instruction = program[0]
-        if not isinstance(instruction, Mirror) and (instruction.sizes != instruction.sizes[0]).any():
+        if isinstance(instruction, Window | Scale) and (instruction.sizes != instruction.sizes[0]).any():
             break
         images, program = _apply_to_all(images, instruction), program[1:]
     if not program:
@@ -57,6 +57,7 @@ def _apply_to_all(images: np.ndarray, instruction: Instruction) -> np.ndarray:
         return planes.transpose(0, 2, 3, 1)
     if isinstance(instruction, Scale):
         return _scale(images, instruction.sizes[0].tolist(), instruction.filter)
+    assert isinstance(instruction, Window)
     before = np.maximum(-instruction.corners.min(axis=0), 0)
     after = np.maximum(instruction.corners.max(axis=0) + instruction.sizes[0] - images.shape[1:3], 0)
     padded = _pad(images, before.tolist(), after.tolist(), instruction.border)
@@ -73,6 +74,7 @@ def _apply_to_one(image: np.ndarray, program: Program, row: int) -> np.ndarray:
         elif isinstance(instruction, Scale):
             image = _scale(image[None], instruction.sizes[row].tolist(), instruction.filter)[0]
         else:
+            assert isinstance(instruction, Window)
             image = _window(image, instruction, row)
     return image
 

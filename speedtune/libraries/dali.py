@@ -17,7 +17,7 @@ from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Knobs, Library, Reader, Task
 from speedtune.libraries.shared.batches import Batcher, Images
 from speedtune.libraries.shared.pack import Pack, PackFormat
-from speedtune.pipeline.program import Instruction, Mirror, Scale, Window
+from speedtune.pipeline.program import Instruction, Mirror, Rows, Scale, Window
 from speedtune.pipeline.stages import Stage
 
 _BORDERS = {"constant": "pad", "edge": "clamp", "reflect": "reflect_101", "symmetric": "reflect_1001"}
@@ -174,6 +174,7 @@ class _Reader(Reader):
 
 
 def _arguments(instruction: Instruction) -> list[np.ndarray]:
+    assert not isinstance(instruction, Rows)
     if isinstance(instruction, Window):
         return [instruction.corners.astype(np.int32), instruction.sizes.astype(np.int32)]
     return [
@@ -191,6 +192,7 @@ def _operator(images: Any, instruction: Instruction, arguments: list[Any]) -> An
         return fn.flip(
             images, horizontal=arguments[0] if instruction.axis else 0, vertical=0 if instruction.axis else arguments[0]
         )
+    assert isinstance(instruction, Window)
     outside = (
         {"out_of_bounds_policy": _BORDERS[instruction.border.mode], "fill_values": instruction.border.fill}
         if instruction.border

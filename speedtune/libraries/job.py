@@ -73,6 +73,11 @@ class Job(JobSpec):
         return source.is_opaque and not (source.is_stream or source.reads_batches or is_refused)
 
     @property
+    def user_code(self) -> tuple[Any, ...]:
+        """For an opaque dataset."""
+        return self.source.own_dataset, self.transform, self.collate
+
+    @property
     def ways_to_reuse(self) -> list[str]:
         return self.findings.means if self.findings and self.may_reuse else []
 

@@ -57,5 +57,5 @@ def _probe(job: Job, folder: Path) -> bytes:
     is_trusted = "data_version" in job.source.key_options
     collate = partial(collate_samples, job)
     return cloudpickle.dumps(
-        Probe(job.source.own_dataset, indices, size, options.batched, collate, folder, is_trusted).run()
+        Probe(job.source.own_dataset, indices, size, options.batched, collate, folder, is_trusted, job.user_code).run()
     )

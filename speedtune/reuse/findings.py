@@ -28,6 +28,8 @@ class Findings:
     """Those that it holds open once it has been used."""
     holds_reads: bool = False
     """Whether it may keep what it reads from one sample to the next."""
+    is_stateless: bool = False
+    """Whether all that its code reads can be seen, and making batches changes none of it."""
     classes: Mapping[str, type] = field(default_factory=dict)
     """The containers in its values, by name."""
     reads_a_sample: float = 0.0

@@ -15,7 +15,7 @@ from PIL import Image, ImageFile
 
 from speedtune.engines.deferred.calls import PLAIN_MODES, Calls, Pixels, redone
 from speedtune.engines.deferred.images import Access, DeferredImage, handed_out, settled
-from speedtune.pipeline.opcodes import CHANNELS, SCALE
+from speedtune.pipeline.opcodes import CHANNELS, NOTHING, SCALE
 from speedtune.reuse.files import identity
 from speedtune.reuse.table import Table, key_for
 from speedtune.samples.records import pack, unpack_leaves
@@ -112,7 +112,7 @@ def _worth_keeping(calls: Calls, size: tuple[int, int]) -> Calls:
     """Conversions and resizes are taken for fixed, and all else for random."""
 
     def is_fixed(call: Any) -> bool:
-        row = call.rows[-1] if call.rows else (None,)
+        row = call.rows[-1] if call.rows else (NOTHING, 0, 0)
         return row[0] == CHANNELS or (row[0] == SCALE and row[1] * row[2] <= _MOST_GROWTH * size[0] * size[1])
 
     return tuple(takewhile(is_fixed, calls))

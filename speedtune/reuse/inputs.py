@@ -24,6 +24,7 @@ from xxhash import xxh3_128
 
 from speedtune.errors import one_line
 from speedtune.identity.fingerprint import code_key
+from speedtune.reuse.albumentations import settings_of
 from speedtune.reuse.draws import GENERATORS
 from speedtune.system.handles import Handles
 from speedtune.system.patches import unpatched
@@ -31,7 +32,8 @@ from speedtune.system.patches import unpatched
 Narrowed = Mapping[types.CodeType, types.CodeType]
 """For each function that is cut: the part of its code that counts."""
 
-_LIBRARIES = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")})
+_OURS = os.path.dirname(os.path.dirname(__file__))
+_LIBRARIES = tuple({path + os.sep for path in (_OURS, *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))})
 _CLOCKS = [f"{name}{unit}" for name in ("time", "monotonic", "perf_counter", "process_time") for unit in ("", "_ns")]
 _UNSTEADY = {
     **dict.fromkeys([*_CLOCKS, "localtime", "gmtime", "strftime", "ctime", "uuid1"], "the time"),
@@ -50,13 +52,14 @@ def is_users(code: types.CodeType) -> bool:
     return _is_users_file(code.co_filename)
 
 
+@lru_cache(maxsize=1 << 14)
 def _is_users_file(file: str) -> bool:
     return not (file.startswith((*_LIBRARIES, "<frozen")) or "site-packages" in file or "dist-packages" in file)
 
 
 def _is_users_module(module: object) -> bool:
     name, file = vars(module).get("__name__", ""), vars(module).get("__file__")
-    return name == "__main__" if file is None else _is_users_file(file) and name.partition(".")[0] != "speedtune"
+    return name == "__main__" if file is None else _is_users_file(file)
 
 
 @lru_cache(maxsize=1024)
@@ -200,6 +203,8 @@ class _Walk(pickle.Pickler):
         kind: type = type(value)
         if hasattr(kind, "set_truncation_and_padding") and self._names.isdisjoint({"_tokenizer", "backend_tokenizer"}):
             return _node(kind, _tokeniser_state(value))
+        if (settings := settings_of(value)) is not None:
+            return _node(kind, settings)
         return self._instance(value) if _is_users_class(kind) else NotImplemented
 
     def _unstamped(self, mapped: np.ndarray) -> bytes | None:

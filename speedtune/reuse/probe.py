@@ -49,10 +49,12 @@ class Probe:
     collate: Callable[[Any], Any]
     folder: Path
     trusts_files: bool
+    code: Any
+    """All of the user's that a worker runs."""
 
     def run(self) -> tuple[Findings, dict[str, tuple[Any, ...]]]:
         """The findings, and apart from them the classes of kept containers: their keys by their names."""
-        unused = Surveyor({}).survey(parts_of(self.dataset))
+        unused, untouched = Surveyor({}).survey(parts_of(self.dataset)), Surveyor({}).survey(self.code)
         kinds = self._samples_by_kind()
         used = Surveyor({}).survey(parts_of(self.dataset))
         self._chance = Chance(Draws([*all_generators(), *used.generators.values()]))
@@ -71,7 +73,10 @@ class Probe:
                 holds_reads=used.has_memo or used.digest != unused.digest,
                 classes=self._values.classes,
             )
-            return replace(self._with_reads_and_swaps(findings), classes={}), self._values.keys
+            findings = self._with_reads_and_swaps(findings)
+        touched = Surveyor({}).survey(self.code)
+        is_stateless = touched.digest == untouched.digest and not (touched.doubt or touched.has_memo)
+        return replace(findings, is_stateless=is_stateless, classes={}), self._values.keys
 
     def _samples_by_kind(self) -> dict[str, tuple[list[tuple[Any, Any]], bool]]:
         """Each has been made once, so that the dataset has set itself up. Those that raise are left out."""

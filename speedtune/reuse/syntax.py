@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from speedtune.identity.fingerprint import code_key
+from speedtune.reuse.albumentations import stand_in_for
 from speedtune.reuse.inputs import is_users
 from speedtune.reuse.liveness import read_late, targets_of
 from speedtune.system.patches import unpatched
@@ -37,7 +38,7 @@ def function_behind(callee: Any) -> tuple[types.FunctionType, tuple[Any, ...]] |
     elif not isinstance(callee, types.FunctionType | types.MethodType | type) and callable(callee):
         callee = callee.__call__
     if isinstance(callee, types.MethodType) and isinstance(callee.__func__, types.FunctionType):
-        return unpatched(callee.__func__), (callee.__self__,)
+        return stand_in_for(unpatched(callee.__func__)), (callee.__self__,)
     return (callee, ()) if isinstance(callee, types.FunctionType) else None
 
 

@@ -40,6 +40,7 @@ class Values:
         """Of each class that it has collected."""
         self._kinds = set(self.classes.values())
         self._headers: dict[object, bytes] = {}
+        self._notes: dict[str, bytes] = {}
 
     def _take_apart(self, value: Any) -> tuple[Tree | None, list[Any]]:
         leaves: list[Any] = []
@@ -97,7 +98,15 @@ class Values:
                 notes.append((place, "axes", np.argsort(axes).tolist()))
         if not is_final and _any_overlap([span for place in places.values() if (span := _span(leaves[place]))]):
             raise UnsupportedError("two of its arrays share memory")
-        return pack_leaves(tree, stored), pack(notes) if notes else b""
+        return pack_leaves(tree, stored), self._packed(notes) if notes else b""
+
+    def _packed(self, notes: list[tuple[int, str, Any]]) -> bytes:
+        """Most samples have the same."""
+        if any(kind == "image" and detail for _, kind, detail in notes):
+            return pack(notes)
+        if (key := repr(notes)) not in self._notes and len(self._notes) < _MOST_HEADERS:
+            self._notes[key] = pack(notes)
+        return self._notes.get(key) or pack(notes)
 
     def restore(self, record: memoryview, notes: memoryview) -> Any:
         """The value lies in the memory of `record`."""

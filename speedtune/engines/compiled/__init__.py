@@ -13,7 +13,7 @@ import torch
 from speedtune.engines.batchwise import BatchEngine, shapes_of
 from speedtune.engines.compiled import tables
 from speedtune.pipeline.opcodes import ERASE
-from speedtune.pipeline.program import Program, Rows
+from speedtune.pipeline.program import Program, Rows, erases
 from speedtune.pipeline.stages import ToFloat
 from speedtune.sources.base import Pixels
 
@@ -74,7 +74,7 @@ def _run(images: Pixels, program: Program, to_float: ToFloat | None, form: int, 
     samples = tables.samples(tables.addresses(images), shapes, tables.addresses(results))
     _kernels().run_batch(samples, rows, tables.lookup_tables(program), affine, form)
     for instruction in program if to_float else ():
-        if isinstance(instruction, Rows):
+        if isinstance(instruction, Rows) and erases([instruction]):
             _erase(results, instruction)
     return results
 

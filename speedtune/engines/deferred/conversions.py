@@ -48,10 +48,8 @@ def _from_a_picture(to_float: ToFloat | None, *, takes_arrays: bool, is_image: b
             call = Call((), original, to_float=picture.owed.to_float)
             return image_class()(picture.owed.then(call))
         is_array = type(picture) is np.ndarray and picture.dtype == np.uint8 and picture.shape[2:] == (3,)
-        if takes_arrays and is_array and picture.size:
-            image = deferred(picture.copy())
-        else:
-            image = as_deferred(picture, gray=to_float is not None)
+        is_copied = takes_arrays and is_array and picture.size
+        image = deferred(picture.copy()) if is_copied else as_deferred(picture, gray=to_float is not None)
         if image is None or (chain := image.chain()) is None:
             return original(picture)
         owed = Owed(*chain, (len(image.mode), image.height, image.width)).then(Call((), original, to_float=to_float))

@@ -257,7 +257,8 @@ class DeferredImage(Image.Image):
     def filter(self, redo: Any, filter: Any) -> Any:
         if type(filter) is not ImageFilter.GaussianBlur:
             return None
-        across, down = map(float, filter.radius if isinstance(filter.radius, tuple | list) else [filter.radius] * 2)
+        radius: Any = filter.radius
+        across, down = map(float, radius if isinstance(radius, tuple | list) else [radius] * 2)
         if not (0 <= across <= _MOST_BLUR and 0 <= down <= _MOST_BLUR):
             return None
         redo = methodcaller("filter", ImageFilter.GaussianBlur((across, down)))

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import time
 import uuid
 import warnings
 from collections.abc import Generator, Sequence
@@ -26,6 +27,7 @@ from speedtune.reuse.findings import REUSE, TRANSFORMS, TrialTable
 from speedtune.reuse.keeper import Mismatch
 from speedtune.reuse.reuser import Reuser
 from speedtune.reuse.table import Table
+from speedtune.reuse.workers import LONGEST_SECONDS, WorkerWatch
 from speedtune.system.launch import rank_and_world
 from speedtune.system.seeding import seeded
 
@@ -91,13 +93,20 @@ class Reuse:
 
 
 class _Fetch:
-    def __init__(self, job: Job, reuser: Reuser, workers: int) -> None:
+    def __init__(self, job: Job, reuser: Reuser, workers: int, watch: WorkerWatch | None) -> None:
+        self._watch = watch
         self._job, self._reuser, self._plain = job, reuser, per_sample(job)
         self._is_default = job.collate is None and job.loader_options.batched and job.source.stacks
         self._finish = not workers and job.device == "cpu"
         self._follows_an_init = bool(workers and job.loader_options.worker_init)
 
     def __call__(self, task: Task) -> Any:
+        batch = self._batch(task)
+        if self._watch:
+            self._watch.after_a_batch()
+        return batch
+
+    def _batch(self, task: Task) -> Any:
         reuser, job = self._reuser, self._job
         if reuser.alarm:
             return self._plain(task)
@@ -131,28 +140,49 @@ class ReusingReader(Reader):
         self._job, self._config, self._reuse = job, config, reuse
         self._pool: Reader | None = None
         self._workers: int | None = None
+        self._watch: WorkerWatch | None = None
+        self._last_epoch = 0.0
+        """The seconds of the last one that did not fill the table."""
 
-    def epoch(self, tasks: Sequence[Task]) -> Generator[Any, None, None]:
+    def _begin_epoch(self) -> Reader:
         job, config, reuse = self._job, self._config, self._reuse
+        if self._watch and not self._watch.are_as_new():
+            self.close()
         # Workers that stay do not see the user's changes, in a DataLoader either.
-        if not (self._pool and self._workers and config.options.get("persistent")) and not reuse.reuser.alarm:
+        stay = self._watch or (self._pool and self._workers and config.options.get("persistent"))
+        if not stay and not reuse.reuser.alarm:
             reuse.reuser.begin_epoch()
         workers = max(config.num_workers, usual_workers(job) if reuse.is_slow else 0)
-        if self._pool is None or workers != self._workers:
+        assert job.findings is not None
+        may_keep = job.findings.is_stateless and not (
+            job.loader_options.worker_init or config.options.get("persistent")
+        )
+        keeps = bool(may_keep and workers and self._last_epoch < LONGEST_SECONDS)
+        if self._pool is None or workers != self._workers or (keeps and not self._watch):
             self.close()
-            config = replace(config, num_workers=workers, prefetch=config.prefetch or 2)
-            self._pool, self._workers = PoolReader(_Fetch(job, reuse.reuser, workers), job, config), workers
+            self._watch, self._workers = WorkerWatch(job.user_code) if keeps else None, workers
+            options = {**config.options, **({"persistent": True} if keeps else {})}
+            config = replace(config, num_workers=workers, prefetch=config.prefetch or 2, options=options)
+            self._pool = PoolReader(_Fetch(job, reuse.reuser, workers, self._watch), job, config)
+        return self._pool
+
+    def epoch(self, tasks: Sequence[Task]) -> Generator[Any, None, None]:
+        job, reuse, began, pool = self._job, self._reuse, time.monotonic(), self._begin_epoch()
+        is_slow = reuse.is_slow
         if job.trial_table and job.trial_table.batches:
             tasks = _onto_kept_samples(tasks, job.trial_table, as_they_are=job.loader_options.sets_own_batches)
-        for number, batch in enumerate(self._pool.epoch(tasks), 1):
+        for number, batch in enumerate(pool.epoch(tasks), 1):
             reuse.reuser.is_filling &= number < len(tasks)
             reuse.warn_if_ended()
             yield batch
+        self._last_epoch = 0.0 if is_slow else time.monotonic() - began
+        if self._watch and self._watch.is_over:
+            self.close()
 
     def close(self) -> None:
         if self._pool:
             self._pool.close()
-        self._pool = None
+        self._pool = self._watch = None
 
 
 def _onto_kept_samples(tasks: Sequence[Task], table: TrialTable, *, as_they_are: bool) -> list[Task]:

@@ -123,17 +123,17 @@ def made_in_a_slot(make: Callable[[], Any], slots: Slots, slot: int | None) -> A
         return make()
     _sender = sender = Sender(slots, slot)
     try:
-        made = make()
+        made: Any = make()
     finally:
         _sender = None
     made = made if isinstance(made, Images | PendingBatch) else PendingBatch(made)
     # What lies in a container of the user's own goes the usual way.
     tree = flatten(made[0], parts := list[Any](), lambda part: type(part) not in BUILT_IN.values())
-    return _Delivery(slot, made._make([None, *made[1:]]), tree, list(map(sender.sent, parts)))
+    return _Delivery(slot, type(made)(None, *made[1:]), tree, list(map(sender.sent, parts)))
 
 
 def received(given: Any, slots: Slots) -> Any:
     if type(given) is not _Delivery:
         return given
     batch = unflatten(given.tree, iter(slots.received(given.slot, given.parts)))
-    return given.envelope._make([batch, *given.envelope[1:]])
+    return type(given.envelope)(batch, *given.envelope[1:])

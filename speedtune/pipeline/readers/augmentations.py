@@ -188,7 +188,8 @@ def _space_of(kind: Any, bins: int, height: int, width: int) -> tuple[dict[str, 
 def _space(original: Any, stage: Stage, bins: int) -> policies.Space:
     if stage.to_float or bins < 2:
         raise UnknownStep
-    signed, example = _space_of(kind := type(original), bins, *_ANY_SIZE)
+    kind: Any = type(original)
+    signed, example = _space_of(kind, bins, *_ANY_SIZE)
     return policies.Space(
         tuple(map(policies.NAMES.index, signed)),
         tuple(signed.get(name, False) for name in policies.NAMES),
