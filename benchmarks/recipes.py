@@ -27,8 +27,13 @@ TARGETS = {
     "audio_features": 5,
     "volume_patches": 10,
     "open_hdf5": 5,
-    "csv_pillow": 2,
-    "albumentations_masks": 2,
+    "csv_pillow": 7,
+    "albumentations_masks": 5,
+    "imagenet_basic": 9,
+    "trivial_augment_mixup": 4,
+    "timm_rand_augment": 3,
+    "two_views": 5,
+    "cifar_auto_augment": 20,
 }
 MOST_FOR_THE_FIRST_EPOCH = 1.15
 WORKERS = (3, 2, 0)

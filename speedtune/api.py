@@ -174,7 +174,7 @@ def tune(
         if record := request.stored_result(store):
             logger.info(f"Using the result stored on {record.created[:10]}. To measure again: fresh=True (--fresh).")
             _warn_if_stale(record, settings.libraries)
-            if job.may_reuse and record.reuse is None:
+            if job.source.is_opaque and job.may_reuse and record.reuse is None:
                 logger.info("It was measured without reuse of your Dataset's work, which may be much faster.")
         return (record or _search(request, store)).to_json()
 

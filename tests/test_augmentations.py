@@ -1,6 +1,7 @@
 """Whole steps of torchvision, timm and Albumentations: the same draws or the same distribution."""
 
 import random
+import time
 from dataclasses import replace
 
 import albumentations as A
@@ -11,7 +12,8 @@ import torch
 from albumentations.pytorch import ToTensorV2
 from augmenting import STEPS, VERSIONS, both_ways, levels, picture
 from helpers import LIBRARIES, SMALL, config_for, studies
-from PIL import ImageFilter, ImageOps
+from PIL import Image, ImageFilter, ImageOps
+from reusing import let_files_settle, slow, slow_calls
 from samples import write_coco
 from torch.utils.data import DataLoader, default_collate
 from torchvision import transforms as T
@@ -19,7 +21,7 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
 import speedtune
-from speedtune.engines import verification
+from speedtune.engines import undecoded, verification
 from speedtune.engines.compiled import tables
 from speedtune.engines.deferred.comparison import Differs
 from speedtune.engines.registry import load_engine
@@ -266,3 +268,60 @@ def test_a_search_admits_the_engine(numbered, transform):
     best = speedtune.tune(numbered, transform=transform, **{**SMALL, "num_workers": 0})
     assert not best._record.left_out
     assert any(trial.value and trial.params.get("engine") == "compiled" for trial in studies()[0].trials)
+
+
+def shrunk(image):
+    return slow(image).resize((20, 20), Image.HAMMING)
+
+
+FIXED_FIRST = T.Compose([T.Lambda(shrunk), T.RandomHorizontalFlip(), T.ColorJitter(0.3), T.ToTensor()])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_fixed_step_of_the_users_own_is_kept(numbered, workers):
+    let_files_settle()
+    configs = [
+        config_for("torch", 8, workers, options=each)
+        for each in ({"reuse": "fixed", **ENGINE}, {"transform": "sample"})
+    ]
+    ours, theirs = (speedtune.make_loader(numbered, each, transform=FIXED_FIRST, seed=0) for each in configs)
+    for least, most in [(COUNT, 2 * COUNT), (0, 6)]:
+        before, batches = slow_calls(), list(ours)
+        assert least <= slow_calls() - before <= most
+        torch.testing.assert_close(batches, list(theirs))
+
+
+@pytest.mark.slow
+def test_a_search_finds_that(numbered):
+    transform = T.Compose([lambda image: time.sleep(0.005) or image, T.RandomCrop(20), T.ToTensor()])
+    best = speedtune.tune(numbered, transform=transform, **{**SMALL, "num_workers": 0, "trials": 5})
+    assert best.config.options["reuse"] == "fixed" and "what your transform does before" in str(best)
+    assert sum(len(labels) for _, labels in best.loader()) == COUNT
+
+
+@pytest.mark.parametrize(
+    ("steps", "bound"),
+    [
+        ([T.RandomCrop(40)], 0),
+        ([T.RandomResizedCrop(400)], 0),
+        ([T.RandomResizedCrop(24)], 1),
+        ([T.Resize((20, 31))], 1),
+    ],
+)
+def test_a_file_is_decoded_only_as_far_and_as_finely_as_needed(tmp_path, steps, bound, monkeypatch):
+    kinds = [{}, {"subsampling": 0}, {"progressive": True}, {"restart_marker_rows": 1}, {"format": "PNG"}]
+    (tmp_path / "class").mkdir()
+    for number in range(20):
+        image = Image.fromarray(picture(number, 300 + number, 411)).convert("L" if number == 7 else "RGB")
+        image.save(tmp_path / "class" / f"{number}.jpg", **kinds[number % 5])
+    transform, sizes, decode_top = T.Compose([*steps, T.PILToTensor()]), [], undecoded.decode_top
+    monkeypatch.setattr(undecoded, "decode_top", lambda *given: sizes.append((made := decode_top(*given)).size) or made)
+    config = config_for("torch", 20, 0, layout="source", options=ENGINE)
+    with speedtune.make_loader(tmp_path, config, transform=transform, shuffle=False, seed=0) as loader:
+        ((ours, _),) = loader
+        monkeypatch.setattr(undecoded, "jpeg_size", lambda data: None)
+        loader.set_epoch(0)
+        ((whole, _),) = loader
+    assert (ours.float() - whole).abs().mean(dim=(1, 2, 3)).max() <= bound
+    assert len(sizes) == 16 and np.mean(sizes) < (0.3 if bound else 1) * 305 * 411 * 3

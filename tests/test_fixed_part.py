@@ -1,20 +1,23 @@
 """What a `__getitem__` does before its first draw is done once, however it is written."""
 
 import collections
+import copy
 import functools
 import inspect
 import linecache
 import random
 
+import albumentations as A
 import cv2
 import datasets
 import numpy as np
 import pytest
 import tokenizers
 import torch
+import torchvision
 import transformers
 from cv2 import imread
-from reusing import COUNT, Own, Pair, assert_equal, differ, of, picture, slow, write_pictures
+from reusing import COUNT, Own, Pair, assert_equal, differ, let_files_settle, of, picture, slow, write_pictures
 from torch.utils.data import ConcatDataset, StackDataset, Subset
 from torchvision import transforms as T
 from torchvision.transforms import v2
@@ -252,3 +255,36 @@ def test_another_use_of_its_tokeniser_drops_nothing_and_a_new_token_does():
     assert pair.work <= 3
     pair.each_dataset(lambda dataset: dataset.tokenise.add_tokens("7"))
     assert pair.epoch()[1]["input_ids"][3, 0, 0] == 3
+
+
+@pytest.mark.parametrize("first", [A.Resize(16, 20), A.SmallestMaxSize(17), A.LongestMaxSize([16, 17])], ids=type)
+def test_a_resize_at_the_start_of_an_albumentations_compose_is_kept(first):
+    class Masked(Own):
+        def __init__(self):
+            self.augment = A.Compose([copy.deepcopy(first), A.RandomCrop(9, 9), A.HorizontalFlip()], seed=0)
+
+        def __getitem__(self, index):
+            image = slow(np.array(picture(index, 400, 500)))
+            return self.augment(image=image, mask=image[..., 0] // 64)
+
+    pair = Pair(Masked, workers=1)
+    pair.assert_keeps()
+    is_fixed = type(first) is not A.LongestMaxSize
+    assert (pair.ours.readers.job.reuse.reuser.table.size < 50_000) == is_fixed
+    pair.each_dataset(lambda dataset: setattr(dataset.augment.transforms[0], "interpolation", 0))
+    pair.epoch()
+
+
+def test_voc_segmentation_keeps_its_images_and_masks(tmp_path):
+    root = tmp_path / "VOCdevkit" / "VOC2012"
+    for name in ("JPEGImages", "SegmentationClass", "ImageSets/Segmentation"):
+        (root / name).mkdir(parents=True)
+    (root / "ImageSets/Segmentation/train.txt").write_text("\n".join(map(str, range(COUNT))))
+    for number in range(COUNT):
+        picture(number, 300, 400).save(root / "JPEGImages" / f"{number}.jpg")
+        picture(number, 300, 400).quantize(5).save(root / "SegmentationClass" / f"{number}.png")
+    let_files_settle()
+    steps = v2.Compose([v2.RandomCrop(200), v2.RandomHorizontalFlip(), v2.RandomRotation(20), v2.PILToTensor()])
+    pair = Pair(lambda: torchvision.datasets.VOCSegmentation(tmp_path, transforms=steps), "reads", engine="compiled")
+    pair.epochs()
+    assert pair.ours.readers.job.reuse.reuser.table.puts == 2 * COUNT and "warp" in pair.findings.swaps

@@ -11,6 +11,7 @@ import time
 
 import numpy as np
 import pytest
+import safetensors.numpy
 import torch
 from reusing import COUNT, Own, Pair, assert_equal, differ, let_files_settle, loader_for, of, picture, slow, slow_calls
 from torch.utils.data import DataLoader, default_collate
@@ -177,6 +178,58 @@ def test_a_change_between_epochs(name, workers, monkeypatch):
         pair.each_dataset(lambda dataset: CHANGES[name](dataset, step))  # noqa: B023
         pair.epoch()
     pair.assert_keeps(most=8)
+
+
+class Scaled(Own):
+    factor, calls = 1, 0
+
+    def __getitem__(self, index):
+        values = ramp(index) + random.random()
+        if index == 70:
+            self.calls += 1
+        return values * self.factor + self.calls
+
+
+def test_workers_stay_between_short_epochs_only_while_new_ones_would_be_the_same(monkeypatch):
+    def epoch():
+        """Gives the worker."""
+        ours, workers = zip(*((batch, multiprocessing.active_children()) for batch in loaders[0]), strict=True)
+        torch.testing.assert_close(list(ours), list(loaders[1]))
+        return {worker.pid for worker in workers[0]}
+
+    order = list(range(COUNT))
+    loaders = [loader_for(Scaled(), means, 1, sampler=order) for means in ("fixed", None)]
+    assert epoch() == (first := epoch())
+    for each in loaders:
+        each.dataset.factor = 2
+    assert first != (second := epoch()) == epoch()
+    order[0] = 70  # which the probe has not seen, and which changes the worker's dataset
+    assert second == epoch() != epoch()
+    order[0] = 0
+    monkeypatch.setattr("speedtune.reuse.workers.LONGEST_SECONDS", 0)
+    assert epoch() != epoch()
+
+
+def test_a_file_read_by_safetensors_an_attribute_named_in_a_string_and_the_working_directory(tmp_path, monkeypatch):
+    class Reading(Own):
+        suffix = 1
+
+        def __getitem__(self, index):
+            weight = safetensors.numpy.load_file("weights")["w"] if index == 9 else 0
+            return ramp(index) + weight + int("{0.suffix}".format(self))  # noqa: UP030, UP032
+
+    def write(folder, value):
+        folder.mkdir(exist_ok=True)
+        safetensors.numpy.save_file({"w": np.float32([value])}, folder / "weights")
+
+    write(tmp_path, 1), write(tmp_path / "other", 2), monkeypatch.chdir(tmp_path)
+    pair = Pair(Reading, keywords={"data_version": 1})
+    changes = [(write, tmp_path, 3), (setattr, Reading, "suffix", 5), (monkeypatch.chdir, tmp_path / "other")]
+    for change, *arguments in changes:
+        let_files_settle()
+        pair.assert_keeps()
+        change(*arguments)
+        pair.epoch()
 
 
 def test_a_change_in_mid_epoch_with_no_workers():

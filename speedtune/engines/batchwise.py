@@ -10,6 +10,7 @@ from PIL import Image
 from torch.utils.data import default_collate
 
 from speedtune.engines.protocol import Engine
+from speedtune.engines.undecoded import Undecoded
 from speedtune.errors import InputError
 from speedtune.pipeline.program import Program, erases, sizes_after
 from speedtune.pipeline.stages import Pipeline, Python, Stage, ToFloat
@@ -28,8 +29,11 @@ class Drawn(NamedTuple):
     """Each result's height and width."""
 
     @classmethod
-    def of(cls, stage: Stage, images: Pixels, seed: int, before: Program | None = None) -> "Drawn":
+    def of(cls, stage: Stage, images: Pixels | Undecoded, seed: int, before: Program | None = None) -> "Drawn":
         """`before` is what the images still owe."""
+        if isinstance(images, Undecoded):
+            program = stage.program(images.sizes, seed)
+            return cls(stage, *images.decoded_for(program), sizes_after(program, images.sizes))
         sizes = sizes_after(before or [], shapes_of(images)[:, :2])
         program = stage.program(sizes, seed)
         return cls(stage, images, (before or []) + program, sizes_after(program, sizes))

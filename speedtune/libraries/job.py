@@ -12,9 +12,11 @@ from speedtune.cache.store import Cache
 from speedtune.engines.protocol import Engine
 from speedtune.engines.registry import get_engine
 from speedtune.errors import SpeedtuneError, UnsupportedError
+from speedtune.pipeline.readers import with_augmentations
 from speedtune.pipeline.spec import JobSpec
 from speedtune.pipeline.stages import Pipeline, Stage
-from speedtune.reuse.findings import Findings, TrialTable
+from speedtune.reuse.findings import FIXED, Findings, TrialTable
+from speedtune.reuse.stock import Transformed, may_begin_fixed
 from speedtune.sources.base import ImageSource, ReadableSource, SampleBound, Survey
 from speedtune.sources.encoded import EncodedSource
 
@@ -70,16 +72,29 @@ class Job(JobSpec):
     def may_reuse(self) -> bool:
         source = self.source
         is_refused = not source.allows_reuse or bool(self.findings and self.findings.is_refused)
-        return source.is_opaque and not (source.is_stream or source.reads_batches or is_refused)
+        if source.is_opaque or is_refused:
+            return not (source.is_stream or source.reads_batches or is_refused)
+        is_local = source.images and not source.has_boxes and (source.files is None or source.format == "files")
+        return bool(is_local and not source.remote and may_begin_fixed(with_augmentations(self.pipeline)))
+
+    def may_reuse_in(self, layout: str | None) -> bool:
+        return layout == "source" and self.may_reuse
+
+    @cached_property
+    def reused_dataset(self) -> Any:
+        """A stock one includes the transform."""
+        if self.source.is_opaque or self.transform is None:
+            return self.source.own_dataset
+        return Transformed(self.images.updated(unpacked_from=None, own_loader=None), self.transform)
 
     @property
     def user_code(self) -> tuple[Any, ...]:
-        """For an opaque dataset."""
-        return self.source.own_dataset, self.transform, self.collate
+        return self.reused_dataset, self.transform, self.collate
 
     @property
     def ways_to_reuse(self) -> list[str]:
-        return self.findings.means if self.findings and self.may_reuse else []
+        means = self.findings.means if self.findings and self.may_reuse else []
+        return means if self.source.is_opaque else [each for each in means if each == FIXED]
 
     def disk_budget(self) -> int:
         return self.cache.free_bytes() // 2 if self.max_disk is None else self.max_disk

@@ -156,7 +156,9 @@ def _takes_an_engine(library: Library, job: Job, config: Config) -> bool:
 def in_each_way(library: Library, job: Job, config: Config) -> list[Config]:
     """The setting with each means of reuse and each engine that is worth searching, the likely fastest first."""
     ways = []
-    for means in [*(job.at(config.layout).ways_to_reuse if library.reuses else ()), None]:
+    for means in [*(job.ways_to_reuse if library.reuses and job.may_reuse_in(config.layout) else ()), None]:
+        if means and not library.uses_engine(config):
+            continue
         way = with_reuse(config, means)
         engines = library.engines if _takes_an_engine(library, job, way) else ()
         # With reuse, an engine takes over only some steps. That competes with leaving them as they are.
@@ -191,7 +193,7 @@ def normalize_config(library: Library, job: Job, config: Config) -> Config:
     config = replace(
         config, library=library.name, layout=layout, num_workers=workers, prefetch=prefetch, options=options
     )
-    config = with_reuse(config, means if job.at(layout).may_reuse else None)
+    config = with_reuse(config, means if job.may_reuse_in(layout) else None)
     return with_engine(config, engine) if _takes_an_engine(library, job, config) else config
 
 

@@ -150,7 +150,7 @@ def _open_readers(job: Job, config: Config, *, shuffle: bool, prepare: bool, for
 def _with_an_engine_that_fits(job: Job, config: Config, *, is_checked: bool) -> Config:
     try:
         engine, served = load_engine(engine_of(config)), job.at(config.layout)
-        if served.source.images and not (is_checked or served.transforms_pairs):
+        if served.source.images and not (is_checked or REUSE in config.options or served.transforms_pairs):
             verify(engine.translate(served.pipeline))
     except UnsupportedError as error:
         warnings.warn(f"Going on with the slower {FALLBACK} engine, since {error}", stacklevel=6)

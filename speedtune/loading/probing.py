@@ -12,12 +12,14 @@ import numpy as np
 from speedtune.errors import one_line
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Task
-from speedtune.libraries.shared.batches import collate_samples
+from speedtune.libraries.shared.batches import collate_samples, collated
 from speedtune.libraries.shared.workers import in_a_worker
 from speedtune.loading.plan import Plan
 from speedtune.loading.sampler import SamplerPlan
+from speedtune.pipeline.readers import with_augmentations
 from speedtune.reuse.findings import Findings
 from speedtune.reuse.probe import Probe
+from speedtune.reuse.stock import begins_fixed
 from speedtune.reuse.values import is_container
 from speedtune.samples.classes import find_classes
 from speedtune.system import deadline
@@ -51,11 +53,13 @@ def probed(job: Job, seconds: float = _LONGEST_SECONDS) -> Job:
 
 
 def _probe(job: Job, folder: Path) -> bytes:
+    if job.source.images and not begins_fixed(job.source.images, with_augmentations(job.pipeline)):
+        return cloudpickle.dumps((Findings(), {}))
     options, size = job.loader_options, job.loader_options.batch_size or 2
     indices = np.concatenate([task.indices for task in first_tasks(job, size)[: -(-_INDICES // size)]]).tolist()
     size = len(first_tasks(job, size)[0].indices) if options.sets_own_batches else size
     is_trusted = "data_version" in job.source.key_options
-    collate = partial(collate_samples, job)
+    collate = partial(collate_samples if job.source.is_opaque else collated, job)
     return cloudpickle.dumps(
-        Probe(job.source.own_dataset, indices, size, options.batched, collate, folder, is_trusted, job.user_code).run()
+        Probe(job.reused_dataset, indices, size, options.batched, collate, folder, is_trusted, job.user_code).run()
     )

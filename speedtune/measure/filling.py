@@ -42,11 +42,11 @@ def fill(job: Job, config: Config, empty: TrialTable, budget: int, seconds: floa
         rate = made / (time.monotonic() - began)
     if reuse.reuser.alarm:
         raise RuntimeError(str(reuse.reuser.alarm))
-    if table is None or (len(kept) == len(tasks) and made >= (samples_in_an_epoch(job.source) or 0)):
+    if table is None or (job.scale == 1 and len(kept) == len(tasks) and made >= (samples_in_an_epoch(job.source) or 0)):
         size = table.size if table else 0
         return Filled(replace(empty, is_cold=not fits(size)), size, rate)
     # The workers were in the middle of further batches.
     stored = sum(map(len, kept)) + config.batch_size * max(1, config.num_workers) / 2
-    whole = table.size / stored * (len(job.source) or samples_in_an_epoch(job.source) or made)
+    whole = table.size / stored * (job.full_count or len(job.source) or samples_in_an_epoch(job.source) or made)
     size, share = min(budget, int(whole)), min(1.0, budget / max(1.0, whole))
     return Filled(replace(empty, batches=kept, share=share, is_cold=not fits(size)), size, rate)

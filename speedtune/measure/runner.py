@@ -31,6 +31,7 @@ from speedtune.measure.process.tree import Gauge, Usage
 from speedtune.measure.splitting import Pass
 from speedtune.measure.tables import TrialTables
 from speedtune.measure.training import Training
+from speedtune.reuse.findings import REUSE
 from speedtune.system import deadline
 from speedtune.system.launch import rank_and_world
 from speedtune.system.progress import progress, sign_of_life
@@ -68,7 +69,8 @@ def pack_setup(job: Job, training: Training, ranks: int = 1) -> Packed:
 
 def runs_as_it_is(job: Job, config: Config) -> bool:
     """Whether the setting runs the user's own code, so that there are no pixels to check."""
-    return (job.at(config.layout).source.is_opaque and not engine_of(config)) or is_per_sample(config)
+    is_users = job.at(config.layout).source.is_opaque or REUSE in config.options
+    return (is_users and not engine_of(config)) or is_per_sample(config)
 
 
 def start_host() -> Host:

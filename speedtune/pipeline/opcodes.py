@@ -3,7 +3,7 @@
 | Opcode | Then |
 | --- | --- |
 | WINDOW | height, width, top, left, border, the fill's red, green and blue |
-| SCALE | height, width, filter |
+| SCALE | height, width, filter, and zeros or the top, left, height and width to resample |
 | MIRROR | axis |
 | ERASE | top, left, height, width, red, green, blue, and which data to write instead, or -1. On floats, at the end |
 | FILL | top, left, height, width, red, green, blue |

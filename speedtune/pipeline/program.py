@@ -39,6 +39,8 @@ class Scale:
     sizes: np.ndarray
     filter: str
     """One of `FILTERS`. Only the compiled engine takes others than bilinear and bicubic."""
+    boxes: np.ndarray | None = None
+    """For that engine too: the top, left, height and width to resample, if that is not quite all."""
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,7 @@ def as_rows(program: Program, count: int) -> np.ndarray:
         elif isinstance(each, Scale):
             row = table[:, start]
             row[:, 0], row[:, 1:3], row[:, 3] = SCALE, each.sizes, FILTERS.index(each.filter)
+            row[:, 4:8] = 0 if each.boxes is None else each.boxes
         else:
             table[:, start, 0], table[:, start, 1] = each.chosen * MIRROR, each.axis
         start += length

@@ -29,6 +29,8 @@ def reuse_rows(record: Record) -> list[Row]:
 
 
 def _cuts(reused: Reused) -> list[str]:
+    if not reused["cuts"]:  # a stock dataset
+        return ["what your transform does before its first random step"]
     return [
         f"what {name} does before {where}; the rest runs every epoch"
         if where

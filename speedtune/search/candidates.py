@@ -116,7 +116,9 @@ def enumerate_candidates(job: Job, space: Space, cores: int, barred_workers: Map
     alone = normalize_config(get_library(leader.library), job, replace(leader, num_workers=0))
     # Each means of reuse has a probe, and so has none at all.
     ways = [way for probe in chain(*rounds) for way in in_each_way(get_library(probe.library), job, probe)]
-    means = {way.options.get(REUSE): way for way in reversed(ways) if job.at(way.layout).ways_to_reuse}
+    means = {
+        way.options.get(REUSE): way for way in reversed(ways) if job.may_reuse_in(way.layout) and job.ways_to_reuse
+    }
     alone_first = [alone] if alone in candidates.settings else []
     candidates.probes = list(
         dict.fromkeys([*rounds[0], *alone_first, *rounds[1], *rounds[2], *[*means.values()][::-1]])

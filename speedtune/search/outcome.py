@@ -80,7 +80,7 @@ def record_of(
             for name, score in (("winner", winner), ("baseline", baseline))
             if score and score.config in decision.waiting
         },
-        reuse=_reused(job, winner.config, runner) if request.job.may_reuse else None,
+        reuse=_reused(job, winner.config, runner) if _tells_of_reuse(request.job, winner.config) else None,
     )
 
 
@@ -104,12 +104,17 @@ def _pixel_difference(job: Job, winner: Config, runner: TrialRunner, log: StudyL
     return log.detail(winner, "pixel_difference") if found is None else found
 
 
+def _tells_of_reuse(job: Job, winner: Config) -> bool:
+    return (job.source.is_opaque and job.may_reuse) or REUSE in winner.options
+
+
 def _reused(job: Job, winner: Config, runner: TrialRunner) -> Reused:
     found = job.findings or Findings(why_no_cut="it takes the library torch and the layout source")
     filled, means = runner.tables.filled(winner), winner.options.get(REUSE)
+    cuts = found.cuts if job.source.is_opaque else {}
     return Reused(
         means="view" if job.is_seen_through and winner.layout != "source" else (means and str(means)) or None,
-        cuts={kind.partition(":")[2].rpartition(".")[2]: cut.where or None for kind, cut in found.cuts.items()},
+        cuts={kind.partition(":")[2].rpartition(".")[2]: cut.where or None for kind, cut in cuts.items()},
         why_no_cut=found.why_no_cut,
         reads=list(found.reads),
         swaps=list(found.swaps),

@@ -3,15 +3,18 @@
 import io
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cache
 from typing import IO, Any
 
 import numpy as np
+import simplejpeg
 from PIL import Image
 
 UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
 
-_JPEG = b"\xff\xd8\xff"
+_START, _END = b"\xff\xd8\xff", b"\xff\xd9"
+_BASELINE_FRAME, _SCAN = 0xC0, 0xDA
+_NEIGHBOURS = 16
+"""Rows below a pixel that its colour may be interpolated from."""
 
 
 def is_16_bit(image: Image.Image) -> bool:
@@ -31,32 +34,40 @@ def decode(files: Sequence[Any], scale_16_bit: bool) -> list[np.ndarray]:
 
 
 def _decode(data: Any, scale_16_bit: bool) -> np.ndarray:
-    # torchvision gives Pillow's pixels for RGB and gray JPEGs at a quarter of the cost per call.
-    if bytes(data[:3]) == _JPEG and (fast := _fast_jpeg_decoder()):
-        with suppress(RuntimeError):
-            pixels = fast(data)
-            if pixels.shape[2] == 3:
-                return pixels
-            if pixels.shape[2] == 1:
-                return np.repeat(pixels, 3, axis=2)
+    if jpeg_size(data):
+        with suppress(ValueError):  # Pillow says what is wrong with it, or gets past that
+            return simplejpeg.decode_jpeg(data, fastdct=False, fastupsample=False)
     return np.array(open_rgb(io.BytesIO(data), scale_16_bit))
 
 
-@cache
-def _fast_jpeg_decoder() -> Any:
-    """None where torchvision has no JPEG decoder."""
-    import torch
-    import torchvision  # noqa: F401  (registers the operator)
+def jpeg_size(data: Any) -> tuple[int, int] | None:
+    """Height and width of a whole RGB or gray JPEG, for which simplejpeg gives Pillow's pixels. Else None."""
+    if bytes(data[:3]) == _START and bytes(data[-2:]) == _END:
+        with suppress(ValueError, KeyError):
+            height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
+            if colours in ("YCbCr", "Gray") and height * width <= (Image.MAX_IMAGE_PIXELS or height * width):
+                return height, width
+    return None
 
-    def fast(data: Any) -> np.ndarray:
-        encoded = torch.frombuffer(bytearray(data), dtype=torch.uint8)
-        # The operator itself: its wrapper, torchvision.io.decode_jpeg, is deprecated and warns on every call.
-        return torch.ops.image.decode_jpeg.default(encoded, 0, False).numpy().transpose(1, 2, 0)
 
-    sample = io.BytesIO()
-    Image.new("RGB", (8, 8)).save(sample, "JPEG")
-    try:
-        fast(sample.getvalue())
-    except (AttributeError, RuntimeError):
-        return None
-    return fast
+def decode_top(data: Any, size: tuple[int, int], rows: int, shrink: int) -> np.ndarray:
+    """At least the first `rows` of such a JPEG, smaller by a factor of 1, 2, 4 or 8. Raises `ValueError`."""
+    height, width = size
+    if (wanted := rows + _NEIGHBOURS * shrink) < height and (place := _place_of_height(data)):
+        # The decoder stops where the header says that the image ends, and only warns of what follows.
+        data, height = bytearray(data), wanted
+        data[place : place + 2] = height.to_bytes(2, "big")
+    least = {"min_height": -(-height // shrink), "min_width": -(-width // shrink)} if shrink > 1 else {}
+    pixels = simplejpeg.decode_jpeg(data, fastdct=False, fastupsample=False, strict=False, **least)
+    if least and pixels.shape[:2] != tuple(least.values()):
+        raise ValueError("It was decoded at another scale.")
+    return pixels
+
+
+def _place_of_height(data: Any) -> int | None:
+    content, at = memoryview(data), 2
+    while at + 9 < len(content) and content[at] == 0xFF and content[at + 1] not in (_SCAN, 0xFF):
+        if content[at + 1] == _BASELINE_FRAME:
+            return at + 5
+        at += 2 + int.from_bytes(content[at + 2 : at + 4], "big")
+    return None

@@ -110,7 +110,7 @@ def render(
                 offsets(len(columns), channels),
             )
         if opcode == SCALE:
-            pixels, stride = resize(pixels, channels, rows, columns[0], len(columns), first, second, filter)
+            pixels, stride = resize(pixels, channels, rows, columns[0], len(columns), program[number])
             rows, columns = offsets(first, stride), offsets(second, channels)
         else:
             rows = cut(rows, int(program[number, 3]), first, border)

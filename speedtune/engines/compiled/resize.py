@@ -19,15 +19,15 @@ _first, _second, _third, _fourth = (shuffler(range(row * _PIXEL, (row + 1) * _PI
 
 
 @kernel
-def _taps(length: int, target: int, filter: int) -> tuple[np.ndarray, np.ndarray, int]:
+def _taps(length: int, target: int, filter: int, offset: float, extent: float) -> tuple[np.ndarray, np.ndarray, int]:
     """For each output line, the first input line that it draws on and the weights from there on; and their count."""
-    step = length / target
+    step = (extent if extent else length) / target
     spread = max(step, 1.0)
     reach, narrowing = spread * _REACH[filter], 1 / spread
     count = min(int(np.ceil(2 * reach)), length)
     starts, weights = np.empty(target, np.int64), np.empty(target * count, np.float32)
     for line in range(target):
-        centre = (line + 0.5) * step
+        centre = offset + (line + 0.5) * step
         starts[line] = start = min(max(int(centre - reach + 0.5), 0), length - count)
         total = 0.0
         for tap in range(count):
@@ -53,11 +53,12 @@ def _taps(length: int, target: int, filter: int) -> tuple[np.ndarray, np.ndarray
 
 @kernel
 def resize(
-    pixels: np.ndarray, channels: int, rows: np.ndarray, left: int, columns: int, height: int, width: int, filter: int
+    pixels: np.ndarray, channels: int, rows: np.ndarray, left: int, columns: int, scale: np.ndarray
 ) -> tuple[np.ndarray, int]:
     """Resample `columns` pixels from the offset `left` of each of the `rows`. Gives flat bytes and their stride."""
-    row_starts, row_weights, row_taps = _taps(len(rows), height, filter)
-    starts, weights, taps = _taps(columns, width, filter)
+    height, width, filter = int(scale[1]), int(scale[2]), int(scale[3])
+    row_starts, row_weights, row_taps = _taps(len(rows), height, filter, scale[4], scale[6])
+    starts, weights, taps = _taps(columns, width, filter, scale[5], scale[7])
     span = columns * channels
     lane, stride = span + _PIXEL, width * channels + _PIXEL
     blend, result = np.zeros(_ROWS * lane, np.float32), np.empty((height + _ROWS) * stride, np.uint8)

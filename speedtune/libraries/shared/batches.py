@@ -13,6 +13,7 @@ from speedtune.engines.boxes import moved, transform_pairs
 from speedtune.engines.deferred.batches import Unconverted, collate_deferred, settle_tensors
 from speedtune.engines.deferred.recording import RecordingEngine
 from speedtune.engines.protocol import Engine
+from speedtune.engines.undecoded import Undecoded
 from speedtune.errors import one_line
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Folder, Task
@@ -46,17 +47,23 @@ class PendingBatch(NamedTuple):
 class Batcher:
     def __init__(self, job: Job, layout: str | None, *, in_process: bool) -> None:
         """`in_process` says that batches are made in the caller's process, and so need not travel as uint8."""
-        self._job, self._layout = job, layout
+        self._job, self._holds_pixels = job, job.holds_pixels(layout)
         self._pipeline = job.engine.translate(job.pipeline_for(layout))
         self._finish = in_process and job.device == "cpu"
+        self._decodes_late = job.engine.augments and not job.transforms_pairs and bool(self._pipeline.first.ops)
         self._recorder = RecordingEngine() if job.records_calls else None
 
     def __call__(self, task: Task, items: Any, labels: np.ndarray) -> Any:
         """`items` are the task's samples, as in `Chunk`."""
         if records := self._job.source.records:
             return self._from_records(task, records, items)
-        is_pixels = self._job.holds_pixels(self._layout)
-        return self.from_pixels(task, items if is_pixels else self._job.files.decode(task.indices, items), labels)
+        return self.from_pixels(task, items if self._holds_pixels else self._decoded(task, items), labels)
+
+    def _decoded(self, task: Task, files: Any) -> Any:
+        source, indices = self._job.files, task.indices
+        if not self._decodes_late:
+            return source.decode(indices, files)
+        return Undecoded(files, lambda place: source.decode(indices[place : place + 1], [files[place]])[0])
 
     def _from_records(self, task: Task, source: RecordSource, records: Any) -> Any:
         job = self._job
@@ -137,6 +144,8 @@ def per_batch(job: Job, layout: str | None, copy: Folder | None, *, in_process: 
         return lambda task: batcher(task, pack.items(task.indices), pack.labels[task.indices])
     if records := source.records:
         return lambda task: batcher(task, records.read(task.indices), records.labels[task.indices])
+    if files := source.files:
+        return lambda task: batcher(task, files.read(task.indices), files.labels[task.indices])
     images = job.images
     return lambda task: batcher.from_pixels(task, images.pixels(task.indices), images.labels[task.indices])
 

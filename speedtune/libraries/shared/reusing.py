@@ -21,7 +21,7 @@ from speedtune.identity.keys import key_of
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Reader, Task
 from speedtune.libraries.shared import slots
-from speedtune.libraries.shared.batches import as_pending, collate_samples, per_sample, transformed
+from speedtune.libraries.shared.batches import as_pending, collated, per_sample, transformed
 from speedtune.libraries.shared.workers import PoolReader, usual_workers
 from speedtune.reuse.findings import REUSE, TRANSFORMS, TrialTable
 from speedtune.reuse.keeper import Mismatch
@@ -48,7 +48,7 @@ class Reuse:
         assert job.findings is not None
         self._job, self._means = job, str(config.options[REUSE])
         renderer = Renderer(CompiledEngine()) if job.engine.augments and job.findings.swaps else None
-        self.reuser = Reuser(job.source.own_dataset, job.findings, self._means, renderer, self._table_for)
+        self.reuser = Reuser(job.reused_dataset, job.findings, self._means, renderer, self._table_for)
         self._held: Held | None = None
         self._token, self._has_warned = uuid.uuid4().hex, False
 
@@ -96,6 +96,7 @@ class _Fetch:
     def __init__(self, job: Job, reuser: Reuser, workers: int, watch: WorkerWatch | None) -> None:
         self._watch = watch
         self._job, self._reuser, self._plain = job, reuser, per_sample(job)
+        self._transforms = job.source.is_opaque and job.transform is not None
         self._is_default = job.collate is None and job.loader_options.batched and job.source.stacks
         self._finish = not workers and job.device == "cpu"
         self._follows_an_init = bool(workers and job.loader_options.worker_init)
@@ -115,7 +116,7 @@ class _Fetch:
             reuser.begin_worker()
         try:
             with seeded(task.seed):
-                stacks, batched = self._is_default and job.transform is None, job.loader_options.batched
+                stacks, batched = self._is_default and not self._transforms, job.loader_options.batched
                 batch = reuser.batch(task.indices.tolist(), self._collate, batched=batched, stacks=stacks)
             if not reuser.alarm:
                 return batch
@@ -127,10 +128,11 @@ class _Fetch:
         return batch
 
     def _collate(self, samples: Any) -> Any:
+        samples = transformed(self._job, samples) if self._transforms else samples
         if not self._is_default:
-            batch = collate_samples(self._job, samples)
+            batch = collated(self._job, samples)
             return settle_tensors(batch) if self._reuser.renderer else batch
-        return as_pending(collate_deferred(transformed(self._job, samples), finish=self._finish, stacker=slots.stack))
+        return as_pending(collate_deferred(samples, finish=self._finish, stacker=slots.stack))
 
 
 class ReusingReader(Reader):
