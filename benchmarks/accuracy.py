@@ -44,9 +44,14 @@ def main() -> int:
     parser.add_argument("root", type=Path, help="CIFAR-10 in class folders under train/ and test/")
     parser.add_argument("--steps", type=int, default=600)
     parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--augment", action="store_true", help="add AutoAugment and erasing, on the compiled engine")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     dataset = Workload("cifar10", arguments.root / "train", 128).dataset()
+    settings, options = (SETTINGS[:1], {"engine": "compiled"}) if arguments.augment else (SETTINGS, {})
+    if arguments.augment:
+        dataset.transform.transforms.insert(2, T.AutoAugment(T.AutoAugmentPolicy.CIFAR10))
+        dataset.transform.transforms.append(T.RandomErasing())
     test = list(
         DataLoader(ImageFolder(arguments.root / "test", T.Compose([T.ToTensor(), T.Normalize(MEAN, STD)])), 500)
     )
@@ -64,8 +69,9 @@ def main() -> int:
     row("Loader", "Seeds", "Mean accuracy", "Range")
     plain = accuracies(None, arguments.seeds)
     outside = []
-    for library, layout in SETTINGS:
-        results = accuracies(speedtune.Config(library=library, layout=layout, batch_size=128, num_workers=1), 3)
+    for library, layout in settings:
+        config = speedtune.Config(library=library, layout=layout, batch_size=128, num_workers=1, options=options)
+        results = accuracies(config, arguments.seeds if arguments.augment else 3)
         if not min(plain) <= statistics.fmean(results) <= max(plain):
             outside.append(f"{library} ({layout})")
     print(f"Means outside the plain DataLoader's range over seeds: {', '.join(outside) or 'none'}.")

@@ -4,6 +4,7 @@ The walk is pickle's. It writes to a digest, and follows only those of a dataset
 """
 
 import dis
+import inspect
 import io
 import json
 import os
@@ -124,6 +125,8 @@ class Inputs:
     arrays: list[np.ndarray] = field(default_factory=list)
     """Those that may hold images."""
     places: dict[tuple[int, str], tuple[Mapping[str, Any], str]] = field(default_factory=dict)
+    instances: list[dict[str, Any]] = field(default_factory=list)
+    """The attributes of each of the user's objects."""
 
     def slots(self) -> Slots:
         return Slots(list(self.places.values()))
@@ -314,7 +317,12 @@ class _Walk(pickle.Pickler):
             for name, member in vars(base).items()
             if isinstance(member, types.MemberDescriptorType)
         }
+        if hasattr(value, "__dict__") and len(self.inputs.instances) < _MOST_SLOTS:
+            self.inputs.instances.append(attributes)
         if _is_dataset(kind) and not isinstance(value, Mapping):
+            for name in [name for name in dir(kind) if name in self._names and name not in attributes]:
+                if isinstance(inspect.getattr_static(kind, name, None), int | float | str | tuple):
+                    self._watch(attributes, name)  # a default of the class, which the instance may set
             attributes = self._named(attributes, list(attributes))
         elif callable(value):
             for name in attributes:

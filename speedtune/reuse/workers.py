@@ -19,7 +19,8 @@ class WorkerWatch:
         """Just before the workers are forked. `code` is all of the user's that they run."""
         self._code, self._surveyor, self._forked = code, Surveyor({}), time.monotonic()
         self._digest = (inputs := self._surveyor.survey(code)).digest
-        self._slots: Slots = inputs.slots()
+        new_attributes = [({"attributes": each}, "attributes") for each in inputs.instances]
+        self._slots = Slots([*inputs.places.values(), *new_attributes])
         self._has_drifted = Alarm()
 
     def after_a_batch(self) -> None:
