@@ -21,7 +21,7 @@ CASES = {
     "adjust_contrast": (FACTORS, EXACT, ROUNDING),
     "adjust_saturation": (FACTORS, EXACT, ROUNDING),
     "adjust_sharpness": (FACTORS, EXACT, ROUNDING),
-    "adjust_hue": ([(-0.5,), (-0.013,), (0,), (0.2,), (0.5,)], (0.1, 7), ROUNDING),
+    "adjust_hue": ([(-0.5,), (-0.013,), (0,), (0.2,), (0.5,)], (0.01, 1), ROUNDING),
     "rgb_to_grayscale": ([(3,)], EXACT, ROUNDING),
     "autocontrast": ([()], EXACT, ROUNDING),
     "equalize": ([()], EXACT, EXACT),

@@ -61,21 +61,21 @@ def pixel_difference(library: Library, job: Job, config: Config, folder: Folder 
     job, indices, size = _bare(job).updated(engine_name=engine_of(config)), telling_sample(job), config.batch_size
     tasks = [Task(indices[start : start + size], seed=start) for start in range(0, len(indices), size)]
     differences: list[float] = []
-    of_the_steps = _recorded_difference(job, indices, tolerance) if _is_translated(job) else 0.0
+    of_the_steps, magnifies = _recorded_difference(job, indices, tolerance) if _is_translated(job) else (0.0, False)
     with closing(library.open(job, config, folder)) as reader, closing(reader.epoch(tasks)) as batches:
         pending = (pending_batch(batch, task, job) for task, batch in zip(tasks, batches, strict=True))
         delivered = deliver(pending, job.device if job.collate is None else "cpu", job.engine)
         for task, batch in zip(tasks, delivered, strict=True):
             differences += _compare(job, task, batch)
-    return max(of_the_steps, _within(tolerance, differences))
+    return max(of_the_steps, _within(tolerance, differences, only_the_mean=magnifies))
 
 
 def _is_translated(job: Job) -> bool:
     return job.engine.augments and bool(job.source.images and job.pipeline.rest) and not job.transforms_pairs
 
 
-def _recorded_difference(job: Job, indices: np.ndarray, tolerance: float) -> float:
-    """The user's steps with the engine doing their work, against the same steps left alone."""
+def _recorded_difference(job: Job, indices: np.ndarray, tolerance: float) -> tuple[float, bool]:
+    """The user's steps with the engine doing their work, against the same steps left alone; and `magnifies`."""
     verify(job.engine.translate(job.pipeline))
     source, engine, differences = job.images, RecordingEngine(), list[float]()
     engine.renderer.check.share, steps = math.inf, Python(tuple(flatten(job.transform)))
@@ -87,7 +87,8 @@ def _recorded_difference(job: Job, indices: np.ndarray, tolerance: float) -> flo
         if engine.renderer.alarm:
             raise UnsupportedError(str(engine.renderer.alarm))
         differences += _differences(map_leaves(_alone, ours), map_leaves(_alone, theirs), job)
-    return _within(tolerance, differences)
+    magnifies = engine.renderer.magnifies
+    return _within(tolerance, differences, only_the_mean=magnifies), magnifies
 
 
 def swap_difference(job: Job, config: Config, tolerance: float) -> float:
@@ -104,12 +105,12 @@ def swap_difference(job: Job, config: Config, tolerance: float) -> float:
             deque(reader.epoch(tasks), 0)
     if renderer.alarm:
         raise UnsupportedError(str(renderer.alarm))
-    return _within(tolerance, list(renderer.differences) or [0.0])
+    return _within(tolerance, list(renderer.differences) or [0.0], only_the_mean=renderer.magnifies)
 
 
-def _within(tolerance: float, differences: list[float]) -> float:
+def _within(tolerance: float, differences: list[float], *, only_the_mean: bool) -> float:
     mean, worst = float(np.mean(differences)), float(np.max(differences))
-    if not (mean <= tolerance + 1e-3 and worst <= _WORST_IMAGE * tolerance + 1e-3):  # written so that NaN fails
+    if not (mean <= tolerance + 1e-3 and (only_the_mean or worst <= _WORST_IMAGE * tolerance + 1e-3)):  # NaN fails
         raise UnsupportedError(
             f"its pixels differ from your pipeline's by {mean:.3g} of 255, and by {worst:.3g} in the worst image; "
             f"tolerance={tolerance:g} allows {tolerance:g} and {_WORST_IMAGE * tolerance:g}"

@@ -10,8 +10,10 @@ from typing import Any
 from speedtune.reuse.inputs import Slots, Surveyor
 from speedtune.system.spot_checks import Alarm
 
-LONGEST_SECONDS = 5.0
-"""Older workers are always replaced. So a change that cannot be seen, inside a library, comes late by at most this."""
+SHORT_SECONDS = 5.0
+"""Workers never stay after a longer epoch."""
+LONGEST_SECONDS = 30.0
+"""Older ones are always replaced, for about 1% of the time. A change inside a library comes late by at most this."""
 
 
 class WorkerWatch:

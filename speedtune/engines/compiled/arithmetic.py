@@ -108,7 +108,7 @@ def _converter(to: Any, instructions: dict[Any, str]) -> Any:
 
 
 floats = _converter(types.float32, {types.uint8: "uitofp", types.int32: "sitofp", types.float64: "fptrunc"})
-doubles = _converter(types.float64, {types.int32: "sitofp"})
+doubles = _converter(types.float64, {types.int32: "sitofp", types.float32: "fpext"})
 ints = _converter(types.int32, {types.uint8: "zext", types.float32: "fptosi", types.float64: "fptosi"})
 low_bytes = _converter(types.uint8, {types.int32: "trunc"})
 load = loader(LANES)

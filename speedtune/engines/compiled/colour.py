@@ -7,7 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from speedtune.engines.compiled.arithmetic import LANES, floats, floor, ints, least, load, low_bytes, most, where
+from speedtune.engines.compiled.arithmetic import (
+    LANES,
+    doubles,
+    floats,
+    floor,
+    ints,
+    least,
+    load,
+    low_bytes,
+    most,
+    where,
+)
 from speedtune.engines.compiled.simd import inner_kernel, item, kernel, store, to_bytes
 from speedtune.pipeline.opcodes import BYTES, FLOATS, PILLOW
 
@@ -86,15 +97,17 @@ def shift_hue(planes: np.ndarray, size: int, shift: float, style: int) -> np.nda
         value = most(most(red, green), blue)
         chroma = value - least(least(red, green), blue)
         span = most(chroma, 1)
-        sixths = where(
-            red >= value, green - blue, where(green >= value, chroma * 2 + blue - red, chroma * 4 + red - green)
-        )
-        sixths = where(sixths < 0, sixths + chroma * 6, sixths)
-        if style == PILLOW:
-            hue = floats((ints(sixths * 255 / (span * 6)) + int(shift * 255)) & 255) * (6 / 255)
-            chroma = floor(chroma * 255 / most(value, 1)) * value * (1 / 255)
+        is_red, is_green = red >= value, green >= value
+        ahead = (value - where(is_red, blue, where(is_green, red, green))) / span
+        behind = (value - where(is_red, green, where(is_green, blue, red))) / span
+        third = where(is_red, 0, where(is_green, span * 0 + 2, 4))
+        if style == PILLOW:  # with its mix of floats and doubles, whose last bits decide which byte a hue becomes
+            turn = doubles(floats(doubles(third) + doubles(ahead) - doubles(behind))) / 6 + 1
+            hue = floats((ints(doubles(floats(turn - floor(turn))) * 255) + int(shift * 255)) & 255) * (6 / 255)
+            chroma = floats(ints(doubles(chroma / most(value, 1)) * 255)) * value * (1 / 255)
         else:
-            hue = sixths / span + shift % 1 * 6
+            hue = third + ahead - behind + shift % 1 * 6
+            hue = where(hue < 0, hue + 6, hue)
             hue = where(hue >= 6, hue - 6, hue)
             chroma = chroma * (1.00391 if style == BYTES else 1.0)  # torchvision multiplies by 255.999
             value = value * (1.00391 if style == BYTES else 1.0)

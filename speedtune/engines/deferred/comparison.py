@@ -14,14 +14,12 @@ from speedtune.pipeline.program import Program, Rows
 from speedtune.pipeline.stages import ToFloat
 
 _EXACT = 0.001
-_ON_PICTURES = {op.SCALE: 1.0, op.WARP: 0.1, op.BLUR: 0.02, op.BOX_BLUR: 0.1, op.HUE: 0.2}
-"""The mean difference allowed for one call, of 255. All others are exact."""
-_ON_BYTES = 1.001
-"""For arithmetic on tensors, where a float's last bit decides whether a whole number is rounded down."""
+_BEYOND_ROUNDING = {op.SCALE: 0.5, op.WARP: _EXACT, op.BLUR: _EXACT, op.BOX_BLUR: 0.01, op.HUE: _EXACT}
+"""These may round a value the other way. The mean of what exceeds that one level may be this much. Others are exact."""
 _ON_FLOATS = 2.5
 _ARITHMETIC = range(op.BRIGHTNESS, op.EQUALIZE)
 _IN_ALL = 6.0
-_MAGNIFYING = {op.TABLE, op.AUTOCONTRAST, op.EQUALIZE, op.POSTERIZE, op.SOLARIZE, op.WARP}
+MAGNIFYING = {op.TABLE, op.AUTOCONTRAST, op.EQUALIZE, op.POSTERIZE, op.SOLARIZE, op.WARP}
 """After these, a difference of one level, or in the last bit of a position, may be any size."""
 _NUDGE = 1e-3
 
@@ -61,33 +59,33 @@ def _gaps(engine: BatchEngine, pixels: np.ndarray, program: Program, call: Call,
     return np.abs(ours - theirs) if ours.shape == theirs.shape else np.array(np.inf)
 
 
-def _bound(call: Call, is_tensor: bool) -> float:
-    """The sum over its rows."""
-    bound = _EXACT
+def _bounds(call: Call, is_tensor: bool) -> tuple[float, float]:
+    """What any value may differ by, and the mean of what exceeds that. Summed over its rows."""
+    each, mean = 0.0, _EXACT
     for row in call.rows:
-        is_exact = row[0] in (op.SCALE, op.WARP) and row[3] >= op.NEAREST
-        if call.to_float and not is_exact and (row[0] in _ARITHMETIC or row[0] in _ON_PICTURES):
-            bound += _ON_FLOATS * max(1.0, row[1] if row[0] in _ARITHMETIC else 1.0)
-        elif is_tensor and row[0] in _ARITHMETIC:
-            bound += _ON_BYTES
-        elif not is_exact:
-            bound += _ON_PICTURES.get(int(row[0]), 0.0)
-    return bound
+        is_nearest = row[0] in (op.SCALE, op.WARP) and row[3] >= op.NEAREST
+        if not is_nearest and (row[0] in _BEYOND_ROUNDING or (is_tensor and row[0] in _ARITHMETIC)):
+            gain = max(1.0, row[1]) if row[0] in _ARITHMETIC else 1.0
+            each, mean = each + (_ON_FLOATS * gain if call.to_float else 1), mean + _BEYOND_ROUNDING.get(int(row[0]), 0)
+            mean += _ON_FLOATS * (call.to_float is not None and row[0] == op.AUTOCONTRAST)
+    return each, mean
 
 
 def _one_call(engine: BatchEngine, before: np.ndarray, call: Call, theirs: np.ndarray, is_tensor: bool) -> None:
     pixels = np.rint(before).clip(0, 255).astype(np.uint8)
-    bound = _bound(call, is_tensor) + float(np.abs(pixels - before).max())
+    each, mean = _bounds(call, is_tensor)
+    each += float(np.abs(pixels - before).max())
     (rows,) = program_of([(call,)])
     assert isinstance(rows, Rows)
     gaps, is_a_warp = _gaps(engine, pixels, [rows], call, theirs), rows.table[..., 0] == op.WARP
-    if is_a_warp.any() and not gaps.mean() <= bound:  # a position may lie on the line between two pixels
+    if (
+        is_a_warp.any() and not np.maximum(gaps - each, 0).mean() <= mean
+    ):  # a position may lie on the line between two pixels
         for nudges in product((-_NUDGE, _NUDGE), repeat=2):
             table = rows.table.copy()
             table[..., [10, 13]] += is_a_warp[..., None] * np.array(nudges)
             gaps = np.minimum(gaps, _gaps(engine, pixels, [Rows(table, rows.data)], call, theirs))
-    # One pixel's worth is allowed on top, for images so small that a mean says little.
-    if not gaps.mean() <= bound + (bound > _EXACT) * 8 / gaps.size:
+    if not np.maximum(gaps - each, 0).mean() <= mean:
         name = " and ".join(op.NAMES[int(row[0])] for row in call.rows) or "conversion"
         raise Differs(f"the engine's {name} differs from your library's by {gaps.mean():.3g} of 255")
 
@@ -104,6 +102,6 @@ def compare(engine: BatchEngine, pixels: np.ndarray, calls: Calls) -> float:
                 _one_call(engine, before, call, levels, isinstance(real, torch.Tensor))
             is_erased |= any(row[0] == op.ERASE for row in call.rows)
     difference = float(_gaps(engine, pixels, program_of([calls]), calls[-1], levels).mean()) if calls else 0.0
-    if not difference <= _IN_ALL and not any(row[0] in _MAGNIFYING for call in calls for row in call.rows):
+    if not difference <= _IN_ALL and not any(row[0] in MAGNIFYING for call in calls for row in call.rows):
         raise Differs(f"the engine's pixels differ from your pipeline's by {difference:.3g} of 255")
     return difference

@@ -9,7 +9,7 @@ import torch
 
 from speedtune.engines.batchwise import BatchEngine
 from speedtune.engines.deferred.calls import PLAIN_MODES, Calls, Pixels, redone
-from speedtune.engines.deferred.comparison import Differs, compare, program_of
+from speedtune.engines.deferred.comparison import MAGNIFYING, Differs, compare, program_of
 from speedtune.engines.deferred.tensors import Owed
 from speedtune.pipeline.opcodes import NAMES
 from speedtune.pipeline.program import Program
@@ -25,6 +25,11 @@ class Renderer:
         """The kinds of work that were left to it, in the samples that were checked."""
         self.differences: deque[float] = deque(maxlen=256)
         """What the latest spot checks have found, of 255."""
+
+    @property
+    def magnifies(self) -> bool:
+        """Whether it has seen work that can make much of a rounding, as equalising a flat picture does."""
+        return any(NAMES[opcode] in self.seen for opcode in MAGNIFYING)
 
     def program(self, started: Sequence[tuple[Pixels, Calls]]) -> tuple[list[np.ndarray], Program]:
         arrays, chains = [], []

@@ -27,7 +27,7 @@ from speedtune.reuse.findings import REUSE, TRANSFORMS, TrialTable
 from speedtune.reuse.keeper import Mismatch
 from speedtune.reuse.reuser import Reuser
 from speedtune.reuse.table import Table
-from speedtune.reuse.workers import LONGEST_SECONDS, WorkerWatch
+from speedtune.reuse.workers import SHORT_SECONDS, WorkerWatch
 from speedtune.system.launch import rank_and_world
 from speedtune.system.seeding import seeded
 
@@ -159,7 +159,7 @@ class ReusingReader(Reader):
         may_keep = job.findings.is_stateless and not (
             job.loader_options.worker_init or config.options.get("persistent")
         )
-        keeps = bool(may_keep and workers and self._last_epoch < LONGEST_SECONDS)
+        keeps = bool(may_keep and workers and self._last_epoch < SHORT_SECONDS)
         if self._pool is None or workers != self._workers or (keeps and not self._watch):
             self.close()
             self._watch, self._workers = WorkerWatch(job.user_code) if keeps else None, workers
@@ -178,7 +178,7 @@ class ReusingReader(Reader):
             reuse.warn_if_ended()
             yield batch
         self._last_epoch = 0.0 if is_slow else time.monotonic() - began
-        if self._watch and self._watch.is_over:
+        if self._watch and (self._watch.is_over or time.monotonic() - began >= SHORT_SECONDS):
             self.close()
 
     def close(self) -> None:
