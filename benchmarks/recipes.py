@@ -35,6 +35,7 @@ TARGETS = {
     "two_views": 5,
     "cifar_auto_augment": 20,
 }
+WITH_NO_DECODED_COPY = {"imagenet_basic": 2.5}
 MOST_FOR_THE_FIRST_EPOCH = 1.15
 WORKERS = (3, 2, 0)
 """None comes last: a worker that is forked just after OpenCV's threads have run can hang."""
@@ -67,10 +68,13 @@ def first_epoch_rate(best: speedtune.Best) -> float:
 
 def compare(name: str, mine: DataLoader, home: Path, arguments: argparse.Namespace) -> list[str]:
     """Prints its row, and gives the targets that it missed."""
+    search = {"libraries": BASE, "trials": arguments.trials, "cutoff": 1, "seed": 0}
+    targets = WITH_NO_DECODED_COPY if arguments.no_decoded else TARGETS
+    if arguments.no_decoded:
+        (space := home / "space.toml").write_text('layouts = ["source", "encoded"]')
+        search["space"] = space
     began = time.perf_counter()
-    best = speedtune.tune(
-        mine, libraries=BASE, trials=arguments.trials, cutoff=1, seed=0, storage=home / "db", cache_dir=home
-    )
+    best = speedtune.tune(mine, **search, storage=home / "db", cache_dir=home)
     tuning, began = time.perf_counter() - began, time.perf_counter()
     with best.loader() as ours:
         opening = time.perf_counter() - began
@@ -80,7 +84,7 @@ def compare(name: str, mine: DataLoader, home: Path, arguments: argparse.Namespa
         runs = {"ours": partial(rate, ours, arguments.seconds), "plain": partial(rate, plain, arguments.seconds)}
         rates = alternate(runs, arguments.rounds)
     gain, shown = ratio(rates["ours"], rates["plain"])
-    missed = [f"{name}: {shown}, under {TARGETS[name]}x"] if gain < TARGETS.get(name, 0) else []
+    missed = [f"{name}: {shown}, under {targets[name]}x"] if gain < targets.get(name, 0) else []
     if all(one < other for one, other in zip(rates["ours"], rates["plain"], strict=True)):
         missed.append(f"{name}: slower than the plain loader in every round")
     first = f"a copy, made in {best._record.copy_seconds:.1f} s" if best._record.copy else "nothing is kept"
@@ -103,6 +107,7 @@ def main() -> int:
     parser.add_argument("--photos", type=Path, required=True, help="a folder of JPEG photos")
     parser.add_argument("--cifar10", type=Path, required=True, help="CIFAR-10's test images in class folders")
     parser.add_argument("--work", type=Path, required=True, help="where the recipes' data is made, once")
+    parser.add_argument("--no-decoded", action="store_true", help="allow no decoded copy")
     parser.add_argument("--trials", type=int, default=6)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=2.0, help="the least length of each run")

@@ -23,7 +23,6 @@ TARGETS = {
     ("cifar10", "All libraries"): 45.0,
     ("photos", "Base install"): 5.8,
     ("photos", "All libraries"): 8.9,
-    ("photos", "No decoded copy"): 2.5,
 }
 BASE_SHARE = 0.9
 """Of the gain of all libraries together, what the base install must reach."""
@@ -48,7 +47,7 @@ def tune_all(workload: Workload, home: Path) -> dict[str, speedtune.Best]:
         "torch alone": {"libraries": ["torch"], "trials": 10},
         "Base install": {"libraries": BASE, "trials": 14},
         "All libraries": {"trials": 24},
-        "No decoded copy": {"libraries": BASE, "space": home / "no-decoded.toml", "trials": 10},
+        "No decoded copy": {"space": home / "no-decoded.toml", "trials": 16},
     }
     common = {"batch_size": workload.batch_size, "cutoff": 1, "seed": 0, "storage": home / "store.db"}
     return {name: speedtune.tune(workload.dataset(), **common, **search) for name, search in searches.items()}

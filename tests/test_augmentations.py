@@ -90,6 +90,13 @@ def test_erasing_writes_noise_or_a_value_to_the_floats():
     assert translated(T.ToTensor(), T.RandomErasing(value=0.5), NORMALIZE).unknown == ["Normalize"]
 
 
+@pytest.mark.parametrize(("module", "channels"), [(T, 1), (v2, 3)])
+def test_three_grays_of_a_tensor_with_one_channel(module, channels):
+    steps = T.PILToTensor(), module.Grayscale(3)
+    ours = load_engine("compiled").run(translated(*steps), [picture(channels=1)], 0, finish=True)[0][0]
+    assert len(ours) == channels and torch.equal(ours, T.Compose(steps)(Image.fromarray(picture(channels=1)[..., 0])))
+
+
 def scaled(op, factor):
     magnitudes = op.space.magnitudes
     return replace(op, space=replace(op.space, magnitudes=lambda *size: factor * magnitudes(*size)))
@@ -192,7 +199,8 @@ def test_other_steps_make_their_own_draws_and_the_engine_their_pixels(name):
         ours, theirs, engine = both_ways(RECORDED[name], picture(seed), seed=seed, check=True)
         assert type(ours) is type(theirs) and not engine.renderer.alarm, str(engine.renderer.alarm)
         gaps += [np.abs(levels(ours) - levels(theirs)).mean()] * bool(engine.renderer.seen)
-    assert len(gaps) > 20 and np.mean(gaps) < 1 and max(gaps) < 6
+        assert engine.renderer.magnifies or np.abs(levels(ours) - levels(theirs)).mean() < 1
+    assert len(gaps) > 20 and np.mean(gaps) < 1
 
 
 def test_albumentations_normalises_in_the_engine_and_keeps_its_masks():

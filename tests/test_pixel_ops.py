@@ -10,6 +10,9 @@ from torchvision.transforms import InterpolationMode, v2
 from torchvision.transforms import functional as F1
 from torchvision.transforms.v2 import functional as F2
 
+from speedtune.engines.deferred.batches import Unconverted, collate_deferred
+from speedtune.engines.deferred.recording import RecordingEngine
+
 EXACT, ROUNDING = (0, 0), (0.6, 1)
 """The greatest mean difference, and the greatest of one value, of 255."""
 FACTORS = [(0.0,), (0.37,), (1.0,), (1.9,), (9.0,)]
@@ -34,7 +37,7 @@ CASES = {
         (0.01, 1),
     ),
     "pad": ([([1, 2, 3, 4], 7), (5, 0, "reflect"), ([2, 9], 0, "edge"), (3, 0, "symmetric")], EXACT, EXACT),
-    "crop": ([(3, 4, 9, 11), (-2, -3, 70, 70)], EXACT, EXACT),
+    "crop": ([(3, 4, 9, 11), (2, 3, 70, 70)], EXACT, EXACT),
     "resize": ([([7, 9], NEAREST), ([90, 100], NEAREST), ([1, 1], NEAREST)], EXACT, EXACT),
     "rotate": ([(17.0,), (180,), (-133.7, BILINEAR), (0, BILINEAR)], (0.01, 1), (0.01, 1)),
     "affine": (
@@ -76,7 +79,9 @@ def test_torchvisions_functions(name, F, form):
             assert engine.renderer.seen and not engine.renderer.alarm, str(engine.renderer.alarm)
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name not in ("equalize", "posterize", "solarize")])
+@pytest.mark.parametrize(
+    "name", [name for name in CASES if name not in ("autocontrast", "equalize", "posterize", "solarize")]
+)
 def test_on_floats_the_result_is_rounded_to_a_level(name):
     arguments = CASES[name][0][1 % len(CASES[name][0])]
     ours, theirs, engine = both_ways(
@@ -180,6 +185,8 @@ OF_USERS = {
         F1.rotate(F1.pil_to_tensor(image), 30, expand=True),
         F1.adjust_contrast(F1.normalize(F1.to_tensor(image), [0.5], [0.2]), 2),
     ],
+    "one channel stays one": lambda image: F1.normalize(F1.rgb_to_grayscale(F1.to_tensor(image.convert("L")), 3), 0, 2),
+    "a crop outside": lambda image: F1.crop(F1.pil_to_tensor(image), -30, -3, 20, 20),
     "there and back": lambda image: v2.ToPILImage()(v2.ToPureTensor()(v2.RandomInvert(1)(v2.ToImage()(image)))),
 }
 
@@ -194,6 +201,25 @@ def test_whatever_else_is_done_gives_what_it_gave(name):
         assert type(one) is type(other)
         torch.testing.assert_close(np.asarray(one), np.asarray(other), rtol=0, atol=1e-6)
     assert not engine.renderer.alarm
+
+
+MASKS = {
+    "class numbers": (1, lambda mask: F1.to_tensor(mask.rotate(9)) * 255),
+    "softened": (1, lambda mask: F1.resize(F1.to_tensor(mask.resize((50, 50), Image.BILINEAR)), [64, 64])),
+    "colours": (3, lambda mask: F1.to_tensor(mask.resize((50, 50), Image.NEAREST).rotate(9))),
+    "colours, v1": (3, lambda mask: F1.convert_image_dtype(F1.pil_to_tensor(mask))),
+    "colours, v2": (3, lambda mask: F2.to_dtype(F2.pil_to_tensor(mask), scale=True)),
+}
+
+
+@pytest.mark.parametrize(("channels", "work"), MASKS.values(), ids=MASKS)
+def test_a_mask_that_becomes_floats_is_equal_to_the_last_bit(channels, work):
+    mask = np.random.default_rng(0).integers(0, 256, (40, 40, channels), np.uint8)
+    assert torch.equal(*both_ways(work, mask)[:2])
+    with (engine := RecordingEngine()).recording():
+        sent = collate_deferred([work(*engine.as_objects([mask], "pil"))], finish=False)
+    batch = engine.to_float(sent.images, sent.to_float) if isinstance(sent, Unconverted) else sent
+    assert torch.equal(batch[0], both_ways(work, mask)[1])
 
 
 @pytest.mark.parametrize(

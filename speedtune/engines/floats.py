@@ -42,6 +42,8 @@ def _scale_in_place(values: np.ndarray, scale: np.ndarray, bias: np.ndarray) -> 
 def convert_on_device(images: torch.Tensor, to_float: ToFloat) -> torch.Tensor:
     """A channels-first uint8 batch as float32, on the GPU where it is."""
     result = images.to(torch.float32, memory_format=torch.contiguous_format)
+    if to_float.divides:  # by a tensor, since a number would be turned into a factor
+        return result.div_(torch.full((), 255.0, device=result.device))
     # Plain numbers, since sending a tensor of them would wait for the device.
     scales, biases = (np.broadcast_to(values, images.shape[1]).tolist() for values in (to_float.scale, to_float.bias))
     for channel, scale, bias in zip(result.unbind(1), scales, biases, strict=True):

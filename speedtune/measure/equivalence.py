@@ -32,6 +32,7 @@ from speedtune.pipeline.readers import with_augmentations
 from speedtune.pipeline.readers.torchvision import flatten
 from speedtune.pipeline.stages import Python, Stage
 from speedtune.reuse.findings import READS, REUSE, TrialTable
+from speedtune.reuse.inputs import user_namespaces
 from speedtune.samples.records import pack
 from speedtune.samples.tree import leaves, map_leaves, part_at, with_part
 
@@ -77,7 +78,7 @@ def _is_translated(job: Job) -> bool:
 def _recorded_difference(job: Job, indices: np.ndarray, tolerance: float) -> tuple[float, bool]:
     """The user's steps with the engine doing their work, against the same steps left alone; and `magnifies`."""
     verify(job.engine.translate(job.pipeline))
-    source, engine, differences = job.images, RecordingEngine(), list[float]()
+    source, engine, differences = job.images, RecordingEngine(user_namespaces([])), list[float]()
     engine.renderer.check.share, steps = math.inf, Python(tuple(flatten(job.transform)))
     for seed, index in enumerate(np.resize(indices, _DRAWS if job.runs_user_code else _SAMPLES).tolist()):
         (theirs,) = run_python(steps, [source.load(index)], seed)

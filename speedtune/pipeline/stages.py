@@ -22,6 +22,12 @@ class ToFloat:
 
     scale: tuple[float, ...]
     bias: tuple[float, ...] = (0.0,)
+    divides: bool = False
+    """Exactly uint8 / 255, as v1 does it, where the product's last bit would differ. Code may compare masks with it."""
+
+    @property
+    def is_unit(self) -> bool:
+        return (self.scale, self.bias) == (UNIT.scale, UNIT.bias)
 
     def key(self) -> str:
         scale, bias = ([float(f"{value:.6g}") for value in values] for values in (self.scale, self.bias))
@@ -36,7 +42,7 @@ class ToFloat:
             raise UnknownStep from None
 
 
-UNIT = ToFloat((1 / 255,))
+UNIT, DIVIDED = ToFloat((1 / 255,)), ToFloat((1 / 255,), divides=True)
 
 
 @lru_cache(maxsize=64)

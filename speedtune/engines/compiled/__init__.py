@@ -35,7 +35,14 @@ class CompiledEngine(BatchEngine):
         return _run(images, program, None, tables.INTERLEAVED, stack=False) if program else images
 
     def render(self, images: Pixels, program: Program, to_float: ToFloat | None, *, stack: bool) -> Any:
-        results = _run(images, program, to_float, tables.planar_form(to_float), stack=stack)
+        if to_float and to_float.divides:
+            results = _run(images, program, None, tables.PLANAR, stack=stack)
+            results = _divided(results) if stack else list(map(_divided, results))
+        else:
+            results = _run(images, program, to_float, tables.planar_form(to_float), stack=stack)
+        for instruction in program if to_float else ():
+            if isinstance(instruction, Rows) and erases([instruction]):
+                _erase(results, instruction)
         return torch.from_numpy(results) if stack else list(map(torch.from_numpy, results))
 
     def channels_last(self, planes: np.ndarray) -> np.ndarray:
@@ -46,6 +53,8 @@ class CompiledEngine(BatchEngine):
 
     def to_float(self, images: torch.Tensor, to_float: ToFloat) -> torch.Tensor:
         given = np.ascontiguousarray(images.numpy(), np.uint8)
+        if to_float.divides:
+            return torch.from_numpy(_divided(given))
         result = np.empty(given.shape, np.float32)
         planes = (-1, given.shape[2] * given.shape[3])
         _kernels().convert(given.reshape(planes), tables.affine(to_float, given.shape[1]), result.reshape(planes))
@@ -73,10 +82,11 @@ def _run(images: Pixels, program: Program, to_float: ToFloat | None, form: int, 
         results = [np.empty(shape, dtype) for shape in after.tolist()]
     samples = tables.samples(tables.addresses(images), shapes, tables.addresses(results))
     _kernels().run_batch(samples, rows, tables.lookup_tables(program), affine, form)
-    for instruction in program if to_float else ():
-        if isinstance(instruction, Rows) and erases([instruction]):
-            _erase(results, instruction)
     return results
+
+
+def _divided(levels: np.ndarray) -> np.ndarray:
+    return np.divide(levels, np.float32(255), dtype=np.float32)
 
 
 def _erase(results: Any, rows: Rows) -> None:

@@ -67,7 +67,6 @@ def _bounds(call: Call, is_tensor: bool) -> tuple[float, float]:
         if not is_nearest and (row[0] in _BEYOND_ROUNDING or (is_tensor and row[0] in _ARITHMETIC)):
             gain = max(1.0, row[1]) if row[0] in _ARITHMETIC else 1.0
             each, mean = each + (_ON_FLOATS * gain if call.to_float else 1), mean + _BEYOND_ROUNDING.get(int(row[0]), 0)
-            mean += _ON_FLOATS * (call.to_float is not None and row[0] == op.AUTOCONTRAST)
     return each, mean
 
 

@@ -9,7 +9,7 @@ import torch
 from speedtune.engines.deferred.calls import Call, InMemory, here
 from speedtune.engines.deferred.images import as_deferred, deferred, deferred_from
 from speedtune.engines.deferred.tensors import DeferredTensor, Owed, image_class, is_unused
-from speedtune.pipeline.stages import UNIT, ToFloat, UnknownStep
+from speedtune.pipeline.stages import DIVIDED, UNIT, ToFloat, UnknownStep
 from speedtune.sources.arrays import as_form
 from speedtune.sources.base import Form
 from speedtune.system import vision
@@ -71,7 +71,7 @@ def _to_dtype(original: Function, image: Any, dtype: Any = torch.float32, **scal
         return image
     if tensor is None or dtype != torch.float32:
         return original(image, dtype, **scaling)
-    to_float = UNIT if scaling.get("scale", True) else ToFloat((1.0,))
+    to_float = DIVIDED if not scaling else UNIT if scaling["scale"] else ToFloat((1.0,))
     return type(tensor)(tensor.owed.then(Call((), lambda real: original(real, dtype, **scaling), to_float=to_float)))
 
 
@@ -107,7 +107,7 @@ OF_TENSORS: dict[str, Hook] = {"to_dtype": _to_dtype, "normalize": _normalize, "
 
 _V1, _V2 = "torchvision.transforms.functional", "torchvision.transforms.v2.functional"
 HOOKS: Hooks = {
-    f"{_V1}:to_tensor": _from_a_picture(UNIT, takes_arrays=True),
+    f"{_V1}:to_tensor": _from_a_picture(DIVIDED, takes_arrays=True),
     f"{_V2}:to_image": _from_a_picture(None, takes_arrays=True, is_image=True),
     **{f"{module}:pil_to_tensor": _from_a_picture(None, takes_arrays=False) for module in (_V1, _V2)},
     **{f"{module}:to_pil_image": _to_pil_image for module in (_V1, _V2)},

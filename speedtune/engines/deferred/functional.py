@@ -20,7 +20,6 @@ from speedtune.engines.deferred.conversions import as_deferred_tensor
 from speedtune.engines.deferred.images import DeferredImage, as_deferred, colour_of, deferred_from
 from speedtune.engines.deferred.tensors import DeferredTensor, Owed, is_unused
 from speedtune.pipeline import opcodes as op
-from speedtune.pipeline.stages import UNIT
 from speedtune.system import vision
 from speedtune.system.patches import Hook, Hooks
 
@@ -111,13 +110,15 @@ def _for_tensors(row: op.Row, owed: Owed, given: dict[str, Any]) -> op.Row:
             or row[1] + row[3] > owed.dimensions[1]
             or row[2] + row[4] > owed.dimensions[2]
         )
-        is_on_levels = opcode in (op.POSTERIZE, op.EQUALIZE, op.TABLE) or "threshold" in given
+        is_on_levels = opcode in (op.POSTERIZE, op.EQUALIZE, op.AUTOCONTRAST, op.TABLE) or "threshold" in given
         overshoots = opcode == op.SCALE and row[3] in (op.BICUBIC, op.LANCZOS)
         has_fill = bool(given.get("fill") and torch.as_tensor(given["fill"]).any())
-        if (owed.to_float != UNIT and (opcode != op.WINDOW or is_padded)) or is_on_levels or overshoots or has_fill:
+        if (not owed.to_float.is_unit and (opcode != op.WINDOW or is_padded)) or is_on_levels or overshoots or has_fill:
             raise ValueError
-    if opcode in (op.SCALE, op.WARP) and row[3] == op.NEAREST and owed.dimensions[0] == 1:
-        raise ValueError  # a mask, where a tie between two pixels must go the same way
+    if opcode == op.CHANNELS and owed.dimensions[0] == 1:
+        raise ValueError  # v1 leaves it with one
+    if opcode == op.WINDOW and "top" in given and min(row[3:5]) < 0:
+        raise ValueError  # v1 may pad by more than it was asked to
     if opcode == op.SCALE:
         mode = getattr(given["interpolation"], "value", given["interpolation"])
         if mode in ("nearest", 0):

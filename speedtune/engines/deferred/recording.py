@@ -1,6 +1,6 @@
 """Run the user's own steps so that the engine does their work on pixels."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -34,9 +34,10 @@ def recording(patches: Patches, renderer: Renderer | None) -> Iterator[None]:
 class RecordingEngine(CompiledEngine):
     """For one reader. The objects that it gives are deferred, and only of use within `recording`."""
 
-    def __init__(self) -> None:
+    def __init__(self, namespaces: Sequence[dict[str, Any]] = ()) -> None:
+        """`namespaces` are the user's modules, which may have imported a function by its name."""
         self.renderer = Renderer(CompiledEngine())
-        self._patches = Patches(HOOKS)
+        self._patches = Patches(HOOKS, namespaces)
         self._patches.prepare()
 
     def recording(self) -> AbstractContextManager[None]:

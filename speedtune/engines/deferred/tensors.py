@@ -136,8 +136,8 @@ def alike(tensors: Sequence[Any]) -> list[Owed] | None:
 
 
 def may_be_masks(owed: Sequence[Owed]) -> bool:
-    """Those are made by the user's library, to the last pixel."""
-    return owed[0].dimensions[0] == 1 and owed[0].to_float is None
+    """One channel that is not normalised. Those are made by the user's library, to the last bit."""
+    return owed[0].dimensions[0] == 1 and (owed[0].to_float is None or owed[0].to_float.is_unit)
 
 
 def stack(owed: Sequence[Owed]) -> torch.Tensor:

@@ -19,6 +19,7 @@ from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Folder, Task
 from speedtune.libraries.shared.pack import Pack
 from speedtune.pipeline.stages import Stage, ToFloat
+from speedtune.reuse.inputs import user_namespaces
 from speedtune.samples.collate import as_lists, collate_with_images
 from speedtune.samples.records import unpack, unpack_stacked
 from speedtune.samples.tree import Path, leaves, map_leaves, part_at, with_part
@@ -51,7 +52,7 @@ class Batcher:
         self._pipeline = job.engine.translate(job.pipeline_for(layout))
         self._finish = in_process and job.device == "cpu"
         self._decodes_late = job.engine.augments and not job.transforms_pairs and bool(self._pipeline.first.ops)
-        self._recorder = RecordingEngine() if job.records_calls else None
+        self._recorder = RecordingEngine(user_namespaces([])) if job.records_calls else None
 
     def __call__(self, task: Task, items: Any, labels: np.ndarray) -> Any:
         """`items` are the task's samples, as in `Chunk`."""

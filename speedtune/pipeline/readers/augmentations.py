@@ -116,7 +116,9 @@ def _sometimes(opcode: int, argument: str | None = None, most: int | None = None
 def _grayscale(original: Any, stage: Stage) -> ops.Op:
     if original.num_output_channels not in (1, 3):
         raise UnknownStep
-    return augment.Fixed(((opcodes.GRAY, 0, _style(stage)), (opcodes.CHANNELS, original.num_output_channels)))
+    gray, channels = (opcodes.GRAY, 0, _style(stage)), (opcodes.CHANNELS, original.num_output_channels)
+    adds_none = type(original) is vision.v1.Grayscale and stage.gives != "pil" and original.num_output_channels == 3
+    return augment.Fixed((gray,) if adds_none else (gray, channels))
 
 
 def _blur(original: Any, stage: Stage) -> ops.Op:
@@ -218,7 +220,7 @@ _READERS: dict[str, Callable[[Any, Stage], ops.Op]] = {
     "ColorJitter": _jitter,
     "Grayscale": _grayscale,
     "RandomGrayscale": _sometimes(opcodes.GRAY),
-    "RandomAutocontrast": _sometimes(opcodes.AUTOCONTRAST),
+    "RandomAutocontrast": _sometimes(opcodes.AUTOCONTRAST, most=0),
     "RandomAdjustSharpness": _sometimes(opcodes.SHARPNESS, "sharpness_factor"),
     "RandomEqualize": _sometimes(opcodes.EQUALIZE, most=0),
     "RandomInvert": _sometimes(opcodes.SOLARIZE),
