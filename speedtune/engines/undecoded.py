@@ -27,7 +27,7 @@ class Undecoded:
         first = program[0] if program else None
         is_cropped = isinstance(first, Window) and first.border is None
         window = first if isinstance(first, Window) and is_cropped else Window(np.zeros_like(self.sizes), self.sizes)
-        scale, *rest = program[is_cropped:] or [None]
+        scale, rest = next(iter(program[is_cropped:]), None), program[is_cropped + 1 :]
         shrinks = np.ones(len(self.sizes), np.int64)
         if isinstance(scale, Scale) and scale.filter in _SMOOTH:
             room = (window.sizes / (_SPARE * scale.sizes)).min(axis=1)
@@ -39,7 +39,7 @@ class Undecoded:
         starts, extents = window.corners / shrinks[:, None], window.sizes / shrinks[:, None]
         corners, ends = np.floor(starts).astype(np.int64), np.ceil(starts + extents).astype(np.int64)
         exact = Scale(scale.sizes, scale.filter, np.hstack([starts - corners, extents]))
-        return images, [Window(corners, ends - corners), exact, *filter(None, rest)]
+        return images, [Window(corners, ends - corners), exact, *rest]
 
     def _top(self, place: int, rows: int, shrinks: np.ndarray) -> np.ndarray:
         if place not in self._whole:
