@@ -45,7 +45,7 @@ class Slow(Numbers):
 
 
 def test_a_dataset_that_is_too_slow_to_copy_is_tuned_in_place():
-    best = speedtune.tune(Slow(count=40_000), convert=True, **SMALL, timeout=60)
+    best = speedtune.tune(Slow(count=40_000), convert=True, **SMALL, timeout=24)
     assert best.config.layout == "source"
     assert "timeout" in best._record.left_out["torch (decoded)"]
 

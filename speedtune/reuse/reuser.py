@@ -87,6 +87,11 @@ class Reuser:
             self.is_filling |= self._changed_files != before
         self._keep(inputs, version)
 
+    @property
+    def is_waiting(self) -> bool:
+        """Whether it keeps nothing for now, until an epoch begins with unchanged inputs."""
+        return self._table_for is not None and self._version != self._table_version
+
     def begin_worker(self) -> None:
         """After a `worker_init_fn`, which may have changed the dataset."""
         self._keep(self._survey(), self._version)

@@ -159,7 +159,7 @@ class ReusingReader(Reader):
         may_keep = job.findings.is_stateless and not (
             job.loader_options.worker_init or config.options.get("persistent")
         )
-        keeps = bool(may_keep and workers and self._last_epoch < SHORT_SECONDS)
+        keeps = bool(may_keep and workers and self._last_epoch < SHORT_SECONDS and not reuse.reuser.is_waiting)
         if self._pool is None or workers != self._workers or (keeps and not self._watch):
             self.close()
             self._watch, self._workers = WorkerWatch(job.user_code) if keeps else None, workers
