@@ -195,9 +195,9 @@ def test_workers_stay_between_short_epochs_only_while_new_ones_would_be_the_same
         """Gives the worker."""
         ours, workers = zip(*((batch, multiprocessing.active_children()) for batch in loaders[0]), strict=True)
         torch.testing.assert_close(list(ours), list(loaders[1]))
-        return {worker.pid for worker in workers[0]}
+        return {worker.pid for worker in workers[0]} - others
 
-    order = list(range(COUNT))
+    order, others = list(range(COUNT)), {child.pid for child in multiprocessing.active_children()}
     loaders = [loader_for(Scaled(), means, 1, sampler=order) for means in ("fixed", None)]
     assert epoch() == (first := epoch())
     for each in loaders:
