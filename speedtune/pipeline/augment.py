@@ -7,7 +7,7 @@ import numpy as np
 
 from speedtune.pipeline import opcodes
 from speedtune.pipeline.opcodes import rows_of
-from speedtune.pipeline.ops import Op, up_to
+from speedtune.pipeline.ops import Op, ten_rectangles, up_to
 from speedtune.pipeline.program import Program, Rows, as_rows
 
 Range = tuple[float, float]
@@ -118,10 +118,7 @@ class Erase(Op):
 
     def draw(self, sizes: np.ndarray, rng: np.random.Generator) -> Program:
         # Ten tries each; the first that fits counts, and with none nothing is erased.
-        count = len(sizes)
-        area = sizes.prod(axis=1, keepdims=True) * rng.uniform(*self.scale, (count, 10))
-        aspect = np.exp(rng.uniform(np.log(self.ratio[0]), np.log(self.ratio[1]), (count, 10)))
-        tried = np.rint(np.sqrt(np.stack([area * aspect, area / aspect], 2))).astype(np.int64)
+        count, tried = len(sizes), ten_rectangles(sizes, self.scale, self.ratio, rng)[..., ::-1]
         fits = (tried < sizes[:, None]).all(axis=2)
         boxes, chosen = tried[np.arange(count), fits.argmax(axis=1)], fits.any(axis=1) & (rng.random(count) < self.p)
         corners = up_to(sizes - boxes, rng)

@@ -26,6 +26,16 @@ def up_to(most: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return (rng.random(most.shape) * (most + 1)).astype(np.int64)
 
 
+def ten_rectangles(
+    sizes: np.ndarray, scale: tuple[float, float], ratio: tuple[float, float], rng: np.random.Generator
+) -> np.ndarray:
+    """Heights and widths for each image, by their share of its area and their width over height."""
+    tries = (len(sizes), 10)
+    area = sizes.prod(axis=1, keepdims=True) * rng.uniform(*scale, tries)
+    aspect = np.exp(rng.uniform(np.log(ratio[0]), np.log(ratio[1]), tries))
+    return np.rint(np.sqrt(np.stack([area / aspect, area * aspect], 2))).astype(np.int64)
+
+
 class Op(ABC):
     random: ClassVar[bool] = False
 
@@ -128,10 +138,7 @@ class RandomResizedCrop(Op):
 
     def draw(self, sizes: np.ndarray, rng: np.random.Generator) -> Program:
         # Ten tries each; the first that fits counts, and with none the crop is the largest central one.
-        tries = (len(sizes), 10)
-        area = sizes.prod(axis=1, keepdims=True) * rng.uniform(*self.scale, tries)
-        aspect = np.exp(rng.uniform(np.log(self.ratio[0]), np.log(self.ratio[1]), tries))
-        tried = np.rint(np.sqrt(np.stack([area / aspect, area * aspect], 2))).astype(np.int64)
+        tried = ten_rectangles(sizes, self.scale, self.ratio, rng)
         fits = ((tried > 0) & (tried <= sizes[:, None])).all(axis=2)
         found = fits.any(axis=1, keepdims=True)
         heights, widths = sizes.T
