@@ -21,12 +21,18 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
 import speedtune
+from speedtune.cache.materialize import surveyed
+from speedtune.cache.store import Cache
 from speedtune.engines import undecoded, verification
 from speedtune.engines.compiled import tables
 from speedtune.engines.deferred.comparison import Differs
 from speedtune.engines.registry import load_engine
+from speedtune.loading.build import make_job
 from speedtune.pipeline import augment, opcodes
 from speedtune.pipeline.readers import read_pipeline, stages_before
+from speedtune.search.candidates import enumerate_candidates
+from speedtune.search.space import Space
+from speedtune.sources.resolve import open_source
 from speedtune.testing.pictures import COUNT
 
 ENGINE = {"engine": "compiled"}
@@ -333,3 +339,19 @@ def test_a_file_is_decoded_only_as_far_and_as_finely_as_needed(tmp_path, steps, 
         ((whole, _),) = loader
     assert (ours.float() - whole).abs().mean(dim=(1, 2, 3)).max() <= bound
     assert len(sizes) == 16 and np.mean(sizes) < (0.3 if bound else 1) * 305 * 411 * 3
+
+
+def test_known_steps_are_searched_in_threads_and_in_workers_that_stay(numbered):
+    transform = T.Compose([T.RandomCrop(24), T.RandAugment(), T.ToTensor()])
+    job = surveyed(make_job(open_source(numbered, Cache()), transform, None, Cache()))
+    found = enumerate_candidates(
+        job,
+        Space(libraries=("torch", "torchdata"), layouts=("decoded",), batch_size=(8,), num_workers=(2,), prefetch=(2,)),
+        2,
+    )
+    unusual = [each for each in found.settings if each.options.get("persistent") or "thread" in each.options.values()]
+    assert {(each.library, each.options["engine"]) for each in unusual} == {
+        ("torch", "compiled"),
+        ("torchdata", "compiled"),
+    }
+    assert set(unusual) <= set(found.probes) <= {*found.settings}

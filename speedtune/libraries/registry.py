@@ -201,4 +201,7 @@ def with_default_options(library: Library, job: Job, config: Config) -> Config:
     """The library's defaults and first engine, and for a copy in a bucket what it prefers there."""
     live = live_knobs(library, job, str(config.layout), config.num_workers)
     options = {name: value for name, value in library.bucket_options.items() if name in live}
-    return in_each_way(library, job, normalize_config(library, job, replace(config, options=options)))[0]
+    first = in_each_way(library, job, normalize_config(library, job, replace(config, options=options)))[0]
+    # The defaults may depend on the engine, which can leave none of the user's code to run.
+    kept = {name: first.options[name] for name in (ENGINE, REUSE) if name in first.options}
+    return normalize_config(library, job, replace(first, options=options | kept))

@@ -119,7 +119,7 @@ class Erase(Op):
     def draw(self, sizes: np.ndarray, rng: np.random.Generator) -> Program:
         # Ten tries each; the first that fits counts, and with none nothing is erased.
         count, tried = len(sizes), ten_rectangles(sizes, self.scale, self.ratio, rng)[..., ::-1]
-        fits = (tried < sizes[:, None]).all(axis=2)
+        fits = np.asarray((tried < sizes[:, None]).all(axis=2))
         boxes, chosen = tried[np.arange(count), fits.argmax(axis=1)], fits.any(axis=1) & (rng.random(count) < self.p)
         corners = up_to(sizes - boxes, rng)
         noise = [] if self.colour else [rng.standard_normal((3, *box), np.float32) for box in boxes[chosen].tolist()]

@@ -139,7 +139,7 @@ class RandomResizedCrop(Op):
     def draw(self, sizes: np.ndarray, rng: np.random.Generator) -> Program:
         # Ten tries each; the first that fits counts, and with none the crop is the largest central one.
         tried = ten_rectangles(sizes, self.scale, self.ratio, rng)
-        fits = ((tried > 0) & (tried <= sizes[:, None])).all(axis=2)
+        fits = np.asarray(((tried > 0) & (tried <= sizes[:, None])).all(axis=2))
         found = fits.any(axis=1, keepdims=True)
         heights, widths = sizes.T
         central = np.minimum(sizes, np.rint(np.stack([widths / self.ratio[0], heights * self.ratio[1]], 1)))

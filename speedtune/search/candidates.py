@@ -151,9 +151,11 @@ def _layouts(library: Library, job: Job, space: Space, candidates: Candidates) -
 
 
 def _settings(library: Library, job: Job, layout: str, space: Space) -> list[Config]:
-    settings = []
+    """An engine that knows all the steps allows more, such as threads. Other engines then drop those choices."""
+    settings, widest = [], job.updated(engine_name=next(iter(library.engines), None))
+    allows_more = job.at(layout).runs_user_code and not widest.at(layout).runs_user_code
     for workers in _worker_counts(library, space):
-        knobs = live_knobs(library, job, layout, workers)
+        knobs = live_knobs(library, widest if allows_more else job, layout, workers)
         for batch_size, prefetch, *values in product(
             space.batch_size, space.prefetch if workers else [0], *knobs.values()
         ):
@@ -167,4 +169,4 @@ def _settings(library: Library, job: Job, layout: str, space: Space) -> list[Con
                 options=options,
             )
             settings += in_each_way(library, job, config)
-    return settings
+    return list(dict.fromkeys(normalize_config(library, job, each) for each in settings)) if allows_more else settings
