@@ -1,17 +1,20 @@
 """A dataset that only reads images and transforms them is served like a stock one."""
 
+import io
 import os
 import random
 import select
+import zipfile
 
+import datasets
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 import torchvision
 from PIL import Image
-from reusing import COUNT, Own, assert_equal, picture, write_pictures
-from torch.utils.data import ConcatDataset, DataLoader, Subset
+from reusing import COUNT, Own, assert_equal, let_files_settle, picture, write_pictures
+from torch.utils.data import ConcatDataset, DataLoader, StackDataset, Subset
 from torchvision import transforms as T
 
 import speedtune
@@ -63,7 +66,64 @@ def folder(paths):
     return torchvision.datasets.ImageFolder(paths[0].parent.parent)
 
 
+class Described(Listed):
+    def __getitem__(self, index):
+        image, label = super().__getitem__(index)
+        return {"name": f"no. {index}", "views": [image], "target": {"soft": np.full(3, index / 2), "hard": label}}
+
+
+class OnlyImages(Listed):
+    def __getitem__(self, index):
+        return super().__getitem__(index)[0]
+
+
+class Zipped(Own):
+    def __init__(self, paths):
+        with zipfile.ZipFile(name := paths[0].parent / "all.zip", "w") as archive:
+            for number, path in enumerate(paths):
+                archive.write(path, str(number))
+        let_files_settle()
+        self.archive, self.transform = zipfile.ZipFile(name), fixed()
+
+    def __getitem__(self, index):
+        return self.transform(Image.open(io.BytesIO(self.archive.read(str(index)))).convert("RGB")), index / 2
+
+
+def hugging_face(images):
+    table = datasets.Dataset.from_dict({"image": list(images), "label": list(range(COUNT))})
+    return table.cast_column("image", datasets.Image())
+
+
+def preprocessing(transform, more=lambda rows: rows["label"]):
+    return lambda rows: {"pixels": [transform(each.convert("RGB")) for each in rows["image"]], "y": more(rows)}
+
+
+def annotate(root, number, name):
+    text = f"<annotation><object><name>{name}</name><bndbox><xmin>{number}</xmin></bndbox></object></annotation>"
+    (root / "VOCdevkit" / "VOC2012" / "Annotations" / f"{number}.xml").write_text(text)
+
+
+def voc(paths):
+    year = (root := paths[0].parent) / "VOCdevkit" / "VOC2012"
+    for name in ("JPEGImages", "Annotations", "ImageSets/Main"):
+        (year / name).mkdir(parents=True)
+    (year / "ImageSets/Main/train.txt").write_text("\n".join(map(str, range(COUNT))))
+    for number in range(COUNT):
+        picture(number).save(year / "JPEGImages" / f"{number}.jpg")
+        annotate(root, number, "cat")
+    let_files_settle()
+    return torchvision.datasets.VOCDetection(root, transform=fixed())
+
+
 PLAIN = {
+    "dict": lambda paths: Described(paths, fixed()),
+    "image alone": lambda paths: OnlyImages(paths, fixed()),
+    "StackDataset": lambda paths: StackDataset(image=OnlyImages(paths, fixed()), weight=torch.rand(COUNT, 2)),
+    "zip": Zipped,
+    "VOC": voc,
+    "with_transform": lambda paths: hugging_face(map(picture, range(COUNT))).with_transform(preprocessing(fixed())),
+    "with_transform, by path": lambda paths: hugging_face(map(str, paths)).with_transform(preprocessing(fixed())),
+    "with_format": lambda paths: hugging_face(map(picture, range(COUNT))).with_format("torch"),
     "table": lambda paths: Subset(Listed(paths, fixed()), [7, 2, 2, 9, 0]),
     "wrapper": lambda paths: Applying(Subset(folder(paths), range(COUNT)[::-1]), fixed()),
     "ConcatDataset": lambda paths: ConcatDataset([Listed(paths, shared := fixed()), Applying(folder(paths), shared)]),
@@ -125,6 +185,30 @@ MORE = {
 def test_one_that_does_more_is_not_copied(more, paths):
     with pytest.raises(UnsupportedError, match="convert=True"):
         speedtune.make_loader(Listed(paths, fixed(), more), DECODED)
+
+
+def test_fields_that_depend_on_their_batch_are_not_copied():
+    padded = preprocessing(fixed(), lambda rows: [torch.zeros(1 + max(rows["label"]))] * len(rows["label"]))
+    with pytest.raises(UnsupportedError, match="convert=True"):
+        speedtune.make_loader(hugging_face(map(picture, range(COUNT))).with_transform(padded), DECODED)
+
+
+def test_an_image_that_hugging_face_turns_by_its_exif_is_not_copied(paths):
+    (exif := Image.Exif())[0x0112] = 6
+    picture(0).save(paths[7], "JPEG", exif=exif)
+    with pytest.raises(UnsupportedError, match="convert=True"):
+        speedtune.make_loader(hugging_face(map(str, paths)).with_transform(preprocessing(fixed())), DECODED)
+
+
+def test_an_edited_annotation_and_a_new_hugging_face_transform_are_followed(paths):
+    with speedtune.make_loader(DataLoader(voc(paths), 4), DECODED) as loader:
+        assert_follows(loader)
+        annotate(paths[0].parent, 5, "dog")
+        assert_follows(loader)
+    with speedtune.make_loader(DataLoader(PLAIN["with_transform"](paths), 4), DECODED) as loader:
+        assert_follows(loader)
+        loader.dataset.set_transform(preprocessing(fixed(24)))
+        assert_follows(loader)
 
 
 def test_nothing_is_copied_without_reuse(paths):

@@ -8,7 +8,9 @@ import random
 import pytest
 import torch
 from helpers import SMALL, config_for, studies
+from reusing import assert_equal, loader_for, picture
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torchvision import transforms as T
 
 import speedtune
 from speedtune import UnsupportedError, make_loader
@@ -123,3 +125,27 @@ def test_loader_json_gives_its_workers_only_to_the_stream_that_was_checked(tmp_p
 def test_a_stream_with_its_own_generator_is_not_moved_into_workers():
     best = speedtune.tune(Stream(noise=functools.partial(random.Random.random, random.Random(0))), **SMALL)
     assert (best.num_workers, "own random generator" in str(best)) == (0, True)
+
+
+class Pictures(IterableDataset):
+    """It holds transformed samples from one batch to the next, as a shuffle buffer does."""
+
+    def __init__(self):
+        self.transform = T.Compose([T.RandomResizedCrop(24), T.ColorJitter(0.3), T.ToTensor()])
+
+    def __iter__(self):
+        held = []
+        for number in range(11):
+            held.append({"image": self.transform(picture(number)), "number": number})
+            if len(held) > 2:
+                yield held.pop(random.randrange(3))
+        yield from held
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_engine_does_a_streams_work_on_pixels(workers):
+    ours = loader_for(Pictures(), "transforms", workers, "compiled")
+    assert_equal(list(ours), list(loader_for(Pictures(), None, workers)), 2.01 / 255)
+    assert "brightness" in ours.readers.job.findings.swaps and ours.config.options["engine"] == "compiled"
+    assert workers or ours.readers.job.reuse.reuser.renderer.differences

@@ -101,4 +101,4 @@ def _lacks_snapshot(job: Job) -> bool:
 
 def _lacks_view(job: Job) -> bool:
     may_copy = job.source.is_opaque and job.may_reuse and job.loader_options.batched and len(job.source) > 0
-    return may_copy and job.frozen is None and not job.source.key_options.get("convert")
+    return may_copy and not job.source.is_stream and job.frozen is None and not job.source.key_options.get("convert")

@@ -73,7 +73,7 @@ class Job(JobSpec):
         source = self.source
         is_refused = not source.allows_reuse or bool(self.findings and self.findings.is_refused)
         if source.is_opaque or is_refused:
-            return not (source.is_stream or source.reads_batches or is_refused)
+            return not (source.reads_batches or is_refused)
         is_local = source.images and not source.has_boxes and (source.files is None or source.format == "files")
         return bool(is_local and not source.remote and may_begin_fixed(with_augmentations(self.pipeline)))
 

@@ -193,6 +193,7 @@ def normalize_config(library: Library, job: Job, config: Config) -> Config:
     config = replace(
         config, library=library.name, layout=layout, num_workers=workers, prefetch=prefetch, options=options
     )
+    means = TRANSFORMS if means and job.source.is_stream else means
     config = with_reuse(config, means if job.may_reuse_in(layout) else None)
     return with_engine(config, engine) if _takes_an_engine(library, job, config) else config
 

@@ -20,6 +20,7 @@ from speedtune.pipeline.readers import with_augmentations
 from speedtune.reuse.findings import Findings
 from speedtune.reuse.probe import Probe
 from speedtune.reuse.stock import begins_fixed
+from speedtune.reuse.stream import probe_stream
 from speedtune.reuse.values import is_container
 from speedtune.samples.classes import find_classes
 from speedtune.system import deadline
@@ -53,6 +54,8 @@ def probed(job: Job, seconds: float = _LONGEST_SECONDS) -> Job:
 
 
 def _probe(job: Job, folder: Path) -> bytes:
+    if job.source.is_stream:
+        return cloudpickle.dumps((probe_stream(job.source.own_dataset, partial(collate_samples, job)), {}))
     if job.source.images and not begins_fixed(job.source.images, with_augmentations(job.pipeline)):
         return cloudpickle.dumps((Findings(), {}))
     options, size = job.loader_options, job.loader_options.batch_size or 2

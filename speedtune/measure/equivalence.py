@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,7 @@ from speedtune.errors import UnsupportedError
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Folder, Library, Task
 from speedtune.libraries.registry import engine_of
-from speedtune.libraries.shared.batches import collated, per_sample
+from speedtune.libraries.shared.batches import collate_samples, collated, per_sample
 from speedtune.libraries.shared.reusing import Reuse, ReusingReader
 from speedtune.loading.device import deliver, pending_batch
 from speedtune.loading.probing import first_tasks
@@ -33,6 +34,7 @@ from speedtune.pipeline.readers.torchvision import flatten
 from speedtune.pipeline.stages import Python, Stage
 from speedtune.reuse.findings import READS, REUSE, TrialTable
 from speedtune.reuse.inputs import user_namespaces
+from speedtune.reuse.stream import first_samples
 from speedtune.samples.records import pack
 from speedtune.samples.tree import leaves, map_leaves, part_at, with_part
 
@@ -101,9 +103,12 @@ def swap_difference(job: Job, config: Config, tolerance: float) -> float:
         if (renderer := reuse.reuser.renderer) is None:
             return 0.0
         renderer.check.share = math.inf
-        tasks = first_tasks(job, min(config.batch_size, _SAMPLES))[: max(1, _DRAWS // config.batch_size)]
-        with closing(ReusingReader(job, config, reuse)) as reader:
-            deque(reader.epoch(tasks), 0)
+        if job.source.is_stream:
+            first_samples(job.source.own_dataset, renderer, partial(collate_samples, job), _DRAWS)
+        else:
+            tasks = first_tasks(job, min(config.batch_size, _SAMPLES))[: max(1, _DRAWS // config.batch_size)]
+            with closing(ReusingReader(job, config, reuse)) as reader:
+                deque(reader.epoch(tasks), 0)
     if renderer.alarm:
         raise UnsupportedError(str(renderer.alarm))
     return _within(tolerance, list(renderer.differences) or [0.0], only_the_mean=renderer.magnifies)

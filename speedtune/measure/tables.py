@@ -33,7 +33,7 @@ class TrialTables:
 
     def table_for(self, config: Config, host: Host) -> TrialTable | None:
         """Raises `Fault` if filling it fails."""
-        if (means := config.options.get(REUSE)) is None:
+        if (means := config.options.get(REUSE)) is None or self._job.source.is_stream:
             return None
         if means not in self._filled:
             job, began = self._job, time.monotonic()

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from speedtune.engines.deferred.batches import settle_tensors
 from speedtune.engines.deferred.recording import HOOKS, recording
 from speedtune.engines.deferred.renderer import Renderer
 from speedtune.reuse.arrays import ArrayReads
@@ -27,7 +28,7 @@ class Reuser:
         findings: Findings,
         means: str,
         renderer: Renderer | None,
-        table_for: Callable[[str], Table],
+        table_for: Callable[[str], Table] | None,
     ) -> None:
         """`table_for` gives the table for a version of the dataset's inputs."""
         self._dataset, self._findings, self._table_for = dataset, findings, None if means == TRANSFORMS else table_for
@@ -114,6 +115,13 @@ class Reuser:
                 self._has_run, inputs = True, self._survey()
                 self._aliases[inputs.digest] = self._version
                 self._keep(inputs, self._version)
+
+    def streamed(self, make: Callable[[], Any]) -> Any:
+        """What `make` takes from a stream. That cannot be asked for twice, so any error is passed on."""
+        if self.alarm:
+            return settle_tensors(make())
+        with recording(self._patches, self.renderer):
+            return settle_tensors(make())
 
     def close(self) -> None:
         self.table = None

@@ -1,22 +1,27 @@
 """See through a dataset that only reads images and transforms them, so that every library and engine can serve it."""
 
 import os
+import sys
 import time
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch.utils.data import default_collate
 
+from speedtune.errors import InputError
 from speedtune.reuse.draws import Draws, all_generators
-from speedtune.reuse.dry_run import DryRun, NotPlain, Outline, Rows
+from speedtune.reuse.dry_run import AS_A_TENSOR, DryRun, Outline
+from speedtune.reuse.files import stamp
 from speedtune.reuse.inputs import Inputs, Surveyor
+from speedtune.reuse.placeholder import NotPlain, Rows
 from speedtune.reuse.proof import Chance
 from speedtune.reuse.values import same
 from speedtune.sources.arrays import ArraySource
 from speedtune.sources.base import ImageSource, Source
+from speedtune.sources.dataset.embedded import Content, EmbeddedSource
 from speedtune.sources.files import FileSource
 from speedtune.system import vision
 
@@ -27,16 +32,13 @@ def view_of(
     source: Source, in_a_worker: Callable[[Callable[[], Outline | None]], Outline | None]
 ) -> ImageSource | None:
     """With the dataset's own transforms. None unless it is shown to give the same samples."""
-    inputs = Surveyor({}).survey(source.own_dataset)
-    if (
-        inputs.doubt
-        or inputs.has_memo
-        or inputs.files
-        or not inputs.steps
-        or not (outline := in_a_worker(partial(_outline, source, inputs)))
-    ):
+    inputs = Surveyor({}).survey(dataset := source.own_dataset)
+    may_transform = inputs.steps or "datasets" in sys.modules
+    if inputs.doubt or inputs.has_memo or not may_transform:
         return None
-    view = _view(outline, inputs)
+    if not (outline := in_a_worker(partial(_outline, source, inputs))):
+        return None
+    view = _view(dataset, outline, inputs)
     for name in ("label", "classes", "class_to_idx", "loader_options", "stacks", "unpacked_from"):
         setattr(view, name, getattr(source, name))
     return view
@@ -44,46 +46,71 @@ def view_of(
 
 def _outline(source: Source, inputs: Inputs) -> Outline | None:
     dataset, chance = source.own_dataset, Chance(Draws([*all_generators(), *inputs.generators.values()]))
-    chosen = np.unique(np.linspace(0, len(source) - 1, _COMPARED).astype(int))
+    held_open = {path: stamp(path) for path in inputs.files}
     try:
         began = time.monotonic()
-        source.samples(chosen[:2])
-        outline = DryRun(dataset, _first_equals(inputs.steps)).outline((time.monotonic() - began) / 2)
-        view = _view(outline, inputs, chosen)
-        collate = source.loader_options.collate or default_collate
-
-        def ours(place: int) -> Any:
-            assert view.transform is not None
-            return collate([(view.transform(view.load(place)), int(view.labels[place]))])
-
-        def theirs(place: int) -> Any:
-            return collate(source.samples(chosen[place : place + 1]))
-
-        agrees = all(same(*chance.twice(partial(ours, at), partial(theirs, at))) for at in range(len(chosen)))
+        source.samples(np.arange(min(2, len(source))))
+        seconds, dry_run = (time.monotonic() - began) / 2, DryRun(dataset, inputs.steps)
+        for count in (min(_COMPARED, len(source)), len(source)):  # most datasets that fail do so at once
+            outline = dry_run.outline(seconds, count)
+            if not _agrees(source, _view(dataset, outline, inputs), chance):
+                return None
     except (NotPlain, Exception):
         return None
-    return outline if agrees and Surveyor({}).survey(dataset).digest == inputs.digest else None
+    outline.other_files.update(held_open)
+    is_steady = None not in held_open.values() and Surveyor({}).survey(dataset).digest == inputs.digest
+    return outline if is_steady else None
 
 
-def _first_equals(steps: dict[int, Any]) -> dict[int, int]:
-    surveys, first = {key: Surveyor({}).survey(step) for key, step in steps.items()}, dict[object, int]()
-    return {key: first.setdefault((each.digest, *each.generators), key) for key, each in surveys.items()}
+def _agrees(source: Source, view: ImageSource, chance: Chance) -> bool:
+    collate = source.loader_options.collate or default_collate
+
+    def ours(index: int) -> Any:
+        assert view.transform is not None
+        return collate(list(view.join([view.transform(view.load(index))], view.labels[index : index + 1])))
+
+    def theirs(index: int) -> Any:
+        return collate(source.samples(np.array([index])))
+
+    chosen = np.unique(np.linspace(0, len(view) - 1, _COMPARED).astype(int)).tolist()
+    return all(same(*chance.twice(partial(ours, index), partial(theirs, index))) for index in chosen)
 
 
-def _view(outline: Outline, inputs: Inputs, only: np.ndarray | None = None) -> ImageSource:
-    images: list[Any] = outline.images
+class _FilesOf:
+    """The bytes that a dataset hands to Pillow."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _FilesOf, (self._dataset,)
+
+    @cached_property
+    def _dry_run(self) -> DryRun:
+        return DryRun(self._dataset, Surveyor({}).survey(self._dataset).steps)
+
+    def __call__(self, indices: list[int]) -> list[Any]:
+        try:
+            return [sample.image.place for sample in self._dry_run.some(indices)]
+        except NotPlain:
+            raise InputError("The Dataset has changed while its images were being copied.") from None
+
+
+def _view(dataset: Any, outline: Outline, inputs: Inputs) -> ImageSource:
+    images, labels = outline.images, outline.labels
     view: ImageSource
     if isinstance(images[0], Rows):
         pixels, rows = _as_one_array(images, inputs.arrays)
-        labels = np.zeros(len(pixels), np.int64)
-        view = ArraySource(pixels, labels).take(rows).updated(labels=np.array(outline.labels, np.int64))
-        view = view if only is None else view.take(only)
+        view = ArraySource(pixels, np.zeros(len(pixels), np.int64)).take(rows).updated(labels=labels)
+    elif isinstance(images[0], Content):
+        view = EmbeddedSource(_FilesOf(dataset), images, labels)
     else:
-        samples = [(images[at], outline.labels[at]) for at in (range(len(images)) if only is None else only)]
         root = os.path.commonpath([os.path.dirname(path) for path in (min(images), max(images))])
-        view = FileSource(Path(root), samples, scale_16_bit=False)
-    steps = [inputs.steps[each] for each in outline.steps]
-    view.transform = steps[0] if len(steps) == 1 else vision.v1.Compose(steps)
+        view = FileSource(Path(root), zip(images, labels.tolist(), strict=True), scale_16_bit=False)
+    if outline.other_fields:
+        view.other_fields, view.schema = outline.other_fields, outline.other_fields.schema
+    steps = [vision.v1.PILToTensor() if each == AS_A_TENSOR else inputs.steps[each] for each in outline.steps]
+    view.transform, view.other_files = steps[0] if len(steps) == 1 else vision.v1.Compose(steps), outline.other_files
     return view
 
 
@@ -115,15 +142,18 @@ class ViewWatch:
             inputs = self._surveyor.survey(self._dataset)
             if inputs.digest != self._digest or not self._passes_a_spot_check(inputs):
                 return True
-        return self._view.has_changed()
+        return self._view.has_changed() or any(stamp(path) != known for path, known in self._view.other_files.items())
 
     def _passes_a_spot_check(self, inputs: Inputs) -> bool:
         if len(self._view) != len(self._dataset):  # a trial's sample
             return True
-        chosen = self._rng.integers(len(self._view), size=_COMPARED)
+        chosen, view = self._rng.integers(len(self._view), size=_COMPARED).tolist(), self._view
         try:
-            places, labels = zip(*DryRun(self._dataset, _first_equals(inputs.steps)).some(chosen.tolist()), strict=True)
+            samples = DryRun(self._dataset, inputs.steps).some(chosen)
         except (NotPlain, Exception):
             return False
-        part = self._view.take(chosen)
-        return list(labels) == part.labels.tolist() and (part.files is None or list(places) == part.local_files())
+        rests = [view.other_fields.record(at) if view.other_fields else view.labels[at] for at in chosen]
+        files = view.files
+        return [each.rest for each in samples] == rests and (
+            files is None or [each.place for each in samples] == list(map(files.place, chosen))
+        )

@@ -14,6 +14,7 @@ from speedtune.samples.schema import LABEL, LABELLED, Columns, Schema
 from speedtune.sources.options import LoaderOptions
 
 if TYPE_CHECKING:
+    from speedtune.samples.fields import OtherFields
     from speedtune.sources.encoded import EncodedSource
     from speedtune.sources.records import RecordSource
 
@@ -213,6 +214,9 @@ class ImageSource(ReadableSource):
     schema = LABELLED
     channels: int = 3
     form: Form = "pil"
+    other_fields: "OtherFields | None" = None
+    other_files: Mapping[str, str | None] = {}
+    """Those that its other fields or its images were taken from, with their stamps."""
 
     @property
     def images(self) -> Self:
@@ -224,6 +228,8 @@ class ImageSource(ReadableSource):
 
     def targets(self, labels: np.ndarray) -> Columns:
         """Every field but the image, in new memory."""
+        if self.other_fields:
+            return self.other_fields.columns(labels)
         return {LABEL: list(map(self.target_transform, labels.tolist())) if self.target_transform else labels}
 
     def join(self, images: Iterable[Any], labels: np.ndarray) -> Iterator[Any]:

@@ -30,6 +30,10 @@ class EncodedSource(ImageSource):
     def path(self, index: int) -> str:
         """Where a sample is, for people to read."""
 
+    def place(self, index: int) -> object:
+        """What tells its file from any other."""
+        return self.path(index)
+
     @abstractmethod
     def read(self, indices: np.ndarray) -> list[bytes]: ...
 

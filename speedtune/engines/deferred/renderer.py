@@ -62,13 +62,16 @@ class Renderer:
         if self.engine is None:
             self._note(calls)
             return redone(pixels, calls)
-        return self.engine.apply(*self.program([(pixels, calls)]))[0]
+        program = self.program([(pixels, calls)])
+        return redone(pixels, calls) if self.alarm else self.engine.apply(*program)[0]
 
     def tensors(self, owed: Sequence[Owed], *, finish: bool) -> torch.Tensor:
         """Stacked. Without `finish` they are uint8."""
         started = [each.origin.start(each.calls) for each in owed]
-        if self.engine is None:
-            for _, calls in started:
-                self._note(calls)
-            return torch.stack([redone(*each).as_subclass(torch.Tensor) for each in started])
-        return self.engine.render(*self.program(started), owed[0].to_float if finish else None, stack=True)
+        if self.engine is not None:
+            program = self.program(started)
+            if not (self.alarm and finish):  # a stream cannot make its batch again
+                return self.engine.render(*program, owed[0].to_float if finish else None, stack=True)
+        for _, calls in started:
+            self._note(calls)
+        return torch.stack([redone(*each).as_subclass(torch.Tensor) for each in started])

@@ -1,7 +1,7 @@
 """Read the user's `IterableDataset` through a `DataLoader`'s workers."""
 
 from collections.abc import Generator, Iterator, Sequence
-from itertools import count, islice
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,16 +32,20 @@ class _Batches(IterableDataset[Any]):
         # A worker that stays has an old `self.seed`, so each pass also moves on from the last.
         seeds = np.random.default_rng([self.seed, worker.id if worker else 0])
         self.seed += 1
-        for number in count():
+        stream: Iterator[Any] | None = None
+
+        def make() -> Any:
+            nonlocal stream
+            stream = iter(self._job.source.own_dataset) if stream is None else stream
+            samples = list(islice(stream, self._size))
+            return samples if len(samples) < self._size else Counted(collate_samples(self._job, samples), self._size)
+
+        while True:
             with seeded(int(seeds.integers(2**62))):
-                if not number:
-                    stream = iter(self._job.source.own_dataset)
-                samples = list(islice(stream, self._size))
-                if len(samples) < self._size:
-                    break
-                batch = collate_samples(self._job, samples)
-            yield Counted(batch, self._size)
-        yield samples
+                made = self._job.reuse.reuser.streamed(make) if self._job.reuse else make()
+            yield made
+            if not isinstance(made, Counted):
+                return
 
 
 class StreamReader(Reader):
@@ -60,9 +64,13 @@ class StreamReader(Reader):
     def epoch(self, tasks: Sequence[Task]) -> Generator[Counted, None, None]:
         self._batches.seed = seed = tasks[0].seed
         self._loader.generator.manual_seed(seed)
+        if reuse := self._job.reuse:
+            reuse.reuser.begin_epoch()
         self._iterator = start(self._loader)
         rest: list[Any] = []
         for item in self._iterator:
+            if reuse:
+                reuse.warn_if_ended()
             if isinstance(item, Counted):
                 yield item
             else:
