@@ -9,6 +9,7 @@ from speedtune.errors import InputError, NotTunedError, SpeedtuneError, Unsuppor
 if TYPE_CHECKING:
     from speedtune.api import load_best, make_loader, tune
     from speedtune.best import Best
+    from speedtune.integrate.patching import disable, enable
 
 __all__ = [
     "Best",
@@ -17,6 +18,8 @@ __all__ = [
     "NotTunedError",
     "SpeedtuneError",
     "UnsupportedError",
+    "disable",
+    "enable",
     "load_best",
     "make_loader",
     "tune",
@@ -24,6 +27,7 @@ __all__ = [
 
 # These need torch, which takes seconds to import.
 _LAZY = {"tune": "api", "load_best": "api", "make_loader": "api", "Best": "best"}
+_LAZY |= dict.fromkeys(["enable", "disable"], "integrate.patching")
 
 
 def __getattr__(name: str) -> Any:

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from speedtune.cache.convert import Copy
 from speedtune.cache.snapshot import Snapshot
@@ -16,7 +15,8 @@ from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Library
 from speedtune.libraries.registry import refusal, refusal_in_any_layout
 from speedtune.libraries.shared.workers import in_a_worker
-from speedtune.reuse.view import view_of
+from speedtune.reuse.dry_run import Outline
+from speedtune.reuse.view import may_see_through, outline_of, view_from
 from speedtune.system import deadline, vision
 from speedtune.system.progress import Watch, progress
 
@@ -61,17 +61,19 @@ def seen_through(job: Job, shrink: Callable[[Job], Job] = lambda job: job) -> Jo
     """With a view of the images that its opaque dataset reads, if that is all it does. `shrink` takes a sample."""
     if not _lacks_view(job):
         return job
-
-    def apart(work: Callable[[], Any]) -> Any:
-        return pickle.loads(in_a_worker(job, lambda: pickle.dumps(work()), min(_LONGEST_LOOK, deadline.left())))
-
     with suppress(SpeedtuneError, RuntimeError, deadline.OutOfTime), deadline.limited(deadline.left() / 3):
-        if source := view_of(job.source, apart):
-            steps = [step for step in (source.transform, job.transform) if step]
-            transform = vision.v1.Compose(steps) if job.transform else source.transform
-            view = replace(job, source=source, transform=transform, full_count=None, sample_bound=None, findings=None)
-            return job.updated(frozen=surveyed(shrink(view)))
+        if may_see_through(job.source):
+            seconds = min(_LONGEST_LOOK, deadline.left())
+            if outline := pickle.loads(in_a_worker(job, lambda: pickle.dumps(outline_of(job.source)), seconds)):
+                return job.updated(frozen=surveyed(shrink(on_a_view(job, outline))))
     return job.updated(frozen="it does more than read images and transform them")
+
+
+def on_a_view(job: Job, outline: Outline) -> Job:
+    source = view_from(job.source, outline)
+    steps = [step for step in (source.transform, job.transform) if step]
+    transform = vision.v1.Compose(steps) if job.transform else source.transform
+    return replace(job, source=source, transform=transform, full_count=None, sample_bound=None, findings=None)
 
 
 def ready_for(job: Job, library: Library, config: Config, *, prepare: bool = True) -> Job:

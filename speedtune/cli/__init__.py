@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from speedtune.cli import cache, compare, dashboard, doctor, optimize, prepare, report, results
+from speedtune.cli import cache, compare, dashboard, doctor, optimize, prepare, report, results, run
 from speedtune.errors import InputError, SpeedtuneError
 from speedtune.system.log import logger
 
@@ -19,6 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command(context_settings=run.CONTEXT)(run.run)
 app.command()(optimize.optimize)
 app.command()(results.best)
 app.command("list")(results.list_results)

@@ -22,7 +22,7 @@ def show(cache_dir: flags.CacheDir = None, endpoint_url: flags.EndpointUrl = Non
     """List the copies and their sizes."""
     from speedtune.cache.store import Cache
     from speedtune.report.as_json import FORMAT_VERSION
-    from speedtune.report.summary import table
+    from speedtune.report.columns import table
 
     cache = Cache(cache_dir)
     entries = cache.entries()

@@ -15,7 +15,7 @@ def doctor(json: flags.Json = False) -> None:
     """Show this machine's limits, and each library's version or the line that installs it."""
     from speedtune.cache.store import Cache
     from speedtune.report.as_json import FORMAT_VERSION
-    from speedtune.report.summary import table
+    from speedtune.report.columns import table
 
     cache, shared = Cache(), machine.shared_memory()
     facts = {

@@ -69,7 +69,7 @@ def best(
 def list_results(storage: flags.Storage = None, json: flags.Json = False) -> None:
     """List the stored results, newest first."""
     from speedtune.report.as_json import FORMAT_VERSION, as_json
-    from speedtune.report.summary import table
+    from speedtune.report.columns import table
     from speedtune.store.database import Store
 
     store = Store(storage)

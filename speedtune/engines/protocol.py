@@ -26,6 +26,10 @@ class Engine(ABC):
     def load(self) -> None:  # noqa: B027
         """Import and compile. It is called before workers are forked."""
 
+    def loads_quickly(self) -> bool:
+        """Whether it will in another process, now that it is loaded in this one."""
+        return True
+
     def translate(self, pipeline: Pipeline) -> Pipeline:
         """With all the steps that it knows. The user's objects are read as they are now."""
         return with_augmentations(pipeline) if self.augments else pipeline
@@ -47,6 +51,7 @@ class Engine(ABC):
         """For the user's own steps."""
         return [as_form(image, form) for image in images]
 
-    def to_float(self, images: torch.Tensor, to_float: ToFloat) -> torch.Tensor:
+    def to_float(self, images: torch.Tensor, to_float: ToFloat, out: torch.Tensor | None = None) -> torch.Tensor:
         """A channels-first uint8 batch on the CPU, as float32."""
-        return floats.collate(images.numpy().transpose(0, 2, 3, 1), to_float)
+        converted = floats.collate(images.numpy().transpose(0, 2, 3, 1), to_float)
+        return converted if out is None else out.copy_(converted)

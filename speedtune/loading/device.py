@@ -46,14 +46,14 @@ def deliver(
     pending: Iterable[PendingBatch], device: str, engine: Engine, *, pin: bool = False
 ) -> Generator[Any, None, None]:
     if pin:
-        yield from (map_tensors(_finish(each, engine.to_float), torch.Tensor.pin_memory) for each in pending)
+        yield from (map_tensors(finished(each, engine.to_float), torch.Tensor.pin_memory) for each in pending)
     elif device == "cpu":
         yield from _on_the_cpu(iter(pending), engine)
     else:
         yield from _through_cuda(pending, torch.device(device))
 
 
-def _finish(pending: PendingBatch, convert: Callable[[torch.Tensor, ToFloat], torch.Tensor]) -> Any:
+def finished(pending: PendingBatch, convert: Callable[[torch.Tensor, ToFloat], torch.Tensor]) -> Any:
     batch = pending.batch
     for path, to_float in pending.conversions:
         if isinstance(images := part_at(batch, path), list):
@@ -69,14 +69,14 @@ def _on_the_cpu(pending: Iterator[PendingBatch], engine: Engine) -> Iterator[Any
         if sum(getattr(part_at(each.batch, path), "nbytes", 0) for path, _ in each.conversions) >= _WORTH_A_THREAD:
             yield from _one_ahead(chain([each], pending), engine)
         else:
-            yield _finish(each, engine.to_float)
+            yield finished(each, engine.to_float)
 
 
 def _one_ahead(pending: Iterable[PendingBatch], engine: Engine) -> Iterator[Any]:
     ahead: Future[Any] | None = None
     with ThreadPoolExecutor(1, "speedtune-convert") as thread:
         for each in pending:
-            due, ahead = ahead, thread.submit(_finish, each, engine.to_float)
+            due, ahead = ahead, thread.submit(finished, each, engine.to_float)
             if due:
                 yield due.result()
     if ahead:
@@ -100,7 +100,7 @@ def _through_cuda(pending: Iterable[PendingBatch], device: torch.device) -> Iter
     ahead = None
     for each in pending:
         with torch.cuda.stream(side):
-            sent = _finish(each._replace(batch=map_tensors(each.batch, send)), convert_on_device), side.record_event()
+            sent = finished(each._replace(batch=map_tensors(each.batch, send)), convert_on_device), side.record_event()
         if ahead:
             yield hand_over(*ahead)
         ahead = sent

@@ -41,16 +41,27 @@ def probed(job: Job, seconds: float = _LONGEST_SECONDS) -> Job:
     if job.findings is not None or not job.may_reuse:
         return job
     began = time.monotonic()
+    return with_findings(job, probe(job, seconds), time.monotonic() - began)
+
+
+def probe(job: Job, seconds: float = _LONGEST_SECONDS) -> bytes | str:
+    """The findings in a form that can be sent to another process, or why there are none."""
     try:
         with job.cache.scratch(f"probe-{uuid.uuid4().hex}", "a look at a Dataset") as held:
-            answer = in_a_worker(job, partial(_probe, job, held.path), min(seconds, deadline.left() / 4))
-        findings, wanted = cloudpickle.loads(answer)
-        findings = replace(
-            findings, classes=find_classes(wanted.items(), is_container), seconds=time.monotonic() - began
-        )
+            return in_a_worker(job, partial(_probe, job, held.path), min(seconds, deadline.left() / 4))
     except Exception as error:
-        findings = Findings(why_no_cut=f"it could not be examined ({one_line(error)})", is_refused=True)
-    return job.updated(findings=findings)
+        return one_line(error)
+
+
+def with_findings(job: Job, answer: bytes | str, seconds: float = 0.0) -> Job:
+    if isinstance(answer, bytes):
+        try:
+            findings, wanted = cloudpickle.loads(answer)
+            classes = find_classes(wanted.items(), is_container)
+            return job.updated(findings=replace(findings, classes=classes, seconds=seconds))
+        except Exception as error:
+            answer = one_line(error)
+    return job.updated(findings=Findings(why_no_cut=f"it could not be examined ({answer})", is_refused=True))
 
 
 def _probe(job: Job, folder: Path) -> bytes:

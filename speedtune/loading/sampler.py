@@ -59,9 +59,9 @@ class SamplerPlan:
                     items, whole = items + list(islice(stream, -len(items) % size)), None
             rows = replace(self._share(len(items)), shuffle=False).tasks(0)
             if self._in_batches:
-                batches = [_as_indices(list(items[row.indices[0]])) for row in rows]
+                batches = [as_indices(list(items[row.indices[0]])) for row in rows]
             else:
-                indices = _as_indices(items)
+                indices = as_indices(items)
                 batches = [indices[row.indices] for row in rows]
             if plan.sample is not None:
                 batches = [batch % plan.sample for batch in batches]
@@ -80,7 +80,7 @@ def can_seek(loader_options: LoaderOptions, batch_size: int) -> bool:
         return False
 
 
-def _as_indices(items: list[Any]) -> np.ndarray:
+def as_indices(items: list[Any]) -> np.ndarray:
     """A dataset may take any key, such as text or an index with a resolution."""
     plain = all(isinstance(item, int | np.integer) or (torch.is_tensor(item) and not item.ndim) for item in items)
     return np.fromiter(items, np.int64 if plain else object, len(items))

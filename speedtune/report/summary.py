@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from speedtune.report.columns import table
 from speedtune.report.reuse import reuse_rows
 from speedtune.report.verdict import verdict_rows, winner_rows
 from speedtune.store.record import Record, Score
@@ -22,19 +23,6 @@ class Section:
     right: Sequence[int] = ()
     """The columns that are numbers."""
     is_code: bool = False
-
-
-def table(rows: Sequence[Sequence[str]], right: Sequence[int] = (), indent: str = "  ") -> list[str]:
-    """Columns lined up. Those in `right` are numbers."""
-    cells = [[printable(cell).replace("\n", "\\n") for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return [
-        indent
-        + "  ".join(
-            (cell.rjust if place in right else cell.ljust)(widths[place]) for place, cell in enumerate(row)
-        ).rstrip()
-        for row in cells
-    ]
 
 
 def summary(record: Record) -> str:

@@ -168,7 +168,11 @@ def _tree_of(value: Any, found: list[Any]) -> Tree | None:
 def _taken_apart(sample: Any) -> Sample:
     tree = _tree_of(sample, found := list[Any]())
     places = [at for at, leaf in enumerate(found) if type(leaf) is Placeholder]
-    if len(places) != 1 or not (image := traced(found.pop(places[0]))).steps or not (image.mode or image.known_mode == "RGB"):
+    if (
+        len(places) != 1
+        or not (image := traced(found.pop(places[0]))).steps
+        or not (image.mode or image.known_mode == "RGB")
+    ):
         raise NotPlain
     if tree and tree.name != "dict" and paths(tree) == [(0,), (1,)] and not places[0]:
         (label,) = found

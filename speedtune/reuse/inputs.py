@@ -7,11 +7,13 @@ import dis
 import inspect
 import io
 import json
+import math
 import os
 import pickle
 import re
 import sys
 import sysconfig
+import time
 import types
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -47,6 +49,7 @@ _REFLECTION = {"getattr", "vars", "__dict__", "attrgetter", "methodcaller", "eva
 _NEVER_RUN = {f"__{name}__" for name in ("new", "del", "repr", "getstate", "setstate", "post_init", "init_subclass")}
 _MOST_SLOTS = 256
 _MOST_MAPPED_BYTES = 1 << 30
+_HASHED_AT_ONCE = 1 << 26
 
 
 def is_users(code: types.CodeType) -> bool:
@@ -115,6 +118,8 @@ class Inputs:
     digest: str = ""
     doubt: str | None = None
     """Why they cannot all be known, as the end of a sentence."""
+    is_cut_short: bool = False
+    """Whether the time ran out."""
     files: dict[str, None] = field(default_factory=dict)
     """Those that are held open."""
     has_memo: bool = False
@@ -138,14 +143,15 @@ class Surveyor:
     def __init__(self, narrowed: Narrowed) -> None:
         self._narrowed, self._names = narrowed, set[str]()
 
-    def survey(self, datasets: object) -> Inputs:
+    def survey(self, datasets: object, seconds: float = math.inf) -> Inputs:
+        end = time.monotonic() + seconds
         while True:
-            known, walk = len(self._names), _Walk(self._narrowed, self._names)
+            known, walk = len(self._names), _Walk(self._narrowed, self._names, end)
             try:
                 walk.dump((datasets, os.getcwd()))
             except Exception as error:
                 walk.doubt(f"an object whose changes cannot be seen ({one_line(error)})")
-            if len(self._names) == known:
+            if len(self._names) == known or walk.inputs.is_cut_short:
                 walk.inputs.digest = walk.hashed.hexdigest()
                 return walk.inputs
 
@@ -162,12 +168,20 @@ def _tokeniser_state(tokeniser: Any) -> Any:
 
 
 class _Walk(pickle.Pickler):
-    def __init__(self, narrowed: Narrowed, names: set[str]) -> None:
-        self.hashed, self.inputs = xxh3_128(), Inputs()
+    def __init__(self, narrowed: Narrowed, names: set[str], end: float) -> None:
+        self.hashed, self.inputs = hashed, inputs = xxh3_128(), Inputs()
         self._narrowed, self._names, self._handles = narrowed, names, Handles()
         self._classes: dict[type, list[Any]] = {}
-        sink = types.SimpleNamespace(write=self.hashed.update)
-        super().__init__(sink, protocol=5, buffer_callback=lambda buffer: self.hashed.update(buffer.raw()))
+
+        def write(content: Any) -> None:
+            view = pickle.PickleBuffer(content).raw()
+            for start in range(0, len(view), _HASHED_AT_ONCE):
+                if time.monotonic() > end:
+                    inputs.is_cut_short = True
+                    raise TimeoutError
+                hashed.update(view[start : start + _HASHED_AT_ONCE])
+
+        super().__init__(types.SimpleNamespace(write=write), protocol=5, buffer_callback=write)
 
     def doubt(self, what: str) -> None:
         self.inputs.doubt = self.inputs.doubt or f"it reads {what}"

@@ -3,7 +3,7 @@
 import os
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -28,23 +28,23 @@ from speedtune.system import vision
 _COMPARED = 8
 
 
-def view_of(
-    source: Source, in_a_worker: Callable[[Callable[[], Outline | None]], Outline | None]
-) -> ImageSource | None:
-    """With the dataset's own transforms. None unless it is shown to give the same samples."""
-    inputs = Surveyor({}).survey(dataset := source.own_dataset)
-    may_transform = inputs.steps or "datasets" in sys.modules
-    if inputs.doubt or inputs.has_memo or not may_transform:
-        return None
-    if not (outline := in_a_worker(partial(_outline, source, inputs))):
-        return None
-    view = _view(dataset, outline, inputs)
+def may_see_through(source: Source) -> bool:
+    """It runs none of the user's code."""
+    inputs = Surveyor({}).survey(source.own_dataset)
+    return bool(inputs.steps or "datasets" in sys.modules) and not (inputs.doubt or inputs.has_memo)
+
+
+def view_from(source: Source, outline: Outline) -> ImageSource:
+    """With the dataset's own transforms."""
+    view = _view(source.own_dataset, outline, Surveyor({}).survey(source.own_dataset))
     for name in ("label", "classes", "class_to_idx", "loader_options", "stacks", "unpacked_from"):
         setattr(view, name, getattr(source, name))
     return view
 
 
-def _outline(source: Source, inputs: Inputs) -> Outline | None:
+def outline_of(source: Source) -> Outline | None:
+    """None unless its view is shown to give the same samples. It runs the user's code, and so is for a worker."""
+    inputs = Surveyor({}).survey(source.own_dataset)
     dataset, chance = source.own_dataset, Chance(Draws([*all_generators(), *inputs.generators.values()]))
     held_open = {path: stamp(path) for path in inputs.files}
     try:
@@ -129,6 +129,10 @@ def _as_one_array(images: list[Rows], arrays: Iterable[np.ndarray]) -> tuple[np.
     raise NotPlain
 
 
+def has_changed_files(view: ImageSource) -> bool:
+    return view.has_changed() or any(stamp(path) != known for path, known in view.other_files.items())
+
+
 class ViewWatch:
     """Tells whether a view still shows what its dataset would give."""
 
@@ -142,7 +146,7 @@ class ViewWatch:
             inputs = self._surveyor.survey(self._dataset)
             if inputs.digest != self._digest or not self._passes_a_spot_check(inputs):
                 return True
-        return self._view.has_changed() or any(stamp(path) != known for path, known in self._view.other_files.items())
+        return has_changed_files(self._view)
 
     def _passes_a_spot_check(self, inputs: Inputs) -> bool:
         if len(self._view) != len(self._dataset):  # a trial's sample

@@ -109,8 +109,17 @@ def _tells_of_reuse(job: Job, winner: Config) -> bool:
 
 
 def _reused(job: Job, winner: Config, runner: TrialRunner) -> Reused:
+    reused = reused_by(job, winner)
+    if filled := runner.tables.filled(winner):
+        reused["bytes"], reused["share"] = filled.size, filled.table.share
+        reused["first_epoch_rate"] = filled.rate if filled.size else None
+    return reused
+
+
+def reused_by(job: Job, winner: Config) -> Reused:
+    """Without what its table takes."""
     found = job.findings or Findings(why_no_cut="it takes the library torch and the layout source")
-    filled, means = runner.tables.filled(winner), winner.options.get(REUSE)
+    means = winner.options.get(REUSE)
     cuts = found.cuts if job.source.is_opaque else {}
     return Reused(
         means="view" if job.is_seen_through and winner.layout != "source" else (means and str(means)) or None,
@@ -118,9 +127,9 @@ def _reused(job: Job, winner: Config, runner: TrialRunner) -> Reused:
         why_no_cut=found.why_no_cut,
         reads=list(found.reads),
         swaps=list(found.swaps),
-        bytes=filled.size if filled else 0,
-        share=filled.table.share if filled else 1.0,
-        first_epoch_rate=filled.rate if filled and filled.size else None,
+        bytes=0,
+        share=1.0,
+        first_epoch_rate=None,
         max_disk=job.max_disk,
     )
 

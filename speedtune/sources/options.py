@@ -63,6 +63,13 @@ def options_of(loader: Any) -> LoaderOptions:
             f"{type(loader).__name__} iterates with its own code, which speedtune cannot keep. "
             "Pass the plain DataLoader, as it was before a framework wrapped it."
         )
+    return options_in(loader)
+
+
+def options_in(loader: Any) -> LoaderOptions:
+    """Of anything with a `DataLoader`'s attributes."""
+    from torch.utils import data
+
     batches, sampler, size, drop_last = loader.batch_sampler, loader.sampler, loader.batch_size, loader.drop_last
     own_batches = batches is not None and type(batches) is not data.BatchSampler
     if batches is not None and not own_batches:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from xxhash import xxh3_64_intdigest
 
 _adopted: list[Any] = []
 
@@ -21,6 +22,10 @@ def _reseed(generator: Any, seed: int) -> None:
         generator.bit_generator.state = type(generator.bit_generator)(seed).state
     else:
         (generator.manual_seed if isinstance(generator, torch.Generator) else generator.seed)(seed)
+
+
+def seed_from(*numbers: object) -> int:
+    return xxh3_64_intdigest(repr(numbers).encode()) >> 2
 
 
 @contextmanager

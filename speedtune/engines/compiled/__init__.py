@@ -31,6 +31,9 @@ class CompiledEngine(BatchEngine):
     def load(self) -> None:
         _kernels()
 
+    def loads_quickly(self) -> bool:
+        return _kernels().run_batch.stats.cache_path is not None
+
     def apply(self, images: Pixels, program: Program) -> Pixels:
         return _run(images, program, None, tables.INTERLEAVED, stack=False) if program else images
 
@@ -51,14 +54,15 @@ class CompiledEngine(BatchEngine):
         _kernels().channels_last(planes, pixels := np.empty((*planes.shape[1:], len(planes)), np.uint8))
         return pixels
 
-    def to_float(self, images: torch.Tensor, to_float: ToFloat) -> torch.Tensor:
+    def to_float(self, images: torch.Tensor, to_float: ToFloat, out: torch.Tensor | None = None) -> torch.Tensor:
         given = np.ascontiguousarray(images.numpy(), np.uint8)
+        out = torch.from_numpy(np.empty(given.shape, np.float32)) if out is None else out
         if to_float.divides:
-            return torch.from_numpy(_divided(given))
-        result = np.empty(given.shape, np.float32)
-        planes = (-1, given.shape[2] * given.shape[3])
-        _kernels().convert(given.reshape(planes), tables.affine(to_float, given.shape[1]), result.reshape(planes))
-        return torch.from_numpy(result)
+            np.divide(given, np.float32(255), out=out.numpy())
+        else:
+            planes, affine = (-1, given.shape[2] * given.shape[3]), tables.affine(to_float, given.shape[1])
+            _kernels().convert(given.reshape(planes), affine, out.numpy().reshape(planes))
+        return out
 
 
 def _run(images: Pixels, program: Program, to_float: ToFloat | None, form: int, *, stack: bool) -> Any:

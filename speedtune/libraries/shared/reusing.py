@@ -30,6 +30,7 @@ from speedtune.reuse.table import Table
 from speedtune.reuse.workers import SHORT_SECONDS, WorkerWatch
 from speedtune.system.launch import rank_and_world
 from speedtune.system.seeding import seeded
+from speedtune.system.signals import is_from_a_handler
 
 _FEWEST_ENTRIES = 1 << 14
 _UNKNOWN_LENGTH = 1 << 20
@@ -44,13 +45,14 @@ def open_table(job: Job, folder: Any, limit: int) -> Table:
 class Reuse:
     """What one loader keeps of a dataset, for as long as it is open."""
 
-    def __init__(self, job: Job, config: Config) -> None:
+    def __init__(self, job: Job, config: Config, owner: str | None = None) -> None:
+        """Loaders with one `owner` share a table."""
         assert job.findings is not None
         self._job, self._means = job, str(config.options[REUSE])
         renderer = Renderer(CompiledEngine()) if job.engine.augments and job.findings.swaps else None
         self.reuser = Reuser(job.reused_dataset, job.findings, self._means, renderer, self._table_for)
         self._held: Held | None = None
-        self._token, self._has_warned = uuid.uuid4().hex, False
+        self._token, self._has_warned = owner or uuid.uuid4().hex, False
 
     def _table_for(self, version: str) -> Table:
         job = self._job
@@ -92,7 +94,7 @@ class Reuse:
         self._release()
 
 
-class _Fetch:
+class ReusingFetch:
     def __init__(self, job: Job, reuser: Reuser, workers: int, watch: WorkerWatch | None) -> None:
         self._watch = watch
         self._job, self._reuser, self._plain = job, reuser, per_sample(job)
@@ -122,6 +124,8 @@ class _Fetch:
                 return batch
             failure = ""
         except (Exception, Mismatch) as error:
+            if is_from_a_handler(error):
+                raise
             failure = one_line(error)
         batch = self._plain(task)  # an error of the user's own is raised here, as it would have been
         reuser.alarm.ring(f"a batch failed with it ({failure}), and not without")
@@ -165,7 +169,7 @@ class ReusingReader(Reader):
             self._watch, self._workers = WorkerWatch(job.user_code) if keeps else None, workers
             options = {**config.options, **({"persistent": True} if keeps else {})}
             config = replace(config, num_workers=workers, prefetch=config.prefetch or 2, options=options)
-            self._pool = PoolReader(_Fetch(job, reuse.reuser, workers, self._watch), job, config)
+            self._pool = PoolReader(ReusingFetch(job, reuse.reuser, workers, self._watch), job, config)
         return self._pool
 
     def epoch(self, tasks: Sequence[Task]) -> Generator[Any, None, None]:

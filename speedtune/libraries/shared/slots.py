@@ -76,9 +76,9 @@ class Sender:
     def stack(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor | None:
         if not all(map(is_plain_tensor, tensors)) or len({(each.shape, each.dtype) for each in tensors}) > 1:
             return None
-        return torch.stack(list(tensors), out=self._empty((len(tensors), *tensors[0].shape), tensors[0].dtype))
+        return torch.stack(list(tensors), out=self.empty((len(tensors), *tensors[0].shape), tensors[0].dtype))
 
-    def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         if (size := math.prod(shape) * dtype.itemsize) < _LEAST_BYTES:
             return torch.empty(shape, dtype=dtype)
         start = self._used + -self._used % mmap.PAGESIZE
@@ -95,7 +95,7 @@ class Sender:
                 or tensor.is_shared()
             ):
                 return tensor
-            self._made[id(tensor)] = tensor, self._made[id(self._empty(tensor.shape, tensor.dtype).copy_(tensor))][1]
+            self._made[id(tensor)] = tensor, self._made[id(self.empty(tensor.shape, tensor.dtype).copy_(tensor))][1]
         return self._made[id(tensor)][1]
 
 
@@ -106,6 +106,11 @@ _sender: Sender | None = None
 def stack(tensors: Sequence[torch.Tensor]) -> torch.Tensor | None:
     """Straight into the batch's slot. None if there is none, or for tensors that torch is to stack."""
     return _sender.stack(tensors) if _sender else None
+
+
+def empty_floats(shape: tuple[int, ...]) -> torch.Tensor:
+    """In the batch's slot, if there is one."""
+    return _sender.empty(tuple(shape), torch.float32) if _sender else torch.empty(shape, dtype=torch.float32)
 
 
 class _Delivery(NamedTuple):

@@ -83,7 +83,7 @@ def _rebuild_tensor(values: Any) -> torch.Tensor:
     return torch.from_numpy(values)
 
 
-def _worker_start(job: Job) -> Callable[[int], None]:
+def worker_start(job: Job) -> Callable[[int], None]:
     limit = worker_setup(job)
     own = job.source.own_dataset
 
@@ -115,7 +115,7 @@ def data_loader(dataset: Any, job: Job, config: Config, kind: Any = DataLoader, 
             prefetch_factor=config.prefetch,
             persistent_workers=bool(config.options.get("persistent")),
             multiprocessing_context=START_METHOD,
-            worker_init_fn=_worker_start(job),
+            worker_init_fn=worker_start(job),
         )
     with _any_worker_count():
         return kind(

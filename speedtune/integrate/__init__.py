@@ -1,0 +1,1 @@
+"""Tune the `DataLoader`s of a running job, on its own steps."""

@@ -1,0 +1,143 @@
+"""All the loaders of one process."""
+
+import math
+import multiprocessing.util
+import os
+import time
+import weakref
+from collections.abc import Sized
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import IterableDataset, Subset
+
+from speedtune.integrate.budget import Budget
+from speedtune.integrate.passes import LoaderState, Pass, arguments_of
+from speedtune.integrate.samplers import settled_length
+from speedtune.integrate.settings import Settings
+from speedtune.integrate.summary import say_summary
+from speedtune.integrate.tuner import Tuner
+from speedtune.system.units import counted
+
+_ALIKE = 1.25
+"""The folds of one dataset differ in size by less than this."""
+_MOST_ORPHANS = 3
+"""Datasets that are kept ready although their loaders are gone, since those may be made anew."""
+_STORING_SECONDS = 10.0
+
+
+@dataclass
+class _Known:
+    tuner: Tuner
+    kind: tuple[Any, ...]
+    sizes: tuple[int, int]
+    dataset: int
+    """Its `id`, which only counts while `loader` is alive."""
+    loader: "weakref.ref[Any]"
+
+
+class Session:
+    def __init__(self, settings: Settings) -> None:
+        self.settings, self.budget, self.pid = settings, Budget(settings), os.getpid()
+        self.has_ended = False
+        self._known: list[_Known] = []
+        self._states: dict[int, LoaderState] = {}
+        self._began: float | None = None
+        # Unlike `atexit`, it also runs in a rank that was forked.
+        self.end = multiprocessing.util.Finalize(None, self._end, exitpriority=20)
+
+    @property
+    def age(self) -> float:
+        """Since its first pass began."""
+        return time.perf_counter() - self._began if self._began else 0.0
+
+    def state_of(self, loader: Any) -> LoaderState:
+        if id(loader) not in self._states:
+            self._states[id(loader)] = LoaderState()
+            weakref.finalize(loader, self._states.pop, id(loader), None).atexit = False
+        return self._states[id(loader)]
+
+    def tuner_of(self, loader: Any) -> Tuner:
+        state = self.state_of(loader)
+        state.tuner = state.tuner or self._recognise(loader)
+        return state.tuner
+
+    def _recognise(self, loader: Any) -> Tuner:
+        """A loader that is made anew each epoch or fold goes on where the last one of its kind left off."""
+        kind, sizes = _kind_of(loader), _sizes_of(loader)
+        alike = [
+            known
+            for known in reversed(self._known)
+            if known.kind == kind
+            and all(
+                abs(math.log(one / other)) < math.log(_ALIKE) for one, other in zip(known.sizes, sizes, strict=True)
+            )
+        ]
+        same_data = [known for known in alike if known.dataset == id(loader.dataset)]
+        if known := next(iter(same_data + [each for each in alike if each.loader() is None]), None):
+            self._known.remove(known)
+            tuner = known.tuner
+        else:
+            tuner = Tuner(self, self._name_for(loader), alike[0].tuner.setting if alike else None)
+        self._known.append(_Known(tuner, kind, sizes, id(loader.dataset), weakref.ref(loader)))
+        orphans = [each.tuner for each in self._known if each.tuner.preparation and each.loader() is None]
+        for orphan in orphans[:-_MOST_ORPHANS]:
+            orphan.let_go()
+        return tuner
+
+    def _name_for(self, loader: Any) -> str:
+        dataset = loader.dataset
+        while type(dataset) is Subset:
+            dataset = dataset.dataset
+        name = type(dataset).__name__
+        name += f" of {counted(len(loader.dataset), 'sample')}" if _has_length(loader.dataset) else ""
+        namesakes = sum(known.tuner.name.partition(" (")[0] == name for known in self._known)
+        return f"{name} (loader {namesakes + 1})" if namesakes else name
+
+    def begin_pass(self, loader: Any, began: float, *, is_in_place: bool) -> Pass:
+        self._began = self._began or began
+        return Pass(self.tuner_of(loader), self.state_of(loader), arguments_of(loader), began, is_in_place=is_in_place)
+
+    def workers_beside(self, tuner: Tuner, since: float) -> int:
+        others = (known.tuner for known in self._known if known.tuner is not tuner)
+        return sum(other.workers for other in others if other.last_delivery > since)
+
+    def _end(self) -> None:
+        self.has_ended = True
+        tuners = sorted((known.tuner for known in self._known), key=lambda tuner: -tuner.tally.stats().seconds)
+        for state in list(self._states.values()):
+            state.idle_pool = None
+        say_summary(tuners, is_watching=self.settings.watch)
+        for tuner in tuners:
+            if tuner.search:
+                tuner.store()
+        end = time.monotonic() + _STORING_SECONDS
+        for tuner in tuners:
+            tuner.wait_for_the_store(end - time.monotonic())
+            tuner.let_go()
+
+
+def _has_length(dataset: Any) -> bool:
+    """A stream may have to be read to be counted."""
+    try:
+        return isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset) and len(dataset) >= 0
+    except (TypeError, NotImplementedError):
+        return False
+
+
+def _sizes_of(loader: Any) -> tuple[int, int]:
+    if not _has_length(loader.dataset):
+        return 1, 1
+    return len(loader.dataset) + 1, (settled_length(loader._index_sampler) or 0) + 4
+
+
+def _kind_of(loader: Any) -> tuple[Any, ...]:
+    dataset, datasets = loader.dataset, list[Any]()
+    while dataset is not None and len(datasets) < 8:
+        attributes = getattr(dataset, "__dict__", {})
+        steps = getattr(attributes.get("transform"), "__dict__", {}).get("transforms")
+        datasets.append((type(dataset).__qualname__, isinstance(steps, list) and list(map(type, steps))))
+        dataset = attributes.get("dataset")
+    collate = getattr(loader.collate_fn, "__qualname__", type(loader.collate_fn).__qualname__)
+    samplers = [type(each).__qualname__ for each in (loader.sampler, loader.batch_sampler)]
+    return type(loader), datasets, collate, samplers, loader.batch_size, loader.num_workers, loader.persistent_workers

@@ -1,0 +1,123 @@
+"""Measure a setting on a stretch of the job's own steps."""
+
+import statistics
+from dataclasses import dataclass
+from typing import NamedTuple
+
+WAITS = 0.1
+"""The share of its time from which a job counts as waiting for data."""
+LEAST_SECONDS = 1.0
+SHORT_PASS = 5.0
+"""Seconds. Starting workers counts for much in such a pass, so a window holds whole ones."""
+_LEAST_BATCHES, _ROUNDS = 8, 3
+_PAUSE, _LEAST_PAUSE = 4, 0.05
+"""A step is a pause if it takes this many times as long as usual, and this many seconds."""
+_REGULAR = 3
+"""So many pauses in one window are part of the job, as with accumulated batches that are fetched together."""
+_GAIN, _LEVEL = 1.05, 0.98
+
+
+class Step(NamedTuple):
+    samples: int
+    waited: float
+    away: float
+    """Seconds between the batch before and asking for this one."""
+
+
+@dataclass(frozen=True)
+class Window:
+    """Without checkpoints, validation and compilation."""
+
+    samples: int
+    waited: float
+    worked: float
+    paused: float = 0.0
+    """In regular pauses. They count for whether the job waits, and never for a rate."""
+
+    def __add__(self, other: "Window") -> "Window":
+        return Window(*(mine + theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
+
+    @property
+    def seconds(self) -> float:
+        return self.waited + self.worked
+
+    @property
+    def rate(self) -> float:
+        return self.samples / self.seconds
+
+    @property
+    def waiting(self) -> float:
+        return self.waited / (self.seconds + self.paused)
+
+    @property
+    def waits(self) -> bool:
+        return self.waiting >= WAITS
+
+    @property
+    def waited_a_sample(self) -> float:
+        return self.waited / self.samples
+
+    @property
+    def worked_a_sample(self) -> float:
+        return self.worked / self.samples
+
+    def beats(self, other: "Window") -> bool:
+        """A rank that no longer waits is held to the pace of one that still does."""
+        waits_less = other.waits and self.waited_a_sample < other.waited_a_sample / 2
+        return self.rate > other.rate * (_LEVEL if waits_less else _GAIN)
+
+
+def window_of(steps: list[Step], depth: int) -> tuple[Window, int]:
+    """With how many of the steps count. During a pause, workers get `depth` batches ready, so those do not."""
+    usual = statistics.median(step.away for step in steps)
+    longest = max(_LEAST_PAUSE, _PAUSE * usual)
+    pauses = [number for number, step in enumerate(steps) if step.away > longest]
+    spoilt = {number + later for number in pauses for later in range(depth + 1)}
+    is_regular = len(pauses) >= _REGULAR
+    if is_regular and 2 * len(spoilt) > len(steps):
+        spoilt.clear()
+    kept = [step for number, step in enumerate(steps) if number not in spoilt]
+    paused = len(pauses) * statistics.median(steps[number].away for number in pauses) if is_regular else 0.0
+    worked = sum(usual if step.away > longest else step.away for step in kept)
+    return Window(sum(step.samples for step in kept), sum(step.waited for step in kept), worked, paused), len(kept)
+
+
+class Meter:
+    """Collects steps until they make a window."""
+
+    def __init__(self) -> None:
+        self.restart()
+
+    def restart(self, *, is_warm: bool = False, in_whole_passes: bool = True) -> None:
+        """`is_warm` says that the setting has been running."""
+        self.window: Window | None = None
+        self._in_whole_passes, self._is_warm = in_whole_passes, is_warm
+        self._passes: list[Step] | None = None
+        self._steady: list[Step] = []
+        self._seen, self._depth, self._seconds, self._due = 0, 0, 0.0, LEAST_SECONDS
+
+    def begin_pass(self) -> None:
+        if self._passes and not self.window:
+            window, kept = window_of(self._passes, self._depth)
+            self.window = window if kept and window.seconds >= LEAST_SECONDS else None
+        self._passes = self._passes or []
+        self._seen, self._is_warm = 0, False
+
+    def add(self, step: Step, workers: int, depth: int, batches: int | None) -> None:
+        """`batches` is the length of a pass, where that is known."""
+        self._seen, self._depth = self._seen + 1, depth
+        if self._passes is not None:
+            self._passes.append(step)
+        if self.window or not (self._is_warm or self._seen > depth + 1):
+            return
+        self._steady.append(step)
+        self._seconds += step.waited + step.away
+        count, least = len(self._steady), max(_LEAST_BATCHES, _ROUNDS * workers)
+        # Workers deliver in bursts, so a window holds whole rounds of them.
+        if self._seconds < self._due or count < least or count % max(1, workers):
+            return
+        window, kept = window_of(self._steady, depth)
+        is_short = batches is not None and batches * window.seconds < SHORT_PASS * kept
+        if kept >= least and window.seconds >= LEAST_SECONDS * 0.9 and not (is_short and self._in_whole_passes):
+            self.window = window
+        self._due = self._seconds + LEAST_SECONDS / 4
