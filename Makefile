@@ -19,7 +19,7 @@ quick:
 	@$(MAKE) --no-print-directory test ARGS='-m "not slow" $(ARGS)'
 
 matrix:
-	@FULL_MATRIX=1 $(MAKE) --no-print-directory test ARGS='tests/test_conformance.py tests/test_blocks.py tests/test_random_datasets.py tests/test_tune.py tests/test_s3.py $(ARGS)'
+	@FULL_MATRIX=1 $(MAKE) --no-print-directory test ARGS='tests/test_conformance.py tests/test_blocks.py tests/test_random_datasets.py tests/test_tune.py tests/test_s3.py tests/test_run_differential.py $(ARGS)'
 
 install-check: setup
 	bash scripts/check-install.sh $(or $(ARGS),wheel git)

@@ -26,6 +26,13 @@ Waiting = Generator[None, None, T]
 """It is resumed after each of the job's batches."""
 
 _POLL_SECONDS = 0.05
+_running: "set[Forked[Any]]" = set()
+os.register_at_fork(after_in_child=_running.clear)
+
+
+def is_running() -> bool:
+    """Whether a forked process is taking cores from the job."""
+    return not all([process.is_done() for process in list(_running)])  # noqa: C419
 
 
 class Forked(Generic[T]):
@@ -36,6 +43,7 @@ class Forked(Generic[T]):
         self._pid: int | None = os.fork()
         if self._pid == 0:
             _run(work, self._answer, self._owner)
+        _running.add(self)
 
     def is_done(self) -> bool:
         if self._pid:
@@ -43,7 +51,9 @@ class Forked(Generic[T]):
                 has_ended = os.waitpid(self._pid, os.WNOHANG)[0] != 0
             except ChildProcessError:  # the script has collected it
                 has_ended = True
-            self._pid = None if has_ended else self._pid
+            if has_ended:
+                self._pid = None
+                _running.discard(self)
         return self._pid is None
 
     def wait(self, seconds: float) -> bool:

@@ -30,6 +30,9 @@ class Budget:
     def claim_disk(self, claimant: str, size: int) -> None:
         self._disk[claimant] = size
 
+    def release(self, owner: str) -> None:
+        self._disk = {name: size for name, size in self._disk.items() if not name.startswith(owner)}
+
     @property
     def cores(self) -> int:
         return usable_cores(ranks=ranks_on_this_node())

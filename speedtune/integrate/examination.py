@@ -31,6 +31,7 @@ from speedtune.reuse.inputs import Surveyor
 from speedtune.reuse.proof import Chance
 from speedtune.reuse.values import same
 from speedtune.samples.tree import leaves, map_leaves
+from speedtune.sources.dataset.opaque import OpaqueSource
 
 _SAMPLES, _SAMPLED_IMAGES = 8, 64
 
@@ -63,21 +64,29 @@ class Examination:
 
     def run(self) -> Report:
         report = self._report
-        if self._job.may_reuse:
-            report.probe = probe(self._job)
-            self._job = with_findings(self._job, report.probe)
-        self._watch_a_stream() if self._job.source.is_stream else self._watch_the_dataset()
+        if self._job.source.is_opaque:
+            self._probe()  # which is to find it unused
+            self._watch_a_stream() if self._job.source.is_stream else self._watch_the_dataset()
+        else:
+            self._watch_the_dataset()
+            self._job = as_examined(self._job, report)
+            self._probe()
         job = self._job
         plain = route_of(plain_loader(job, job.loader_options.batch_size or 1, 0))
         every = in_each_way(Torch(), job, replace(plain, options={}))
         every = [route_of(normalize_config(Torch(), job, each)) for each in every]
         if not report.is_random:  # then not one bit may differ, and an engine rounds in its own way
-            every = [each for each in every if not engine_of(each) and (REUSE in each.options or not job.source.images)]
+            every = [each for each in every if not engine_of(each)]
         in_batches = [each for each in every if REUSE not in each.options and reads_in_batches(job)]
         for alternatives in (in_batches, [each for each in every if REUSE in each.options]):
             any(map(self._admit, alternatives))
         report.ways.setdefault(plain, None)
         return report
+
+    def _probe(self) -> None:
+        if self._job.may_reuse:
+            self._report.probe = probe(self._job)
+            self._job = with_findings(self._job, self._report.probe)
 
     def _watch_a_stream(self) -> None:
         """Its augmentation draws from torch, and its shuffling does not."""
@@ -142,7 +151,7 @@ class Examination:
             return None
         if REUSE in config.options:
             return swap_difference(self._job, config, self._tolerance)
-        return pixel_difference(Torch(), sample_of(self._job), config, None, self._tolerance)
+        return pixel_difference(Torch(), sample_of(self._job), replace(config, num_workers=0), None, self._tolerance)
 
     def _compare(self, config: Config) -> None:
         """With a batch of the loader's own: twice, since the first may fill a table."""
@@ -155,6 +164,16 @@ class Examination:
                 if way.alarm:
                     raise UnsupportedError(str(way.alarm))
                 self._report.kept_bytes_a_sample = way.kept_bytes / self._size or self._report.kept_bytes_a_sample
+
+
+def as_examined(job: Job, report: Report) -> Job:
+    """Images with no random step go through the dataset's own code, whose samples can be kept bit for bit."""
+    if not report.is_random and (images := job.source.images):
+        source = OpaqueSource(images.own_dataset, "it has no random step")
+        for name in ("label", "loader_options", "key_options", "allows_reuse"):
+            setattr(source, name, getattr(images, name))
+        job = replace(job, source=source, transform=None)
+    return job if report.probe is None else with_findings(job, report.probe)
 
 
 def sample_of(job: Job) -> Job:

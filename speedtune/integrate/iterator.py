@@ -151,7 +151,8 @@ class TunedIterator(_BaseDataLoaderIter):
                 wanted = None
             elif not pool.way.is_usable:
                 wanted = wanted if current.tuner.way_for(wanted) not in (None, pool.way) else None
-        if self._pool and wanted in (self._pool.setting, self._refused):
+        is_draining = self._sent and self._sent[0][1] is not self._pool
+        if self._pool and (is_draining or wanted in (self._pool.setting, self._refused)):
             return
         if wanted and not (is_fresh or current.changes.is_as_noted()):
             self._refused = wanted

@@ -16,7 +16,7 @@ def become_python(arguments: Sequence[str], settings: Settings) -> NoReturn:
     """It is `python arguments` from here on, so that `__main__`, streams, signals and the exit status are its own."""
     path = os.pathsep.join(filter(None, [str(_BOOTSTRAP), os.environ.get("PYTHONPATH")]))
     environment = {**os.environ, **settings.as_environment(), "PYTHONPATH": path}
-    unbuffered = ["-u"] if "-u" in sys.orig_argv[: -len(sys.argv)] else []  # as torchrun starts it
+    flags = [each for each in sys.orig_argv[1 : -len(sys.argv)] if each != "-m"]  # such as torchrun's -u
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # this Python has set them aside
         signal.signal(number, signal.SIG_DFL)
-    os.execve(sys.executable, [sys.executable, *unbuffered, *arguments], environment)
+    os.execve(sys.executable, [sys.executable, *flags, *arguments], environment)

@@ -78,7 +78,7 @@ class Pass:
     ) -> None:
         """`earlier` is the pass before it on the same persistent workers."""
         self.tuner, self.state, self.arguments, self.is_in_place = tuner, state, arguments, is_in_place
-        self.is_stream = isinstance(arguments.dataset, IterableDataset)
+        self.is_stream, self.is_continued = isinstance(arguments.dataset, IterableDataset), earlier is not None
         self.settled_length = None if self.is_stream else settled_length(arguments._index_sampler)
         self.changes: Changes = earlier.changes if earlier else Changes(arguments)
         self.setting: Config | None = earlier.setting if earlier and is_in_place else None
@@ -91,7 +91,7 @@ class Pass:
         self._sizes: deque[int] = deque()
         self._began, self._starting, self._planning, self._given = began, 0.0, 0.0, 0.0
         self._tallies = state.tally, tuner.tally
-        tuner.begin_pass(self, is_continued=earlier is not None)
+        tuner.begin_pass(self)
         self.started()
 
     def following(self, began: float) -> "Pass":

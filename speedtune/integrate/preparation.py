@@ -5,7 +5,7 @@ from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from speedtune.cache.store import Cache
 from speedtune.config import Config
@@ -13,13 +13,12 @@ from speedtune.engines.registry import load_engine
 from speedtune.errors import SpeedtuneError, one_line
 from speedtune.integrate.background import Waiting, forked, on_a_thread, threaded
 from speedtune.integrate.copies import Copied, make_copy, may_copy, open_copy
-from speedtune.integrate.examination import Examination, Report
+from speedtune.integrate.examination import Examination, Report, as_examined
 from speedtune.integrate.passes import Pass
 from speedtune.integrate.records import Stored, look_up
 from speedtune.integrate.ways import Way, route_of
 from speedtune.libraries.job import Job
 from speedtune.libraries.registry import engine_of
-from speedtune.loading.probing import with_findings
 from speedtune.reuse.findings import REUSE
 from speedtune.reuse.view import has_changed_files
 from speedtune.sources.dataset.recognise import unpack
@@ -31,12 +30,16 @@ if TYPE_CHECKING:
     from speedtune.integrate.settings import Settings
 
 _LONGEST_EXAMINATION = 600.0
+_MOST_COPIES = 4
+"""Of a dataset that keeps changing."""
 _FILE_CHECK = 2.0
 """Seconds that a pass waits to hear that the copied files are unchanged. After that it starts without the copy."""
 
 
 class Preparation:
-    def __init__(self, current: Pass, settings: "Settings", budget: "Budget", owner: str, earlier: Any) -> None:
+    def __init__(
+        self, current: Pass, settings: "Settings", budget: "Budget", owner: str, earlier: "Preparation | None"
+    ) -> None:
         """`earlier` is that of the same loader before, whose tables and copy this one may take over."""
         arguments = current.arguments
         self._settings, self._budget, self._owner, self._earlier = settings, budget, owner, earlier
@@ -50,7 +53,10 @@ class Preparation:
         self.routes: dict[Config, float | None] = {}
         """With their pixels' difference."""
         self.copied: Copied | None = None
-        self.may_copy = self.was_used = False
+        self.may_copy = self.was_used = self._is_opaque = False
+        self._copies_left = _MOST_COPIES
+        if earlier:
+            earlier._stop()
 
     @property
     def is_busy(self) -> bool:
@@ -61,24 +67,27 @@ class Preparation:
             self._steps = None
         if self._files_changed and self._files_changed.done():
             has_changed, self._files_changed = self._files_changed.result(), None
-            if self.copied and has_changed:
-                self.drop(self.copied.config)
+            if has_changed:
+                self._forget_the_copy(remove=True)
+                self._digest = None  # its files are listed anew
             elif self.copied:
                 self._ways[self.copied.config].is_withheld = False
 
     def _examine(self, options: LoaderOptions) -> Waiting[None]:
         vision.load()
         as_given, self.job = yield from threaded(partial(self._open, options))
-        job, settings = self.job, self._settings
+        job, settings, self._is_opaque = self.job, self._settings, self.job.source.is_opaque
         examination = Examination(job, self._collate, self._recent[0] if self._recent else None, settings.tolerance)
         self.report, self.stored = yield from forked(
             lambda: (examination.run(), look_up(as_given, settings)), _LONGEST_EXAMINATION
         )
-        self.job = job if self.report.probe is None else with_findings(job, self.report.probe)
+        self.job = as_examined(job, self.report)
         for config in self.report.ways:
             load_engine(engine_of(config))
         self.routes = dict(self.report.ways)
         self.may_copy = self.report.is_random and may_copy(self.job)
+        if self.may_copy and self._earlier and self._earlier.copied:
+            yield from self._copy()
 
     def _open(self, options: LoaderOptions) -> tuple[Job, Job]:
         """The job as `tune` would know it, and the one that we read, which never touches the loader's sampler."""
@@ -98,10 +107,11 @@ class Preparation:
         return as_given, read.updated(max_disk=self._budget.disk_left(self._owner))
 
     def start_copy(self) -> None:
-        self._steps, self.may_copy = self._copy(), False
+        self._steps = self._copy()
 
     def _copy(self) -> Waiting[None]:
         job, claim = self.job, f"{self._owner} copy"
+        self.may_copy, self._copies_left = False, self._copies_left - 1
         room = self._budget.disk_left(claim)
         self._budget.claim_disk(claim, room)
         try:
@@ -148,43 +158,52 @@ class Preparation:
             return False
         if current.changes.digest == self._digest:
             return True
-        is_same_code = arguments.collate_fn == self._collate and arguments.worker_init_fn == self._init
-        return is_same_code and hasattr(self, "job") and self.job.source.is_opaque and not self._is_copying_or_copied
+        return self._is_opaque and arguments.collate_fn == self._collate and arguments.worker_init_fn == self._init
 
-    @property
-    def _is_copying_or_copied(self) -> bool:
-        return self.copied is not None or (self.is_busy and bool(self.routes))
-
-    def check_files(self) -> None:
-        """As a pass begins."""
+    def begin_pass(self, current: Pass) -> None:
+        """Of one that it fits. A copy is only used while the dataset and its files are as they were."""
+        if current.changes.digest != self._digest:
+            self._digest = current.changes.digest
+            if self.copied or (self.is_busy and self.routes):
+                self._stop()
+                self._forget_the_copy(remove=False)
         if self.copied and not self._files_changed:
             way = self._ways[self.copied.config]
             way.is_withheld = True
             self._files_changed = on_a_thread(partial(has_changed_files, way.job.at("decoded").images))
             wait([self._files_changed], _FILE_CHECK)
 
-    def drop(self, setting: Config) -> None:
-        """With what it keeps on disk, unless an earlier run made that."""
-        route = route_of(setting)
-        self.routes.pop(route, None)
-        if way := self._ways.pop(route, None):
-            way.close()
-        if REUSE in route.options:
+    def kept_bytes(self, setting: Config) -> int:
+        way = self._ways.get(route_of(setting))
+        return way.kept_bytes if way else 0
+
+    def keep_only(self, setting: Config | None) -> None:
+        """The others give their disk back, unless an earlier run filled it."""
+        winner = setting and route_of(setting)
+        if self.copied and self.copied.config != winner:
+            self._forget_the_copy(remove=True)
+            self.may_copy = False
+        for route in [route for route in self._ways if route != winner and REUSE in route.options]:
+            self._ways.pop(route).close()
             self._budget.claim_disk(self._owner, 0)
-        if (copied := self.copied) and route == copied.config:
-            self.copied = None
-            self._budget.claim_disk(f"{self._owner} copy", 0)
-            if copied.is_new:
+
+    def _forget_the_copy(self, *, remove: bool) -> None:
+        copied, self.copied, self.may_copy = self.copied, None, self._copies_left > 0
+        self._budget.claim_disk(f"{self._owner} copy", 0)
+        if copied:
+            del self.routes[copied.config]
+            self._ways.pop(copied.config).close()
+            if remove and copied.is_new:
                 with suppress(OSError):
                     self.job.cache.remove(copied.name)
 
-    def stop(self) -> None:
+    def _stop(self) -> None:
         if self._steps:
             self._steps.close()
         self._steps = None
 
     def close(self) -> None:
-        self.stop()
+        self._stop()
         self.used()
         while self._ways:
             self._ways.popitem()[1].close()

@@ -117,6 +117,7 @@ def store_search(search: "Search", preparation: "Preparation", settings: Setting
             versions=usable_versions(library_names()),
             notes=[] if search.is_confirmed else [_UNCONFIRMED],
             own_baseline=True,
+            in_a_job=True,
             token=log.token,
             confirmed=search.is_confirmed,
             epoch_samples=len(job.source) or None,

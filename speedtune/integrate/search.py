@@ -43,10 +43,14 @@ class Search:
 
     def run(self, start: Config | None, *, is_final: bool) -> Waiting[None]:
         """`start` has won before. If it `is_final`, that was in this same job, and it needs no challenger."""
-        has_won = start is not None and (yield from self._resume(start))
-        if not (has_won and is_final):
+        if self.best.setting:  # the job has slowed down with a winner
+            yield from self._climb(self.best.setting)
+        elif not (start and (yield from self._resume(start)) and is_final):
             yield from self._explore()
-        yield from self._confirm()
+        # There, each window of its own setting would take a whole epoch.
+        if not self._tuner.current.is_in_place:
+            yield from self._confirm()
+        self.is_confirmed = True
 
     def _resume(self, start: Config) -> Waiting[bool]:
         ready = self._ready
@@ -56,7 +60,9 @@ class Search:
             return False
         counts = self._counts()
         workers = min(counts, key=lambda count: abs(count - start.num_workers))
-        return (yield from self._try(replace(route, num_workers=workers, prefetch=start.prefetch), "an earlier winner"))
+        return (
+            yield from self._try(replace(route, num_workers=workers, prefetch=start.prefetch or 2), "an earlier winner")
+        )
 
     def _explore(self) -> Waiting[None]:
         *faster, plain = [route for route in self._ready.routes if route.layout == "source"]
@@ -66,7 +72,7 @@ class Search:
         for route in faster:
             if route not in later:
                 yield from self._try_way(route)
-        if self.best.setting is None:
+        if self.best.setting is None and not self._tuner.current.is_in_place:
             yield from self._try_way(plain)
         yield from self._climb(plain)
         copy = (yield from self._copy()) if self.best.window.waits else None
@@ -87,14 +93,15 @@ class Search:
 
     @property
     def _workers(self) -> int:
-        return self.best.setting.num_workers if self.best.setting else self._tuner.own_workers
+        return self.best.setting.num_workers if self.best.setting else self._tuner.current.arguments.num_workers
 
     def _try_way(self, route: Config) -> Waiting[bool]:
         if not self.best.window.waits or route not in self._ready.routes:
             return False
-        usual = min(_USUAL_WORKERS, self._tuner.budget.cores)
+        usual = min(_USUAL_WORKERS, self._tuner.session.budget.cores)
         workers = self._workers if self.best.setting or self._workers else max(n for n in self._counts() if n <= usual)
-        return (yield from self._try(replace(route, num_workers=workers, prefetch=self._tuner.own_prefetch), "a way"))
+        prefetch = self._tuner.current.arguments.prefetch_factor or 2
+        return (yield from self._try(replace(route, num_workers=workers, prefetch=prefetch), "a way"))
 
     def _climb(self, plain: Config) -> Waiting[None]:
         """More workers for as long as that helps, or else fewer, and then a deeper queue."""
@@ -102,14 +109,17 @@ class Search:
             before = self.best
             while self.best.window.waits:
                 further = [count for count in self._counts()[::direction] if (count - self._workers) * direction > 0]
+                if not further:
+                    break
                 setting = self.best.setting or plain
-                if not (further and (yield from self._try(replace(setting, num_workers=further[0]), "workers"))):
+                setting = replace(setting, num_workers=further[0], prefetch=setting.prefetch or 2)
+                if not (yield from self._try(setting, "workers")):
                     break
             if self.best is not before:
                 break
-        setting = self.best.setting
-        if setting and setting.num_workers and self.best.window.waits and self._tuner.may_prefetch_more:
-            yield from self._try(replace(setting, prefetch=max(setting.prefetch, _DEEP_PREFETCH)), "prefetch")
+        best, current = self.best.setting, self._tuner.current
+        if best and best.num_workers and self.best.window.waits and current.settled_length and not current.is_in_place:
+            yield from self._try(replace(best, prefetch=max(best.prefetch, _DEEP_PREFETCH)), "prefetch")
 
     def _try(self, setting: Config, origin: str) -> Waiting[bool]:
         if any(trial.setting == setting for trial in self.trials):
@@ -126,10 +136,10 @@ class Search:
         """The first window in which its table no longer grows."""
         tuner, began, has_climbed = self._tuner, time.monotonic(), False
         while True:
-            kept, samples = tuner.kept_bytes(setting), tuner.tally.samples
+            kept, samples = self._ready.kept_bytes(setting), tuner.tally.samples
             window = yield from tuner.measure(setting)
             whole = self._ready.report.kept_bytes_a_sample * (tuner.tally.samples - samples)
-            if tuner.kept_bytes(setting) - kept <= _FILLED * whole:
+            if self._ready.kept_bytes(setting) - kept <= _FILLED * whole:
                 return Trial(setting, window, origin)
             if not has_climbed and time.monotonic() - began > _LONG_FILL:
                 filling, has_climbed = Search(tuner, Trial(setting, window, origin)), True
@@ -148,7 +158,6 @@ class Search:
                 if ours.rate > _CLEAR_GAIN * own.rate:
                     break
             self.best = Trial(winner, ours, "confirmation") if ours.beats(own) else Trial(None, own, "confirmation")
-        self.is_confirmed = True
 
     @property
     def own(self) -> list[Window]:

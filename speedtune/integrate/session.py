@@ -1,5 +1,6 @@
 """All the loaders of one process."""
 
+import atexit
 import math
 import multiprocessing.util
 import os
@@ -7,17 +8,26 @@ import time
 import weakref
 from collections.abc import Sized
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import IterableDataset, Subset
 
+from speedtune.errors import SpeedtuneError
+from speedtune.integrate.background import Forked
 from speedtune.integrate.budget import Budget
+from speedtune.integrate.messages import say
 from speedtune.integrate.passes import LoaderState, Pass, arguments_of
 from speedtune.integrate.samplers import settled_length
+from speedtune.integrate.search import Search
 from speedtune.integrate.settings import Settings
 from speedtune.integrate.summary import say_summary
 from speedtune.integrate.tuner import Tuner
+from speedtune.system.launch import rank_and_world
 from speedtune.system.units import counted
+
+if TYPE_CHECKING:
+    from speedtune.integrate.preparation import Preparation
 
 _ALIKE = 1.25
 """The folds of one dataset differ in size by less than this."""
@@ -43,6 +53,7 @@ class Session:
         self._known: list[_Known] = []
         self._states: dict[int, LoaderState] = {}
         self._began: float | None = None
+        self._storing: list[Forked[None]] = []
         # Unlike `atexit`, it also runs in a rank that was forked.
         self.end = multiprocessing.util.Finalize(None, self._end, exitpriority=20)
 
@@ -95,12 +106,30 @@ class Session:
         return f"{name} (loader {namesakes + 1})" if namesakes else name
 
     def begin_pass(self, loader: Any, began: float, *, is_in_place: bool) -> Pass:
-        self._began = self._began or began
+        if self._began is None:
+            self._began = began
+            atexit.register(self.end)  # sooner than the finalisers that close its tables
+        self._collect(0)
         return Pass(self.tuner_of(loader), self.state_of(loader), arguments_of(loader), began, is_in_place=is_in_place)
 
     def workers_beside(self, tuner: Tuner, since: float) -> int:
         others = (known.tuner for known in self._known if known.tuner is not tuner)
         return sum(other.workers for other in others if other.last_delivery > since)
+
+    def store(self, search: Search, preparation: "Preparation") -> None:
+        from speedtune.integrate.records import store_search
+
+        if rank_and_world()[0] == 0:
+            self._storing.append(Forked(partial(store_search, search, preparation, self.settings)))
+
+    def _collect(self, seconds: float) -> None:
+        end = time.monotonic() + seconds
+        for storing in [each for each in self._storing if each.wait(end - time.monotonic())]:
+            self._storing.remove(storing)
+            try:
+                storing.result()
+            except SpeedtuneError as error:
+                say(f"the result was not stored: {error}")
 
     def _end(self) -> None:
         self.has_ended = True
@@ -109,11 +138,12 @@ class Session:
             state.idle_pool = None
         say_summary(tuners, is_watching=self.settings.watch)
         for tuner in tuners:
-            if tuner.search:
-                tuner.store()
-        end = time.monotonic() + _STORING_SECONDS
+            tuner.store()
+        self._collect(_STORING_SECONDS)
+        for storing in self._storing:
+            storing.cancel()
+            say("the result was not stored, since the store did not answer in time.")
         for tuner in tuners:
-            tuner.wait_for_the_store(end - time.monotonic())
             tuner.let_go()
 
 

@@ -6,7 +6,7 @@ from speedtune.integrate.messages import say
 from speedtune.integrate.tuner import Tuner
 from speedtune.integrate.windows import WAITS, Window
 from speedtune.report.columns import table
-from speedtune.system.units import counted, show_rate, show_seconds
+from speedtune.system.units import counted, show_seconds
 
 _MOST_LOADERS = 4
 _LEAST_SHARE = 0.01
@@ -35,11 +35,17 @@ def _rows(tuner: Tuner, is_watching: bool) -> list[tuple[str, str]]:
     best = tuner.search.best if tuner.search else None
     setting, after = (best.setting, best.window) if best else (tuner.setting, tuner.after)
     if not (before and after and setting):
-        why = "only watched" if is_watching else "its own setting" if before else "too short to tune"
-        rows = [("Rate", f"{_figures(overall)} ({why})")]
+        why = (
+            "only watched"
+            if is_watching
+            else "its own setting"
+            if before or not tuner.may_change
+            else "too short to tune"
+        )
+        rows = [("Rate", f"{overall} ({why})")]
         after = overall
     else:
-        rows = [("Before", _figures(before)), ("After", f"{_figures(after)}, with {setting}")]
+        rows = [("Before", str(before)), ("After", f"{after}, with {setting}")]
     if before and tuner.tuned_samples:
         # Workers can take cores from the step.
         slower = max(0.0, after.worked_a_sample - before.worked_a_sample) * tuner.tuned_samples if setting else 0.0
@@ -50,7 +56,3 @@ def _rows(tuner: Tuner, is_watching: bool) -> list[tuple[str, str]]:
         stage = stage.partition(";")[0]
     rest = f", and then {stage}" if after.waiting >= WAITS else ""
     return [*rows, ("Slowest", stage if after.waiting > 0.5 else f"the training step{rest}")]
-
-
-def _figures(window: Window) -> str:
-    return f"{show_rate(window.rate)} samples/s, waiting {window.waiting:.0%} of the time"

@@ -27,7 +27,7 @@ from speedtune.system.spot_checks import Alarm
 def route_of(config: Config) -> Config:
     """What the settings of one way have in common."""
     options = {name: value for name, value in config.options.items() if name not in ("persistent", "pin_memory")}
-    return replace(config, num_workers=0, prefetch=2, options=options)
+    return replace(config, num_workers=1, prefetch=2, options=options)
 
 
 def own_fetch(job: Job, collate: Callable[[Any], Any]) -> Callable[[Any], Any]:

@@ -1,8 +1,11 @@
 """Measure a setting on a stretch of the job's own steps."""
 
+import operator
 import statistics
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import NamedTuple
+
+from speedtune.system.units import show_rate
 
 WAITS = 0.1
 """The share of its time from which a job counts as waiting for data."""
@@ -34,8 +37,11 @@ class Window:
     paused: float = 0.0
     """In regular pauses. They count for whether the job waits, and never for a rate."""
 
-    def __add__(self, other: "Window") -> "Window":
-        return Window(*(mine + theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
+    def __add__(self, other: "Window | None") -> "Window":
+        return Window(*map(operator.add, astuple(self), astuple(other))) if other else self
+
+    def __str__(self) -> str:
+        return f"{show_rate(self.rate)} samples/s, waiting {self.waiting:.0%} of the time"
 
     @property
     def seconds(self) -> float:
@@ -93,11 +99,12 @@ class Meter:
         self.window: Window | None = None
         self._in_whole_passes, self._is_warm = in_whole_passes, is_warm
         self._passes: list[Step] | None = None
+        self._in_passes = 0.0
         self._steady: list[Step] = []
         self._seen, self._depth, self._seconds, self._due = 0, 0, 0.0, LEAST_SECONDS
 
     def begin_pass(self) -> None:
-        if self._passes and not self.window:
+        if self._passes and not self.window and self._in_passes >= LEAST_SECONDS:
             window, kept = window_of(self._passes, self._depth)
             self.window = window if kept and window.seconds >= LEAST_SECONDS else None
         self._passes = self._passes or []
@@ -108,6 +115,7 @@ class Meter:
         self._seen, self._depth = self._seen + 1, depth
         if self._passes is not None:
             self._passes.append(step)
+            self._in_passes += step.waited + step.away
         if self.window or not (self._is_warm or self._seen > depth + 1):
             return
         self._steady.append(step)

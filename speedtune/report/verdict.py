@@ -63,7 +63,7 @@ def verdict_rows(record: Record) -> list[Row]:
         *_waits_on(record),
         *_sample(record),
         *_epoch(record),
-        ("Start", start + library),
+        *([] if record.in_a_job else [("Start", start + library)]),
         *_copy(record),
         *_worth(record),
     ]
@@ -142,8 +142,8 @@ def _waits_on(record: Record) -> list[Row]:
     text = state("winner", record.winner)
     if record.baseline and _differs(record) and (before := state("baseline", record.baseline)) != text:
         text = f"{before}, with the baseline; {text}, with the winner"
-    alone = f"the step alone runs at {show_rate(statistics.fmean(record.ceiling))} samples/s, on one batch replayed"
-    return [("Waits on", text), ("", alone)]
+    alone = f"the step alone runs at {show_rate(statistics.fmean(record.ceiling))} samples/s"
+    return [("Waits on", text), ("", alone + ("" if record.in_a_job else ", on one batch replayed"))]
 
 
 def _sample(record: Record) -> list[Row]:
@@ -186,7 +186,7 @@ def _costs(record: Record) -> dict[str, float]:
 
 def _worth(record: Record) -> list[Row]:
     before, after = epoch_seconds(record).values()
-    if not (before and after):
+    if record.in_a_job or not (before and after):
         return []
     costs = _costs(record)
     paid = ", ".join(f"{name} ({show_seconds(seconds)})" for name, seconds in costs.items() if seconds >= 0.05)

@@ -31,6 +31,7 @@ from speedtune.reuse.albumentations import settings_of
 from speedtune.reuse.draws import GENERATORS
 from speedtune.system.handles import Handles
 from speedtune.system.patches import unpatched
+from speedtune.system.signals import is_from_a_handler
 
 Narrowed = Mapping[types.CodeType, types.CodeType]
 """For each function that is cut: the part of its code that counts."""
@@ -150,6 +151,8 @@ class Surveyor:
             try:
                 walk.dump((datasets, os.getcwd()))
             except Exception as error:
+                if is_from_a_handler(error):
+                    raise
                 walk.doubt(f"an object whose changes cannot be seen ({one_line(error)})")
             if len(self._names) == known or walk.inputs.is_cut_short:
                 walk.inputs.digest = walk.hashed.hexdigest()

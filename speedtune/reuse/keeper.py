@@ -135,7 +135,11 @@ class Keeper:
         if kept and self.check.is_due:
             with self.check.running():
                 place = list(kept)[time.monotonic_ns() // 1000 % len(kept)]  # no generator may be drawn from
-                fresh = read_plainly(part, [indices[place]], at_once)[0]
+                self._in_a_segment(True)  # as when it was kept, with no engine to round it
+                try:
+                    fresh = read_plainly(part, [indices[place]], at_once)[0]
+                finally:
+                    self._in_a_segment(False)
             if not same(fresh, self._restore(kept[place][0])):
                 self._alarm.ring(
                     f"sample {indices[place]!r} of {type(part).__name__} differs from the one that was kept"

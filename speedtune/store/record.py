@@ -126,6 +126,8 @@ class Record:
     """For 'winner' and 'baseline': the share of the time spent asking for a batch, where the finals measured it."""
     reuse: Reused | None = None
     """None unless the dataset is the user's own, and its work may be reused."""
+    in_a_job: bool = False
+    """Whether its trials were windows of a job's own steps."""
 
     def without_reuse(self) -> "Record | None":
         """With the baseline in place of a winner that reuses, since no other setting was measured as well."""

@@ -29,8 +29,8 @@ class Alarm:
 
 
 class SpotCheck:
-    def __init__(self) -> None:
-        self._next, self.share = 0.0, SHARE
+    def __init__(self, share: float = SHARE) -> None:
+        self._next, self.share = 0.0, share
 
     def reset(self) -> None:
         self._next = 0.0
