@@ -15,7 +15,7 @@ from speedtune.errors import InputError, SpeedtuneError, full_disk_explained
 from speedtune.identity.workload import Workload
 from speedtune.libraries.job import Job
 from speedtune.libraries.registry import library_names, usable_versions
-from speedtune.loading.build import build_loader, for_an_unchecked_stream, job_to_look_up, make_job
+from speedtune.loading.build import for_an_unchecked_stream, for_the_user, job_to_look_up, make_job
 from speedtune.loading.device import device_name
 from speedtune.loading.loader import Loader
 from speedtune.loading.sampler import samples_in_an_epoch
@@ -299,7 +299,7 @@ def make_loader(
     if from_file and source.is_stream and source.identity()["code"] != stream:
         config = for_an_unchecked_stream(config, source)
     job = make_job(source, transform, device, cache).updated(max_disk=limit)
-    return build_loader(
+    return for_the_user(
         job, config, shuffle=shuffle, drop_last=drop_last, seed=seed, shard=shard, pad=pad, prepare=prepare
     )
 

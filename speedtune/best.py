@@ -10,7 +10,7 @@ from speedtune.errors import InputError, UnsupportedError
 from speedtune.libraries.job import Job
 from speedtune.libraries.registry import load_library, normalize_config
 from speedtune.libraries.torch import plain_loader, reusing_loader
-from speedtune.loading.build import build_loader, for_an_unchecked_stream, make_job
+from speedtune.loading.build import for_an_unchecked_stream, for_the_user, make_job
 from speedtune.loading.footprint import why_too_big
 from speedtune.loading.loader import Loader
 from speedtune.report.html import as_html
@@ -112,6 +112,8 @@ class Best:
             source = self._opener.open(may_download=False)
         else:
             source = self._opener.for_other_data(data).open(like=self._job.source)
+        if self._job.source.wrapper and not source.loader_options.given:
+            raise InputError("The tuned loader came from a framework, so give `data` as a loader of that kind too.")
         as_tuned = data is None and transform is None
         if data is None and transform is not None:
             source = source.updated(transform=None)
@@ -126,7 +128,7 @@ class Best:
             config = for_an_unchecked_stream(config, source)
         if as_tuned and (reason := why_too_big(job, config, self._record.sample_bytes)):
             raise UnsupportedError(f"The tuned setting ({config}) does not fit here now: {reason}.")
-        return build_loader(
+        return for_the_user(
             job, config, shuffle=shuffle, drop_last=drop_last, seed=seed, shard=shard, pad=pad, prepare=prepare
         )
 

@@ -55,7 +55,7 @@ def switching(choose=None, every=5, copy=False, **keywords):
         if copy and tuner.preparation.may_copy:
             tuner.preparation.start_copy()
             settle(tuner.preparation)
-        counts = [count for count in tuner.worker_counts(0) if count <= 4][::-1]
+        counts = [count for count in tuner.worker_counts(tuner.current.arguments.num_workers) if count <= 4][::-1]
         every_one = [replace(route, num_workers=count) for count in counts for route in tuner.preparation.routes]
         for tuner.setting in itertools.cycle(choose(every_one) if choose else [*every_one, None]):
             for _ in range(every):
@@ -86,3 +86,34 @@ def plainly(value):
     if isinstance(value, dict):
         return type(value), {key: plainly(each) for key, each in value.items()}
     return (type(value), list(map(plainly, value))) if isinstance(value, list | tuple) else value
+
+
+def weights(model):
+    return plainly(dict(model.state_dict()))
+
+
+class Sentences(Rows):
+    def __getitem__(self, index):
+        return {"input_ids": torch.tensor([index, 1, 2, index % 3]), "labels": torch.tensor(index % 2)}
+
+
+def trained(folder, resume, loader=None):
+    """What a tiny random model sees in transformers' Trainer. `loader` makes one in place of the Trainer's own."""
+    import transformers
+
+    class Trainer(transformers.Trainer):
+        def get_train_dataloader(self):
+            return loader() if loader else super().get_train_dataloader()
+
+        def training_step(self, model, inputs, *more):
+            seen.append(inputs["input_ids"][:, 0].tolist())
+            return super().training_step(model, inputs, *more)
+
+    seen, sizes = [], {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+    model = transformers.BertForSequenceClassification(transformers.BertConfig(vocab_size=200, **sizes))
+    arguments = transformers.TrainingArguments(
+        folder, num_train_epochs=3, per_device_train_batch_size=4, save_steps=17, use_cpu=True, report_to=[]
+    )
+    trainer = Trainer(model, arguments, train_dataset=Sentences())
+    trainer.train(str(folder / "checkpoint-17") if resume else None)
+    return seen, weights(model)

@@ -1,10 +1,12 @@
-"""Checkpoints of Lightning and Accelerate carry the loader's position."""
+"""The frameworks' loaders can be tuned, and their checkpoints find our loader's position."""
 
 import pytest
 import torch
 from helpers import config_for, numbers_of
+from switching import Rows, Sentences, plainly, seed_all, trained
+from torch.utils.data import DataLoader
 
-from speedtune import make_loader
+from speedtune import make_loader, tune
 
 pytestmark = pytest.mark.slow
 
@@ -49,3 +51,64 @@ def test_accelerate_resumes_in_mid_epoch(numbered, tmp_path):
     accelerator, resumed = prepared()
     accelerator.load_state(tmp_path / "checkpoint")
     assert numbers_of(resumed) == numbers_of(batches)
+
+
+@pytest.mark.parametrize(("made_from", "workers"), [("loader", 2), ("loader", 0), ("dataset", 1)])
+def test_the_trainer_of_transformers_resumes_in_mid_epoch(tmp_path, made_from, workers):
+    def loader():
+        own = DataLoader(Sentences(), 4, shuffle=True)
+        return make_loader(own if made_from == "loader" else Sentences(), config_for("torch", 4, workers))
+
+    seed_all()
+    unbroken, _ = trained(tmp_path, False, loader)
+    seed_all()
+    rest, _ = trained(tmp_path, True, loader)
+    assert sorted(number for batch in unbroken[13:17] + rest[:9] for number in batch) == list(range(50))
+    assert rest == unbroken[17:]
+
+
+def test_skipping_batches_of_an_unknown_epoch_is_not_silent(numbered):
+    from accelerate import skip_first_batches
+
+    loader, twin = (make_loader(numbered, config_for("torch", num_workers=0), seed=1) for _ in range(2))
+    with pytest.warns(UserWarning, match="has not been told the epoch"):
+        assert numbers_of(skip_first_batches(loader, 3)) == numbers_of(twin)[24:]
+    assert numbers_of(loader) == numbers_of(twin)
+
+
+def of_accelerate(folder, numbered):
+    from accelerate import Accelerator
+
+    return Accelerator(cpu=True).prepare(DataLoader(Rows(), 4))
+
+
+def of_timm(folder, numbered):
+    import timm.data
+
+    dataset, cpu = timm.data.create_dataset("", numbered), torch.device("cpu")
+    return timm.data.create_loader(dataset, (3, 16, 16), 8, num_workers=1, device=cpu, use_multi_epochs_loader=True)
+
+
+def of_torchdata(folder, numbered):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    return StatefulDataLoader(Rows(), 4, drop_last=True)
+
+
+def of_webdataset(folder, numbered):
+    import webdataset
+
+    with webdataset.TarWriter(str(folder / "0.tar")) as shard:
+        for number in range(30):
+            shard.write({"__key__": str(number), "cls": number})
+    batches = webdataset.WebDataset(str(folder / "0.tar"), shardshuffle=False).decode().to_tuple("cls").batched(4)
+    return webdataset.WebLoader(batches, batch_size=None).unbatched().batched(7)
+
+
+@pytest.mark.parametrize("make", [of_accelerate, of_timm, of_torchdata, of_webdataset])
+def test_tune_takes_a_frameworks_loader(make, tmp_path, numbered):
+    own = make(tmp_path, numbered)
+    loader = tune(own, libraries="torch", num_workers=1, reuse=False, trials=1, cutoff=0.05).loader()
+    assert plainly(list(loader)) == plainly(list(loader)) == plainly(list(own))
+    if make is of_accelerate:
+        assert [loader.end_of_dataloader for _ in loader] == [False] * 12 + [True]

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from switching import Rows, first, plainly, seed_all, switching
+from switching import Rows, first, plainly, seed_all, switching, trained, weights
 from torch.utils.data import DataLoader
 from torchvision import transforms as T
 from torchvision.datasets import ImageFolder
@@ -12,10 +12,6 @@ from torchvision.datasets import ImageFolder
 from speedtune.testing.pictures import numbers_in
 
 pytestmark = pytest.mark.slow
-
-
-def weights(model):
-    return plainly(dict(model.state_dict()))
 
 
 def assert_as_stock(job, tmp_path, **keywords):
@@ -113,33 +109,6 @@ def test_accelerate_with_accumulate_and_gather_for_metrics(tmp_path):
         return seen, weights(model)
 
     assert_as_stock(job, tmp_path)
-
-
-class Sentences(Rows):
-    def __getitem__(self, index):
-        return {"input_ids": [index, *range(1, 2 + index % 3), 0, 0][:4], "labels": index % 2}
-
-
-def trained(folder, resume, loader=None):
-    """What a tiny random model sees in transformers' Trainer. `loader` makes one in place of the Trainer's own."""
-    import transformers
-
-    class Trainer(transformers.Trainer):
-        def get_train_dataloader(self):
-            return loader() if loader else super().get_train_dataloader()
-
-        def training_step(self, model, inputs, *more):
-            seen.append(inputs["input_ids"][:, 0].tolist())
-            return super().training_step(model, inputs, *more)
-
-    seen, sizes = [], {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
-    model = transformers.BertForSequenceClassification(transformers.BertConfig(vocab_size=200, **sizes))
-    arguments = transformers.TrainingArguments(
-        folder, num_train_epochs=3, per_device_train_batch_size=4, save_steps=17, use_cpu=True, report_to=[]
-    )
-    trainer = Trainer(model, arguments, train_dataset=Sentences())
-    trainer.train(str(folder / "checkpoint-17") if resume else None)
-    return seen, weights(model)
 
 
 def test_the_trainer_of_transformers(tmp_path):

@@ -69,11 +69,11 @@ def test_an_error_from_a_signal_handler_reaches_the_script(capsys):
             return super().__getitem__(index)
 
     def preempt(*_):
-        raise RuntimeError("preempted")
+        raise LookupError("preempted")
 
     before = signal.signal(signal.SIGUSR1, preempt)
     try:
-        with switching(first) as used, pytest.raises(RuntimeError, match="preempted"):
+        with switching(first) as used, pytest.raises(LookupError, match="preempted"):
             list(DataLoader(Slow(), 2, num_workers=1))
     finally:
         signal.signal(signal.SIGUSR1, before)

@@ -22,7 +22,7 @@ from speedtune.libraries.registry import engine_of
 from speedtune.reuse.findings import REUSE
 from speedtune.reuse.view import has_changed_files
 from speedtune.sources.dataset.recognise import unpack
-from speedtune.sources.options import LoaderOptions, options_in
+from speedtune.sources.options import LoaderOptions, options_of
 from speedtune.system import vision
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ class Preparation:
         self._digest, self._recent = current.changes.digest, list(current.recent)
         self._ways: dict[Config, Way] = {}
         self._files_changed: Future[bool] | None = None
-        self._steps: Waiting[None] | None = self._examine(options_in(arguments))
+        self._steps: Waiting[None] | None = self._examine(options_of(arguments))
         self.job: Job
         self.report, self.stored = Report(), Stored()
         self.routes: dict[Config, float | None] = {}

@@ -85,7 +85,7 @@ class Job(JobSpec):
         """A stock one includes the transform."""
         if self.source.is_opaque or self.transform is None:
             return self.source.own_dataset
-        return Transformed(self.images.updated(unpacked_from=None, own_loader=None), self.transform)
+        return Transformed(self.images.updated(unpacked_from=None, own_loader=None, wrapper=None), self.transform)
 
     @property
     def user_code(self) -> tuple[Any, ...]:

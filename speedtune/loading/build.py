@@ -95,6 +95,13 @@ def build_loader(
     return kind(job, config, plan, shard=shard, seeded=seed is not None, open_readers=open_readers)
 
 
+def for_the_user(job: Job, config: Config, *, shard: bool, **keywords: Any) -> Loader:
+    """A loader that came in a framework's wrapper goes back in one."""
+    if (wrapper := job.source.wrapper) is None:
+        return build_loader(job, config, shard=shard, **keywords)
+    return wrapper.around(build_loader(job, config, shard=shard and not wrapper.splits_among_ranks, **keywords))
+
+
 def for_an_unchecked_stream(config: Config, source: Source) -> Config:
     """Only the tuned `IterableDataset` is known to give the same samples with the winner's workers."""
     workers = source.loader_options.num_workers or 0

@@ -21,6 +21,7 @@ from speedtune.libraries.shared.batches import PendingBatch
 from speedtune.libraries.torch import reusing_loader
 from speedtune.loading.dataset import check_unchanged, dataset_of
 from speedtune.loading.device import deliver, pending_batch
+from speedtune.loading.parts import part_of
 from speedtune.loading.plan import Plan
 from speedtune.loading.readers import Readers
 from speedtune.loading.sampler import SamplerPlan, order_digest, restore_sampler, sampler_state, set_sampler_epoch
@@ -32,8 +33,6 @@ LONGEST_TRIAL_EPOCH = 500_000
 
 _STATE_VERSION = 1
 _SPLITTING = "Splitting your DataLoader's dataset among the ranks. If it is one rank's share already, pass shard=False."
-_THEIRS = ("sampler", "batch_sampler", "collate_fn", "worker_init_fn", "generator", "pin_memory")
-"""What scripts and frameworks read from a `DataLoader`, and still find on its replacement."""
 
 
 @dataclass
@@ -65,7 +64,7 @@ class Loader:
         self.drop_last = plan.drop_last
         self._next = _Position(0)
         self._latest: _Position | None = None
-        self._tally = Tally()
+        self._tally, self._knows_its_epoch = Tally(), False
         self._use(open_readers(job, config))
 
     def _use(self, readers: Readers) -> None:
@@ -78,9 +77,9 @@ class Loader:
         weakref.finalize(self, readers.close)
 
     def __getattr__(self, name: str) -> Any:
-        if name in _THEIRS and self._job.source.own_loader is not None:
-            return getattr(self._job.source.own_loader, name)
-        raise AttributeError(f"A speedtune loader has no attribute {name!r}.")
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return part_of(self, self._job, name)
 
     def _plan(self) -> Plan:
         """The rank is looked up late, since a framework may start its process group after the loader is made."""
@@ -131,10 +130,22 @@ class Loader:
         self.readers.close()
         self._use(readers)
 
+    def _begin_an_epoch(self) -> _Position:
+        """Only at a pass's first batch: frameworks make iterators that they never use."""
+        position, self._next = self._next, _Position(self._next.epoch + 1)
+        self._knows_its_epoch = True
+        return position
+
+    def _indices_of_a_pass(self) -> Iterator[list[Any]]:
+        """From its first batch, also where a state has been loaded."""
+        position, self._latest = self._begin_an_epoch(), None
+        reader = self.readers.take()
+        self.readers.give_back(reader, finished=False)
+        for tasks, _ in self._segments(reader, self._plan(), position):
+            yield from (task.indices.tolist() for task in tasks)
+
     def _pass(self, readers: Readers) -> Generator[Any, None, None]:
-        # Only now does it count as an epoch: frameworks make iterators that they never use.
-        position = self._latest = self._next
-        self._next = _Position(position.epoch + 1)
+        position = self._latest = self._begin_an_epoch()
         with self._tally.opening():
             reader = readers.take()
         try:
@@ -195,7 +206,7 @@ class Loader:
         """
         if whole("epoch", epoch, 0) != self._next.epoch:
             self._next = _Position(int(epoch))
-        self._latest = None
+        self._latest, self._knows_its_epoch = None, True
         set_sampler_epoch(self._job.loader_options.order, int(epoch))
 
     def state_dict(self) -> dict[str, Any]:
@@ -241,6 +252,7 @@ class Loader:
             self._switch_to(config, must=bool(state["batch"]))
         self._base_plan, self._seeded = replace(self._base_plan, seed=state["seed"]), True
         self._next, self._latest = _Position(state["epoch"], state["batch"]), None
+        self._knows_its_epoch = True
         if state["batch"]:
             self._next.sampler, self._next.order = state["sampler"], state["order"]
         restore_sampler(self._job.loader_options.order, state["sampler"])

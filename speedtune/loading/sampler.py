@@ -90,7 +90,7 @@ def _nested(order: Any) -> Iterator[Any]:
     for _ in range(4):
         if order is not None:
             yield order
-            order = getattr(order, "sampler", None)
+            order = getattr(order, "sampler", getattr(order, "batch_sampler", None))
 
 
 def samples_in_an_epoch(source: Source) -> int | None:
@@ -108,7 +108,8 @@ def samples_in_an_epoch(source: Source) -> int | None:
 
 
 def _splits_itself(order: Any) -> bool:
-    return any(hasattr(each, name) for each in _nested(order) for name in ("num_replicas", "world_size", "rank"))
+    names = ("num_replicas", "world_size", "rank", "num_processes")
+    return any(hasattr(each, name) for each in _nested(order) for name in names)
 
 
 def take_rank(order: Any, rank: int) -> None:

@@ -103,9 +103,11 @@ class Source(ABC):
     """The Dataset behind this source. It stays in the user's process, unless a `worker_init_fn` may look for it."""
     own_loader: Any = None
     """The user's `DataLoader`, which stays there too."""
+    wrapper: Any = None
+    """And so does a framework's `Wrapper` around that."""
 
     def __getstate__(self) -> dict[str, Any]:
-        stay = {"own_loader", "_original", *(() if self.loader_options.worker_init else ("unpacked_from",))}
+        stay = {"own_loader", "wrapper", "_original", *(() if self.loader_options.worker_init else ("unpacked_from",))}
         return {name: value for name, value in vars(self).items() if name not in stay}
 
     def __copy__(self) -> Self:

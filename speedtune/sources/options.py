@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from speedtune.errors import InputError
 from speedtune.identity.fingerprint import fingerprint, name_of
 
 
@@ -56,17 +55,6 @@ class LoaderOptions:
 
 
 def options_of(loader: Any) -> LoaderOptions:
-    from torch.utils import data
-
-    if type(loader).__iter__ is not data.DataLoader.__iter__:
-        raise InputError(
-            f"{type(loader).__name__} iterates with its own code, which speedtune cannot keep. "
-            "Pass the plain DataLoader, as it was before a framework wrapped it."
-        )
-    return options_in(loader)
-
-
-def options_in(loader: Any) -> LoaderOptions:
     """Of anything with a `DataLoader`'s attributes."""
     from torch.utils import data
 

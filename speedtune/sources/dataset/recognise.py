@@ -16,6 +16,7 @@ from speedtune.sources.arrays import ArraySource
 from speedtune.sources.base import ImageSource, Source
 from speedtune.sources.dataset.opaque import OpaqueSource, StreamSource, TensorSource
 from speedtune.sources.dataset.stock import NotStock, reads_as
+from speedtune.sources.dataset.wrappers import unwrapped
 from speedtune.sources.files import FileSource
 from speedtune.sources.options import LoaderOptions, options_of
 from speedtune.sources.registry import format_of_dataset
@@ -24,6 +25,7 @@ from speedtune.system.paths import user_path
 
 def unpack(data: Any, loader_options: LoaderOptions) -> Source:
     """`loader_options` are those that a dataset gets if it does not come in a `DataLoader`."""
+    data, wrapper = unwrapped(data)
     is_loader = isinstance(data, DataLoader)
     dataset, loader_options = (data.dataset, options_of(data)) if is_loader else (data, loader_options)
     source: Source
@@ -39,6 +41,7 @@ def unpack(data: Any, loader_options: LoaderOptions) -> Source:
     if isinstance(source, FileSource):
         source.label += f" of {source.location}"
     source.loader_options, source.own_loader = loader_options, data if is_loader else None
+    source.wrapper = wrapper
     return source
 
 

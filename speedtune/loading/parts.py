@@ -1,0 +1,86 @@
+"""What scripts and frameworks read from a `DataLoader`, and still find on its replacement.
+
+Some build a plain loader of these parts, as Accelerate does to resume in mid-epoch. That one gives our batches.
+"""
+
+import sys
+import warnings
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from torch.utils.data import default_collate
+
+from speedtune.libraries.job import Job
+from speedtune.samples.collate import as_lists
+
+if TYPE_CHECKING:
+    from speedtune.loading.loader import Loader
+
+_THEIRS = ("sampler", "batch_sampler", "collate_fn", "worker_init_fn", "generator", "pin_memory")
+_WHICH_EPOCH = (
+    "Batches are being skipped, and this loader has not been told the epoch, so it takes the first. "
+    "Call loader.set_epoch(epoch) or load its state before."
+)
+
+
+def part_of(loader: "Loader", job: Job, name: str) -> Any:
+    own, has_batches = job.source.own_loader, job.loader_options.batched and not job.source.is_stream
+    if name == "batch_sampler" and has_batches:
+        return Batches(loader, getattr(own, name, None))
+    if name == "prefetch_factor":
+        return loader.config.prefetch or None
+    if name in _THEIRS and own is not None:
+        return getattr(own, name)
+    if name == "sampler" and has_batches:
+        return Indices(loader)
+    if name == "collate_fn" and has_batches:
+        return job.collate or (default_collate if job.source.stacks else as_lists)
+    raise AttributeError(f"A speedtune loader has no attribute {name!r}.")
+
+
+class Batches:
+    """Iterating it is the loader's next pass, with indices in place of samples. Its other attributes are the user's."""
+
+    def __init__(self, loader: "Loader", own: Any) -> None:
+        self._loader, self._own = loader, own
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        if sys._getframe(1).f_globals.get("__name__") == "accelerate.data_loader" and not self._loader._knows_its_epoch:
+            warnings.warn(_WHICH_EPOCH, stacklevel=2)
+        return self._loader._indices_of_a_pass()
+
+    def set_epoch(self, epoch: int) -> None:
+        self._loader.set_epoch(epoch)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        is_ours = name in ("batch_size", "drop_last") and getattr(self._loader, "batch_size", None) is not None
+        return getattr(self._loader if is_ours else self._own, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        (super().__setattr__ if name in ("_loader", "_own") else self._own.__setattr__)(name, value)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or (self._own is not None and self._own == getattr(other, "_own", other))
+
+    def __hash__(self) -> int:
+        return id(self._own)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """So that `isinstance` finds the user's class."""
+        return type(self if self._own is None else self._own)
+
+
+class Indices:
+    """For a loader that was not made from a `DataLoader`."""
+
+    def __init__(self, loader: "Loader") -> None:
+        self._loader = loader
+
+    def __iter__(self) -> Iterator[Any]:
+        return (index for batch in self._loader._indices_of_a_pass() for index in batch)
