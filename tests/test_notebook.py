@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from helpers import studies, versions_of
@@ -56,3 +57,27 @@ except speedtune.NotTunedError:
     script = cells[0] + "".join(lookup(*each) for each in changed)
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert run.stdout.splitlines() == ["32", "not tuned", "not tuned", "not tuned"], run.stderr
+
+
+@pytest.mark.slow
+def test_enable_keeps_the_samples_of_a_dataset_in_a_cell(execute):
+    execute(f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r})\nimport itertools, time, torch, switching")
+    execute("""
+class Slow(torch.utils.data.Dataset):
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index):
+        time.sleep(0.001)
+        return torch.tensor([index, index**2])
+
+def epochs(done):
+    torch.manual_seed(0)
+    loader = torch.utils.data.DataLoader(Slow(), 2, shuffle=True, num_workers=1)
+    return [[batch.tolist() for batch in itertools.islice(loader, skip, None)] for skip in (done, 0)]
+
+stock = epochs(0), epochs(7)""")
+    execute("with switching.switching() as used:\n    ours = epochs(0), epochs(7)")
+    assert (
+        execute("ours == stock, any(each and 'reuse' in each.options for each in used)")["text/plain"] == "(True, True)"
+    )

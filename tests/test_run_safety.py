@@ -190,3 +190,27 @@ def test_the_loaders_of_speedtune_itself_are_left_alone(numbered):
     with switching() as used, speedtune.make_loader(numbered, config) as loader:
         assert len(list(loader)) == 13
     assert not used
+
+
+def test_a_job_starts_from_the_result_of_tune():
+    class Slow(Rows):
+        def __getitem__(self, index):
+            time.sleep(0.005)
+            return super().__getitem__(index)
+
+    loader = DataLoader(Slow(), 2, num_workers=1)
+    best = speedtune.tune(loader, libraries="torch", num_workers=1, prefetch=2, trials=2, cutoff=0.05)
+    with switching(first):
+        list(loader)
+        stored = patching._session.state_of(loader).tuner.preparation.stored
+    assert (stored.winner, stored.is_final, best.config.options["reuse"]) == (best.config, False, "fixed")
+
+
+def test_a_loader_too_unlike_torchs_is_left_alone(capsys):
+    class Uncounted(Rows):
+        def __len__(self):
+            raise OSError("cannot count")
+
+    with speedtune.enable():
+        assert [numbers.item() for _, numbers in DataLoader(Uncounted(), sampler=[3, 1])] == [3, 1]
+    assert len(lines(capsys, "cannot count")) == 1

@@ -8,7 +8,7 @@ from typing import Any
 from speedtune.reuse.inputs import Inputs, Slots, Surveyor
 from speedtune.system.spot_checks import SpotCheck
 
-QUICK, PATIENT = 0.25, 4.0
+QUICK, PATIENT = 0.25, 3.0
 """The seconds that a look may take: before anything is known of the job, and once it is known to wait."""
 
 

@@ -4,10 +4,13 @@ import multiprocessing
 from collections import deque
 from collections.abc import Sized
 from dataclasses import dataclass, field
+from itertools import islice
 from time import perf_counter
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+import torch
 from torch.utils.data import IterableDataset
 
 from speedtune.config import Config
@@ -24,7 +27,7 @@ if TYPE_CHECKING:
 PASS = "_speedtune_pass"
 """The attribute of an iterator."""
 STAGES = ("plan", "start", "load", "tuning")
-_RECENT = 64
+_RECENT, _MOST_LEAVES = 64, 16
 _ARGUMENTS = (
     *("dataset", "batch_size", "sampler", "batch_sampler", "num_workers", "collate_fn", "pin_memory", "drop_last"),
     *("timeout", "worker_init_fn", "multiprocessing_context", "generator", "prefetch_factor", "persistent_workers"),
@@ -49,6 +52,7 @@ class LoaderState:
 
     tally: Tally = field(default_factory=Tally)
     tuner: "Tuner | None" = None
+    is_left_alone: bool = False
     batches: int | None = None
     """Of its last whole pass."""
     idle_pool: "FastPool | None" = None
@@ -148,7 +152,8 @@ class Pass:
 
     def _samples_in(self, batch: Any) -> int:
         """Where no indices tell. An item that is itself a batch shows it by the length that all its tensors share."""
-        lengths = [leaf.shape[0] if leaf.shape else 0 for _, leaf in leaves(batch) if hasattr(leaf, "stride")]
+        parts = (leaf for _, leaf in islice(leaves(batch), _MOST_LEAVES) if type(leaf) in (torch.Tensor, np.ndarray))
+        lengths = [len(part) if part.ndim else 0 for part in parts]
         length = lengths[0] if len(set(lengths)) == 1 else 0
         if self.arguments._auto_collation:
             return min(length or self.arguments.batch_size or 1, self.arguments.batch_size or 1)

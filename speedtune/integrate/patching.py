@@ -17,10 +17,11 @@ from speedtune.integrate.messages import say
 from speedtune.integrate.passes import PASS
 from speedtune.integrate.session import Session
 from speedtune.integrate.settings import Settings
+from speedtune.integrate.tuner import Tuner
 from speedtune.loading.stats import Stats
 from speedtune.system.paths import PathLike
 
-TESTED_TORCH = ("2.14",)
+TESTED_TORCH = tuple(f"2.{minor}" for minor in range(6, 17))
 """Those whose iterator protocol has passed the differential test."""
 
 _session: Session | None = None
@@ -131,16 +132,17 @@ def _wrap(holder: type, name: str, hook: Callable[..., Any]) -> None:
     setattr(holder, name, wrapper)
 
 
-def _is_the_users(loader: Any) -> bool:
-    """Not one through which speedtune itself reads, nor one inside another's worker."""
+def _tuner_of(loader: Any) -> Tuner | None:
+    """None for a loader through which speedtune itself reads, or one inside another's worker."""
     if not isinstance(loader, DataLoader) or torch.utils.data.get_worker_info() is not None:
-        return False
+        return None
     modules = getattr(loader.collate_fn, "__module__", None), type(loader.dataset).__module__
-    return not any(str(module).startswith("speedtune.") for module in modules)
+    is_ours = any(str(module).startswith("speedtune.") for module in modules)
+    return None if is_ours else _of_this_process().tuner_of(loader)
 
 
 def _get_iterator(original: Callable[..., Any], loader: Any) -> Any:
-    if _is_the_users(loader) and _of_this_process().tuner_of(loader).takes_over(loader):
+    if (tuner := _tuner_of(loader)) and tuner.takes_over(loader):
         return TunedIterator(loader)
     return original(loader)
 
@@ -149,9 +151,11 @@ def _init(original: Callable[..., None], iterator: Any, loader: Any) -> None:
     began = perf_counter()
     in_place.withdraw()
     original(iterator, loader)
-    if _is_the_users(loader):
+    if tuner := _tuner_of(loader):
         is_tuned = isinstance(iterator, TunedIterator)
-        setattr(iterator, PASS, current := _of_this_process().begin_pass(loader, began, is_in_place=not is_tuned))
+        setattr(
+            iterator, PASS, current := _of_this_process().begin_pass(tuner, loader, began, is_in_place=not is_tuned)
+        )
         if not is_tuned:
             in_place.offer(current, iterator._base_seed)
 

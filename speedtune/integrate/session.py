@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import IterableDataset, Subset
 
-from speedtune.errors import SpeedtuneError
+from speedtune.errors import SpeedtuneError, one_line
 from speedtune.integrate.background import Forked
 from speedtune.integrate.budget import Budget
 from speedtune.integrate.messages import say
@@ -24,6 +24,7 @@ from speedtune.integrate.settings import Settings
 from speedtune.integrate.summary import say_summary
 from speedtune.integrate.tuner import Tuner
 from speedtune.system.launch import rank_and_world
+from speedtune.system.signals import is_from_a_handler
 from speedtune.system.units import counted
 
 if TYPE_CHECKING:
@@ -68,9 +69,18 @@ class Session:
             weakref.finalize(loader, self._states.pop, id(loader), None).atexit = False
         return self._states[id(loader)]
 
-    def tuner_of(self, loader: Any) -> Tuner:
+    def tuner_of(self, loader: Any) -> Tuner | None:
+        """None for one that is too unlike torch's to be watched."""
         state = self.state_of(loader)
-        state.tuner = state.tuner or self._recognise(loader)
+        if not (state.tuner or state.is_left_alone):
+            try:
+                arguments_of(loader)
+                state.tuner = self._recognise(loader)
+            except Exception as error:
+                if is_from_a_handler(error):
+                    raise
+                state.is_left_alone = True
+                say(f"a {type(loader).__name__} is left as it is ({one_line(error)}).", on_any_rank=True)
         return state.tuner
 
     def _recognise(self, loader: Any) -> Tuner:
@@ -105,12 +115,12 @@ class Session:
         namesakes = sum(known.tuner.name.partition(" (")[0] == name for known in self._known)
         return f"{name} (loader {namesakes + 1})" if namesakes else name
 
-    def begin_pass(self, loader: Any, began: float, *, is_in_place: bool) -> Pass:
+    def begin_pass(self, tuner: Tuner, loader: Any, began: float, *, is_in_place: bool) -> Pass:
         if self._began is None:
             self._began = began
             atexit.register(self.end)  # sooner than the finalisers that close its tables
         self._collect(0)
-        return Pass(self.tuner_of(loader), self.state_of(loader), arguments_of(loader), began, is_in_place=is_in_place)
+        return Pass(tuner, self.state_of(loader), arguments_of(loader), began, is_in_place=is_in_place)
 
     def workers_beside(self, tuner: Tuner, since: float) -> int:
         others = (known.tuner for known in self._known if known.tuner is not tuner)

@@ -173,6 +173,7 @@ class Tuner:
             try:
                 self._keep_prepared()
                 next(self._steps)
+                self.way_for(self.setting)  # opened here, where a fault is caught
             except BaseException as error:
                 if not isinstance(error, Exception) or is_from_a_handler(error):
                     self.let_go()

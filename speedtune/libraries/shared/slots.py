@@ -3,6 +3,7 @@
 torch maps new memory for each tensor, and the kernel takes longer to supply those pages than a copy of them takes.
 """
 
+import ctypes
 import math
 import mmap
 import os
@@ -18,6 +19,7 @@ from speedtune.samples.codecs import is_plain_tensor
 from speedtune.samples.tree import BUILT_IN, Tree, flatten, unflatten
 
 _LEAST_BYTES = 64 << 10
+_CLOSE_ON_EXEC = 1
 WITH_THE_CALLER = 4
 """Slots for batches that have been delivered: a loop holds its last one while it asks for the next."""
 
@@ -29,11 +31,18 @@ class _Sent:
         self.start, self.end, self.shape, self.dtype = start, start + tensor.nbytes, tensor.shape, tensor.dtype
 
 
+def _memory_file() -> int:
+    """Through libc, since conda's Python has no `os.memfd_create`."""
+    if (file := ctypes.CDLL(None, use_errno=True).memfd_create(b"speedtune-batch", _CLOSE_ON_EXEC)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return file
+
+
 class Slots:
     """The parent lends a slot with each task. It is free again once nothing refers to the batch that came in it."""
 
     def __init__(self, count: int) -> None:
-        self._files = [os.memfd_create("speedtune-batch") for _ in range(count)]
+        self._files = [_memory_file() for _ in range(count)]
         for file in self._files:
             weakref.finalize(self, os.close, file)
         self._maps: dict[int, mmap.mmap] = {}
