@@ -12,7 +12,7 @@ export SPEEDTUNE_OFFLINE=1 AWS_EC2_METADATA_DISABLED=true HF_HUB_OFFLINE=1 NO_AL
 mkdir "$work/source"
 tar c --exclude __pycache__ pyproject.toml README.md LICENSE speedtune search_spaces storage | tar x -C "$work/source"
 .venv/bin/python -m pip wheel -q --no-deps -w "$work" "$work/source"
-for name in speedtune/py.typed licenses/LICENSE speedtune/search_spaces/default.toml speedtune/storage/env.py; do
+for name in speedtune/py.typed licenses/LICENSE speedtune/search_spaces/default.toml speedtune/storage/env.py bootstrap/sitecustomize.py; do
     .venv/bin/python -m zipfile -l "$work"/speedtune-*.whl | grep -F "$name" >/dev/null || { echo "The wheel lacks $name" >&2; exit 1; }
 done
 
