@@ -69,7 +69,8 @@ def switching(choose=None, every=5, copy=False, **keywords):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tuners, "monitor", monitor)
-        patch.setattr(tuners, "_IDLE_LOOKS", 1e9)
+        patch.setattr(tuners, "_FIRST_LOOKS", 1e9)
+        patch.setattr(tuners, "_MOST_REFUSED", 1000)
         patch.setattr(tuners.Tuner, "delivered", delivered)
         with speedtune.enable(**keywords):
             yield used

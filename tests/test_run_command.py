@@ -172,9 +172,11 @@ def test_a_job_that_does_not_wait_is_left_alone_until_it_does(tmp_path, capsys, 
             return index
 
     monkeypatch.setattr(monitor, "_STAYS_HIGH", 1.5)
+    monkeypatch.setattr("speedtune.integrate.windows.WAITS", 0.4)  # a busy machine is no waiting
     said = ""
     with speedtune.enable(reuse=False):
-        for number, batch in enumerate(DataLoader(Disk(), num_workers=1)):
+        next(iter(loader := DataLoader(Disk(), num_workers=1)))
+        for number, batch in enumerate(loader):
             assert batch.item() == number < 2000
             time.sleep(0.03)
             if "workers" in (said := said + capsys.readouterr().err):

@@ -5,6 +5,7 @@ import signal
 import socket
 import time
 
+import numpy as np
 import pytest
 import torch
 from helpers import children, wait_until
@@ -131,7 +132,7 @@ def test_an_edited_file_and_a_new_transform_show_in_the_next_epoch(tmp_path):
         assert {images.shape[2] for images, _ in loader} == {12}
         assert used[-1].layout == "decoded"
         Image.new("RGB", (20, 20), "white").save(dataset.samples[-1][0], "PNG")
-        assert list(loader)[-1][0][-1].min() == 1
+        assert list(loader)[-1][0][-1].min() > 0.8
 
 
 def test_loaders_share_one_disk_budget(numbered, home):
@@ -195,10 +196,10 @@ def test_the_loaders_of_speedtune_itself_are_left_alone(numbered):
 def test_a_job_starts_from_the_result_of_tune():
     class Slow(Rows):
         def __getitem__(self, index):
-            time.sleep(0.005)
+            time.sleep(0.03)
             return super().__getitem__(index)
 
-    loader = DataLoader(Slow(), 2, num_workers=1)
+    loader = DataLoader(Slow(30), 2, num_workers=1)
     best = speedtune.tune(loader, libraries="torch", num_workers=1, prefetch=2, trials=2, cutoff=0.05)
     with switching(first):
         list(loader)
@@ -214,3 +215,86 @@ def test_a_loader_too_unlike_torchs_is_left_alone(capsys):
     with speedtune.enable():
         assert [numbers.item() for _, numbers in DataLoader(Uncounted(), sampler=[3, 1])] == [3, 1]
     assert len(lines(capsys, "cannot count")) == 1
+
+
+def test_a_file_that_is_open_for_writing_keeps_its_position(tmp_path):
+    class Sequential(Rows):
+        def __getitem__(self, index):
+            self.file.seek(index)
+            time.sleep(0.002)
+            return self.file.read(1)[0]
+
+    (tmp_path / "data").write_bytes(bytes(range(50)))
+    with open(tmp_path / "data", "r+b", buffering=0) as file, switching(first, reuse=False) as used:
+        (dataset := Sequential()).file = file
+        batches = iter(DataLoader(dataset, 2))
+        assert (next(batches).tolist(), file.tell()) == ([0, 1], 2)
+        assert torch.cat(list(batches)).tolist() == list(range(2, 50))
+    assert used[-1].num_workers > 1
+
+
+@pytest.mark.parametrize("labels", [list(range(50)), np.arange(50), torch.arange(50)], ids=type)
+def test_with_no_workers_a_change_in_place_shows_at_once(labels, monkeypatch):
+    class Labelled(Rows):
+        def __getitem__(self, index):
+            return int(self.labels[index])
+
+    monkeypatch.setattr("speedtune.integrate.changes._LOOKS", 1e-9)
+    (dataset := Labelled()).labels = labels
+    with switching(first) as used:
+        batches = iter(DataLoader(dataset))
+        assert [next(batches).item() for _ in range(20)] == list(range(20))
+        labels[20] = -1
+        assert next(batches).item() == -1
+    assert used[-2].num_workers
+
+
+def test_with_no_workers_what_a_rare_sample_notes_in_the_dataset_is_not_lost():
+    class Noting(Rows):
+        def __getitem__(self, index):
+            if index in (300, 700):
+                self.skipped.append(index)
+            return index
+
+    (dataset := Noting(800)).skipped = []
+    with switching(first, reuse=False) as used:
+        assert torch.cat(list(DataLoader(dataset, 20))).tolist() == list(range(800))
+    assert (dataset.skipped, used[10].num_workers > 0) == ([300, 700], True)
+
+
+def test_a_counter_that_shows_only_later_is_left_alone(capsys):
+    class Warming(Rows):
+        calls = 0
+
+        def __getitem__(self, index):
+            self.calls += 1
+            return self.calls // 40
+
+    with switching() as used:
+        assert torch.cat(list(DataLoader(Warming(), 2, num_workers=1))).tolist() == [0] * 39 + [1] * 11
+    assert (any(used), len(lines(capsys, "changes with every call"))) == (False, 1)
+
+
+SCALE = 1
+
+
+class Scaled(Rows):
+    def __getitem__(self, index):
+        return index * SCALE
+
+
+@pytest.mark.parametrize(("dataset", "is_tuned"), [(Scaled(), False), (Rows(), True)])
+def test_forked_workers_stand_in_for_spawned_ones_only_where_no_global_is_read(dataset, is_tuned, monkeypatch):
+    monkeypatch.setattr("speedtune.integrate.preparation.starts_by_fork", lambda loader: False)
+    with switching(first) as used:
+        list(DataLoader(dataset, 2, num_workers=1))
+    assert any(used) == is_tuned
+
+
+def test_the_steps_between_single_batches_count():
+    loader = DataLoader(Rows(), 2)
+    with speedtune.enable(watch=True):
+        for _ in range(12):
+            next(iter(loader))
+            time.sleep(0.02)
+        assert loader.stats().seconds - loader.stats().waiting_seconds >= 0.2

@@ -119,7 +119,7 @@ def threaded(work: Callable[[], T]) -> Waiting[T]:
 def _run(work: Callable[[], Any], answer: IO[bytes], parent: int) -> NoReturn:
     try:
         try:
-            _isolate(parent)
+            _isolate(parent, answer.fileno())
             content = pickle.dumps((work(), None))
         except BaseException as error:
             content = pickle.dumps((None, one_line(error)))
@@ -129,7 +129,7 @@ def _run(work: Callable[[], Any], answer: IO[bytes], parent: int) -> NoReturn:
         os._exit(0)
 
 
-def _isolate(parent: int) -> None:
+def _isolate(parent: int, answer: int) -> None:
     os.setsid()
     gc.freeze()  # collecting one of the job's iterators here would stop its workers
     for number in signal.valid_signals():
@@ -143,7 +143,7 @@ def _isolate(parent: int) -> None:
                 os.dup2(nowhere, descriptor)
     sys.stdout = sys.stderr = os.fdopen(nowhere, "w", errors="replace")
     logging.disable()
-    take_own_offsets()
+    take_own_offsets(may_write=False, but=[answer])
     torch.set_num_threads(1)
     if "cv2" in sys.modules:
         sys.modules["cv2"].setNumThreads(0)

@@ -27,7 +27,7 @@ from speedtune.loading.probing import probe, with_findings
 from speedtune.measure.equivalence import pixel_difference, swap_difference
 from speedtune.reuse.draws import Draws, all_generators
 from speedtune.reuse.findings import REUSE, TrialTable
-from speedtune.reuse.inputs import Surveyor
+from speedtune.reuse.inputs import Inputs, Surveyor
 from speedtune.reuse.proof import Chance
 from speedtune.reuse.values import same
 from speedtune.samples.tree import leaves, map_leaves
@@ -53,14 +53,16 @@ class Report:
 
 
 class Examination:
-    def __init__(self, job: Job, collate: Callable[[Any], Any], index: Any, tolerance: float) -> None:
+    def __init__(
+        self, job: Job, collate: Callable[[Any], Any], index: Any, tolerance: float, *, is_spawned: bool
+    ) -> None:
         """`index` is one that the loader's sampler has given."""
         self._job, self._collate, self._tolerance = job, collate, tolerance
         options = job.loader_options
         is_divisible = options.batched and options.collate is None and index is not None
         self._index = list(index)[:_SAMPLES] if is_divisible else index
         self._size = len(self._index) if options.batched and index is not None else 1
-        self._report = Report()
+        self._report, self._are_workers_spawned = Report(), is_spawned
 
     def run(self) -> Report:
         report = self._report
@@ -103,11 +105,17 @@ class Examination:
         surveyor, code = Surveyor({}), (job.source.own_dataset, self._collate)
         before = surveyor.survey(code)
         chance = Chance(Draws([*all_generators(), *before.generators.values()]))
-        pairs = [chance.twice(make, make) for _ in range(2)]
-        after = surveyor.survey(code)
+        first = chance.twice(make, make)
+        # A dataset that sets itself up, or remembers what it has read, has done so by now.
+        (one, between), (other, after) = chance.twice(*[lambda: (make(), surveyor.survey(code))] * 2)
+        pairs = [first, (one, other)]
         report.is_stateless = before.digest == after.digest and not (after.doubt or after.has_memo)
         if not all(same(*pair) for pair in pairs):
             raise UnsupportedError("its samples differ from one call to the next, even with the same random numbers")
+        if between.digest != after.digest:
+            raise UnsupportedError("its Dataset changes with every call")
+        if self._are_workers_spawned and (name := _a_global(after)):
+            raise UnsupportedError(f"its workers are not forked, and so may have another `{name}` than ours would")
 
         def as_another_worker() -> Any:
             restore = chance.draws.snapshot()
@@ -164,6 +172,17 @@ class Examination:
                 if way.alarm:
                     raise UnsupportedError(str(way.alarm))
                 self._report.kept_bytes_a_sample = way.kept_bytes / self._size or self._report.kept_bytes_a_sample
+
+
+def _a_global(inputs: Inputs) -> str | None:
+    """A value of a module or class. A spawned worker has the one from the import, and not what was set later."""
+    attributes = set(map(id, inputs.instances))
+    places = (
+        (name, holder[name])
+        for holder, name in inputs.places.values()
+        if id(holder) not in attributes and name in holder
+    )
+    return next((name for name, value in places if not callable(value) and not hasattr(value, "__get__")), None)
 
 
 def as_examined(job: Job, report: Report) -> Job:

@@ -156,6 +156,7 @@ class TunedIterator(_BaseDataLoaderIter):
             return
         if wanted and not (is_fresh or current.changes.is_as_noted()):
             self._refused = wanted
+            current.tuner.refused(current, self._pool.setting if self._pool else None)
             if isinstance(self._pool, FastPool) and not self._pool.way.is_usable:
                 self._use(self._own_pool())
         elif wanted:
@@ -163,6 +164,7 @@ class TunedIterator(_BaseDataLoaderIter):
         # New workers of its own would see what has changed in this pass, and so ours stay unless they cannot.
         elif self._pool and self._num_workers and self._is_optional() and not current.changes.is_as_noted():
             self._refused = None
+            current.tuner.refused(current, self._pool.setting)
         else:
             self._use(self._own_pool())
         if self._pool is None:
@@ -183,7 +185,7 @@ class TunedIterator(_BaseDataLoaderIter):
         try:
             if idle:
                 idle.close()
-            self._use(FastPool(current.arguments, self._pool_seed(), way, setting, digest))
+            self._use(FastPool(current.arguments, self._pool_seed(), way, setting, current.changes))
         except Exception as error:
             if is_from_a_handler(error):
                 raise

@@ -20,7 +20,7 @@ _MORE_WAITING, _SLOWER = 1.5, 0.85
 def monitor(tuner: "Tuner") -> Waiting[None]:
     """It never ends."""
     is_first, patience = tuner.before is None, _STAYS_HIGH
-    window = tuner.before or (yield from tuner.measure(None, in_whole_passes=False))
+    window = (tuner.may_change and tuner.before) or (yield from tuner.measure(tuner.setting, in_whole_passes=False))
     while True:
         while window.waits and tuner.may_change and not _matters(tuner):
             window = yield from tuner.measure(tuner.setting)
@@ -59,6 +59,8 @@ def _search(tuner: "Tuner", window: Window) -> Waiting[Window]:
     tuner.store()
     assert tuner.preparation is not None
     tuner.preparation.keep_only(tuner.setting)
+    if tuner.setting is None:
+        tuner.release()
     return tuner.after
 
 

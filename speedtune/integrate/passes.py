@@ -56,6 +56,10 @@ class LoaderState:
     batches: int | None = None
     """Of its last whole pass."""
     idle_pool: "FastPool | None" = None
+    single_batches: int = 0
+    """How many passes in a row were left after one batch, as by `next(iter(loader))` in each step."""
+    given: float = 0.0
+    """When its last batch was."""
 
 
 def arguments_of(loader: Any) -> Any:
@@ -94,6 +98,7 @@ class Pass:
         self.batches, self.has_ended = 0, False
         self._sizes: deque[int] = deque()
         self._began, self._starting, self._planning, self._given = began, 0.0, 0.0, 0.0
+        self._gap = began - state.given if state.single_batches > 1 else 0.0
         self._tallies = state.tally, tuner.tally
         tuner.begin_pass(self)
         self.started()
@@ -126,19 +131,20 @@ class Pass:
         tuning = perf_counter() - self._given
         for tally in self._tallies:
             tally.stages["tuning"] += tuning
-        self._given += tuning
+        self._given = self.state.given = self._given + tuning
+        self.state.single_batches = self.state.single_batches + 1 if self.batches == 1 else 0
 
     def failed(self, asked: float, *, has_ended: bool) -> None:
         if self.has_ended:
             return
         self.tuner.ended(self._count(0, asked))
         if has_ended:
-            self.has_ended, self.state.batches = True, self.batches
+            self.has_ended, self.state.batches, self.state.single_batches = True, self.batches, 0
         elif self._sizes:
             self._sizes.popleft()
 
     def _count(self, samples: int, asked: float) -> Step:
-        away = asked - self._given if self._given else 0.0
+        away = asked - self._given if self._given else self._gap
         stage, self._given = "load" if self._given else "start", perf_counter()
         waited = self._given - asked + self._starting
         planning = min(self._planning, waited)

@@ -15,7 +15,8 @@ from torch.utils.data._utils import signal_handling
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter, _SingleProcessDataLoaderIter
 
 from speedtune.config import Config
-from speedtune.errors import one_line
+from speedtune.errors import SpeedtuneError, one_line
+from speedtune.integrate.changes import Changes
 from speedtune.system.signals import is_from_a_handler
 
 if TYPE_CHECKING:
@@ -139,16 +140,26 @@ class _Batches:
             return _Failure(one_line(error))
 
 
+def _leaving_no_trace(fetch: Callable[[Order], Any], changes: Changes, order: Order) -> Any:
+    """What a sample changes in a worker would be lost to a script that has none. So its own iterator makes it again."""
+    batch = fetch(order)
+    if changes.has_just_changed():
+        raise SpeedtuneError("making it changed the Dataset")
+    return batch
+
+
 class FastPool(Pool):
     """Any other setting."""
 
     _WORKERS = _WatchedWorkers
 
-    def __init__(self, arguments: Any, seed: int, way: "Way", setting: Config, digest: object) -> None:
+    def __init__(self, arguments: Any, seed: int, way: "Way", setting: Config, changes: Changes) -> None:
         from speedtune.libraries.shared import slots, workers
 
-        self.setting, self.way, self.digest, self._started = setting, way, digest, time.monotonic()
+        self.setting, self.way, self.digest, self._started = setting, way, changes.digest, time.monotonic()
         count, fetch = setting.num_workers, way.fetcher(setting.num_workers)
+        if count and not arguments.num_workers:
+            fetch = partial(_leaving_no_trace, fetch, changes)
         has_slots = count and not arguments.pin_memory  # a thread pins what arrives, and must see the tensors
         self._slots = lent = slots.Slots(count * setting.prefetch + slots.WITH_THE_CALLER if has_slots else 0)
         self._received = partial(slots.received, slots=lent)

@@ -14,7 +14,7 @@ from speedtune.errors import SpeedtuneError, one_line
 from speedtune.integrate.background import Waiting, forked, on_a_thread, threaded
 from speedtune.integrate.copies import Copied, make_copy, may_copy, open_copy
 from speedtune.integrate.examination import Examination, Report, as_examined
-from speedtune.integrate.passes import Pass
+from speedtune.integrate.passes import Pass, starts_by_fork
 from speedtune.integrate.records import Stored, look_up
 from speedtune.integrate.ways import Way, route_of
 from speedtune.libraries.job import Job
@@ -45,6 +45,7 @@ class Preparation:
         self._settings, self._budget, self._owner, self._earlier = settings, budget, owner, earlier
         self._dataset, self._collate, self._init = arguments.dataset, arguments.collate_fn, arguments.worker_init_fn
         self._digest, self._recent = current.changes.digest, list(current.recent)
+        self._is_spawned = bool(arguments.num_workers) and not starts_by_fork(arguments)
         self._ways: dict[Config, Way] = {}
         self._files_changed: Future[bool] | None = None
         self._steps: Waiting[None] | None = self._examine(options_of(arguments))
@@ -77,7 +78,8 @@ class Preparation:
         vision.load()
         as_given, self.job = yield from threaded(partial(self._open, options))
         job, settings, self._is_opaque = self.job, self._settings, self.job.source.is_opaque
-        examination = Examination(job, self._collate, self._recent[0] if self._recent else None, settings.tolerance)
+        index = self._recent[0] if self._recent else None
+        examination = Examination(job, self._collate, index, settings.tolerance, is_spawned=self._is_spawned)
         self.report, self.stored = yield from forked(
             lambda: (examination.run(), look_up(as_given, settings)), _LONGEST_EXAMINATION
         )

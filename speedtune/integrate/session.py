@@ -126,6 +126,10 @@ class Session:
         others = (known.tuner for known in self._known if known.tuner is not tuner)
         return sum(other.workers for other in others if other.last_delivery > since)
 
+    def stop_idle_workers(self, tuner: Tuner) -> None:
+        for state in list(self._states.values()):
+            state.idle_pool = None if state.tuner is tuner else state.idle_pool
+
     def store(self, search: Search, preparation: "Preparation") -> None:
         from speedtune.integrate.records import store_search
 
@@ -144,8 +148,8 @@ class Session:
     def _end(self) -> None:
         self.has_ended = True
         tuners = sorted((known.tuner for known in self._known), key=lambda tuner: -tuner.tally.stats().seconds)
-        for state in list(self._states.values()):
-            state.idle_pool = None
+        for tuner in tuners:
+            self.stop_idle_workers(tuner)
         say_summary(tuners, is_watching=self.settings.watch)
         for tuner in tuners:
             tuner.store()

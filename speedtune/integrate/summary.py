@@ -42,6 +42,7 @@ def _rows(tuner: Tuner, is_watching: bool) -> list[tuple[str, str]]:
             if before or not tuner.may_change
             else "too short to tune"
         )
+        why = "it was still searching" if tuner.search else why
         rows = [("Rate", f"{overall} ({why})")]
         after = overall
     else:
@@ -52,7 +53,7 @@ def _rows(tuner: Tuner, is_watching: bool) -> list[tuple[str, str]]:
         saved = tuner.saved - stats.stages["tuning"] - slower
         rows.append(("Saved" if saved >= 0 else "Lost", f"about {show_seconds(abs(saved))}, with tuning paid for"))
     stage = _STAGES[max(_STAGES, key=stats.stages.__getitem__)]
-    if setting:
+    if setting or not tuner.workers:
         stage = stage.partition(";")[0]
     rest = f", and then {stage}" if after.waiting >= WAITS else ""
     return [*rows, ("Slowest", stage if after.waiting > 0.5 else f"the training step{rest}")]

@@ -19,7 +19,6 @@ from speedtune.integrate.passes import Pass, Tally
 from speedtune.integrate.search import Search
 from speedtune.integrate.windows import Meter, Step, Window
 from speedtune.system.signals import is_from_a_handler
-from speedtune.system.spot_checks import SpotCheck
 
 if TYPE_CHECKING:
     from speedtune.integrate.preparation import Preparation
@@ -28,8 +27,10 @@ if TYPE_CHECKING:
 
 _MOST_UNUSED = 3
 """Preparations in a row that were outdated before they were of use."""
-_IDLE_LOOKS = 0.002
-"""The share of its time that a job which does not wait may spend on noting its dataset."""
+_FIRST_LOOKS, _IDLE_LOOKS, _BUSY_LOOKS = 0.5, 0.002, 0.15
+"""Noting the dataset as passes begin may take these seconds, and this share of the time: before tuning, and in it."""
+_MOST_REFUSED = 3
+"""Passes in a row in which the dataset changed before another setting could start."""
 
 
 class Tuner:
@@ -46,7 +47,10 @@ class Tuner:
         self.after: Window | None = None
         self.tally, self.saved, self.tuned_samples = Tally(), 0.0, 0
         self.longest_wait, self.last_delivery, self.workers = 0.0, 0.0, 0
-        self._meter, self._steps, self._looks = Meter(), monitor(self), SpotCheck(_IDLE_LOOKS)
+        self._meter, self._steps = Meter(), monitor(self)
+        self._looked, self._needs_a_look = 0.0, False
+        self._refused: list[int] = []
+        self._passes = 0
         self._current: Pass | None = None
         self._lock, self._owner = threading.RLock(), uuid.uuid4().hex
         self._changes_in_passes = False
@@ -66,17 +70,27 @@ class Tuner:
         return self.preparation.way_for(setting) if setting and self.preparation else None
 
     def begin_pass(self, current: Pass) -> None:
+        self._passes += 1
         if self.may_change and not current.is_continued:
-            if self.preparation:
-                current.changes.note(PATIENT)
-            elif current.workers and (current.arguments.persistent_workers or self._looks.is_due):
-                with self._looks.running():
-                    current.changes.note(QUICK)
+            self._note_the_dataset(current)
         if self.preparation and self.preparation.fits(current):
             self.preparation.begin_pass(current)
         self._meter.begin_pass()
         self._advance(current)
         self._meter.begin_pass()  # of a window that has just begun
+
+    def _note_the_dataset(self, current: Pass) -> None:
+        began, age = perf_counter(), self.session.age
+        if self.preparation or self._needs_a_look:
+            if self._looked > PATIENT + _BUSY_LOOKS * age:
+                self.give_up("its epochs are too short to look for changes in the Dataset before each")
+                return
+            current.changes.note(PATIENT)
+        elif current.workers and (
+            current.arguments.persistent_workers or self._looked < _FIRST_LOOKS + _IDLE_LOOKS * age
+        ):
+            current.changes.note(QUICK)
+        self._looked += perf_counter() - began
 
     def delivered(self, current: Pass, step: Step) -> None:
         step, self._carried = step._replace(waited=step.waited + self._carried), 0.0
@@ -105,15 +119,37 @@ class Tuner:
             self.say("its Dataset changes in the middle of an epoch, so it gets no workers.", on_any_rank=True)
             self._restart()
 
+    def refused(self, current: Pass, running: Config | None) -> None:
+        """The dataset is no longer as the pass is to show it, so no workers can be started for it."""
+        if self._refused[-1:] == [self._passes] or not self.may_change:
+            return
+        self._refused.append(self._passes)
+        if current.workers and current.arguments.persistent_workers:
+            reason = "its Dataset has changed since its persistent workers started, which do not see that"
+            if running is None:
+                self.give_up(reason)
+            else:
+                self.say(f"{reason}. It stays with {running}.", on_any_rank=True)
+                self.store()
+                self.may_change, self.setting, self._steps = False, running, monitor(self)
+        elif self._refused[-_MOST_REFUSED:] == list(range(self._passes - _MOST_REFUSED + 1, self._passes + 1)):
+            self.give_up("its Dataset changes in the middle of every epoch")
+        elif len(self._refused) == 1:
+            self.say("its Dataset has changed during this epoch, so another setting has to wait for the next.")
+
     def give_up(self, reason: str) -> None:
-        if self.may_change:
+        if self.may_change or self.preparation:
             self.may_change = False
             self.say(f"{reason.rstrip('.')}. Its own iterator goes on from the same batch.", on_any_rank=True)
             self.let_go()
 
     def let_go(self) -> None:
-        """Of the dataset, and of all that is kept of it."""
         self._restart()
+        self.release()
+
+    def release(self) -> None:
+        """The dataset, and all that is kept of it."""
+        self.session.stop_idle_workers(self)
         preparation, self.preparation = self.preparation, None
         if preparation:
             preparation.close()
@@ -148,7 +184,7 @@ class Tuner:
             is_noted = not current.arguments.num_workers or current.changes.digest or current.changes.was_too_slow
             if current.batches and is_noted:
                 self._prepare()
-            self._looks.reset()  # else the next pass notes its dataset
+            self._needs_a_look = not self.preparation
             yield
         while self.preparation.is_busy:
             yield

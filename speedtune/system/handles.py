@@ -9,7 +9,7 @@ import stat
 import tarfile
 import threading
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from importlib import import_module
 from operator import getitem, methodcaller
@@ -163,14 +163,13 @@ _READERS: dict[tuple[str, str], Callable[[Any], Handle | None]] = {
 }
 
 
-def take_own_offsets() -> None:
+def take_own_offsets(*, may_write: bool = True, but: Collection[int] = ()) -> None:
     """After a fork. Processes that share a file's position read each other's bytes, as from an open zip archive."""
-    for name in os.listdir("/proc/self/fd"):
+    for shared in {*map(int, os.listdir("/proc/self/fd"))} - {1, 2, *but}:
         with suppress(OSError):
-            shared = int(name)
-            is_read_only = fcntl.fcntl(shared, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
-            if is_read_only and stat.S_ISREG(os.fstat(shared).st_mode):
-                own = os.open(f"/proc/self/fd/{name}", os.O_RDONLY)
+            flags = fcntl.fcntl(shared, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND)
+            if flags & os.O_ACCMODE != os.O_WRONLY and stat.S_ISREG(os.fstat(shared).st_mode):
+                own = os.open(f"/proc/self/fd/{shared}", flags if may_write else os.O_RDONLY)
                 os.lseek(own, os.lseek(shared, 0, os.SEEK_CUR), os.SEEK_SET)
                 os.dup2(own, shared, inheritable=os.get_inheritable(shared))
                 os.close(own)
