@@ -1,6 +1,7 @@
 """The ways in which one dataset can be read, got ready beside training."""
 
 import math
+import sys
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import replace
@@ -75,7 +76,8 @@ class Preparation:
                 self._ways[self.copied.config].is_withheld = False
 
     def _examine(self, options: LoaderOptions) -> Waiting[None]:
-        vision.load()
+        if "torchvision" in sys.modules:
+            vision.load()
         as_given, self.job = yield from threaded(partial(self._open, options))
         job, settings, self._is_opaque = self.job, self._settings, self.job.source.is_opaque
         index = self._recent[0] if self._recent else None

@@ -17,7 +17,7 @@ _USUAL_WORKERS, _DEEP_PREFETCH = 4, 4
 _FILLED = 0.05
 """A table is full enough once no more than this share of the samples adds to it."""
 _LONG_FILL = 20.0
-"""Seconds after which workers are tuned although the table is still filling."""
+"""Seconds. In a longer first epoch, workers are tuned although the table is still filling."""
 _CLEAR_GAIN, _ROUNDS = 1.5, 3
 
 
@@ -134,14 +134,14 @@ class Search:
 
     def _filled(self, setting: Config, origin: str) -> Waiting[Trial]:
         """The first window in which its table no longer grows."""
-        tuner, began, has_climbed = self._tuner, time.monotonic(), False
+        tuner, has_climbed = self._tuner, False
         while True:
             kept, samples = self._ready.kept_bytes(setting), tuner.tally.samples
             window = yield from tuner.measure(setting)
             whole = self._ready.report.kept_bytes_a_sample * (tuner.tally.samples - samples)
             if self._ready.kept_bytes(setting) - kept <= _FILLED * whole:
                 return Trial(setting, window, origin)
-            if not has_climbed and time.monotonic() - began > _LONG_FILL:
+            if not has_climbed and len(self._ready.job.source) / window.rate > _LONG_FILL:
                 filling, has_climbed = Search(tuner, Trial(setting, window, origin)), True
                 yield from filling._climb(setting)
                 setting = filling.best.setting or setting

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
-from torchvision.transforms.v2.functional import pil_to_tensor
 
 from speedtune.config import Config
 from speedtune.engines.batchwise import run_python
@@ -37,6 +36,7 @@ from speedtune.reuse.inputs import user_namespaces
 from speedtune.reuse.stream import first_samples
 from speedtune.samples.records import pack
 from speedtune.samples.tree import leaves, map_leaves, part_at, with_part
+from speedtune.system import vision
 
 _SAMPLES = 32
 _DRAWS = 96
@@ -187,7 +187,7 @@ def _same(given: Any, expected: Any, slack: float) -> bool:
 def _alone(image: Any) -> Any:
     """As a batch of one."""
     if isinstance(image, Image.Image):
-        return pil_to_tensor(image)[None]
+        return vision.v1.functional.pil_to_tensor(image)[None]
     return torch.as_tensor(image)[None] if isinstance(image, np.ndarray | torch.Tensor) else image
 
 

@@ -16,6 +16,9 @@ from speedtune.loading.sampler import samples_in_an_epoch
 from speedtune.reuse.findings import TrialTable
 from speedtune.system.page_cache import fits
 
+_LEAST_BATCHES = 2
+"""However slow they are, since the slowest datasets gain most."""
+
 
 @dataclass(frozen=True)
 class Filled:
@@ -27,7 +30,7 @@ class Filled:
 
 
 def fill(job: Job, config: Config, empty: TrialTable, budget: int, seconds: float, beat: Callable[[], None]) -> Filled:
-    """For at most `seconds`. `budget` is the bytes that the job's own table may take."""
+    """For about `seconds`. `budget` is the bytes that the job's own table may take."""
     config = replace(config, num_workers=usual_workers(job), prefetch=1)
     job, tasks = job.updated(trial_table=empty), first_tasks(job, config.batch_size)
     reuse, kept, began = Reuse(job, config), list[np.ndarray](), time.monotonic()
@@ -35,7 +38,8 @@ def fill(job: Job, config: Config, empty: TrialTable, budget: int, seconds: floa
         for done, _ in enumerate(reader.epoch(tasks), 1):
             beat()
             table = reuse.reuser.table
-            if table is None or table.is_full or (done < len(tasks) and time.monotonic() - began > seconds):
+            is_late = _LEAST_BATCHES < done < len(tasks) and time.monotonic() - began > seconds
+            if table is None or table.is_full or is_late:
                 break
             kept.append(tasks[done - 1].indices)
         made = sum(len(task.indices) for task in tasks[:done])

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -128,6 +129,8 @@ class Coco(DataFormat):
         return None
 
     def takes_dataset(self, dataset: Any) -> bool:
+        if "torchvision" not in sys.modules:  # which takes seconds to import
+            return False
         from torchvision.datasets import CocoDetection
 
         return isinstance(dataset, CocoDetection)

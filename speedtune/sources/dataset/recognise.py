@@ -1,15 +1,13 @@
 """Recognise torch's and torchvision's own datasets, and take them apart into samples and transforms."""
 
 import os
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
-import torchvision
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
-from torchvision import datasets
-from torchvision.datasets.folder import default_loader, pil_loader
 
 from speedtune.errors import InputError
 from speedtune.sources.arrays import ArraySource
@@ -77,6 +75,13 @@ def _indexed(dataset: Any, loader_options: LoaderOptions) -> Source:
 
 
 def _images(dataset: Any, rows: np.ndarray) -> ImageSource:
+    own_code = NotStock(f"{type(dataset).__name__} reads its samples with its own code")
+    if "torchvision" not in sys.modules:  # which takes seconds to import
+        raise own_code
+    import torchvision
+    from torchvision import datasets
+    from torchvision.datasets.folder import default_loader, pil_loader
+
     source: ImageSource
     if reads_as(dataset, datasets.DatasetFolder):
         if dataset.loader not in (default_loader, pil_loader) or torchvision.get_image_backend() != "PIL":
@@ -92,7 +97,7 @@ def _images(dataset: Any, rows: np.ndarray) -> ImageSource:
         targets = targets[:, 0] if isinstance(dataset, datasets.QMNIST) else targets
         source = ArraySource(_pixels(np.asarray(dataset.data)[..., None], 1), targets[: len(dataset)]).take(rows)
     else:
-        raise NotStock(f"{type(dataset).__name__} reads its samples with its own code")
+        raise own_code
     source.transform, source.target_transform = dataset.transform, dataset.target_transform
     return source
 
