@@ -2,6 +2,7 @@
 
 import gc
 import random
+import resource
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms as T
 
 import speedtune
-from speedtune import UnsupportedError, make_loader
+from speedtune import SpeedtuneError, UnsupportedError, make_loader
 from speedtune.cache.store import Cache
 
 
@@ -98,3 +99,17 @@ def test_folds_of_one_dataset_and_version_do_not_share_a_copy():
         data = torch.utils.data.Subset(Numbers(count=300), fold)
         ((rows, _),) = make_loader(data, config, convert=True, data_version=1, shuffle=False)
         assert rows[:, 0].tolist() == list(fold)
+
+
+@pytest.mark.slow
+def test_a_deep_lake_copy_whose_writes_fail_is_not_published(tmp_path):
+    config = config_for("deeplake", num_workers=0, layout="decoded")
+    data, limits = "random:count=400,size=32", resource.getrlimit(resource.RLIMIT_FSIZE)
+    speedtune.make_loader(data, config_for("torch", num_workers=0)).close()
+    resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, limits[1]))
+    try:
+        with pytest.raises(SpeedtuneError, match="Deep Lake"):
+            speedtune.make_loader(data, config)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not [entry for entry in Cache().entries() if "deeplake" in entry.name]

@@ -1,5 +1,6 @@
 """The user's DataLoader: what is kept of it, and that its replacement gives what it gives."""
 
+import collections
 import itertools
 import json
 import random
@@ -271,3 +272,45 @@ def test_a_sampler_with_a_length_and_yet_no_end(monkeypatch):
     monkeypatch.setattr("speedtune.loading.sampler._SEGMENT", 10)
     with make_loader(DataLoader(list(range(7)), 3, sampler=Endless(range(7))), config_for("torch", 3, 0)) as loader:
         assert [len(batch) for batch in itertools.islice(loader, 14)] == [3] * 14
+
+
+IN_A_MODULE = random.Random(0)
+
+
+class Noisy(data.Dataset):
+    of_the_class = np.random.default_rng(0)
+
+    def __init__(self):
+        self._private = [torch.Generator().manual_seed(0)]
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return self.of_the_class.random(), torch.rand((), generator=self._private[0]), IN_A_MODULE.random(), self.start
+
+
+def note_the_seed(number):
+    data.get_worker_info().dataset.start = torch.initial_seed()
+
+
+def test_no_generator_or_workers_seed_repeats_between_workers_and_epochs():
+    with make_loader(
+        DataLoader(Noisy(), 2, num_workers=2, worker_init_fn=note_the_seed), config_for("torch", 2)
+    ) as loader:
+        *draws, seeds = (torch.cat(column).tolist() for column in zip(*loader, *loader, strict=True))
+    assert [len(set(each)) for each in (*draws, seeds)] == [16, 16, 16, 4]
+
+
+def test_a_namedtuple_stays_one_under_a_transform():
+    pair = collections.namedtuple("Pair", "signal label")
+    batch = next(iter(make_loader([pair(torch.ones(2), 0)] * 8, config_for("torch", 8, 0), transform=torch.neg)))
+    assert batch.signal.sum() == -16
+
+
+def test_an_assignment_that_would_be_ignored_is_refused():
+    loader = make_loader(DataLoader(Numbers(), 8), config_for("torch", 8, 0))
+    with pytest.raises(InputError, match="collate_fn cannot be changed"):
+        loader.collate_fn = list
+    with pytest.raises(InputError, match="batch_size cannot be changed"):
+        loader.batch_sampler.batch_size = 2

@@ -43,12 +43,15 @@ class Search:
 
     def run(self, start: Config | None, *, is_final: bool) -> Waiting[None]:
         """`start` has won before. If it `is_final`, that was in this same job, and it needs no challenger."""
+        is_in_place = self._tuner.current.is_in_place
+        if is_in_place and not self.best.setting:  # a stream's first window may have waited for its shuffle buffer
+            self.best = self.trials[0] = Trial(None, (yield from self._tuner.measure(None)), self.best.origin)
         if self.best.setting:  # the job has slowed down with a winner
             yield from self._climb(self.best.setting)
         elif not (start and (yield from self._resume(start)) and is_final):
             yield from self._explore()
         # There, each window of its own setting would take a whole epoch.
-        if not self._tuner.current.is_in_place:
+        if not is_in_place:
             yield from self._confirm()
         self.is_confirmed = True
 

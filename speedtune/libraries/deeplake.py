@@ -6,15 +6,17 @@ Never in threads: a fork while another thread reads, as when a second loader sta
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
 from speedtune.config import Config
 from speedtune.engines.registry import SEARCHED
+from speedtune.errors import one_line
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import CHECKPOINT_SECONDS, Chunk, Folder, Format, Knobs, Library, Reader, Task
 from speedtune.libraries.shared.batches import Batcher, Images, per_batch
@@ -49,15 +51,42 @@ class _Columns(Format):
             dataset.add_column("data", deeplake.types.Bytes())
             dataset.add_column("label", deeplake.types.Int64())
         dataset.auto_commit_enabled = False
-        saved = time.monotonic()
+        saved, unchecked = time.monotonic(), list[_Written]()
         for chunk in chunks:
-            dataset.append({"data": [raw_bytes(item) for item in chunk.items], "label": chunk.labels})
+            items, start = [raw_bytes(item) for item in chunk.items], len(dataset)
+            dataset.append({"data": items, "label": chunk.labels})
+            unchecked.append(_Written(slice(start, start + len(items)), _digest(items, chunk.labels)))
             if time.monotonic() - saved >= CHECKPOINT_SECONDS:
-                dataset.commit()
+                _commit(dataset, folder, unchecked)
                 (folder / _COMMITTED).touch()
                 saved = time.monotonic()
-        dataset.commit()
+        _commit(dataset, folder, unchecked)
         (folder / _COMMITTED).unlink(missing_ok=True)
+
+
+class _Written(NamedTuple):
+    rows: slice
+    digest: object
+
+
+def _digest(items: Iterable[bytes], labels: Any) -> object:
+    return list(map(xxh3_64_intdigest, items)), np.asarray(labels).tolist()
+
+
+def _commit(dataset: Any, folder: Path, unchecked: list[_Written]) -> None:
+    """And read the new rows back, since Deep Lake does not report a write that fails."""
+    import deeplake
+
+    try:
+        dataset.commit()
+        stored = deeplake.open_read_only(str(folder / "dataset"))
+        data, labels = stored["data"], stored["label"]
+        is_whole = all(_digest(data[rows], labels[rows]) == digest for rows, digest in unchecked)
+    except Exception as error:
+        raise OSError(f"Deep Lake could not store the samples ({one_line(error)})") from error
+    if not is_whole:
+        raise OSError("Deep Lake read back other samples than it was given, as it does when the disk is full")
+    unchecked.clear()
 
 
 class _Fetch:

@@ -12,10 +12,13 @@ from speedtune.cache.store import Cache
 from speedtune.engines.protocol import Engine
 from speedtune.engines.registry import get_engine
 from speedtune.errors import SpeedtuneError, UnsupportedError
+from speedtune.identity.fingerprint import generators_in
 from speedtune.pipeline.readers import with_augmentations
 from speedtune.pipeline.spec import JobSpec
 from speedtune.pipeline.stages import Pipeline, Stage
+from speedtune.reuse.draws import is_global
 from speedtune.reuse.findings import FIXED, Findings, TrialTable
+from speedtune.reuse.inputs import Surveyor
 from speedtune.reuse.stock import Transformed, may_begin_fixed
 from speedtune.sources.base import ImageSource, ReadableSource, SampleBound, Survey
 from speedtune.sources.encoded import EncodedSource
@@ -90,6 +93,15 @@ class Job(JobSpec):
     @property
     def user_code(self) -> tuple[Any, ...]:
         return self.reused_dataset, self.transform, self.collate
+
+    @cached_property
+    def own_generators(self) -> list[Any]:
+        """Those of the user's objects, classes and modules. The order gives each its seed, and so must stay."""
+        if not self.has_user_code:
+            return []
+        code = [self.source.own_dataset if self.source.is_opaque else None, self.transform, self.collate]
+        further = [each for each in Surveyor({}).survey(code).generators.values() if not is_global(each)]
+        return list({id(each): each for each in (*generators_in(code), *further)}.values())
 
     @property
     def ways_to_reuse(self) -> list[str]:

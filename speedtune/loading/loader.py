@@ -21,7 +21,7 @@ from speedtune.libraries.shared.batches import PendingBatch
 from speedtune.libraries.torch import reusing_loader
 from speedtune.loading.dataset import check_unchanged, dataset_of
 from speedtune.loading.device import deliver, pending_batch
-from speedtune.loading.parts import part_of
+from speedtune.loading.parts import THEIRS, part_of, unchangeable
 from speedtune.loading.plan import Plan
 from speedtune.loading.readers import Readers
 from speedtune.loading.sampler import SamplerPlan, order_digest, restore_sampler, sampler_state, set_sampler_epoch
@@ -80,6 +80,11 @@ class Loader:
         if name.startswith("_"):
             raise AttributeError(name)
         return part_of(self, self._job, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in THEIRS:
+            raise unchangeable(name)
+        super().__setattr__(name, value)
 
     def _plan(self) -> Plan:
         """The rank is looked up late, since a framework may start its process group after the loader is made."""

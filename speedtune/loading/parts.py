@@ -10,17 +10,22 @@ from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import default_collate
 
+from speedtune.errors import InputError
 from speedtune.libraries.job import Job
 from speedtune.samples.collate import as_lists
 
 if TYPE_CHECKING:
     from speedtune.loading.loader import Loader
 
-_THEIRS = ("sampler", "batch_sampler", "collate_fn", "worker_init_fn", "generator", "pin_memory")
+THEIRS = ("sampler", "batch_sampler", "collate_fn", "worker_init_fn", "generator", "pin_memory")
 _WHICH_EPOCH = (
     "Batches are being skipped, and this loader has not been told the epoch, so it takes the first. "
     "Call loader.set_epoch(epoch) or load its state before."
 )
+
+
+def unchangeable(name: str) -> InputError:
+    return InputError(f"{name} cannot be changed on a speedtune loader. Change your DataLoader, and build a new one.")
 
 
 def part_of(loader: "Loader", job: Job, name: str) -> Any:
@@ -29,7 +34,7 @@ def part_of(loader: "Loader", job: Job, name: str) -> Any:
         return Batches(loader, getattr(own, name, None))
     if name == "prefetch_factor":
         return loader.config.prefetch or None
-    if name in _THEIRS and own is not None:
+    if name in THEIRS and own is not None:
         return getattr(own, name)
     if name == "sampler" and has_batches:
         return Indices(loader)
@@ -62,7 +67,12 @@ class Batches:
         return getattr(self._loader if is_ours else self._own, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        (super().__setattr__ if name in ("_loader", "_own") else self._own.__setattr__)(name, value)
+        if name in ("_loader", "_own"):
+            super().__setattr__(name, value)
+        elif self._loader._job.loader_options.batch_sampler is None:  # only the user's own kind is asked for batches
+            raise unchangeable(f"batch_sampler.{name}")
+        else:
+            setattr(self._own, name, value)
 
     def __eq__(self, other: object) -> bool:
         return other is self or (self._own is not None and self._own == getattr(other, "_own", other))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from speedtune.identity.fingerprint import fingerprint, generators_in, name_of
+from speedtune.identity.fingerprint import fingerprint, name_of
 from speedtune.pipeline.default import DefaultPipeline
 from speedtune.pipeline.readers import read_pipeline
 from speedtune.pipeline.stages import Pipeline
@@ -60,8 +60,3 @@ class JobSpec:
     def transforms_pairs(self) -> bool:
         """Whether the whole pipeline runs on each image with its boxes, which an unknown step may want to see."""
         return self.has_boxes and self.has_user_code
-
-    @cached_property
-    def own_generators(self) -> list[Any]:
-        dataset = self.source.own_dataset if self.source.is_opaque else None
-        return generators_in([dataset, self.transform, self.collate]) if self.has_user_code else []

@@ -42,6 +42,14 @@ def all_generators() -> list[Any]:
     return [each for each in gc.get_objects() if issubclass(type(each), GENERATORS)]
 
 
+def _global_ones() -> list[Any]:
+    return [random._inst, np.random.mtrand._rand, torch.default_generator]
+
+
+def is_global(generator: Any) -> bool:
+    return any(generator is each for each in _global_ones())
+
+
 def _parts(state: Any) -> list[Any]:
     return [part for each in state.values() for part in _parts(each)] if isinstance(state, dict) else [state]
 
@@ -56,8 +64,7 @@ class Draws:
         """If set, it stands in for the system's randomness, so that two runs can be compared."""
 
     def watch(self, generators: Sequence[Any]) -> None:
-        usual = [random._inst, np.random.mtrand._rand, torch.default_generator]
-        self._generators = list({id(each): each for each in (*usual, *generators)}.values())
+        self._generators = list({id(each): each for each in (*_global_ones(), *generators)}.values())
 
     def state(self) -> object:
         return self._unseen, list(map(_state, self._generators))

@@ -18,8 +18,9 @@ def adopt(generators: list[Any]) -> None:
 
 
 def _reseed(generator: Any, seed: int) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    if isinstance(generator, np.random.Generator | np.random.BitGenerator):
+        bits: Any = getattr(generator, "bit_generator", generator)
+        bits.state = type(bits)(seed).state
     else:
         (generator.manual_seed if isinstance(generator, torch.Generator) else generator.seed)(seed)
 

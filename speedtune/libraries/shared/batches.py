@@ -191,7 +191,14 @@ def transformed(job: Job, samples: Any) -> Any:
     if source:
         path = source.schema.image.path
         return [with_part(each, path, transform(part_at(each, path))) for each in samples]
-    return [(transform(each[0]), *each[1:]) if isinstance(each, tuple | list) else transform(each) for each in samples]
+    return [_first_transformed(each, transform) for each in samples]
+
+
+def _first_transformed(sample: Any, transform: Callable[[Any], Any]) -> Any:
+    if not isinstance(sample, tuple | list):
+        return transform(sample)
+    parts = transform(sample[0]), *sample[1:]
+    return sample._make(parts) if hasattr(sample, "_make") else parts
 
 
 def collated(job: Job, samples: Any) -> Any:

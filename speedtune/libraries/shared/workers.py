@@ -197,6 +197,8 @@ class PoolReader(Reader):
 
     def epoch(self, tasks: Sequence[Task]) -> Generator[Any, None, None]:
         self._tasks.tasks = tasks
+        if tasks:  # for a worker_init_fn that reads `torch.initial_seed()`
+            self._loader.generator.manual_seed(tasks[0].seed)
         self._iterator = start(self._loader)
         for each in self._iterator:
             yield received(each, self._slots)
