@@ -1,7 +1,11 @@
 """Find the fastest PyTorch data loader for a job on this machine, and hand it back ready to use."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+if sys.platform == "win32":
+    raise ImportError("speedtune needs fork and file locks, which Windows lacks. Run it under WSL.")
 
 from speedtune.config import Config
 from speedtune.errors import InputError, NotTunedError, SpeedtuneError, UnsupportedError

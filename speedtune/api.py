@@ -16,7 +16,7 @@ from speedtune.identity.workload import Workload
 from speedtune.libraries.job import Job
 from speedtune.libraries.registry import library_names, usable_versions
 from speedtune.loading.build import for_an_unchecked_stream, for_the_user, job_to_look_up, make_job
-from speedtune.loading.device import device_name
+from speedtune.loading.device import device_name, stored_device
 from speedtune.loading.loader import Loader
 from speedtune.loading.sampler import samples_in_an_epoch
 from speedtune.measure.limits import Limits
@@ -243,7 +243,7 @@ def load_best(
     record = find(store, wanted, batch_size=size, name=name, reuse=opener.reuse)
     _warn_if_stale(record, ())
     if device is None:
-        job = job.updated(device=record.workload.device)
+        job = job.updated(device=stored_device(record.device or record.workload.device))
     return Best(record, job.updated(max_disk=record.reuse and record.reuse["max_disk"]), opener)
 
 
@@ -291,7 +291,7 @@ def make_loader(
     from_file, stream = isinstance(config, str | os.PathLike), None
     if isinstance(config, str | os.PathLike):
         config, tuned_on, stream = load_config(config)
-        device = tuned_on if device is None else device
+        device = stored_device(tuned_on) if device is None else device
     if not isinstance(config, Config):
         raise InputError(f"config must be a speedtune.Config or a file's path, not a {type(config).__name__}.")
     cache, limit = Cache(cache_dir), None if max_disk is None else parse_bytes("max_disk", max_disk)

@@ -147,7 +147,7 @@ class Best:
         """
         workload = self._record.workload
         stream = workload.data["code"] if self._job.source.is_stream else None
-        save_config(path, self.config, workload.device, stream)
+        save_config(path, self.config, self._job.device if workload.ranks == 1 else workload.device, stream)
 
     def _first_usable(self, job: Job, batch_size: int, prepare: bool) -> tuple[Job, Config]:
         """The winner, or where it cannot be used the next best that can, at the same batch size."""

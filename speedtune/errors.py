@@ -25,6 +25,10 @@ class NotTunedError(SpeedtuneError, LookupError):
     """No stored result applies to this workload on this kind of machine."""
 
 
+class DamagedCopy(SpeedtuneError):
+    """A converted copy no longer holds what was written. The message says how that showed."""
+
+
 def unknown(what: str, name: object, known: Iterable[str]) -> InputError:
     """The error for a name that is not one of `known`, with a guess at what was meant."""
     known = list(known)

@@ -11,7 +11,6 @@ os.environ.update(HF_HUB_OFFLINE="1", NO_ALBUMENTATIONS_UPDATE="1")
 import pytest
 import servers
 from helpers import needs
-from playwright.sync_api import sync_playwright
 from searching import full_finals, new_interpreter, short_searches, warm_host  # noqa: F401
 
 from speedtune.cli import main
@@ -20,6 +19,12 @@ from speedtune.testing.pictures import write_numbered
 gc.set_threshold(100_000)  # a quarter of the imports' time goes to collections otherwise
 
 FORKING = ("fixed_part", "random_datasets", "remembered_reads", "reuse_safety", "see_through")
+
+NEED_MORE_THAN_THE_BASE = (
+    *("augmentations", "dashboard", "fixed_part", "frameworks", "notebook", "own_dataset_search", "remembered_reads"),
+    *("report", "run_frameworks", "see_through", "postgres", "s3", "examples"),
+)
+collect_ignore = [f"test_{name}.py" for name in NEED_MORE_THAN_THE_BASE if os.environ.get("BASE_INSTALL")]
 
 
 def pytest_collection_modifyitems(items):
@@ -64,6 +69,8 @@ def run(monkeypatch, capsys):
 
 @pytest.fixture
 def page():
+    from playwright.sync_api import sync_playwright
+
     chromium = os.environ.get("CHROMIUM") or next(
         filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None
     )

@@ -6,11 +6,11 @@ import time
 import pytest
 
 from speedtune import Config, SpeedtuneError, UnsupportedError, make_loader
-from speedtune.cache.store import Cache
+from speedtune.cache.store import Cache, Writer
 
 
 def hold(cache, write=lambda folder, send: (folder / "x").write_text("whole"), expected_bytes=5):
-    return cache.hold("copy", write, about="test", expected_bytes=expected_bytes)
+    return cache.hold("copy", Writer(write, "test", expected_bytes))
 
 
 def test_a_killed_conversion_is_never_read():

@@ -108,7 +108,7 @@ def test_a_deep_lake_copy_whose_writes_fail_is_not_published(tmp_path):
     speedtune.make_loader(data, config_for("torch", num_workers=0)).close()
     resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, limits[1]))
     try:
-        with pytest.raises(SpeedtuneError, match="Deep Lake"):
+        with pytest.raises(SpeedtuneError, match="Cannot write a copy"):
             speedtune.make_loader(data, config)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)

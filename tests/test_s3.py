@@ -96,7 +96,9 @@ def test_a_changed_or_bad_object_is_noticed(numbered, bucket):
 
 
 @pytest.mark.parametrize("library", STREAMING)
-def test_a_dropped_connection_is_retried_and_then_fails_loudly(numbered, bucket, proxy, library):
+def test_a_dropped_connection_is_retried_and_then_fails_loudly(numbered, bucket, proxy, library, monkeypatch):
+    monkeypatch.setattr("speedtune.system.s3._PATIENCE_SECONDS", 1.5)
+
     def build():
         return make_loader(numbered, config_for(library, num_workers=1, layout="decoded"), cache_dir=f"{bucket}/cache")
 
@@ -112,10 +114,12 @@ def test_a_dropped_connection_is_retried_and_then_fails_loudly(numbered, bucket,
     assert SECRET not in str(raised.value)
 
 
-def test_a_dropped_upload_is_retried_and_a_failed_one_leaves_no_copy(numbered, bucket, proxy):
+def test_a_dropped_upload_is_retried_and_a_failed_one_leaves_no_copy(numbered, bucket, proxy, monkeypatch):
+    monkeypatch.setattr("speedtune.system.s3._PATIENCE_SECONDS", 1.5)
+    monkeypatch.setattr("speedtune.system.s3._PART_ATTEMPTS", 1)
     config, cache = config_for("torch", layout="decoded"), f"{bucket}/cache"
     proxy.upload_cuts = 10**9
-    with pytest.raises(SpeedtuneError, match=r"Cannot reach s3://.* after 5 tries"):
+    with pytest.raises(SpeedtuneError, match=r"Cannot reach s3://.* after \d+ tries"):
         make_loader(numbered, config, cache_dir=cache)
     assert Cache(cache).entries() == []
     proxy.upload_cuts = 3

@@ -8,9 +8,10 @@ from pathlib import Path
 from speedtune.cache.convert import Copy
 from speedtune.cache.materialize import materialize
 from speedtune.config import Config
-from speedtune.errors import UnsupportedError
+from speedtune.errors import DamagedCopy, UnsupportedError
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Folder
+from speedtune.system.log import logger
 from speedtune.system.page_cache import Cold, PageCache, evict, fits
 from speedtune.system.units import show_bytes
 
@@ -41,6 +42,8 @@ class CopyBudget:
         if copy is None:
             return None
         if copy.name not in self._folders:
+            if copy.is_damaged:
+                logger.warning(f"The copy {copy.name} in {self._job.cache} is damaged. Making it again.")
             entry = copy.entry
             if not copy.remote:
                 self._charge(copy, entry.size if entry else None)
@@ -48,10 +51,24 @@ class CopyBudget:
                 self._check_staging(copy)
             if entry is None:
                 convert(config, copy)
-            self._folders[copy.name] = self._held.enter_context(materialize(copy)).path
+            try:
+                held = materialize(copy, may_write=False)
+            except DamagedCopy as error:
+                if entry is None or copy.entry:
+                    raise UnsupportedError(f"its copy {copy.name} is damaged: {error}") from None
+                return self.folder(config, convert)
+            self._folders[copy.name] = self._held.enter_context(held).path
             entry = copy.entry
             self.copies[copy.name] = copy, entry.size if entry else 0, entry.seconds if entry else 0.0
         return self._folders[copy.name]
+
+    def has_lost(self, config: Config) -> bool:
+        """Whether the setting's copy has been found damaged. If so, `folder` makes it again."""
+        copy = self.copy_of(config)
+        if copy is None or copy.name not in self._folders or copy.entry:
+            return False
+        del self._folders[copy.name], self.copies[copy.name]
+        return True
 
     def cost(self, config: Config) -> tuple[int, float] | None:
         """The bytes and seconds of the setting's full copy, going by the one that was measured."""

@@ -3,21 +3,26 @@
 import tempfile
 import time
 from collections.abc import Generator
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from speedtune.cache.manifest import Payload, checksums_of
 from speedtune.cache.store import Entry, Send
 from speedtune.config import Config
 from speedtune.engines.batchwise import shapes_of
 from speedtune.engines.numpy import NumpyEngine
+from speedtune.errors import DamagedCopy
 from speedtune.identity.keys import key_of
+from speedtune.libraries.checksums import DTYPE, Checksums, checksums_for, errors_as_damage
 from speedtune.libraries.job import Job
-from speedtune.libraries.protocol import Chunk, Format
+from speedtune.libraries.protocol import Chunk, Folder, Format
 from speedtune.libraries.registry import get_library
 from speedtune.libraries.shared.shards import ORDER, SHARD_BYTES
+from speedtune.system import deadline
 from speedtune.system.log import logger
 from speedtune.system.machine import node_cores
 from speedtune.system.parallel import in_order
@@ -73,6 +78,10 @@ class Copy:
         return self.job.cache.entry(self.name, remote=self.remote)
 
     @property
+    def is_damaged(self) -> bool:
+        return self.job.cache.is_damaged(self.name, remote=self.remote)
+
+    @property
     def count(self) -> int:
         return len(self.job.source)
 
@@ -87,14 +96,47 @@ class Copy:
     def resumable(self) -> bool:
         return type(self.format).resume is not Format.resume
 
+    @property
+    def payload(self) -> Payload:
+        return self.format.payload
+
     def write(self, folder: Path, send: Send, watch: Watch) -> None:
-        done = self.format.resume(folder, self.job, self.layout)
+        with checksums_of(folder).open("ab", buffering=0) as checksums:
+            with errors_as_damage(applies=checksums.tell() > 0):
+                done = self.format.resume(folder, self.job, self.layout)
+            if done > checksums.tell() // DTYPE.itemsize:
+                raise DamagedCopy("some samples have no checksums")
+            checksums.truncate(done * DTYPE.itemsize)
         if done:
             logger.info(f"Resuming an interrupted conversion after {done:,} of {self.count:,} samples")
         if watch is progress and self.count - done > _LONG_CHUNKS * self._chunk_size:
             self._announce(folder, self.count - done)
-        with watch(self.title, self.count) as advance, closing(self._chunks(done, advance, send)) as chunks:
+        with watch(self.title, self.count) as advance, closing(self._chunks(folder, done, advance, send)) as chunks:
             self.format.write(folder, self.job, self.layout, chunks)
+
+    def checksums(self, folder: Folder) -> Checksums:
+        with errors_as_damage():
+            expected = np.empty(self.count, DTYPE)
+            expected[self.order] = np.frombuffer(checksums_of(folder).read_bytes(), DTYPE).reshape(self.count)
+        return Checksums(expected)
+
+    def read_back(self, folder: Folder, watch: Watch) -> None:
+        checksums, done = self.checksums(folder), 0
+        is_short = watch is progress and self.count <= _LONG_CHUNKS * self._chunk_size
+        shown = (
+            nullcontext(lambda done: deadline.check("checking a copy"))
+            if is_short
+            else watch("Checking it", self.count)
+        )
+        with errors_as_damage(), shown as advance:
+            if (chunks := self.format.read(folder, self.job, self.layout)) is None:
+                return
+            for chunk in chunks:
+                checksums.check(chunk.indices, map(_contiguous, chunk.items), np.asarray(chunk.labels))
+                done += len(chunk.indices)
+                advance(done if watch is progress else self.count)
+        if done != self.count or len(checksums.unchecked(np.arange(self.count))):
+            raise DamagedCopy(f"it holds other samples than the {self.count:,} that were written")
 
     def remove(self) -> bool:
         return self.job.cache.remove(self.name, remote=self.remote)
@@ -104,7 +146,7 @@ class Copy:
         rows = np.sort(np.random.default_rng(0).choice(len(self.job.source), self._chunk_size, replace=False))
         pilot = replace(self, job=self.job.part(rows))
         began = time.perf_counter()
-        chunk = pilot._read(np.arange(len(rows)))
+        chunk, _ = pilot._to_write(np.arange(len(rows)))
         reading = time.perf_counter() - began
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             self.format.write(Path(scratch), pilot.job, self.layout, iter([chunk]))
@@ -125,18 +167,29 @@ class Copy:
         each = 3 * self.job.survey.sizes.prod(axis=1) if pixels else self.job.bytes_in(self.layout)
         return int(np.clip(_CHUNK_BYTES // each.mean(), 1, _CHUNK_SAMPLES))
 
-    def _chunks(self, done: int, advance: Advance, send: Send) -> Generator[Chunk, None, None]:
-        count, size = len(self.job.source), self._chunk_size
-        order = np.random.default_rng(0).permutation(count) if self._mixed else np.arange(count)
-        parts = [order[start : start + size] for start in range(done, count, size)]
-        with closing(in_order(self._read, parts, worth_it=len(parts) >= _MANY_CHUNKS)) as chunks:
-            for chunk in chunks:
+    @property
+    def order(self) -> np.ndarray:
+        """In which the samples are written."""
+        return np.random.default_rng(0).permutation(self.count) if self._mixed else np.arange(self.count)
+
+    def _chunks(self, folder: Path, done: int, advance: Advance, send: Send) -> Generator[Chunk, None, None]:
+        order, size = self.order, self._chunk_size
+        parts = [order[start : start + size] for start in range(done, self.count, size)]
+        with closing(in_order(self._to_write, parts, worth_it=len(parts) >= _MANY_CHUNKS)) as chunks:
+            for chunk, checksums in chunks:
+                with checksums_of(folder).open("ab") as file:
+                    file.write(checksums.tobytes())
                 yield chunk
                 advance(done := done + len(chunk.indices))
                 if self.format.sequential:
                     send([ORDER])
 
-    def _read(self, indices: np.ndarray) -> Chunk:
+    def _to_write(self, indices: np.ndarray) -> tuple[Chunk, np.ndarray]:
+        chunk = self.format.stored(self.from_the_source(indices), self.job, self.layout)
+        return chunk, checksums_for(map(_contiguous, chunk.items), chunk.labels)
+
+    def from_the_source(self, indices: np.ndarray) -> Chunk:
+        """What it holds of these samples."""
         job, labels = self.job, self.job.readable.labels[indices]
         if not job.holds_pixels(self.layout):
             return Chunk(indices, (job.source.records or job.files).read(indices), labels)
@@ -145,3 +198,7 @@ class Copy:
         return Chunk(
             indices, NumpyEngine().apply(pixels, job.applied_once.program(shapes_of(pixels)[:, :2], 0)), labels
         )
+
+
+def _contiguous(item: Any) -> Any:
+    return np.ascontiguousarray(item) if isinstance(item, np.ndarray) else item

@@ -7,8 +7,9 @@ from dataclasses import replace
 from functools import partial
 
 from speedtune.cache.convert import Copy
+from speedtune.cache.held import HeldCopy
 from speedtune.cache.snapshot import Snapshot
-from speedtune.cache.store import Held
+from speedtune.cache.store import Writer
 from speedtune.config import Config
 from speedtune.errors import SpeedtuneError, UnsupportedError
 from speedtune.libraries.job import Job
@@ -23,16 +24,17 @@ from speedtune.system.progress import Watch, progress
 _LONGEST_LOOK = 3600.0
 
 
-def materialize(copy: Copy | Snapshot, watch: Watch = progress) -> Held:
-    """The copy, written first if it is missing. Nothing else writes one."""
-    return copy.job.cache.hold(
-        copy.name,
+def materialize(copy: Copy | Snapshot, watch: Watch = progress, *, may_write: bool = True) -> HeldCopy:
+    """The copy, written first if it is missing or damaged. Nothing else writes one."""
+    writer = Writer(
         partial(copy.write, watch=watch),
-        about=f"{copy.job.source.label}, {copy.count:,} samples",
-        expected_bytes=copy.staged_bytes,
-        resumable=copy.resumable,
-        remote=copy.remote,
+        f"{copy.job.source.label}, {copy.count:,} samples",
+        copy.staged_bytes,
+        copy.resumable,
+        copy.payload,
+        partial(copy.read_back, watch=watch),
     )
+    return copy.job.cache.hold(copy.name, writer, remote=copy.remote, may_write=may_write)
 
 
 def surveyed(job: Job) -> Job:
@@ -98,7 +100,7 @@ def no_copy(job: Job, config: Config) -> SpeedtuneError:
 
 
 def _lacks_snapshot(job: Job) -> bool:
-    return job.source.is_opaque and job.frozen is None and not job.source.why_no_copy
+    return job.source.is_opaque and job.frozen is None and not job.source.why_no_copy and job.start_method == "fork"
 
 
 def _lacks_view(job: Job) -> bool:

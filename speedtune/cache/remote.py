@@ -4,13 +4,12 @@ A bucket has no locks and no renaming. So each writer fills a folder of its own,
 names that folder. Readers see a whole copy or none.
 """
 
-import json
+import re
 import uuid
 from collections.abc import Callable, Collection
-from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
+from speedtune.cache.manifest import checksums_of
 from speedtune.system.s3 import Missing, S3Path, concurrently
 
 _MARK, _FOLDER = ".speedtune-copy.json", ".speedtune-copy"
@@ -21,10 +20,14 @@ class RemoteCopies:
     def __init__(self, url: str) -> None:
         self.root = S3Path.reach(url)
 
-    def about(self, name: str) -> dict[str, Any] | None:
-        with suppress(Missing, ValueError):
-            return json.loads((self.root / (name + _MARK)).read_bytes())
-        return None
+    def about(self, name: str) -> bytes:
+        try:
+            return (self.root / (name + _MARK)).read_bytes()
+        except Missing:
+            raise FileNotFoundError(name) from None
+
+    def describe(self, name: str, content: bytes) -> None:
+        (self.root / (name + _MARK)).write_bytes(content)
 
     def folder(self, name: str, token: str) -> S3Path:
         return self.root / (name + _FOLDER) / token
@@ -39,7 +42,7 @@ class RemoteCopies:
 
     def sender(self, name: str, partial: Path) -> tuple[str, Callable[[Collection[str]], None]]:
         """This writer's token, which outlasts a kill, and a function that moves its files but some to the bucket."""
-        if not (partial / _TOKEN).is_file() or not (partial / _TOKEN).read_text():
+        if not (partial / _TOKEN).is_file() or not re.fullmatch(rb"[0-9a-f]{32}", (partial / _TOKEN).read_bytes()):
             (partial / _TOKEN).write_text(uuid.uuid4().hex)
         token, data = (partial / _TOKEN).read_text(), partial / "data"
 
@@ -49,16 +52,14 @@ class RemoteCopies:
 
         def send(but: Collection[str]) -> None:
             concurrently(move, [file for file in data.rglob("*") if file.is_file() and file.name not in but])
+            if not but and checksums_of(data).exists():
+                checksums_of(self.folder(name, token)).upload(checksums_of(data))
 
         return token, send
 
-    def publish(self, name: str, token: str, about: dict[str, Any]) -> None:
-        folder = self.folder(name, token)
-        if self.about(name):  # another machine was quicker, and may be reading its own
-            self._delete(folder)
-            return
-        about = about | {"folder": token, "size": sum(each.size for each in folder.walk())}
-        (self.root / (name + _MARK)).write_bytes(json.dumps(about).encode())
+    def discard(self, name: str, token: str) -> None:
+        checksums_of(self.folder(name, token)).delete()
+        self._delete(self.folder(name, token))
 
     def remove(self, name: str) -> None:
         (self.root / (name + _MARK)).delete()

@@ -15,14 +15,17 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from speedtune.cache.store import Cache, Entry, Held, Send
+from speedtune.cache.held import Held
+from speedtune.cache.manifest import no_payload
+from speedtune.cache.store import Cache, Entry, Send
 from speedtune.errors import UnsupportedError, one_line
 from speedtune.identity.fingerprint import fingerprint
 from speedtune.identity.keys import key_of
+from speedtune.libraries.checksums import errors_as_damage
 from speedtune.libraries.job import Job
 from speedtune.samples.records import FORMAT_VERSION
 from speedtune.sources.base import Source
-from speedtune.sources.dataset.frozen import FrozenWriter, entry_of, open_frozen
+from speedtune.sources.dataset.frozen import FrozenWriter, entry_of, open_frozen, read_back
 from speedtune.system import deadline
 from speedtune.system.machine import node_cores
 from speedtune.system.parallel import end_with_parent
@@ -67,6 +70,12 @@ class Snapshot:
 
     def write(self, folder: Path, send: Send, watch: Watch) -> None:
         self._write(folder)
+
+    payload = staticmethod(no_payload)
+
+    def read_back(self, folder: Path, watch: Watch) -> None:
+        with errors_as_damage():
+            read_back(folder)
 
     def open(self, held: Held) -> Source:
         """The snapshot is held for as long as the source lives. One that cannot be found again goes with it."""

@@ -1,20 +1,25 @@
-"""Converted copies: written whole or not at all, and on a disk never removed under a reader."""
+"""Converted copies: published whole or not at all, and on a disk never removed under a reader."""
 
-import io
 import json
 import os
 import re
 import shutil
+import socket
 import time
-import zipfile
+import uuid
+import warnings
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from speedtune.cache.held import Held, HeldCopy, size_of
+from speedtune.cache.manifest import Manifest, Payload, damage_in, manifest_of, no_payload
+from speedtune.cache.notes import arrays_in, note_of
 from speedtune.cache.remote import RemoteCopies
-from speedtune.errors import InputError, SpeedtuneError, UnsupportedError
+from speedtune.errors import DamagedCopy, InputError, SpeedtuneError, UnsupportedError
 from speedtune.system.locks import Lock
 from speedtune.system.log import logger
 from speedtune.system.paths import PathLike, default_cache, nearest_existing, user_path
@@ -24,7 +29,7 @@ from speedtune.system.units import show_bytes
 # The cache may be a folder that holds other things, so all that is ours carries one of these endings.
 _COPY, _PARTIAL, _NOTE = ".speedtune-copy", ".speedtune-partial", ".speedtune-note"
 _SCRATCH, _LASTING = ".speedtune-scratch", ".speedtune-lasting"
-_ABOUT, _WRITTEN = "about.json", "written"
+_ABOUT, _WRITTEN, _HOST = "about.json", "written", "host"
 
 Send = Callable[[Collection[str]], None]
 """For a copy in a bucket: moves the files written so far there, but for those of these names."""
@@ -39,18 +44,29 @@ class Entry:
     """What making it took."""
 
 
-class Held:
-    """A copy that cannot be removed from its disk until this is released."""
+@dataclass(frozen=True)
+class Writer:
+    """How a copy is made."""
 
-    def __init__(self, path: Any, release: Callable[[], None]) -> None:
-        self.path = path
-        self.release = release
+    write: Callable[[Path, Send], None]
+    """It is given an empty folder or, if `resumable`, the one that an interrupted call left."""
+    about: str
+    expected_bytes: int
+    resumable: bool = False
+    payload: Payload = no_payload
+    read_back: Callable[[Any], None] = lambda folder: None
+    """Raises `DamagedCopy` unless the finished folder holds what was written."""
 
-    def __enter__(self) -> "Held":
-        return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.release()
+@dataclass(frozen=True)
+class _Published:
+    about: str
+    size: int
+    seconds: float
+    folder: str
+    """Differs each time that the copy is made. In a bucket it says where that lies."""
+    files: Manifest
+    damage: str = ""
 
 
 class Cache:
@@ -71,13 +87,30 @@ class Cache:
         return shutil.disk_usage(nearest_existing(self.root)).free
 
     def entry(self, name: str, *, remote: bool = False) -> Entry | None:
-        """The copy of this name, if it is there with all its bytes."""
-        folder = self.root / (name + _COPY)
-        with suppress(OSError, ValueError, KeyError):
-            about = self.bucket.about(name) if self.bucket and remote else json.loads((folder / _ABOUT).read_text())
-            if about and (remote or about["size"] == _size(folder / "data")):
-                return Entry(name, about["about"], about["size"], about["seconds"])
-        return None
+        """The copy of this name, if it is there with all its bytes and not known to be damaged."""
+        found = self._published(name, remote)
+        return Entry(name, found.about, found.size, found.seconds) if found and not found.damage else None
+
+    def is_damaged(self, name: str, *, remote: bool = False) -> bool:
+        """As far as is known, without reading it."""
+        return bool((found := self._published(name, remote)) and found.damage)
+
+    def _published(self, name: str, remote: bool) -> _Published | None:
+        folder, bucket = self.root / (name + _COPY), self.bucket if remote else None
+        try:
+            facts = json.loads(bucket.about(name) if bucket else (folder / _ABOUT).read_bytes())
+            if "files" not in facts:  # an earlier release made it, with no checksums
+                return None
+            files = {str(file): [*map(int, row[:3]), row[3]] for file, row in facts["files"].items()}
+            about, size, token = str(facts["about"]), int(facts["size"]), str(facts["folder"])
+            damage = facts.get("damage") or (
+                "" if bucket or size == size_of(folder / "data") else "its size has changed"
+            )
+            return _Published(about, size, float(facts["seconds"]), token, files, str(damage))
+        except OSError:
+            return None
+        except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
+            return _Published("", 0, 0.0, "", {}, "its description cannot be read")
 
     def entries(self) -> list[Entry]:
         """Every copy in the bucket, or if there is none on the disk, and what killed conversions left behind."""
@@ -85,12 +118,19 @@ class Cache:
             sizes = self.bucket.sizes()
         else:
             names = {path.stem for ending in (_COPY, _PARTIAL) for path in self.root.glob("*" + ending)}
-            sizes = {name: _size(self.root / (name + _PARTIAL)) for name in names}
+            sizes = {name: size_of(self.root / (name + _PARTIAL)) for name in names}
+            sizes |= {name: size_of(self.root / (name + _COPY)) for name, size in sizes.items() if not size}
         remote = self.bucket is not None
-        copies = [self.entry(name, remote=remote) or Entry(name, "unfinished", sizes[name]) for name in sorted(sizes)]
+        copies = [
+            self.entry(name, remote=remote)
+            or Entry(name, "damaged" if self.is_damaged(name, remote=remote) else "unfinished", sizes[name])
+            for name in sorted(sizes)
+        ]
         for folder in sorted(path for ending in (_SCRATCH, _LASTING) for path in self.root.glob("*" + ending)):
             with suppress(OSError):
-                copies.append(Entry(folder.stem, (folder / _ABOUT).read_text(), _size(folder / "data")))
+                copies.append(
+                    Entry(folder.stem, (folder / _ABOUT).read_text(errors="replace"), size_of(folder / "data"))
+                )
         return copies
 
     def scratch(self, name: str, about: str, *, lasting: bool = False) -> Held:
@@ -109,6 +149,8 @@ class Cache:
                 (reading := self._lock(name, "read")).acquire(shared=True)
                 (folder / "data").mkdir(parents=True, exist_ok=True)
                 (folder / _ABOUT).write_text(about)
+                if reading.scope:
+                    (folder / _HOST).write_text(socket.gethostname())
         except OSError as error:
             raise SpeedtuneError(f"Cannot write in {self.root}: {error}. Choose another cache_dir.") from error
         return Held(folder / "data", release)
@@ -116,71 +158,121 @@ class Cache:
     def _remove_unheld_scratch(self) -> None:
         for folder in self.root.glob("*" + _SCRATCH):
             with suppress(OSError):
-                if self.remove(folder.stem):
+                is_anothers = (folder / _HOST).exists() and (folder / _HOST).read_text() != socket.gethostname()
+                if not is_anothers and self.remove(folder.stem):
                     (self.root / ".locks" / f"{folder.stem}.read").unlink()
 
-    def hold(
-        self,
-        name: str,
-        write: Callable[[Path, Send], None],
-        *,
-        about: str,
-        expected_bytes: int,
-        resumable: bool = False,
-        remote: bool = False,
-    ) -> Held:
-        """The copy of this name, which `write` first makes if it is missing.
+    def hold(self, name: str, writer: Writer, *, remote: bool = False, may_write: bool = True) -> HeldCopy:
+        """The copy of this name, which is first made if it is missing or damaged.
 
-        It is given an empty folder or, if `resumable`, the one that an interrupted call left.
+        Raises `DamagedCopy` if it is damaged, and cannot or may not be made again.
         """
-        try:
-            reading = self._lock(name, "read")
-            reading.acquire(shared=True)
-            try:
-                if self.entry(name, remote=remote) is None:
-                    with self._lock(name, "write"):
-                        if self.entry(name, remote=remote) is None:
-                            self._write(name, write, about, expected_bytes, resumable, remote)
-            except BaseException:
-                reading.release()
-                raise
-        except OSError as error:
-            raise SpeedtuneError(f"Cannot write a copy in {self.root}: {error}. Choose another cache_dir.") from error
-        if self.bucket and remote:
-            return Held(self.bucket.folder(name, (self.bucket.about(name) or {})["folder"]), reading.release)
-        return Held(self.root / (name + _COPY) / "data", reading.release)
+        with ExitStack() as locks:
+            with suppress(OSError):  # nothing is removed from a cache that cannot be written
+                (reading := self._lock(name, "read")).acquire(shared=True)
+                locks.callback(reading.release)
+            found = self._checked(name, remote)
+            if not isinstance(found, HeldCopy):
+                found = self._make(name, writer, remote, found) if may_write else found or "it has been removed"
+            if not isinstance(found, HeldCopy):
+                raise DamagedCopy(found)
+            found.release = locks.pop_all().close
+            return found
 
-    def _write(
-        self, name: str, write: Callable[[Path, Send], None], about: str, expected: int, resumable: bool, remote: bool
-    ) -> None:
-        partial, final = self.root / (name + _PARTIAL), self.root / (name + _COPY)
-        for leftover in [final] if resumable else [final, partial]:
+    def _checked(self, name: str, remote: bool) -> HeldCopy | str | None:
+        """The copy, or what is wrong with it, or None if there is none."""
+        if (found := self._published(name, remote)) is None or found.damage:
+            return found.damage if found else None
+        bucket = self.bucket if remote else None
+        path = bucket.folder(name, found.folder) if bucket else self.root / (name + _COPY) / "data"
+        held = HeldCopy(path, lambda: None, found.files, partial(self._mark_damaged, name, remote, found))
+        if damage := held.damage():
+            held.mark_damaged(damage)
+        return damage or held
+
+    def _mark_damaged(self, name: str, remote: bool, copy: _Published, reason: str) -> None:
+        with suppress(OSError, SpeedtuneError):
+            if (now := self._published(name, remote)) and now.folder == copy.folder:  # else it has been made again
+                content = json.dumps(vars(copy) | {"damage": reason}).encode()
+                if self.bucket and remote:
+                    self.bucket.describe(name, content)
+                else:
+                    _replace(self.root / (name + _COPY) / _ABOUT, content)
+
+    def _make(self, name: str, writer: Writer, remote: bool, damage: str | None) -> HeldCopy | str:
+        if damage:
+            warnings.warn(f"The copy {name} in {self} is damaged: {damage}. Making it again.", stacklevel=1)
+        try:
+            with self._lock(name, "write") as lock:
+                if not isinstance(self._checked(name, remote), HeldCopy):
+                    self._write(name, writer, remote, self.root / (name + lock.scope + _PARTIAL))
+        except (OSError, UnsupportedError) as error:
+            if damage:
+                return f"{damage}, and it cannot be made again ({error})"
+            if isinstance(error, OSError):
+                message = f"Cannot write a copy in {self.root}: {error}. Choose another cache_dir."
+                raise SpeedtuneError(message) from error
+            raise
+        return self._checked(name, remote) or "it was removed as soon as it was made"
+
+    def _write(self, name: str, writer: Writer, remote: bool, unfinished: Path) -> None:
+        for leftover in [self.root / (name + _COPY), *[unfinished] * (not writer.resumable)]:
             shutil.rmtree(leftover, ignore_errors=True)
-        if expected - _size(partial) > self.free_bytes():
+        if writer.expected_bytes - size_of(unfinished) > self.free_bytes():
             raise UnsupportedError(
-                f"The copy needs about {show_bytes(expected)}, and {self.root} has "
+                f"The copy needs about {show_bytes(writer.expected_bytes)}, and {self.root} has "
                 f"{show_bytes(self.free_bytes())} free. Free some disk, or choose another cache_dir."
             )
-        began, keep = time.monotonic(), False
+        is_resumed, keep = unfinished.exists(), False
         try:
-            (partial / "data").mkdir(parents=True, exist_ok=True)
-            token, send = self.bucket.sender(name, partial) if self.bucket and remote else ("", lambda but: None)
-            if not (partial / _WRITTEN).exists():
-                write(partial / "data", send)
-                (partial / _WRITTEN).touch()  # what is left may be a long upload
-            send(())
-            facts = {"about": about, "size": _size(partial / "data"), "seconds": time.monotonic() - began}
-            if self.bucket and remote:
-                self.bucket.publish(name, token, facts)
-            else:
-                (partial / _ABOUT).write_text(json.dumps(facts))
-                partial.rename(final)
+            return self._write_and_publish(name, writer, self.bucket if remote else None, unfinished)
+        except DamagedCopy as error:
+            if not is_resumed:
+                raise OSError(f"what was read back is not what was written ({error})") from None
         except BaseException as error:
-            keep = resumable and not isinstance(error, OSError)  # a full disk gets its space back
+            keep = writer.resumable and not isinstance(error, OSError)  # a full disk gets its space back
             raise
         finally:
             if not keep:
-                shutil.rmtree(partial, ignore_errors=True)
+                shutil.rmtree(unfinished, ignore_errors=True)
+        return self._write(name, writer, remote, unfinished)
+
+    def _write_and_publish(self, name: str, writer: Writer, bucket: RemoteCopies | None, unfinished: Path) -> None:
+        began, data = time.monotonic(), unfinished / "data"
+        data.mkdir(parents=True, exist_ok=True)
+        token, send = bucket.sender(name, unfinished) if bucket else (uuid.uuid4().hex, lambda but: None)
+        try:
+            files = json.loads((unfinished / _WRITTEN).read_bytes())
+        except (OSError, ValueError):
+            writer.write(data, send)
+            files = manifest_of(data, writer.payload)
+            _replace(unfinished / _WRITTEN, json.dumps(files).encode())  # what is left may be a long upload
+        send(())
+        folder = bucket.folder(name, token) if bucket else data
+        try:
+            if damage := damage_in(folder, files):
+                raise DamagedCopy(damage)
+            writer.read_back(folder)
+        except DamagedCopy:
+            if bucket:
+                bucket.discard(name, token)
+            raise
+        size = sum(each.size for each in bucket.folder(name, token).walk()) if bucket else size_of(data)
+        facts = json.dumps(vars(_Published(writer.about, size, time.monotonic() - began, token, files))).encode()
+        if bucket:
+            self._publish_in(bucket, name, token, facts)
+        elif self.entry(name) is None:  # where locks do not reach, another node may have been quicker
+            (unfinished / _ABOUT).write_bytes(facts)
+            (unfinished / _WRITTEN).unlink()
+            unfinished.rename(self.root / (name + _COPY))
+
+    def _publish_in(self, bucket: RemoteCopies, name: str, token: str, facts: bytes) -> None:
+        earlier = self._published(name, remote=True)
+        if earlier and not earlier.damage:  # another machine was quicker, and may be reading its own
+            return bucket.discard(name, token) if earlier.folder != token else None
+        bucket.describe(name, facts)
+        if earlier and earlier.folder not in ("", token):
+            bucket.discard(name, earlier.folder)
 
     def remove(self, name: str, *, remote: bool = False) -> bool:
         """False if a loader or a conversion on this machine holds the copy."""
@@ -208,33 +300,22 @@ class Cache:
 
     def keep_arrays(self, name: str, **arrays: Any) -> None:
         """Keep a result that can be computed again, wherever the cache can be written."""
-        import numpy as np
-
-        np.savez(content := io.BytesIO(), **arrays)
-        self._keep(name, content.getvalue())
+        self._keep(name, note := note_of(arrays))
         if self.bucket:
             with suppress(InputError):
-                (self.bucket.root / (name + _NOTE)).write_bytes(content.getvalue())
+                (self.bucket.root / (name + _NOTE)).write_bytes(note)
 
-    def _keep(self, name: str, content: bytes) -> None:
-        path = self.root / (name + _NOTE)
-        partial = path.with_name(f"{os.getpid()}-{path.name}")
+    def _keep(self, name: str, note: bytes) -> None:
         with suppress(OSError):
             self.root.mkdir(parents=True, exist_ok=True)
-            try:
-                partial.write_bytes(content)
-                partial.replace(path)
-            finally:
-                partial.unlink(missing_ok=True)
+            _replace(self.root / (name + _NOTE), note)
 
     def recall_arrays(self, name: str) -> dict[str, Any] | None:
-        import numpy as np
-
         if self.bucket and not os.path.exists(self.root / (name + _NOTE)):
             with suppress(InputError):
                 self._keep(name, (self.bucket.root / (name + _NOTE)).read_bytes())
-        with suppress(OSError, ValueError, EOFError, zipfile.BadZipFile), np.load(self.root / (name + _NOTE)) as saved:
-            return dict(saved)
+        with suppress(OSError):
+            return arrays_in((self.root / (name + _NOTE)).read_bytes())
         return None
 
     def forget(self) -> None:
@@ -251,10 +332,10 @@ class Cache:
         )
 
 
-def _size(folder: Path) -> int:
-    total = 0
-    for parent, _, names in os.walk(folder):
-        for name in names:
-            with suppress(OSError):
-                total += os.stat(os.path.join(parent, name)).st_size
-    return total
+def _replace(path: Path, content: bytes) -> None:
+    unfinished = path.with_name(f"{os.getpid()}-{path.name}")
+    try:
+        unfinished.write_bytes(content)
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)

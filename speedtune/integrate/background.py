@@ -19,7 +19,7 @@ from typing import IO, Any, Generic, NoReturn, TypeVar
 import torch
 
 from speedtune.errors import SpeedtuneError, one_line
-from speedtune.system.handles import take_own_offsets
+from speedtune.system.handles import open_descriptors, take_own_offsets
 
 T = TypeVar("T")
 Waiting = Generator[None, None, T]
@@ -136,7 +136,7 @@ def _isolate(parent: int, answer: int) -> None:
         if callable(signal.getsignal(number)):
             signal.signal(number, signal.SIG_DFL)
     nowhere = os.open(os.devnull, os.O_RDWR)
-    for descriptor in map(int, os.listdir("/proc/self/fd")):
+    for descriptor in open_descriptors():
         with suppress(OSError):
             mode, access = os.fstat(descriptor).st_mode, fcntl(descriptor, F_GETFL) & os.O_ACCMODE
             if descriptor <= 2 or stat.S_ISSOCK(mode) or stat.S_ISFIFO(mode) or access == os.O_WRONLY:

@@ -1,11 +1,11 @@
 """Make a decoded copy of a loader's images in a forked process, and open it in the job."""
 
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
 from speedtune.cache.convert import Copy
-from speedtune.cache.materialize import materialize, on_a_view, surveyed
-from speedtune.cache.store import Held
+from speedtune.cache.materialize import on_a_view, surveyed
 from speedtune.config import Config
 from speedtune.engines.registry import SEARCHED, load_engine
 from speedtune.errors import SpeedtuneError, UnsupportedError
@@ -15,7 +15,8 @@ from speedtune.integrate.ways import Way, own_fetch, route_of
 from speedtune.libraries.job import Job
 from speedtune.libraries.registry import normalize_config, with_engine
 from speedtune.libraries.torch import Torch
-from speedtune.measure.equivalence import pixel_difference
+from speedtune.loading.copies import CheckedCopy
+from speedtune.measure.equivalence import checked_difference
 from speedtune.reuse.dry_run import Outline
 from speedtune.reuse.view import may_see_through, outline_of
 from speedtune.system.units import show_bytes
@@ -55,9 +56,9 @@ def make_copy(job: Job, collate: Any, index: Any, room: int, tolerance: float) -
     _check_room(copy.expected_bytes, room)
     is_new = copy.entry is None
     try:
-        with materialize(copy) as held:
-            difference = pixel_difference(Torch(), job.at(config.layout), config, held.path, tolerance)
-            ours = Way(job, config, collate, copy=held).fetcher(1)(Order(0, index, 0))
+        with closing(CheckedCopy(copy, may_write=True, may_bypass=False)) as checked:
+            difference = checked_difference(Torch(), checked, config, tolerance)
+            ours = Way(job, config, collate, copy=checked).fetcher(1)(Order(0, index, 0))
             check_alike(ours, own_fetch(job, collate)(index), exactly=False)
     except SpeedtuneError:
         if is_new:
@@ -73,11 +74,11 @@ def _check_room(needed: int, room: int) -> None:
         raise UnsupportedError(f"it needs about {show_bytes(needed)}, and max_disk leaves {show_bytes(room)}")
 
 
-def open_copy(job: Job, copied: Copied) -> tuple[Job, Held]:
+def open_copy(job: Job, copied: Copied) -> tuple[Job, CheckedCopy]:
     """It decodes nothing, since the images' sizes are in the cache by now."""
     if copied.outline:
         job = job.updated(frozen=surveyed(on_a_view(job, copied.outline)))
     copy = Copy.of(job := surveyed(job), copied.config)
     if copy.name != copied.name or copy.entry is None:
         raise UnsupportedError("the files changed while they were being copied")
-    return job, materialize(copy)
+    return job, CheckedCopy(copy, may_write=False, may_bypass=False)

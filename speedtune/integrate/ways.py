@@ -6,8 +6,8 @@ from typing import Any
 
 from torch.utils.data import _DatasetKind
 
-from speedtune.cache.store import Held
 from speedtune.config import Config
+from speedtune.errors import DamagedCopy
 from speedtune.integrate.pools import Order
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Task
@@ -17,6 +17,7 @@ from speedtune.libraries.shared.batches import PendingBatch, per_batch, reads_in
 from speedtune.libraries.shared.reusing import Reuse, ReusingFetch
 from speedtune.libraries.shared.workers import worker_setup
 from speedtune.libraries.torch import is_per_sample
+from speedtune.loading.copies import CheckedCopy
 from speedtune.loading.device import finished, pending_batch
 from speedtune.loading.sampler import as_indices
 from speedtune.reuse.findings import REUSE
@@ -36,6 +37,26 @@ def own_fetch(job: Job, collate: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return _DatasetKind.create_fetcher(_DatasetKind.Map, dataset, batched, collate, False).fetch
 
 
+def _from_a_copy(copy: CheckedCopy, job: Job, *, in_process: bool) -> Callable[[Task], Any]:
+    """Any error leaves the batch to the loader's own iterator."""
+    if copy.held and not copy.held.is_untouched():
+        copy.check_again()
+    if (held := copy.held) is None:
+        raise DamagedCopy(f"the copy {copy.copy.name} is damaged")
+    read = per_batch(job.updated(checksums=copy.job.checksums), copy.copy.layout, held.path, in_process=in_process)
+
+    def fetch(task: Task) -> Any:
+        try:
+            batch = read(task)
+        except DamagedCopy as error:
+            copy.bypass(str(error))
+        if held.has_changed():
+            raise DamagedCopy(f"the copy {copy.copy.name} has changed")
+        return batch
+
+    return fetch
+
+
 class Way:
     def __init__(
         self,
@@ -43,7 +64,7 @@ class Way:
         config: Config,
         collate: Callable[[Any], Any],
         *,
-        copy: Held | None = None,
+        copy: CheckedCopy | None = None,
         owner: str | None = None,
         may_keep_workers: bool = False,
     ) -> None:
@@ -73,8 +94,10 @@ class Way:
             fetch: Callable[[Task], Any] = ReusingFetch(job, self._reuse.reuser, workers, None)
         elif is_per_sample(self.config) or not reads_in_batches(job):
             return self._plain_fetcher()
+        elif self._copy:
+            fetch = _from_a_copy(self._copy, job, in_process=not workers)
         else:
-            fetch = per_batch(job, self.config.layout, self._copy.path if self._copy else None, in_process=not workers)
+            fetch = per_batch(job, self.config.layout, None, in_process=not workers)
 
         def to_float(images: Any, conversion: Any) -> Any:
             return job.engine.to_float(images, conversion, slots.empty_floats(images.shape))
@@ -110,5 +133,5 @@ class Way:
         if self._reuse:
             self._reuse.close()
         if self._copy:
-            self._copy.release()
+            self._copy.close()
         self._copy = None

@@ -54,7 +54,7 @@ class DALI(Library):
         return False
 
     def open(self, job: Job, config: Config, copy: Path | None) -> Reader:
-        return _Reader(job, config, Pack(copy) if copy else None)
+        return _Reader(job, config, Pack(copy, job.checksums) if copy else None)
 
 
 class _Reader(Reader):

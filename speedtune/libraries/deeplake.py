@@ -6,21 +6,21 @@ Never in threads: a fork while another thread reads, as when a second loader sta
 import os
 import shutil
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
-from xxhash import xxh3_64_intdigest
 
 from speedtune.config import Config
 from speedtune.engines.registry import SEARCHED
 from speedtune.errors import one_line
+from speedtune.libraries.checksums import errors_as_damage
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import CHECKPOINT_SECONDS, Chunk, Folder, Format, Knobs, Library, Reader, Task
 from speedtune.libraries.shared.batches import Batcher, Images, per_batch
-from speedtune.libraries.shared.pack import raw_bytes
+from speedtune.libraries.shared.pack import raw_bytes, runs_of
 from speedtune.libraries.shared.workers import KNOBS, PoolReader, pool_knobs
 from speedtune.system.s3 import deeplake_credentials, is_s3
 
@@ -51,52 +51,55 @@ class _Columns(Format):
             dataset.add_column("data", deeplake.types.Bytes())
             dataset.add_column("label", deeplake.types.Int64())
         dataset.auto_commit_enabled = False
-        saved, unchecked = time.monotonic(), list[_Written]()
+        saved = time.monotonic()
         for chunk in chunks:
-            items, start = [raw_bytes(item) for item in chunk.items], len(dataset)
-            dataset.append({"data": items, "label": chunk.labels})
-            unchecked.append(_Written(slice(start, start + len(items)), _digest(items, chunk.labels)))
+            dataset.append({"data": [raw_bytes(item) for item in chunk.items], "label": chunk.labels})
             if time.monotonic() - saved >= CHECKPOINT_SECONDS:
-                _commit(dataset, folder, unchecked)
+                _commit(dataset)
                 (folder / _COMMITTED).touch()
                 saved = time.monotonic()
-        _commit(dataset, folder, unchecked)
+        _commit(dataset)
         (folder / _COMMITTED).unlink(missing_ok=True)
 
+    def read(self, folder: Folder, job: Job, layout: str) -> Iterator[Chunk]:
+        import deeplake
 
-class _Written(NamedTuple):
-    rows: slice
-    digest: object
+        path = str(folder / "dataset")
+        dataset = deeplake.open_read_only(path, creds=deeplake_credentials() if is_s3(path) else None)
+        data, labels = dataset["data"], np.array(dataset["label"][:], np.int64)
+        for indices in runs_of(job.bytes_in(layout)):
+            yield Chunk(indices, data[int(indices[0]) : int(indices[-1]) + 1], labels[indices])
+
+    def payload(self, file: Path) -> range:
+        return range(file.stat().st_size if file.parent.name == "chunks" else 0)
 
 
-def _digest(items: Iterable[bytes], labels: Any) -> object:
-    return list(map(xxh3_64_intdigest, items)), np.asarray(labels).tolist()
-
-
-def _commit(dataset: Any, folder: Path, unchecked: list[_Written]) -> None:
-    """And read the new rows back, since Deep Lake does not report a write that fails."""
-    import deeplake
-
+def _commit(dataset: Any) -> None:
+    """Most writes that fail are not reported, and show only when the copy is read back."""
     try:
         dataset.commit()
-        stored = deeplake.open_read_only(str(folder / "dataset"))
-        data, labels = stored["data"], stored["label"]
-        is_whole = all(_digest(data[rows], labels[rows]) == digest for rows, digest in unchecked)
     except Exception as error:
         raise OSError(f"Deep Lake could not store the samples ({one_line(error)})") from error
-    if not is_whole:
-        raise OSError("Deep Lake read back other samples than it was given, as it does when the disk is full")
-    unchecked.clear()
 
 
 class _Fetch:
     def __init__(self, job: Job, config: Config, copy: Folder) -> None:
-        self._path = str(copy / "dataset")
+        self._path, self._checksums = str(copy / "dataset"), job.checksums
         self._batcher = Batcher(job, config.layout, in_process=not config.num_workers)
         self._sizes = job.decoded_sizes if job.holds_pixels(config.layout) else None
         self._columns: dict[int, tuple[Any, ...]] = {}
 
     def __call__(self, task: Task) -> Images:
+        with errors_as_damage():
+            items, labels = self._read(task.indices)
+            if self._checksums:
+                self._checksums.check(task.indices, items, labels)
+        if self._sizes is not None:
+            sizes = self._sizes[task.indices].tolist()
+            items = [np.frombuffer(item, np.uint8).reshape(*size, -1) for item, size in zip(items, sizes, strict=True)]
+        return self._batcher(task, items, labels)
+
+    def _read(self, indices: np.ndarray) -> tuple[Any, np.ndarray]:
         import deeplake
 
         # Each process opens its own, and keeps the columns: they hold the cache, and read ten times slower afresh.
@@ -105,11 +108,7 @@ class _Fetch:
             dataset = deeplake.open_read_only(self._path, creds=credentials)
             self._columns[os.getpid()] = dataset["data"], np.array(dataset["label"][:], np.int64), credentials, dataset
         data, labels, *_ = self._columns[os.getpid()]
-        items = data[task.indices.tolist()]
-        if self._sizes is not None:
-            sizes = self._sizes[task.indices].tolist()
-            items = [np.frombuffer(item, np.uint8).reshape(*size, -1) for item, size in zip(items, sizes, strict=True)]
-        return self._batcher(task, items, labels[task.indices])
+        return data[indices.tolist()], labels[indices]
 
 
 class DeepLake(Library):
@@ -121,7 +120,7 @@ class DeepLake(Library):
     layouts = ("encoded", "decoded")
     format = _Columns()
     native = ("deeplake",)
-    runs_worker_init = True
+    runs_worker_init = honours_timeout = True
     reads_s3 = True
     engines = SEARCHED
     knobs: ClassVar[Knobs] = KNOBS

@@ -13,6 +13,7 @@ from speedtune.engines.protocol import Engine
 from speedtune.engines.registry import get_engine
 from speedtune.errors import SpeedtuneError, UnsupportedError
 from speedtune.identity.fingerprint import generators_in
+from speedtune.libraries.checksums import Checksums
 from speedtune.pipeline.readers import with_augmentations
 from speedtune.pipeline.spec import JobSpec
 from speedtune.pipeline.stages import Pipeline, Stage
@@ -46,6 +47,8 @@ class Job(JobSpec):
     trial_table: TrialTable | None = None
     reuse: "Reuse | None" = None
     """In an open loader whose setting reuses the dataset's work."""
+    checksums: Checksums | None = None
+    """In an open loader that reads a copy."""
 
     def updated(self, **changes: Any) -> "Job":
         """For changes that leave the samples and the pipeline as they are, and so all that was worked out of them."""
@@ -67,6 +70,12 @@ class Job(JobSpec):
         return bool(self.engine.translate(self.pipeline).unknown)
 
     @property
+    def start_method(self) -> str:
+        """Workers are forked, unless they run code for which the user has chosen another way."""
+        runs_theirs = self.has_user_code or self.loader_options.worker_init
+        return self.loader_options.start_method if runs_theirs else "fork"
+
+    @property
     def records_calls(self) -> bool:
         """Whether the engine does the work on pixels that the user's steps ask for."""
         return self.engine.augments and self.source.images is not None and self.runs_user_code
@@ -75,6 +84,7 @@ class Job(JobSpec):
     def may_reuse(self) -> bool:
         source = self.source
         is_refused = not source.allows_reuse or bool(self.findings and self.findings.is_refused)
+        is_refused |= self.start_method != "fork"
         if source.is_opaque or is_refused:
             return not (source.reads_batches or is_refused)
         is_local = source.images and not source.has_boxes and (source.files is None or source.format == "files")
@@ -97,9 +107,10 @@ class Job(JobSpec):
     @cached_property
     def own_generators(self) -> list[Any]:
         """Those of the user's objects, classes and modules. The order gives each its seed, and so must stay."""
-        if not self.has_user_code:
+        if not (self.has_user_code or self.source.target_transform):
             return []
         code = [self.source.own_dataset if self.source.is_opaque else None, self.transform, self.collate]
+        code += [self.source.target_transform] if self.source.target_transform else []
         further = [each for each in Surveyor({}).survey(code).generators.values() if not is_global(each)]
         return list({id(each): each for each in (*generators_in(code), *further)}.values())
 
@@ -114,7 +125,7 @@ class Job(JobSpec):
     @property
     def pins_for_the_user(self) -> bool:
         """Their loader pinned its batches, and their own code sends those to the GPU."""
-        return self.loader_options.pin_memory and not self.on_cuda and torch.cuda.is_available()
+        return self.loader_options.pin_memory and self.device == "cpu" and torch.cuda.is_available()
 
     @property
     def images(self) -> ImageSource:
@@ -212,11 +223,16 @@ class Job(JobSpec):
 
     def why_not(self, layout: str) -> str | None:
         """Why no library can have this source in this layout."""
+        if layout != "source" and self.start_method != "fork":
+            return self.why_not_forked()
         if layout != "source" and self.source.is_opaque and not isinstance(self.frozen, Job):
             return self.source.why_no_copy or self.frozen or "the Dataset has not been copied"
         if layout == "encoded" and self.source.files is None:
             return "the source is samples in memory, with no files to keep encoded"
         return None
+
+    def why_not_forked(self) -> str:
+        return f"it forks its workers, and your DataLoader's multiprocessing_context is {self.start_method!r}"
 
     def why_not_native(self) -> str | None:
         """Why a library that runs no Python cannot run this pipeline."""

@@ -72,6 +72,24 @@ class Format(ABC):
     @abstractmethod
     def write(self, folder: Path, job: Job, layout: str, chunks: Iterator[Chunk]) -> None: ...
 
+    def stored(self, chunk: Chunk, job: Job, layout: str) -> Chunk:
+        """What `write` is to be given, for a format that cannot hold some items as they are."""
+        return chunk
+
+    def read(self, folder: Any, job: Job, layout: str) -> Iterator[Chunk] | None:
+        """All that `write` was given, in any order. A copy is published only if that is the same, byte for byte.
+
+        Pixels may come as their bytes. A format that does not override this is checked by its batches alone.
+        """
+        return None
+
+    def payload(self, file: Path) -> range:
+        """The bytes of this file that its reader checks against `job.checksums`, before it uses them.
+
+        All others are checked when a loader is built.
+        """
+        return range(0)
+
 
 class Reader(ABC):
     """Serves one epoch at a time. After one that was abandoned or failed, it is only closed."""
@@ -113,6 +131,10 @@ class Library(ABC):
     """Whether it streams its copy from a bucket. Others get theirs on the local disk."""
     runs_worker_init: ClassVar[bool] = False
     """Whether its workers are a `DataLoader`'s, which call the user's `worker_init_fn`."""
+    honours_timeout: ClassVar[bool] = False
+    """Whether it gives up on a batch after the `timeout` of the user's `DataLoader`."""
+    honours_start_method: ClassVar[bool] = False
+    """Whether its workers can be started by `job.start_method`."""
     knobs: ClassVar[Knobs] = {}
     cuda_knobs: ClassVar[tuple[str, ...]] = ("pin_memory",)
     """Knobs that apply only when batches go to a GPU."""

@@ -107,6 +107,10 @@ def refusal_in_any_layout(library: Library, job: Job) -> str | None:
         return "only a DataLoader can read an IterableDataset"
     if job.loader_options.worker_init and not library.runs_worker_init:
         return "its workers cannot run your worker_init_fn"
+    if job.loader_options.timeout and not library.honours_timeout:
+        return "it cannot give up on a batch after your DataLoader's timeout"
+    if job.start_method != "fork" and not library.honours_start_method:
+        return job.why_not_forked()
     if job.loader_options.order is not None and library.format.sequential:
         return _NO_SAMPLER
     return None
@@ -184,7 +188,9 @@ def normalize_config(library: Library, job: Job, config: Config) -> Config:
         raise UnsupportedError(refusal(library, job, layouts[0]))
     if job.loader_options.order is not None and _in_a_bucket(job, layout) and library.format_for(config).sequential:
         raise UnsupportedError(_NO_SAMPLER)
-    workers = library.workers(config.num_workers)
+    workers = library.workers(
+        max(config.num_workers, bool(job.loader_options.timeout))
+    )  # only a worker can be timed out
     options = {
         name: config.options[name] if config.options.get(name) in choices else choices[0]
         for name, choices in live_knobs(library, job, layout, workers).items()

@@ -12,7 +12,7 @@ from speedtune.engines.registry import SEARCHED
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Knobs, Library, Reader
 from speedtune.libraries.shared.pack import raw_bytes
-from speedtune.libraries.shared.shards import ShardFormat, ShardReader, ShardSample, written_shards
+from speedtune.libraries.shared.shards import ReadShard, ShardFormat, ShardReader, ShardSample, written_shards
 from speedtune.libraries.shared.workers import PINNING, data_loader
 
 
@@ -30,24 +30,10 @@ class _Store(ShardFormat):
                 fields = {"index": sample, "label": label, "shape": getattr(item, "shape", ()), "data": raw_bytes(item)}
                 file.write(MessagepackSerializer.serialize(fields))
 
-
-class Squirrel(Library):
-    name = "squirrel"
-    module = "squirrel.driver"
-    distributions = ("squirrel-core",)
-    versions = ">=0.20,<0.21"
-    install = "pip install 'squirrel-core>=0.20,<0.21'"
-    layouts = ("encoded", "decoded")
-    format = _Store()
-    runs_worker_init = True
-    engines = SEARCHED
-    knobs: ClassVar[Knobs] = PINNING
-
-    def open(self, job: Job, config: Config, copy: Path | None) -> Reader:
+    def shard_reader(self, folder: Path, job: Job, layout: str) -> ReadShard:
         from squirrel.driver import MessagepackDriver
 
-        assert copy is not None
-        driver = MessagepackDriver(str(copy))
+        driver = MessagepackDriver(str(folder))
 
         def read(number: int) -> Generator[ShardSample, None, None]:
             # No object hook: the default one looks for arrays in every record, and these hold none.
@@ -57,4 +43,22 @@ class Squirrel(Library):
                     sample["index"], sample["label"], np.ndarray(shape, np.uint8, data) if shape else data
                 )
 
+        return read
+
+
+class Squirrel(Library):
+    name = "squirrel"
+    module = "squirrel.driver"
+    distributions = ("squirrel-core",)
+    versions = ">=0.20,<0.21"
+    install = "pip install 'squirrel-core>=0.20,<0.21'"
+    layouts = ("encoded", "decoded")
+    format = _Store()
+    runs_worker_init = honours_timeout = True
+    engines = SEARCHED
+    knobs: ClassVar[Knobs] = PINNING
+
+    def open(self, job: Job, config: Config, copy: Path | None) -> Reader:
+        assert copy is not None
+        read = _Store().shard_reader(copy, job, str(config.layout))
         return ShardReader(job, config, written_shards(copy), read, lambda lanes: data_loader(lanes, job, config))

@@ -29,10 +29,12 @@ class Torch(Library):
     knobs: ClassVar[Knobs] = {"transform": ("batch", "sample"), **KNOBS}
     pixel_knobs = ("transform",)
     native = ("stream",)
-    runs_worker_init = True
+    runs_worker_init = honours_timeout = True
+    honours_start_method = True
 
     def knobs_for(self, job: Job, layout: str, workers: int) -> Knobs:
-        choice = {"transform": self.knobs["transform"]} if reads_in_batches(job) and layout == "source" else {}
+        ways = self.knobs["transform"] if job.start_method == "fork" else ("sample",)
+        choice = {"transform": ways} if reads_in_batches(job) and layout == "source" else {}
         return {**choice, **pool_knobs(job, workers)}
 
     def uses_engine(self, config: Config) -> bool:
@@ -66,3 +68,10 @@ def reusing_loader(job: Job, batch_size: int) -> Config:
     """For a dataset that can no longer be seen through."""
     config = plain_loader(job, batch_size, usual_workers(job))
     return with_engine(with_reuse(config, FIXED), SEARCHED[0])
+
+
+def without_a_copy(job: Job, batch_size: int) -> Config:
+    if job.source.images is None:
+        return reusing_loader(job, batch_size)
+    config = Config(library=Torch.name, layout="source", batch_size=batch_size, num_workers=usual_workers(job))
+    return with_engine(config, SEARCHED[0])

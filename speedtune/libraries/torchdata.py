@@ -3,8 +3,10 @@
 import os
 import queue
 import threading
+import time
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
+from functools import partial
 from itertools import islice
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
@@ -20,7 +22,8 @@ from speedtune.libraries.protocol import Folder, Format, Knobs, Library, Reader,
 from speedtune.libraries.shared.batches import Batcher, per_batch
 from speedtune.libraries.shared.blocks import BlockFormat, Blocks, samples_ahead
 from speedtune.libraries.shared.pack import PackFormat
-from speedtune.libraries.shared.workers import PINNING, START_METHOD, worker_setup
+from speedtune.libraries.shared.workers import PINNING, START_METHOD, timed_out, worker_setup
+from speedtune.samples.transfer import Pinnable
 from speedtune.system.s3 import S3Path
 
 Work = Callable[[Any], Any]
@@ -35,7 +38,7 @@ class TorchData(Library):
     install = "pip install 'torchdata>=0.11,<0.12'"
     layouts = ("source", "decoded", "encoded")
     format = PackFormat()
-    reads_s3 = True
+    reads_s3 = honours_timeout = True
     engines = SEARCHED
     knobs: ClassVar[Knobs] = {"method": ("thread", "process"), "reads": ("samples", "blocks"), **PINNING}
     pixel_knobs = ("reads",)
@@ -48,7 +51,8 @@ class TorchData(Library):
         reads = (
             {"reads": self.knobs["reads"]} if job.loader_options.order is None else {}
         )  # blocks cannot follow a sampler
-        methods = ("process",) if job.runs_user_code or not job.source.thread_safe else self.knobs["method"]
+        may_use_threads = job.source.thread_safe and not (job.runs_user_code or job.loader_options.timeout)
+        methods = self.knobs["method"] if may_use_threads else ("process",)
         return {"method": methods, **reads, **PINNING} if workers else reads
 
     def uses_processes(self, config: Config) -> bool:
@@ -66,9 +70,15 @@ class TorchData(Library):
             work = lambda loaded: batcher(*loaded)  # noqa: E731
         else:
             work = per_batch(job, config.layout, copy, in_process=in_process)
-        graph = _Graph(work if in_process else _limited(work, job), config, blocks)
+        if config.options.get("pin_memory"):
+            work = partial(_to_pin, work)
+        graph = _Graph(work if in_process else _limited(work, job), config, blocks, job.loader_options.timeout)
         graph.reusable = not job.runs_user_code  # whose state may change between epochs
         return graph
+
+
+def _to_pin(work: Work, task: Any) -> Pinnable:
+    return Pinnable(work(task))
 
 
 def _limited(work: Work, job: Job) -> Work:
@@ -89,9 +99,10 @@ class _Graph(Reader):
     Nodes have no public way to stop, and wait for ever on a dead worker, so this reaches into their iterators.
     """
 
-    def __init__(self, work: Work, config: Config, blocks: Blocks | None) -> None:
+    def __init__(self, work: Work, config: Config, blocks: Blocks | None, timeout: float) -> None:
         from torchdata import nodes
 
+        self._timeout = timeout
         self._blocks, self.streams = blocks, blocks.streams if blocks else None
         self._tasks: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._mapper = nodes.ParallelMapper(
@@ -121,13 +132,24 @@ class _Graph(Reader):
             self._feed(waiting, self._depth)
             for _ in tasks:
                 self._feed(waiting, 0 if self._depth else 1)
-                try:
-                    batch = next(self._nodes[-1])
-                except StopIteration:
-                    codes = [process.exitcode for process in self._processes if process.exitcode is not None]
-                    raise SpeedtuneError(f"A torchdata worker process died (exit code {codes}).") from None
+                batch = self._next()
                 self._feed(waiting, 1 if self._depth else 0)
                 yield batch
+
+    def _next(self) -> Any:
+        began, timer = time.monotonic(), self._timeout and threading.Timer(self._timeout, self._running[0]._stop.set)
+        if timer:
+            timer.start()
+        try:
+            return next(self._nodes[-1])
+        except StopIteration:
+            if 0 < self._timeout <= time.monotonic() - began:
+                raise timed_out(self._timeout) from None
+            codes = [process.exitcode for process in self._processes if process.exitcode is not None]
+            raise SpeedtuneError(f"A torchdata worker process died (exit code {codes}).") from None
+        finally:
+            if timer:
+                timer.cancel()
 
     def _feed(self, waiting: Iterator[Any], count: int) -> None:
         for task in islice(waiting, count):

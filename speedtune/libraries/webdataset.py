@@ -12,7 +12,7 @@ from speedtune.engines.registry import SEARCHED
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Folder, Knobs, Library, Reader
 from speedtune.libraries.shared.pack import raw_bytes
-from speedtune.libraries.shared.shards import ShardFormat, ShardReader, ShardSample, written_shards
+from speedtune.libraries.shared.shards import ReadShard, ShardFormat, ShardReader, ShardSample, written_shards
 from speedtune.libraries.shared.workers import PINNING, data_loader
 from speedtune.sources.tar import TarSource, is_sample_image
 
@@ -34,6 +34,9 @@ class _Tars(ShardFormat):
             for sample, label, item in records:
                 key = "_".join(map(str, (sample, label, *getattr(item, "shape", ()))))
                 tar.write({"__key__": key, "bin": raw_bytes(item)})
+
+    def shard_reader(self, folder: Folder, job: Job, layout: str) -> ReadShard:
+        return partial(_read, folder)
 
 
 def _read(folder: Folder, number: int) -> Generator[ShardSample, None, None]:
@@ -66,7 +69,7 @@ class WebDataset(Library):
     layouts = ("encoded", "decoded")
     format = _Tars()
     native = ("webdataset",)
-    runs_worker_init = True
+    runs_worker_init = honours_timeout = True
     reads_s3 = True
     engines = SEARCHED
     knobs: ClassVar[Knobs] = PINNING

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from speedtune.cache.convert import Copy
-from speedtune.cache.materialize import materialize, no_copy, ready_for
+from speedtune.cache.materialize import no_copy, ready_for
 from speedtune.cache.store import Cache
 from speedtune.config import Config
 from speedtune.engines.boxes import joint
@@ -18,6 +18,7 @@ from speedtune.errors import InputError, UnsupportedError
 from speedtune.libraries.job import Job
 from speedtune.libraries.registry import engine_of, load_library, normalize_config, with_engine
 from speedtune.libraries.shared.reusing import Reuse
+from speedtune.loading.copies import CheckedCopy
 from speedtune.loading.device import device_name
 from speedtune.loading.loader import Loader, StreamLoader
 from speedtune.loading.plan import Plan
@@ -97,6 +98,9 @@ def build_loader(
 
 def for_the_user(job: Job, config: Config, *, shard: bool, **keywords: Any) -> Loader:
     """A loader that came in a framework's wrapper goes back in one."""
+    if unfollowed := job.loader_options.unfollowed:
+        message = f"A speedtune loader does not follow your DataLoader's {', '.join(unfollowed)}. `speedtune run` does."
+        warnings.warn(message, stacklevel=3)
     if (wrapper := job.source.wrapper) is None:
         return build_loader(job, config, shard=shard, **keywords)
     return wrapper.around(build_loader(job, config, shard=shard and not wrapper.splits_among_ranks, **keywords))
@@ -149,9 +153,9 @@ def _open_readers(job: Job, config: Config, *, shuffle: bool, prepare: bool, for
             warnings.warn(SORTED, stacklevel=5)
         return Readers(library, job, config)
     copy = Copy.of(job, config, shuffle)
-    if not prepare and copy.entry is None:
+    if not prepare and copy.entry is None and not copy.is_damaged:
         raise no_copy(job, config)
-    return Readers(library, job, config, copy, materialize(copy))
+    return Readers(library, job, config, CheckedCopy(copy, may_write=prepare, may_bypass=not for_timing))
 
 
 def _with_an_engine_that_fits(job: Job, config: Config, *, is_checked: bool) -> Config:

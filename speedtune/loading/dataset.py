@@ -3,12 +3,10 @@
 from typing import Any
 
 import numpy as np
-from torch.utils.data import Dataset, Subset
+from torch.utils.data import Dataset
 
-from speedtune.errors import InputError
 from speedtune.libraries.job import Job
 from speedtune.libraries.shared.batches import transformed
-from speedtune.pipeline.readers import read_pipeline
 
 
 def dataset_of(job: Job) -> Any:
@@ -17,18 +15,6 @@ def dataset_of(job: Job) -> Any:
     if job.source.is_stream or (own is not None and job.transform is job.source.transform):
         return own
     return _Samples(job)
-
-
-def check_unchanged(dataset: Any, job: Job) -> None:
-    """A `DataLoader` would follow an edit of its dataset's transform. A pipeline cannot, and must not ignore it."""
-    if job.source.images is None or job.has_boxes:
-        return
-    while isinstance(dataset, Subset):
-        dataset = dataset.dataset
-    pipeline = read_pipeline(getattr(dataset, "transform", job.transform), job.images.form)
-    targets = job.source.target_transform
-    if pipeline != job.pipeline or getattr(dataset, "target_transform", targets) is not targets:
-        raise InputError("The transform has changed since this loader was built. Build a new one with best.loader().")
 
 
 class _Samples(Dataset[Any]):

@@ -18,15 +18,19 @@ from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Reader, Task
 from speedtune.libraries.registry import get_library
 from speedtune.libraries.shared.batches import PendingBatch
-from speedtune.libraries.torch import reusing_loader
-from speedtune.loading.dataset import check_unchanged, dataset_of
+from speedtune.libraries.torch import without_a_copy
+from speedtune.loading.changes import Changes
+from speedtune.loading.dataset import dataset_of
 from speedtune.loading.device import deliver, pending_batch
-from speedtune.loading.parts import THEIRS, part_of, unchangeable
+from speedtune.loading.parts import part_of, unchangeable
 from speedtune.loading.plan import Plan
 from speedtune.loading.readers import Readers
 from speedtune.loading.sampler import SamplerPlan, order_digest, restore_sampler, sampler_state, set_sampler_epoch
 from speedtune.loading.stats import Stats, Tally
+from speedtune.sources.dataset.recognise import reopened
+from speedtune.sources.options import LoaderOptions, arguments_of_a_loader
 from speedtune.system.log import logger
+from speedtune.system.seeding import adopting
 from speedtune.system.units import whole
 
 LONGEST_TRIAL_EPOCH = 500_000
@@ -60,8 +64,6 @@ class Loader:
         open_readers: Callable[..., Readers],
     ) -> None:
         self._base_plan, self._shard, self._seeded, self._open_readers = plan, shard, seeded, open_readers
-        self.dataset: Any = dataset_of(job)
-        self.drop_last = plan.drop_last
         self._next = _Position(0)
         self._latest: _Position | None = None
         self._tally, self._knows_its_epoch = Tally(), False
@@ -70,11 +72,27 @@ class Loader:
     def _use(self, readers: Readers) -> None:
         self.readers = readers
         """For the rest of speedtune, and not for users' code."""
-        self._job, self.config, self.num_workers = readers.job, readers.config, readers.config.num_workers
-        self.batch_size = None if self._job.loader_options.sets_own_batches else self.config.batch_size
+        self._job, self.config, self._dataset = readers.job, readers.config, dataset_of(readers.job)
+        self._changes = Changes(self._job, self._dataset)
         self._base_plan = replace(self._base_plan, batch_size=self.config.batch_size)
         # This also runs at exit, where a thread that is still in native code would abort the process.
         weakref.finalize(self, readers.close)
+
+    @property
+    def dataset(self) -> Any:
+        return self._dataset
+
+    @property
+    def batch_size(self) -> int | None:
+        return None if self._job.loader_options.sets_own_batches else self.config.batch_size
+
+    @property
+    def drop_last(self) -> bool:
+        return self._base_plan.drop_last
+
+    @property
+    def num_workers(self) -> int:
+        return self.config.num_workers
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -82,14 +100,15 @@ class Loader:
         return part_of(self, self._job, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in THEIRS:
+        if name not in arguments_of_a_loader():
+            super().__setattr__(name, value)
+        elif (now := getattr(self, name, self)) is not value and not (isinstance(value, int) and now == value):
             raise unchangeable(name)
-        super().__setattr__(name, value)
 
     def _plan(self) -> Plan:
         """The rank is looked up late, since a framework may start its process group after the loader is made."""
         job = self.readers.served
-        plan = replace(self._base_plan, count=len(job.source))  # an opaque dataset may grow
+        plan = replace(self._base_plan, count=self._changes.count if job is self._job else len(job.source))
         if job.full_count and job.scale > 1:
             plan = replace(plan, count=min(job.full_count, LONGEST_TRIAL_EPOCH), sample=plan.count)
         if not (self._shard and torch.distributed.is_available() and torch.distributed.is_initialized()):
@@ -109,29 +128,52 @@ class Loader:
         return True
 
     def __len__(self) -> int:
-        loader_options = self._job.loader_options
-        return (self._plan() if loader_options.order is None else SamplerPlan(loader_options, self._plan())).batches
+        loader_options, plan = self._job.loader_options, self._plan()
+        if changed := self._changes.of_the_loader():
+            loader_options, plan = changed, self._with(changed, plan)
+        return (plan if loader_options.order is None else SamplerPlan(loader_options, plan)).batches
+
+    def _with(self, changed: LoaderOptions, plan: Plan) -> Plan:
+        """What the user has not changed on their `DataLoader` stays as this loader was built."""
+        names = ("batch_size", "shuffle", "drop_last")
+        then = self._job.loader_options
+        return replace(plan, **{name: now for name in names if (now := getattr(changed, name)) != getattr(then, name)})
 
     def __iter__(self) -> Iterator[Any]:
         if self.readers.closed:
             raise SpeedtuneError("This loader is closed.")
-        check_unchanged(self.dataset, self._job)
-        if self.readers.watch and self.readers.watch.is_outdated():
-            self._follow_the_dataset()
+        if (loader_options := self._changes.of_the_loader()) or self._changes.of_the_dataset():
+            self._take_apart_again(loader_options or self._job.loader_options)
+        elif self.readers.watch and self.readers.watch.is_outdated():
+            self._follow(self._job.updated(frozen=None), self.config)
         elif self.readers.has_stale_ops():
             self._switch_to(self.config, must=False)
         iterator = self._pass(self.readers)
         self.readers.passes.add(iterator)
         return iterator
 
-    def _follow_the_dataset(self) -> None:
+    def _take_apart_again(self, loader_options: LoaderOptions) -> None:
+        job, plan, config = self._job, self._with(loader_options, self._base_plan), self.config
+        source, transform = reopened(job.source, loader_options), self._changes.transform
+        if self._dataset is job.source.own_dataset:
+            transform = source.transform
+        elif job.source.transform is None:  # it was replaced by transform=
+            source = source.updated(transform=None)
+        if loader_options.num_workers != job.loader_options.num_workers:
+            config = replace(config, num_workers=loader_options.num_workers or 0, prefetch=config.prefetch or 2)
+        if loader_options.prefetch != job.loader_options.prefetch:
+            config = replace(config, prefetch=loader_options.prefetch)
+        job = Job(source, transform, job.device, job.cache, job.max_disk)
+        self._follow(job, replace(config, batch_size=plan.batch_size))
+        self._base_plan = plan
+
+    def _follow(self, job: Job, config: Config) -> None:
         """Its copy may still do, as for another crop size. Training is not held up for a new one."""
-        job = self._job.updated(frozen=None)
         try:
-            readers = self._open_readers(job, self.config, prepare=False)
+            readers = self._open_readers(job, config, prepare=False)
         except SpeedtuneError:
-            readers = self._open_readers(job, reusing_loader(job, self.config.batch_size))
-            logger.info(f"Your Dataset or its files have changed. Going on with {readers.config}.")
+            readers = self._open_readers(job, without_a_copy(job, config.batch_size))
+            logger.info(f"Your Dataset, its files or its DataLoader have changed. Going on with {readers.config}.")
         self.readers.close()
         self._use(readers)
 
@@ -168,7 +210,9 @@ class Loader:
             tasks, skip, done = segment[skip:], max(0, skip - len(segment)), 0
             with closing(reader.epoch(tasks)) as batches:
                 loaded = zip(tasks, self._tally.timed("load", batches), strict=False)
-                pending = (pending_batch(batch, task, job) for task, batch in loaded)
+                pending: Iterator[PendingBatch] = (pending_batch(batch, task, job) for task, batch in loaded)
+                if job.source.target_transform or not self.config.num_workers:
+                    pending = adopting(job.own_generators, pending)
                 for done, batch in enumerate(deliver(pending, job.device, job.engine, pin=job.pins_for_the_user), 1):
                     # Counted as over before it is handed out, for callers that never ask past the last batch.
                     position.ended = last and done == len(tasks)
@@ -326,6 +370,14 @@ class StreamLoader(Loader):
         return replace(self._base_plan, count=len(self.dataset)).batches
 
     def _batches(self, reader: Reader, plan: Plan, position: _Position) -> Generator[tuple[Any, int], None, None]:
+        """A state from an epoch's last batch cannot say that it is the last. That shows once the rest is skipped."""
+        skipped = position.batch
+        yield from self._from_the_stream(reader, plan, position)
+        if skipped and position.batch == skipped:
+            vars(position).update(vars(self._begin_an_epoch()))
+            yield from self._from_the_stream(reader, plan, position)
+
+    def _from_the_stream(self, reader: Reader, plan: Plan, position: _Position) -> Iterator[tuple[Any, int]]:
         seed = int(np.random.default_rng([plan.seed, position.epoch, plan.rank]).integers(2**62))
         with closing(reader.epoch([Task(np.zeros(0, np.int64), seed)])) as stream:
             kept = (

@@ -17,7 +17,7 @@ from speedtune.samples.collate import as_lists
 if TYPE_CHECKING:
     from speedtune.loading.loader import Loader
 
-THEIRS = ("sampler", "batch_sampler", "collate_fn", "worker_init_fn", "generator", "pin_memory")
+_THEIRS = ("sampler", "batch_sampler", "collate_fn", "worker_init_fn", "generator", "pin_memory", "timeout")
 _WHICH_EPOCH = (
     "Batches are being skipped, and this loader has not been told the epoch, so it takes the first. "
     "Call loader.set_epoch(epoch) or load its state before."
@@ -25,7 +25,9 @@ _WHICH_EPOCH = (
 
 
 def unchangeable(name: str) -> InputError:
-    return InputError(f"{name} cannot be changed on a speedtune loader. Change your DataLoader, and build a new one.")
+    return InputError(
+        f"{name} cannot be changed on a speedtune loader. Change it on your DataLoader, or build a new one."
+    )
 
 
 def part_of(loader: "Loader", job: Job, name: str) -> Any:
@@ -34,7 +36,7 @@ def part_of(loader: "Loader", job: Job, name: str) -> Any:
         return Batches(loader, getattr(own, name, None))
     if name == "prefetch_factor":
         return loader.config.prefetch or None
-    if name in THEIRS and own is not None:
+    if name in _THEIRS and own is not None:
         return getattr(own, name)
     if name == "sampler" and has_batches:
         return Indices(loader)

@@ -6,11 +6,10 @@ from collections.abc import Generator
 from contextlib import suppress
 from typing import Any
 
-from speedtune.cache.convert import Copy
-from speedtune.cache.store import Held
 from speedtune.config import Config
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Library, Reader
+from speedtune.loading.copies import CheckedCopy, CopyReader
 from speedtune.pipeline.stages import Pipeline
 from speedtune.reuse.view import ViewWatch
 
@@ -18,14 +17,12 @@ from speedtune.reuse.view import ViewWatch
 class Readers:
     """Keeps one reader between epochs. It does not refer to its loader, and so can clean up after it."""
 
-    def __init__(
-        self, library: Library, job: Job, config: Config, copy: Copy | None = None, held: Held | None = None
-    ) -> None:
-        self.job, self.config, self.copy = job, config, copy
+    def __init__(self, library: Library, job: Job, config: Config, copy: CheckedCopy | None = None) -> None:
+        self.job, self.config, self.copy = job, config, copy.copy if copy else None
         self.served = job.at(config.layout)
         """The job as the library sees it."""
-        self.folder = held.path if held else None
-        self._library, self._held = library, held
+        self.folder = copy.held.path if copy and copy.held else None
+        self._library, self._copy = library, copy
         self._idle: list[Reader] = []
         self._owner = os.getpid()
         self.watch = ViewWatch(job.source.own_dataset, self.served.images) if copy and job.is_seen_through else None
@@ -41,7 +38,10 @@ class Readers:
         return self._translation() != self._translated
 
     def take(self) -> Reader:
-        return self._idle.pop() if self._idle else self._library.open(self.served, self.config, self.folder)
+        if self._copy is None:
+            return self._idle.pop() if self._idle else self._library.open(self.served, self.config, None)
+        self._copy.begin_an_epoch()
+        return self._idle.pop() if self._idle else CopyReader(self._copy, self._library, self.config)
 
     def give_back(self, reader: Reader, *, finished: bool) -> None:
         if os.getpid() != self._owner:  # a forked worker may collect its copy of an abandoned iterator
@@ -69,5 +69,5 @@ class Readers:
             self._drop_idle()
             if self.job.reuse:
                 self.job.reuse.close()
-            if self._held:
-                self._held.release()
+            if self._copy:
+                self._copy.close()

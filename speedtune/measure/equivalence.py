@@ -20,12 +20,13 @@ from speedtune.engines.deferred.batches import settle
 from speedtune.engines.deferred.recording import RecordingEngine
 from speedtune.engines.python import run_reference, run_reference_with_boxes
 from speedtune.engines.verification import verify
-from speedtune.errors import UnsupportedError
+from speedtune.errors import DamagedCopy, UnsupportedError
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Folder, Library, Task
 from speedtune.libraries.registry import engine_of
 from speedtune.libraries.shared.batches import collate_samples, collated, per_sample
 from speedtune.libraries.shared.reusing import Reuse, ReusingReader
+from speedtune.loading.copies import CheckedCopy
 from speedtune.loading.device import deliver, pending_batch
 from speedtune.loading.probing import first_tasks
 from speedtune.pipeline.readers import with_augmentations
@@ -71,6 +72,15 @@ def pixel_difference(library: Library, job: Job, config: Config, folder: Folder 
         for task, batch in zip(tasks, delivered, strict=True):
             differences += _compare(job, task, batch)
     return max(of_the_steps, _within(tolerance, differences, only_the_mean=magnifies))
+
+
+def checked_difference(library: Library, copy: CheckedCopy, config: Config, tolerance: float) -> float:
+    """The same for a copy, whose damage is not to be taken for the library's doing."""
+    try:
+        return pixel_difference(library, copy.job, config, copy.held.path if copy.held else None, tolerance)
+    except DamagedCopy as error:
+        copy.bypass(str(error))
+        raise
 
 
 def _is_translated(job: Job) -> bool:

@@ -6,9 +6,11 @@ other ranks to do too. So all take the same steps, and a batch counts when the s
 
 import multiprocessing.util
 import os
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
@@ -16,6 +18,7 @@ import torch
 
 from speedtune.errors import SpeedtuneError, one_line
 from speedtune.measure.training import Step
+from speedtune.system.launch import in_a_group
 
 _END = object()
 
@@ -23,22 +26,29 @@ Build = Callable[[int], tuple[Any, Step | None]]
 """Gives a rank its loader and its step."""
 
 
+def rank_gpus(ranks: int, count: int, first: int | None) -> list[int | None]:
+    """Where a launcher shows this process only its own GPU, the other ranks have none, and only load."""
+    if count < ranks:
+        return [(first or 0) if count else None, *[None] * (ranks - 1)]
+    return [((first or 0) + rank) % count for rank in range(ranks)]
+
+
 class RankGroup:
     """A loader's face, and a step's, over all ranks."""
 
-    def __init__(self, ranks: int, device: str, build: Build) -> None:
+    def __init__(self, gpus: list[int | None], cpus: list[list[int]], device: str, build: Build) -> None:
         meeting = os.path.join(tempfile.mkdtemp(dir=multiprocessing.util.get_temp_dir()), "store")
-        device = "cpu" if device == "cpu" else "cuda"  # each rank's current one
         self._device, self._pipes = device, list[Connection]()
         self._theirs = 0
-        for rank in range(1, ranks):
+        join = partial(_join, meeting, gpus, cpus, build)
+        for rank in range(1, len(gpus)):
             ours, theirs = multiprocessing.Pipe()
             if not os.fork():
-                _follow(theirs, lambda rank=rank: _join(meeting, rank, ranks, device, build), device)  # type: ignore[misc]
+                _follow(theirs, partial(join, rank), device)
             theirs.close()
             self._pipes.append(ours)
         with self.explained():
-            self.loader, self._step = _join(meeting, 0, ranks, device, build)
+            self.loader, self._step = join(0)
         self.step = self._take_step if self._step else None
 
     @contextmanager
@@ -113,21 +123,31 @@ class RankGroup:
         self.loader.load_state_dict(state)
 
 
-def _join(meeting: str, rank: int, ranks: int, device: str, build: Build) -> tuple[Any, Step | None]:
+def _join(
+    meeting: str, gpus: list[int | None], cpus: list[list[int]], build: Build, rank: int
+) -> tuple[Any, Step | None]:
+    ranks, loopback = len(gpus), "lo0" if sys.platform == "darwin" else "lo"
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks))
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
-    if device != "cpu":
-        torch.cuda.set_device(rank)
+    os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    if rank < len(cpus):
+        with suppress(OSError):  # a control group may confine us to our own
+            os.sched_setaffinity(0, cpus[rank])
+    if (gpu := gpus[rank]) is not None:
+        torch.cuda.set_device(gpu)
     store = torch.distributed.FileStore(meeting, ranks)
-    torch.distributed.init_process_group(
-        "gloo" if device == "cpu" else "nccl", store=store, rank=rank, world_size=ranks
-    )
+    backend = "gloo" if None in gpus else "cpu:gloo,cuda:nccl"
+    torch.distributed.init_process_group(backend, store=store, rank=rank, world_size=ranks)
     return build(rank)
 
 
 def wait_for_device(device: str) -> None:
-    if device != "cpu":
-        torch.cuda.synchronize(device)
+    """Also for a step that takes its batches on the CPU, and moves them itself."""
+    if device == "mps":
+        torch.mps.synchronize()
+    elif torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+        if ":" in device and not in_a_group():
+            torch.cuda.synchronize(device)
 
 
 def _follow(pipe: Connection, join: Callable[[], tuple[Any, Step | None]], device: str) -> NoReturn:

@@ -8,10 +8,11 @@ import os
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property
+from typing import TypeVar
 
 from speedtune.cache.budget import CopyBudget
 from speedtune.cache.convert import Copy
@@ -34,6 +35,7 @@ from speedtune.measure.training import Training
 from speedtune.reuse.findings import REUSE
 from speedtune.system import deadline
 from speedtune.system.launch import rank_and_world
+from speedtune.system.machine import cpus_of_ranks
 from speedtune.system.progress import progress, sign_of_life
 from speedtune.system.units import show_bytes
 
@@ -41,6 +43,8 @@ SETUP_SECONDS = 600.0
 """The allowance for an import, a compilation or a stretch of conversion, which `hang_timeout` does not cover."""
 _PROJECTION_SECONDS = 3.0
 _BREAKDOWN_SECONDS = 0.5
+
+T = TypeVar("T")
 
 
 class OverBudget(Fault):
@@ -56,9 +60,9 @@ def pack_setup(job: Job, training: Training, ranks: int = 1) -> Packed:
     if served.source.images:
         _ = served.digest, served.decoded_sizes, served.output_sizes  # once, not in every trial
     try:
-        setup = entry.Setup(job, training.portable())
+        setup = entry.Setup(job, training.portable(), cpus=cpus_of_ranks(ranks))
         if ranks > 1 and rank_and_world()[1] == 1 and "OMP_NUM_THREADS" not in os.environ:
-            setup = replace(setup, torch_threads=1)  # as torchrun would set it
+            setup = replace(setup, settings=replace(setup.settings, threads=1))  # as torchrun would set it
         return pack(setup)
     except Exception as error:
         raise InputError(
@@ -150,6 +154,18 @@ class TrialRunner:
 
     def admit(self, config: Config) -> float | None:
         """Get a library and layout ready; give its pixel difference. Raises `UnsupportedError` to leave it out."""
+        return self._again_if_damaged(config, lambda: self._admit(config))
+
+    def _again_if_damaged(self, config: Config, work: Callable[[], T]) -> T:
+        try:
+            return work()
+        except (Fault, UnsupportedError):
+            if not self.budget.has_lost(config):
+                raise
+        self._copy_path(config)
+        return work()
+
+    def _admit(self, config: Config) -> float | None:
         try:
             host = self._warm_host(config)
             self.tables.table_for(config, host)
@@ -159,7 +175,7 @@ class TrialRunner:
             return None
         if (key := pixel_route(config)) not in self._differences:
             small = replace(config, num_workers=min(config.num_workers, 1), prefetch=1)
-            arguments = small, self._copy_path(config), self._limits.tolerance
+            arguments = small, self._limits.tolerance
             try:
                 with host.fork() as trial:
                     self._differences[key] = trial.call(entry.check, *arguments, timeout=self._limits.hang_timeout)
@@ -171,6 +187,9 @@ class TrialRunner:
         self, config: Config, floor: float = 0.0, ranks: int | None = None, part: entry.Part = "both"
     ) -> tuple[Reading, Usage]:
         """Raises `Fault` if the trial fails, hangs or crashes."""
+        return self._again_if_damaged(config, lambda: self._measure(config, floor, ranks, part))
+
+    def _measure(self, config: Config, floor: float, ranks: int | None, part: entry.Part) -> tuple[Reading, Usage]:
         self._count += 1
         host = self._warm_host(config)
         table = self.tables.table_for(config, host)
@@ -240,12 +259,12 @@ class TrialRunner:
 
     def _install(self, host: Host) -> None:
         """The file of large arrays goes on being mapped once it is removed."""
-        pickled = self._setup.pickled
+        pickled, on_gpu = self._setup.pickled, self._setup.has_gpu_tensors
         if not self._setup.buffers:
-            return host.call(entry.install, pickled, None, [], timeout=SETUP_SECONDS)
+            return host.call(entry.install, pickled, None, [], on_gpu, timeout=SETUP_SECONDS)
         with self._job.cache.scratch(f"arrays-{uuid.uuid4().hex}", "a job's arrays, for its trials") as held:
             places = self._setup.write_buffers(path := held.path / "arrays")
-            return host.call(entry.install, pickled, path, places, timeout=SETUP_SECONDS)
+            return host.call(entry.install, pickled, path, places, on_gpu, timeout=SETUP_SECONDS)
 
     def _library_host(self, name: str) -> tuple[Host, set[str]]:
         root = self._first_host()
@@ -261,8 +280,8 @@ class TrialRunner:
         if (engine := engine_of(config)) and engine not in warm:
             self._load_engine(host, engine)
             warm.add(engine)
+        path = self._copy_path(config)
         if config.layout not in warm:
-            path = self._copy_path(config)
             with _closed_on_error(host), self._starting((config.library, config.layout)):
                 host.call(entry.warm, config.library, config.layout, path, timeout=SETUP_SECONDS)
             warm.add(str(config.layout))

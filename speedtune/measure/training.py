@@ -1,6 +1,5 @@
 """What a trial does with each batch: nothing, a pause like an accelerator's, a model's training step, or the user's."""
 
-import copy
 import inspect
 import time
 from collections.abc import Callable, Mapping
@@ -17,6 +16,7 @@ from speedtune.identity.fingerprint import fingerprint, name_of
 from speedtune.identity.keys import key_of
 from speedtune.loading.device import map_tensors
 from speedtune.measure.heartbeat import with_progress
+from speedtune.measure.process.setup import as_bytes
 from speedtune.sources.base import Source
 from speedtune.system import vision
 from speedtune.system.launch import in_a_group
@@ -83,25 +83,30 @@ class Training:
 
     def portable(self) -> "Training":
         """In a form that can pass through processes that must not start CUDA."""
-        if isinstance(self.model, torch.nn.Module) and self.device not in (None, torch.device("cpu")):
-            return Training(copy.deepcopy(self.model).cpu())
         if self.step is not None and (torch.cuda.is_initialized() or in_a_group()):
-            return Training(step=_Sealed(cloudpickle.dumps(self.step)))
+            return Training(step=_Sealed(as_bytes(self.step)))
         return self
 
-    def build(self, source: Source, device: str, beat: Callable[[], object] = lambda: None) -> Step | None:
+    def build(
+        self, source: Source, device: str, beat: Callable[[], object] = lambda: None, *, with_the_others: bool = True
+    ) -> Step | None:
         """Called in a trial's process, where the model and all that the step holds are copies."""
+        together = with_the_others and in_a_group()
         if (seconds := self.step_time) is not None:
-            return partial(_simulated, seconds, device)
+            return partial(_simulated, seconds, device, together)
         if self.model is None:
             return cloudpickle.loads(self.step.pickled) if isinstance(self.step, _Sealed) else self.step
         model = _named(self.model, source) if isinstance(self.model, str) else self.model
-        return with_progress(_training_step(model.to(device).train()), model, beat)
+        return with_progress(_training_step(model.to(device).train(), together), model, beat)
+
+    def placeholder(self) -> Step | None:
+        """For a rank that only loads."""
+        return None if self.model is self.step is self.step_time is None else lambda batch: None
 
 
 @dataclass(frozen=True)
 class _Sealed:
-    """A step that may hold tensors on the GPU or a DDP model, and so is unpickled only in the trial."""
+    """A step that may hold CUDA's streams or a DDP model, and so is unpickled only in the trial."""
 
     pickled: bytes
 
@@ -109,9 +114,9 @@ class _Sealed:
         return cloudpickle.loads(self.pickled)(batch)
 
 
-def _simulated(seconds: float, device: str, batch: Any) -> None:
+def _simulated(seconds: float, device: str, together: bool, batch: Any) -> None:
     time.sleep(seconds)
-    if in_a_group():  # as DDP makes every step wait for the slowest rank
+    if together:  # as DDP makes every step wait for the slowest rank
         torch.distributed.all_reduce(torch.zeros(1, device=device))
 
 
@@ -123,14 +128,14 @@ def _named(name: str, source: Source) -> torch.nn.Module:
     return vision.models.get_model(name, num_classes=max(seen, len(source.classes)))
 
 
-def _training_step(model: torch.nn.Module) -> Step:
+def _training_step(model: torch.nn.Module, together: bool) -> Step:
     # A rate of zero does the same arithmetic, and cannot diverge into NaNs, which some CPUs compute slowly.
     optimizer = torch.optim.SGD([{"params": list(model.parameters())}], lr=0.0, momentum=0.9)
     parameters = inspect.signature(model.forward).parameters
     norms = [each for each in model.modules() if isinstance(each, torch.nn.modules.batchnorm._BatchNorm)]
 
     trains = any(each.requires_grad for each in model.parameters())
-    if in_a_group() and trains:
+    if together and trains:
         model = DistributedDataParallel(model, static_graph=True)  # which also allows for unused parameters
 
     def step(batch: Any) -> None:

@@ -105,8 +105,9 @@ class FileList:
         """Those that have changed since they were first opened, with their stamps."""
         self._first = {}
         for line in self._path.read_bytes().split(b"\n") if self._path.exists() else ():
-            with suppress(ValueError):
-                self._first.setdefault(*json.loads(line))
+            with suppress(ValueError, TypeError):
+                path, first = json.loads(line)
+                self._first.setdefault(str(path), first)
         return [(path, now) for path, first in self._first.items() if (now := stamp(path)) != first or now is None]
 
 

@@ -48,7 +48,7 @@ def build(kind: type, keys: Sequence[Any], parts: Sequence[Any]) -> Any:
     return built
 
 
-def _rebuilt(like: Any, parts: Mapping[Hashable, Any]) -> Any:
+def rebuilt(like: Any, parts: Mapping[Hashable, Any]) -> Any:
     if not isinstance(like, MutableMapping):
         return build(dict if isinstance(like, Mapping) else type(like), list(parts), list(parts.values()))
     changed = copy.copy(like)  # which keeps what else it holds, such as a tokenizer's offsets
@@ -70,7 +70,7 @@ def map_leaves(change: Callable[[Any], Any], value: Any, only: type = object) ->
     """The same tree, with each leaf of the class `only` changed. `value` is left as it was."""
     if (parts := children(value)) is None:
         return change(value) if isinstance(value, only) else value
-    return _rebuilt(value, {key: map_leaves(change, part, only) for key, part in parts.items()})
+    return rebuilt(value, {key: map_leaves(change, part, only) for key, part in parts.items()})
 
 
 def part_at(value: Any, path: Path) -> Any:
@@ -84,7 +84,7 @@ def with_part(value: Any, path: Path, part: Any) -> Any:
     if not path:
         return part
     parts = children(value) or {}
-    return _rebuilt(value, parts | {path[0]: with_part(parts[path[0]], path[1:], part)})
+    return rebuilt(value, parts | {path[0]: with_part(parts[path[0]], path[1:], part)})
 
 
 def flatten(value: Any, found: list[Any], is_leaf: Callable[[Any], bool]) -> Tree | None:

@@ -67,6 +67,7 @@ def record_of(
         sample=len(served.source) if served.scale > 1 else None,
         condition=runner.budget.condition(winner.config),
         token=log.token,
+        device=job.device if request.workload.ranks == 1 else None,
         confirmed=decision.confirmed,
         baseline_may_win=baseline is None or request.space.honours(baseline.config),
         epoch_samples=samples_in_an_epoch(request.job.source),

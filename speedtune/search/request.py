@@ -3,6 +3,8 @@
 import warnings
 from dataclasses import dataclass, replace
 
+import torch
+
 from speedtune.errors import InputError
 from speedtune.identity.keys import key_of
 from speedtune.identity.workload import Workload
@@ -15,6 +17,7 @@ from speedtune.store.database import Store
 from speedtune.store.record import Record
 from speedtune.system.launch import ranks_on_this_node
 from speedtune.system.log import logger
+from speedtune.system.machine import usable_cores
 from speedtune.system.units import whole
 
 _DETECTION_BATCHES = (1, 2, 4)
@@ -41,7 +44,7 @@ class Request:
     @property
     def cores(self) -> int:
         """For each rank."""
-        return max(1, self.workload.machine["cores"] // self.workload.ranks)
+        return usable_cores(ranks=self.workload.ranks)
 
     @property
     def study_key(self) -> str:
@@ -74,7 +77,7 @@ def ranks_of(given: object) -> int:
 
 def check_job(job: Job, training: Training, values: Space, ranks: int) -> None:
     check_step_time(training, values)
-    if training.step is not None and job.on_cuda and ranks > 1:
+    if training.step is not None and (job.on_cuda or torch.cuda.is_initialized()) and ranks > 1:
         raise InputError("A step holds one GPU's tensors, and cannot be copied to other ranks' GPUs. Pass model=.")
     training.check(job.source)
     if job.source.stand_in:

@@ -1,10 +1,19 @@
 """What the user's own `DataLoader` does beyond reading its dataset."""
 
+import inspect
+import multiprocessing
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from speedtune.identity.fingerprint import fingerprint, name_of
+
+_FOLLOWED = (
+    *("dataset", "batch_size", "shuffle", "sampler", "batch_sampler", "num_workers", "collate_fn", "pin_memory"),
+    *("drop_last", "timeout", "worker_init_fn", "multiprocessing_context", "generator", "prefetch_factor"),
+    "persistent_workers",
+)
 
 
 @dataclass(frozen=True)
@@ -26,6 +35,11 @@ class LoaderOptions:
     prefetch: int = 2
     persistent: bool = False
     pin_memory: bool = False
+    timeout: float = 0
+    start_method: str = "fork"
+    """Of its workers, where the user has chosen one."""
+    unfollowed: tuple[str, ...] = ()
+    """Its arguments that are set, and that only `speedtune run` follows."""
 
     @property
     def given(self) -> bool:
@@ -49,9 +63,8 @@ class LoaderOptions:
 
     def for_other_data(self) -> "LoaderOptions":
         """Other samples are collated alike, but are not the ones that a sampler was made for."""
-        return LoaderOptions(
-            batched=self.batched, collate=self.collate, worker_init=self.worker_init, pin_memory=self.pin_memory
-        )
+        kept = ("batched", "collate", "worker_init", "pin_memory", "timeout", "start_method")
+        return LoaderOptions(**{name: getattr(self, name) for name in kept})
 
 
 def options_of(loader: Any) -> LoaderOptions:
@@ -81,7 +94,35 @@ def options_of(loader: Any) -> LoaderOptions:
         prefetch=loader.prefetch_factor or 2,
         persistent=loader.persistent_workers,
         pin_memory=loader.pin_memory,
+        timeout=loader.timeout,
+        start_method=_start_method(loader),
+        unfollowed=_unfollowed(loader),
     )
+
+
+def _start_method(loader: Any) -> str:
+    """The platform's own default says nothing about the user's code."""
+    if loader.multiprocessing_context is not None:
+        return loader.multiprocessing_context.get_start_method()
+    method = multiprocessing.get_start_method(allow_none=True)
+    return method if method and loader.num_workers and method != multiprocessing.get_all_start_methods()[0] else "fork"
+
+
+def _unfollowed(loader: Any) -> tuple[str, ...]:
+    """Also those that a later torch adds."""
+    return tuple(
+        f"{name}={value!r}"
+        for name, default in arguments_of_a_loader().items()
+        if name not in _FOLLOWED and (value := getattr(loader, name, default)) != default
+    )
+
+
+@cache
+def arguments_of_a_loader() -> dict[str, Any]:
+    """With their defaults."""
+    from torch.utils.data import DataLoader
+
+    return {name: each.default for name, each in inspect.signature(DataLoader).parameters.items()}
 
 
 def _is_plain(sampler: Any, dataset: Any) -> bool:

@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from speedtune.cache.store import Cache, Send
+from speedtune.cache.manifest import all_payload
+from speedtune.cache.store import Cache, Send, Writer
 from speedtune.errors import InputError, unknown
 from speedtune.sources.files import FileSource
 from speedtune.sources.folder import open_folder
@@ -35,7 +36,7 @@ def open_random(settings: str, split: str | None, cache: Cache) -> FileSource:
                 advance(index + 1)
 
     name = f"random-{split}-{count}x{size}"
-    held = cache.hold(name, write, about=f"random: {count:,} JPEGs", expected_bytes=count * (size**2 + 4096))
+    held = cache.hold(name, Writer(write, f"random: {count:,} JPEGs", count * (size**2 + 4096), payload=all_payload))
     source = open_folder(held.path, None)
     weakref.finalize(source, held.release)  # loaders read these files in place
     source.default_pipeline = "random"

@@ -128,6 +128,8 @@ class Record:
     """None unless the dataset is the user's own, and its work may be reused."""
     in_a_job: bool = False
     """Whether its trials were windows of a job's own steps."""
+    device: str | None = None
+    """With its number, which the workload leaves out. None where several ranks were timed."""
 
     def without_reuse(self) -> "Record | None":
         """With the baseline in place of a winner that reuses, since no other setting was measured as well."""

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import sqlite3
 import stat
+import sys
 import tarfile
 import threading
 import zipfile
@@ -163,13 +164,24 @@ _READERS: dict[tuple[str, str], Callable[[Any], Handle | None]] = {
 }
 
 
+def open_descriptors() -> set[int]:
+    return set(map(int, os.listdir("/dev/fd")))
+
+
 def take_own_offsets(*, may_write: bool = True, but: Collection[int] = ()) -> None:
     """After a fork. Processes that share a file's position read each other's bytes, as from an open zip archive."""
-    for shared in {*map(int, os.listdir("/proc/self/fd"))} - {1, 2, *but}:
+    for shared in open_descriptors() - {1, 2, *but}:
         with suppress(OSError):
             flags = fcntl.fcntl(shared, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND)
             if flags & os.O_ACCMODE != os.O_WRONLY and stat.S_ISREG(os.fstat(shared).st_mode):
-                own = os.open(f"/proc/self/fd/{shared}", flags if may_write else os.O_RDONLY)
+                own = os.open(_path_of(shared), flags if may_write else os.O_RDONLY)
                 os.lseek(own, os.lseek(shared, 0, os.SEEK_CUR), os.SEEK_SET)
                 os.dup2(own, shared, inheritable=os.get_inheritable(shared))
                 os.close(own)
+
+
+def _path_of(descriptor: int) -> str | bytes:
+    """One that opens its file anew. On macOS, /dev/fd gives the same position again."""
+    if sys.platform == "darwin":
+        return fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0")
+    return f"/proc/self/fd/{descriptor}"

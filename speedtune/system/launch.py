@@ -6,6 +6,7 @@ They wait on the rendezvous store. In a collective they would time out, and spin
 import json
 import os
 import re
+import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -19,11 +20,14 @@ import torch
 
 from speedtune import errors
 from speedtune.errors import SpeedtuneError, one_line
+from speedtune.system.machine import is_a_slurm_task
 
 _RANK_VARIABLES = re.compile(
     r"(LOCAL_|GROUP_|ROLE_|NODE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|ROLE_NAME|TORCHELASTIC_.*"
     r"|SLURM_(PROCID|LOCALID|NTASKS)|OMPI_COMM_WORLD_.*|PMI_(RANK|SIZE)"
 )
+_FIRST_PORT, _PORTS = 25_000, 4_000
+"""Above Lightning's, and below torch's usual one."""
 _POLL_SECONDS = 0.25
 _SILENCE_SECONDS = 600.0
 
@@ -43,7 +47,24 @@ def rank_and_world() -> tuple[int, int]:
         return torch.distributed.get_rank(), torch.distributed.get_world_size()
     rank, world = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
     launched = rank.isdigit() and world.isdigit() and {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys()
-    return (int(rank), int(world)) if launched else (0, 1)
+    if launched:
+        return int(rank), int(world)
+    return (int(os.environ["SLURM_PROCID"]), int(os.environ["SLURM_NTASKS"])) if _is_a_slurm_rank() else (0, 1)
+
+
+def _is_a_slurm_rank() -> bool:
+    """srun's tasks may as well be unrelated jobs, unless they have a meeting place or Lightning will give them one."""
+    frameworks = {"lightning", "lightning_fabric", "pytorch_lightning"}
+    return is_a_slurm_task() and ("MASTER_ADDR" in os.environ or not frameworks.isdisjoint(sys.modules))
+
+
+def _meeting_place() -> tuple[str, int]:
+    if {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
+        return os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    nodes = os.environ.get("SLURM_STEP_NODELIST") or os.environ.get("SLURM_NODELIST") or "127.0.0.1"
+    first = re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).partition(",")[0]  # as in gpu[07-09,12],big3
+    step = 97 * int(os.environ.get("SLURM_JOB_ID", 0)) + int(os.environ.get("SLURM_STEP_ID", 0))
+    return os.environ.get("MASTER_ADDR", first), _FIRST_PORT + step % _PORTS
 
 
 def ranks_on_this_node() -> int:
@@ -51,6 +72,8 @@ def ranks_on_this_node() -> int:
     for name in ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE"):
         if os.environ.get(name, "").isdigit():
             return max(1, min(world, int(os.environ[name])))
+    if is_a_slurm_task() and (first := re.match(r"\d+", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))):
+        return max(1, min(world, int(first[0])))  # as in 4(x2),3
     return min(world, torch.cuda.device_count() or world) if world > 1 else 1
 
 
@@ -68,11 +91,7 @@ def from_rank_zero(work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
 def _rendezvous_store(rank: int) -> Any:
     """The one that `init_process_group` will use: torchrun's, or else one in rank 0, which it then shares."""
     hosts = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-    address, port, timeout = (
-        os.environ["MASTER_ADDR"],
-        int(os.environ["MASTER_PORT"]),
-        timedelta(seconds=_SILENCE_SECONDS),
-    )
+    (address, port), timeout = _meeting_place(), timedelta(seconds=_SILENCE_SECONDS)
     return torch.distributed.TCPStore(address, port, None, hosts, timeout, wait_for_workers=False, multi_tenant=True)
 
 

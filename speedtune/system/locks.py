@@ -1,15 +1,50 @@
 """File locks, shared or exclusive, which the kernel frees when their holder dies."""
 
+import errno
 import fcntl
 import math
 import os
+import socket
+import tempfile
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+
+from xxhash import xxh3_64_hexdigest
 
 from speedtune.system import deadline
 
 POLL_SECONDS = 0.1
+NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+"""How a file system says that it has none, as Lustre does when it is mounted without `flock`."""
+
+
+def node_locks() -> Path:
+    """A folder for all users of this node. It is not under TMPDIR, which differs from job to job on a cluster."""
+    folder = Path("/tmp" if os.access("/tmp", os.W_OK) else tempfile.gettempdir()) / "speedtune.locks"
+    with suppress(FileExistsError):
+        folder.mkdir()
+        folder.chmod(0o1777)
+    return folder
+
+
+def stand_in_for(path: Path) -> Path:
+    """A file to lock in place of one that cannot be, which holds for this node only."""
+    return node_locks() / xxh3_64_hexdigest(os.fsencode(path))
+
+
+def open_for_locking(path: Path) -> int:
+    try:
+        file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+    except OSError:
+        # Another user's lock file, or a read-only disk.
+        if not path.exists():
+            raise
+        return os.open(path, os.O_RDONLY)
+    with suppress(OSError):
+        os.fchmod(file, 0o666)  # on NFS, only those who may write to it can lock it exclusively
+    return file
 
 
 def _try(fd: int, kind: int) -> bool:
@@ -26,22 +61,38 @@ class Lock:
         self._on_wait = on_wait
         self._fd: int | None = None
         self._owner = os.getpid()
+        self.scope = ""
+        """Empty, unless the lock keeps out only some. It then differs for all whom it does not keep out."""
 
     def acquire(self, *, shared: bool = False, wait: bool = True) -> bool:
         """Take the lock, or change its kind. False if it is taken and `wait` is off."""
         if self._fd is None:
-            self._fd = self._open()
-        kind = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
-        if _try(self._fd, kind):
+            self._fd = open_for_locking(self._path)
+        try:
+            return self._take(self._fd, fcntl.LOCK_SH if shared else fcntl.LOCK_EX, wait)
+        except OSError as error:
+            self.release()
+            if error.errno not in (*NO_LOCKS, errno.EBADF):
+                raise
+            if error.errno == errno.EBADF and not wait:  # its owner may hold it
+                return False
+        if self.scope:
+            self.scope += f"-{os.getpid()}"
+            return True
+        self._path, self.scope = stand_in_for(self._path), f"-{xxh3_64_hexdigest(socket.gethostname().encode())[:8]}"
+        return self.acquire(shared=shared, wait=wait)
+
+    def _take(self, fd: int, kind: int, wait: bool) -> bool:
+        if _try(fd, kind):
             return True
         if not wait:
             self.release()
             return False
         self._on_wait()
         if deadline.left() == math.inf:
-            fcntl.flock(self._fd, kind)
+            fcntl.flock(fd, kind)
             return True
-        while not _try(self._fd, kind):
+        while not _try(fd, kind):
             if deadline.left() <= 0:
                 self.release()
                 raise deadline.OutOfTime("waiting for another process")
@@ -52,18 +103,10 @@ class Lock:
         if self._fd is not None:
             # Forked workers share the descriptor: closing ours would not unlock, and they must not unlock for us.
             if os.getpid() == self._owner:
-                fcntl.flock(self._fd, fcntl.LOCK_UN)
+                with suppress(OSError):
+                    fcntl.flock(self._fd, fcntl.LOCK_UN)
             os.close(self._fd)
             self._fd = None
-
-    def _open(self) -> int:
-        try:
-            return os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
-        except OSError:
-            # Another user's lock file, or a read-only disk: reading is enough to lock it.
-            if not self._path.exists():
-                raise
-            return os.open(self._path, os.O_RDONLY)
 
     def __enter__(self) -> "Lock":
         self.acquire()

@@ -17,6 +17,7 @@ import psutil
 from speedtune.system.paths import nearest_existing
 
 _NETWORK_FILESYSTEMS = ("nfs", "cifs", "smb", "lustre", "gpfs", "ceph", "beegfs", "fuse", "9p")
+_RANK_NAMES = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_STEP_ID")
 _CGROUPS = Path("/sys/fs/cgroup")
 
 
@@ -50,9 +51,42 @@ def node_cores(environ: Mapping[str, str] = os.environ, cgroups: Path = _CGROUPS
 
 
 def usable_cores(environ: Mapping[str, str] = os.environ, cgroups: Path = _CGROUPS, ranks: int | None = None) -> int:
-    """One rank's share of them."""
-    launched = environ.get("LOCAL_WORLD_SIZE", "")
-    return max(1, node_cores(environ, cgroups) // max(1, ranks or (int(launched) if launched.isdigit() else 1)))
+    """One rank's share of the node's. A launcher may have bound this process to that share already."""
+    launched, limits = environ.get("LOCAL_WORLD_SIZE", ""), core_limits(environ, cgroups)
+    ranks = max(1, ranks or (int(launched) if launched.isdigit() else 1))
+    own, limits["affinity"] = limits["affinity"], len(_launchers_cpus(environ)) if ranks > 1 else limits["affinity"]
+    if is_a_slurm_task(environ) and not launched and ranks > 1:
+        limits["affinity"] = max(own, limits.get("SLURM_CPUS_ON_NODE", limits["affinity"]))
+    return max(1, math.floor(min(own, min(limits.values()) // ranks)))
+
+
+def is_a_slurm_task(environ: Mapping[str, str] = os.environ) -> bool:
+    """One of several that srun has started. A batch script has most of their variables, but no step."""
+    task, tasks = environ.get("SLURM_PROCID", ""), environ.get("SLURM_NTASKS", "")
+    in_a_step = task != "0" or "SLURM_STEP_ID" in environ
+    is_a_shell = environ.get("SLURM_JOB_NAME") in ("bash", "interactive")
+    return task.isdigit() and tasks.isdigit() and int(tasks) > 1 and in_a_step and not is_a_shell
+
+
+def _launchers_cpus(environ: Mapping[str, str]) -> list[int]:
+    """Those of the first process above that is not part of this rank, as a wrapper script is."""
+    own = allowed_cpus()
+    name = next((name for name in _RANK_NAMES if name in environ), None)
+    with suppress(OSError, psutil.Error):
+        for above in psutil.Process().parents() if name and hasattr(os, "sched_getaffinity") else ():
+            with suppress(psutil.AccessDenied):
+                if above.environ().get(str(name)) == environ[str(name)]:
+                    continue
+            return sorted({*own, *os.sched_getaffinity(above.pid)})
+    return own
+
+
+def cpus_of_ranks(ranks: int) -> list[list[int]]:
+    """Where a launcher has bound this process: its CPUs, and as many others for each further rank."""
+    own = allowed_cpus()
+    others = [cpu for cpu in _launchers_cpus(os.environ) if cpu not in own] if ranks > 1 else []
+    sets = [own, *(others[start : start + len(own)] for start in range(0, len(others), len(own)))]
+    return [sets[rank % len(sets)] for rank in range(ranks)] if others else []
 
 
 def memory_limit(cgroups: Path = _CGROUPS) -> int:

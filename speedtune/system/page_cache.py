@@ -37,8 +37,14 @@ def evict(paths: Iterable[str | os.PathLike[str]]) -> None:
     """Needs no privilege, and touches no other file's pages."""
     for path in paths:
         with suppress(OSError), open(path, "rb", buffering=0) as file:
-            os.fdatasync(file.fileno())  # pages not yet written cannot be dropped
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            os.fsync(file.fileno())  # pages not yet written cannot be dropped
+            drop(file.fileno(), 0, 0)
+
+
+def drop(file: int, start: int, length: int) -> None:
+    """macOS has no call for it, so trials there find cached what a job would read from the disk."""
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(file, start, length, os.POSIX_FADV_DONTNEED)
 
 
 class PageCache:

@@ -2,6 +2,7 @@
 
 import io
 import os
+import random
 import re
 import threading
 import time
@@ -9,17 +10,31 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import count
 from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeVar
 
 from speedtune.errors import InputError, SpeedtuneError, keep_secret, without_secrets
 from speedtune.system import deadline
+from speedtune.system.log import logger
+from speedtune.system.units import show_seconds
 
 INSTALL = "pip install boto3"
 CONCURRENT = 32
 """Requests that one process has in flight for a batch."""
 
-_ATTEMPTS = 5
+_PATIENCE_SECONDS = 300.0
+"""For how long one request is tried again."""
+_LONGEST_PAUSE = 10.0
+_SAID_AT = 9
+_PART_ATTEMPTS = 5
+_PASSING_CODES = (
+    *("RequestTimeout", "RequestTimeoutException", "PriorRequestNotComplete", "OperationAborted", "IncompleteBody"),
+    *("Throttling", "ThrottlingException", "RequestThrottled", "RequestLimitExceeded", "BandwidthLimitExceeded"),
+    *("SlowDown", "TooManyRequestsException", "BadDigest"),
+)
+"""Whatever their status."""
+_PAYER = "AWS_REQUEST_PAYER"
 _STALL_SECONDS = 20
 _FIRST_CONTACT_SECONDS = 3
 _CAUSES = {
@@ -28,11 +43,15 @@ _CAUSES = {
     "InvalidAccessKeyId": "the server does not know the access key (AWS_ACCESS_KEY_ID)",
     "SignatureDoesNotMatch": "the secret key is wrong (AWS_SECRET_ACCESS_KEY)",
     "ExpiredToken": "the session token has expired",
-    "AccessDenied": "access is denied. Check the credentials, such as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY",
+    "AccessDenied": "access is denied. Check the credentials, such as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. "
+    f"For a requester-pays bucket, accept its charges with {_PAYER}=requester",
     "PreconditionFailed": "it changed while it was being read",
 }
 
 T = TypeVar("T")
+
+_jitter = random.SystemRandom()
+"""It draws nothing from the user's generators, and differs in forked workers."""
 
 
 class Dropped(SpeedtuneError):
@@ -66,6 +85,17 @@ def _session(environment: tuple[tuple[str, str], ...]) -> Any:
         raise InputError(f"The AWS settings cannot be used: {without_secrets(str(error))}") from None
 
 
+@cache
+def _credentials(session: Any) -> Any:
+    """botocore remembers those that it has found, but not that there are none, which takes it seconds to tell."""
+    return session.get_credentials()
+
+
+def _accept_the_charges(request: Any, **others: Any) -> None:
+    del request.headers["x-amz-request-payer"]
+    request.headers["x-amz-request-payer"] = "requester"
+
+
 @dataclass
 class _Process:
     """Sockets and threads do not survive a fork, so each process has its own."""
@@ -83,16 +113,18 @@ class _Process:
                 settings = botocore.config.Config(
                     connect_timeout=min(timeout, 10),
                     read_timeout=timeout,
-                    retries={"total_max_attempts": attempts},
+                    retries={"total_max_attempts": attempts, "mode": "standard"},
                     max_pool_connections=2 * CONCURRENT,
                     signature_version=None if self.credentials() else botocore.UNSIGNED,
                     response_checksum_validation="when_required",
                 )
-                self.clients[timeout, attempts] = self.session.client("s3", config=settings)
+                self.clients[timeout, attempts] = client = self.session.client("s3", config=settings)
+                if os.environ.get(_PAYER, "").lower() == "requester":
+                    client.meta.events.register("before-sign.s3", _accept_the_charges)
         return self.clients[timeout, attempts]
 
     def credentials(self) -> Any:
-        found = self.session.get_credentials()
+        found = _credentials(self.session)
         frozen = found and found.get_frozen_credentials()
         if frozen:
             keep_secret(frozen.secret_key, frozen.token)
@@ -126,7 +158,11 @@ class S3Path:
         prefix = re.split(r"[{*]", path.key)[0] if re.search(r"[{*]|\.tar$", path.key) else f"{path.key}/".lstrip("/")
         query = {"Bucket": bucket, "Prefix": prefix, "MaxKeys": 1}
         try:
-            path._retry(lambda: _here().client(_FIRST_CONTACT_SECONDS).list_objects_v2(**query), attempts=2)
+            path._retry(lambda: _here().client(_FIRST_CONTACT_SECONDS).list_objects_v2(**query), is_first=True)
+        except InputError:
+            _credentials.cache_clear()  # the user may add them, and try again in this process
+            _processes.clear()
+            raise
         except Dropped as error:
             raise InputError(f"{error} Check --endpoint-url or AWS_ENDPOINT_URL.") from None
         return path
@@ -172,34 +208,50 @@ class S3Path:
 
     def upload(self, file: Path) -> None:
         # With botocore's own retries, which repeat one part and not the whole file.
-        self._retry(lambda: _here().client(attempts=_ATTEMPTS).upload_file(str(file), self.bucket, self.key))
+        self._retry(lambda: _here().client(attempts=_PART_ATTEMPTS).upload_file(str(file), self.bucket, self.key))
 
     def delete(self) -> None:
         self._retry(lambda: _here().client().delete_object(Bucket=self.bucket, Key=self.key))
 
-    def _retry(self, request: Callable[[], T], attempts: int = _ATTEMPTS) -> T:
+    def _retry(self, request: Callable[[], T], *, is_first: bool = False) -> T:
+        """A server that does not answer a first request, twice, is taken for a wrong one."""
         _here()
         import botocore.exceptions as boto
         import urllib3.exceptions
         from boto3.exceptions import S3UploadFailedError
 
         passing = (boto.ConnectionError, boto.HTTPClientError, boto.IncompleteReadError, urllib3.exceptions.HTTPError)
-        for attempt in range(attempts):
-            if attempt:
-                time.sleep(0.05 * (2**attempt - 1))
+        until = time.monotonic() + _PATIENCE_SECONDS
+        for attempt in count(1):
             try:
                 return request()
             except (boto.ClientError, S3UploadFailedError) as error:
                 answer = getattr(error, "response", None) or getattr(error.__context__, "response", {})
                 cause = answer.get("Error", {}).get("Code") or "an answer that is not S3's"
-                if (status := answer.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)) < 500 and status != 429:
+                status = answer.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
+                if status < 500 and status not in (408, 429) and cause not in _PASSING_CODES:
                     kind = Missing if cause == "NoSuchKey" else InputError
                     raise kind(f"Cannot use {self} at {_endpoint()}: {_CAUSES.get(cause, cause)}.") from None
+                is_first &= "Code" not in answer.get("Error", {})
             except (*passing, ConnectionError, TimeoutError) as error:
                 cause = type(error).__name__
             except Exception as error:
-                raise InputError(f"Cannot use {self}: {without_secrets(str(error))[:300]}") from None
-        raise Dropped(f"Cannot reach {self} at {_endpoint()}, after {attempts} tries: {cause}.")
+                is_renewal = isinstance(error, boto.CredentialRetrievalError) and not is_first
+                if not is_renewal:
+                    raise InputError(f"Cannot use {self}: {without_secrets(str(error))[:300]}") from None
+                cause = "the credentials could not be renewed"
+            # At random, so that the workers of a cluster do not all come back at once.
+            pause = _jitter.uniform(0.25, 1) * min(_LONGEST_PAUSE, 0.05 * 2 ** min(attempt, 20))
+            if (is_first and attempt > 1) or time.monotonic() + pause > until:
+                break
+            if pause > deadline.left():
+                raise deadline.OutOfTime(f"waiting for {self}")
+            if attempt == _SAID_AT:
+                logger.warning(
+                    f"Cannot reach {self} ({cause}). Trying again, for up to {show_seconds(_PATIENCE_SECONDS)}."
+                )
+            time.sleep(pause)
+        raise Dropped(f"Cannot reach {self} at {_endpoint()}, after {attempt} tries: {cause}.")
 
 
 def _endpoint() -> str:

@@ -3,11 +3,13 @@
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from xxhash import xxh3_64_intdigest
+
+T = TypeVar("T")
 
 _adopted: list[Any] = []
 
@@ -17,9 +19,44 @@ def adopt(generators: list[Any]) -> None:
     _adopted[:] = generators
 
 
+def adopting(generators: list[Any], items: Iterator[T]) -> Iterator[T]:
+    """In the user's process: seed these too while each item is made, and leave them as they were."""
+    while True:
+        others, states = list(_adopted), list(map(_state_of, generators))
+        adopt(generators)
+        try:
+            item = next(items)
+        except StopIteration:
+            return
+        finally:
+            adopt(others)
+            for generator, state in zip(generators, states, strict=True):
+                _restore(generator, state)
+        yield item
+
+
+def _bits(generator: Any) -> Any:
+    return getattr(generator, "bit_generator", generator)
+
+
+def _state_of(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator | np.random.BitGenerator):
+        return _bits(generator).state
+    if isinstance(generator, random.Random):
+        return None if isinstance(generator, random.SystemRandom) else generator.getstate()
+    return generator.get_state()
+
+
+def _restore(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator | np.random.BitGenerator):
+        _bits(generator).state = state
+    elif state is not None:
+        (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(state)
+
+
 def _reseed(generator: Any, seed: int) -> None:
     if isinstance(generator, np.random.Generator | np.random.BitGenerator):
-        bits: Any = getattr(generator, "bit_generator", generator)
+        bits = _bits(generator)
         bits.state = type(bits)(seed).state
     else:
         (generator.manual_seed if isinstance(generator, torch.Generator) else generator.seed)(seed)

@@ -6,7 +6,7 @@ Where a batch takes Python, as samples of other schemas do, `DataLoader` workers
 from collections.abc import Iterator
 from importlib import import_module
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -36,7 +36,7 @@ def _page_size(job: Job, layout: str) -> int:
 
 def _runs_compiled(job: Job) -> bool:
     """Without the option `engine` too, as it always has."""
-    return job.engine_name in (None, "compiled") and not job.why_not_native()
+    return job.engine_name in (None, "compiled") and not job.why_not_native() and not job.loader_options.timeout
 
 
 class _Beton(Format):
@@ -58,6 +58,25 @@ class _Beton(Format):
 
         write_beton(folder, job, layout, chunks, _page_size(job, layout))
 
+    def stored(self, chunk: Chunk, job: Job, layout: str) -> Chunk:
+        if job.source.records or layout != "encoded":
+            return chunk
+        items: Any = [
+            item if job.survey.plain[index] else job.files.decode(np.array([index]), [item])[0]
+            for index, item in zip(chunk.indices.tolist(), chunk.items, strict=True)
+        ]
+        return chunk._replace(items=items)
+
+    def read(self, folder: Path, job: Job, layout: str) -> Iterator[Chunk]:
+        from speedtune.libraries.ffcv.mapped import read_beton
+
+        return read_beton(job, layout, folder)
+
+    def payload(self, file: Path) -> range:
+        from speedtune.libraries.ffcv.writer import pages_of
+
+        return pages_of(file)
+
 
 class FFCV(Library):
     name = "ffcv"
@@ -68,6 +87,7 @@ class FFCV(Library):
     layouts = ("decoded", "encoded")
     format = _Beton()
     engines = ("compiled",)
+    honours_timeout = True
     knobs: ClassVar[Knobs] = {"method": ("process",)}
 
     def refusal(self, job: Job, layout: str) -> str | None:

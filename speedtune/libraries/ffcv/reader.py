@@ -13,6 +13,7 @@ from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
+from importlib.util import find_spec, module_from_spec
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,12 +23,13 @@ import torch
 from ffcv.fields.decoders import IntDecoder, SimpleRGBImageDecoder
 from ffcv.libffcv import lib
 from ffcv.loader import Loader
-from ffcv.loader.epoch_iterator import EpochIterator
+from ffcv.memory_managers.os_cache import OSCacheContext
 from ffcv.pipeline.compiler import Compiler
 
 from speedtune.config import Config
 from speedtune.engines.compiled import CompiledEngine, tables
 from speedtune.errors import SpeedtuneError
+from speedtune.libraries.ffcv.mapped import samples_of
 from speedtune.libraries.ffcv.writer import FILE, JPEG, VerbatimImageField
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Reader, Task
@@ -125,7 +127,11 @@ def _loader(path: Path, written: int) -> Any:
 
 class BetonReader(Reader):
     def __init__(self, job: Job, config: Config, folder: Path) -> None:
-        self.loader = copy.copy(_loader(folder / FILE, (folder / FILE).stat().st_mtime_ns))
+        self.loader = copy.copy(_loader(folder / FILE, (folder / FILE).stat().st_ctime_ns))
+        self.samples = samples_of(self.loader.reader, job.checksums)
+        self.loader.memory_manager = manager = copy.copy(self.loader.memory_manager)
+        manager.context = OSCacheContext(manager)
+        manager.context.mmap = self.samples.bytes
         self.loader.batch_size = config.batch_size
         self.loader.batches_ahead = config.prefetch
         self._workers = config.num_workers
@@ -179,7 +185,22 @@ class BetonReader(Reader):
                 torch.set_num_threads(threads)  # else threads started later inherit FFCV's count
 
 
-class _Lane(EpochIterator):
+def _epoch_iterator_without_cuda() -> Any:
+    """Wherever there is a GPU, FFCV's makes streams on it, though these batches stay on the CPU.
+
+    Its switch is a global, so this is a second instance of its module. The user's own FFCV loaders keep theirs.
+    """
+    spec: Any = find_spec("ffcv.loader.epoch_iterator")
+    module: Any = module_from_spec(spec)
+    spec.loader.exec_module(module)
+    module.IS_CUDA = False
+    return module.EpochIterator
+
+
+_EpochIterator: Any = _epoch_iterator_without_cuda()
+
+
+class _Lane(_EpochIterator):
     """FFCV's prefetching thread, with fresh buffers for each batch in place of its ring, and errors carried over."""
 
     def __init__(self, reader: BetonReader, tasks: Sequence[Task]) -> None:
@@ -200,6 +221,7 @@ class _Lane(EpochIterator):
         task = self._tasks[number]
         if len(indices) != len(task.indices):
             raise SpeedtuneError("FFCV can serve a short batch only at the end of an epoch.")
+        self._reader.samples.check(task.indices)
         buffers = self._reader.buffers(task)
         self.memory_allocations["operation"][self._reader.image_node] = {slot: _Unsliced(buffers)}
         _, labels = super().run_pipeline(number, indices, slot, event)
@@ -214,7 +236,7 @@ class _Lane(EpochIterator):
 
 
 def compile_now(job: Job, layout: str, folder: Path) -> None:
-    """Run one sample through the pipeline without FFCV's iterator, which would start CUDA where there is a GPU."""
+    """Run one sample through the pipeline, with no thread."""
     reader = BetonReader(job, Config(library="ffcv", layout=layout, batch_size=1, num_workers=1), folder)
     loader, task = reader.loader, Task(np.zeros(1, np.int64), 0)
     stage = loader.code[0][0][0]

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from ffcv.fields import BytesField, IntField, RGBImageField
 from ffcv.memory_allocator import MemoryAllocator
+from ffcv.types import ALLOC_TABLE_TYPE, HeaderType
 from ffcv.writer import DatasetWriter, handle_sample
 
 from speedtune.libraries.job import Job
@@ -68,8 +69,6 @@ def _stored(job: Job, layout: str, index: int, item: Any) -> Any:
     """As its field takes it."""
     if job.source.records:
         return np.frombuffer(item, np.uint8)
-    if layout == "encoded" and not job.survey.plain[index]:
-        item = job.files.decode(np.array([index]), [item])[0]
     return item, job.sizes_in(layout)[index]
 
 
@@ -95,3 +94,11 @@ def samples_saved(folder: Path) -> int:
         return 0
     with np.load(folder / CHECKPOINT) as saved:
         return len(saved["allocations"])
+
+
+def pages_of(file: Path) -> range:
+    """The part of the file between its tables."""
+    if file.name != FILE:
+        return range(0)
+    end = int(np.fromfile(file, HeaderType, 1)[0]["alloc_table_ptr"])
+    return range(int(np.fromfile(file, ALLOC_TABLE_TYPE, offset=end)["ptr"].min(initial=end)), end)

@@ -141,7 +141,7 @@ def per_batch(job: Job, layout: str | None, copy: Folder | None, *, in_process: 
         return lambda task: source.batch(task.indices)
     batcher = Batcher(job, layout, in_process=in_process)
     if copy is not None:
-        pack = Pack(copy)
+        pack = Pack(copy, job.checksums)
         return lambda task: batcher(task, pack.items(task.indices), pack.labels[task.indices])
     if records := source.records:
         return lambda task: batcher(task, records.read(task.indices), records.labels[task.indices])

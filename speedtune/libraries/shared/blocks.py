@@ -13,10 +13,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from speedtune.config import Config
+from speedtune.libraries.checksums import errors_as_damage
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Chunk, Streams, Task
 from speedtune.libraries.shared.pack import checked, raw_bytes
-from speedtune.libraries.shared.shards import ShardFormat, ShardSample, buffer_samples, shard_samples, written_shards
+from speedtune.libraries.shared.shards import (
+    ReadShard,
+    ShardFormat,
+    ShardSample,
+    buffer_samples,
+    shard_samples,
+    written_shards,
+)
 from speedtune.system.s3 import CONCURRENT, S3Path
 
 BLOCK_BYTES = 8 << 20
@@ -39,6 +47,16 @@ class BlockFormat(ShardFormat):
     def write_shard(self, folder: Path, number: int, records: list[ShardSample]) -> None:
         with _shard(folder, number).open("wb") as file:
             file.writelines(raw_bytes(record.item) for record in records)
+
+    def shard_reader(self, folder: Any, job: Job, layout: str) -> ReadShard:
+        shards, lengths, labels = written_shards(folder), job.bytes_in(layout), job.readable.labels
+
+        def read(number: int) -> Generator[ShardSample, None, None]:
+            with _shard(folder, number).open("rb") as file:
+                for sample in shards[number].tolist():
+                    yield ShardSample(sample, labels[sample], file.read(lengths[sample]))
+
+        return read
 
 
 class Loaded(NamedTuple):
@@ -74,7 +92,7 @@ class Blocks:
         shards, lengths = written_shards(copy), job.bytes_in(config.layout).astype(np.int64)
         self.streams = Streams(shards, 1, buffer_samples(job, config.layout))
         self._ahead = _blocks_ahead(config)
-        self._copy, self._labels = copy, job.readable.labels
+        self._copy, self._labels, self._checksums = copy, job.readable.labels, job.checksums
         self._sizes = job.decoded_sizes if job.holds_pixels(config.layout) else None
         self._shard_of, self._starts = np.zeros((2, len(lengths)), np.int64)
         for number, samples in enumerate(shards):
@@ -123,9 +141,12 @@ class Blocks:
     def _items(
         self, task: Task, numbers: list[int], spans: list[_Span], downloads: dict[int, Future[bytes]]
     ) -> list[np.ndarray]:
-        blocks = {number: np.frombuffer(downloads[number].result(), np.uint8) for number in set(numbers)}
+        with errors_as_damage():
+            blocks = {number: np.frombuffer(downloads[number].result(), np.uint8) for number in set(numbers)}
         rows = zip(numbers, self._starts[task.indices].tolist(), self._stops[task.indices].tolist(), strict=True)
         items = [blocks[at][start - spans[at].start : stop - spans[at].start] for at, start, stop in rows]
+        if self._checksums:
+            self._checksums.check(task.indices, items, self._labels[task.indices])
         if self._sizes is None:
             return items
         return [item.reshape(*size, -1) for item, size in zip(items, self._sizes[task.indices].tolist(), strict=True)]

@@ -8,10 +8,14 @@ from typing import Any
 import numpy as np
 
 from speedtune.engines.numpy import SMALL_BYTES
-from speedtune.errors import InputError
+from speedtune.errors import DamagedCopy, InputError
+from speedtune.libraries.checksums import Checksums, errors_as_damage
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Chunk, Folder, Format
+from speedtune.libraries.shared.mapped import MappedSamples
 from speedtune.system.s3 import concurrently
+
+_RUN_BYTES = 8 << 20
 
 
 def raw_bytes(item: bytes | np.ndarray) -> bytes:
@@ -49,29 +53,55 @@ class PackFormat(Format):
         labels = job.readable.labels
         np.savez(folder / "index.npz", offsets=np.cumsum(np.insert(lengths, 0, 0)), shapes=shapes, labels=labels)
 
+    def read(self, folder: Folder, job: Job, layout: str) -> Iterator[Chunk]:
+        offsets, _, labels = _index(folder)
+        with (folder / "samples.bin").open("rb") as file:
+            for indices in runs_of(np.diff(offsets)):
+                yield Chunk(
+                    indices,
+                    [file.read(size) for size in (offsets[indices + 1] - offsets[indices]).tolist()],
+                    labels[indices],
+                )
+
+    def payload(self, file: Path) -> range:
+        return range(file.stat().st_size if file.name == "samples.bin" else 0)
+
+
+def runs_of(lengths: np.ndarray) -> list[np.ndarray]:
+    """The indices of samples of these lengths, a few megabytes at a time."""
+    return np.split(np.arange(len(lengths)), np.flatnonzero(np.diff(np.cumsum(lengths) // _RUN_BYTES)) + 1)
+
+
+def _index(folder: Folder) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    with np.load(io.BytesIO((folder / "index.npz").read_bytes())) as index:
+        return index["offsets"], index["shapes"], index["labels"]
+
 
 class Pack:
-    def __init__(self, folder: Folder) -> None:
-        with np.load(io.BytesIO((folder / "index.npz").read_bytes())) as index:
-            self._offsets, self._shapes, self.labels = index["offsets"], index["shapes"], index["labels"]
+    def __init__(self, folder: Folder, checksums: Checksums | None) -> None:
+        self._offsets, self._shapes, self.labels = _index(folder)
         self._file: Any = folder / "samples.bin"
-        self._bytes = self._array = None
+        self._checksums, self._mapped, self._array = checksums, None, None
         if isinstance(self._file, Path):
-            self._bytes = np.asarray(np.memmap(self._file, np.uint8, "r"))
+            self._mapped = MappedSamples(self._file, self._offsets[:-1], self._offsets[1:], self.labels, checksums)
             shape = self._shapes[0]
+            if len(self._mapped.bytes) != self._offsets[-1]:
+                raise DamagedCopy("its size has changed")
             if len(shape) == 3 and shape.prod() <= SMALL_BYTES and (self._shapes == shape).all():
-                self._array = self._bytes.reshape(-1, *shape)
+                self._array = self._mapped.bytes.reshape(-1, *shape)
 
     def items(self, indices: np.ndarray) -> Any:
         """Small images of one size come as one array, and all else as views of the file."""
-        if self._array is not None:
+        if self._mapped and self._array is not None:
+            self._mapped.check(indices)
             return self._array[indices]
-        spans = list(zip(self._offsets[indices].tolist(), self._offsets[indices + 1].tolist(), strict=True))
-        if self._bytes is None:
-            flat = concurrently(self._fetch, spans)
-        else:
-            flat = [self._bytes[start:stop] for start, stop in spans]
+        flat = self._mapped.items(indices) if self._mapped else self._download(indices)
         return [each.reshape(shape) for each, shape in zip(flat, self._shapes[indices].tolist(), strict=True)]
 
-    def _fetch(self, span: tuple[int, int]) -> np.ndarray:
-        return np.frombuffer(self._file.read_bytes(span[0], span[1] - span[0]), np.uint8)
+    def _download(self, indices: np.ndarray) -> list[np.ndarray]:
+        spans = list(zip(self._offsets[indices].tolist(), self._offsets[indices + 1].tolist(), strict=True))
+        with errors_as_damage():
+            items = concurrently(lambda span: self._file.read_bytes(span[0], span[1] - span[0]), spans)
+        if self._checksums:
+            self._checksums.check(indices, items, self.labels[indices])
+        return [np.frombuffer(item, np.uint8) for item in items]

@@ -7,11 +7,12 @@ import uuid
 import warnings
 from collections.abc import Generator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from speedtune.cache.store import Held
+from speedtune.cache.held import Held
 from speedtune.config import Config
 from speedtune.engines.compiled import CompiledEngine
 from speedtune.engines.deferred.batches import collate_deferred, settle_tensors
@@ -52,6 +53,7 @@ class Reuse:
         renderer = Renderer(CompiledEngine()) if job.engine.augments and job.findings.swaps else None
         self.reuser = Reuser(job.reused_dataset, job.findings, self._means, renderer, self._table_for)
         self._held: Held | None = None
+        self._damaged: Path | None = None
         self._token, self._has_warned = owner or uuid.uuid4().hex, False
 
     def _table_for(self, version: str) -> Table:
@@ -78,6 +80,11 @@ class Reuse:
             held.release()
 
     def warn_if_ended(self) -> None:
+        """Or if what is kept has been damaged."""
+        if (table := self.reuser.table) and table.is_damaged and table.folder != self._damaged:
+            self._damaged = table.folder
+            message = f"What is kept of your Dataset in {table.folder} is damaged. Those samples are made again."
+            warnings.warn(message, stacklevel=1)
         if self.reuser.alarm and not self._has_warned:
             self._has_warned = True
             message = f"Reuse has ended, and your Dataset's own code runs from here on: {self.reuser.alarm}."
@@ -120,13 +127,15 @@ class ReusingFetch:
             with seeded(task.seed):
                 stacks, batched = self._is_default and not self._transforms, job.loader_options.batched
                 batch = reuser.batch(task.indices.tolist(), self._collate, batched=batched, stacks=stacks)
-            if not reuser.alarm:
-                return batch
             failure = ""
         except (Exception, Mismatch) as error:
             if is_from_a_handler(error):
                 raise
             failure = one_line(error)
+        if reuser.table and not reuser.table.was_whole():
+            return self._plain(task)
+        if not (failure or reuser.alarm):
+            return batch
         batch = self._plain(task)  # an error of the user's own is raised here, as it would have been
         reuser.alarm.ring(f"a batch failed with it ({failure}), and not without")
         return batch

@@ -11,14 +11,16 @@ import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
 from speedtune.config import Config
-from speedtune.errors import SpeedtuneError
+from speedtune.errors import DamagedCopy
+from speedtune.libraries.checksums import Checksums, errors_as_damage
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Chunk, Folder, Format, Reader, Streams, Task
 from speedtune.libraries.shared.batches import Batcher, Images
-from speedtune.libraries.shared.workers import start, stop
+from speedtune.libraries.shared.workers import batches_of, start, stop
 
 ORDER = "order.bin"
 """The samples of the shards that are whole, in their order."""
+_SHARD_SIZE = "shard-size"
 SHARD_BYTES = 32 << 20
 _BUFFER_BYTES = 64 << 20
 _MOST_SAMPLES = 1000
@@ -66,26 +68,52 @@ class ShardFormat(Format):
             while shard := list(islice(records, size)):
                 self.write_shard(folder, order.tell() // 8 // size, shard)
                 order.write(np.array([record.sample for record in shard], "<i8").tobytes())
-        (folder / "shard-size").write_text(str(size))
+        (folder / _SHARD_SIZE).write_text(str(size))
 
     @abstractmethod
     def write_shard(self, folder: Path, number: int, records: list[ShardSample]) -> None: ...
+
+    @abstractmethod
+    def shard_reader(self, folder: Any, job: Job, layout: str) -> ReadShard: ...
+
+    def read(self, folder: Folder, job: Job, layout: str) -> Iterator[Chunk]:
+        read = self.shard_reader(folder, job, layout)
+        for number, expected in enumerate(written_shards(folder)):
+            samples, labels, items = zip(*read(number), strict=True)
+            if list(samples) != expected.tolist():
+                raise DamagedCopy(f"shard {number} holds other samples than its index says")
+            yield Chunk(expected, items, np.array(labels, np.int64))
+
+    def payload(self, file: Path) -> range:
+        return range(0 if file.name in (ORDER, _SHARD_SIZE) else file.stat().st_size)
 
 
 class Lanes(IterableDataset[Images]):
     """Each worker makes every n-th batch, from its own run of shards."""
 
-    def __init__(self, tasks: Sequence[Task], shard_of: np.ndarray, read: ReadShard, batcher: Batcher) -> None:
+    def __init__(
+        self,
+        tasks: Sequence[Task],
+        shard_of: np.ndarray,
+        read: ReadShard,
+        batcher: Batcher,
+        checksums: Checksums | None,
+    ) -> None:
         self._tasks, self._shard_of, self._read, self._batcher = tasks, shard_of, read, batcher
+        self._checksums = checksums
 
     def __iter__(self) -> Iterator[Images]:
         worker = get_worker_info()
         tasks = self._tasks[worker.id :: worker.num_workers] if worker else self._tasks
         for lap in _laps(tasks):
             with closing(gather(lap, self._shard_of, self._read)) as gathered:
-                for task, records in zip(lap, gathered, strict=True):
-                    _, labels, items = zip(*records, strict=True)
-                    yield self._batcher(task, items, np.array(labels, np.int64))
+                for task in lap:
+                    with errors_as_damage(applies=self._checksums is not None):
+                        _, stored, items = zip(*next(gathered), strict=True)
+                        labels = np.array(stored, np.int64)
+                        if self._checksums:
+                            self._checksums.check(task.indices, items, labels)
+                    yield self._batcher(task, items, labels)
 
 
 def _laps(tasks: Sequence[Task]) -> Iterator[list[Task]]:
@@ -111,7 +139,7 @@ def gather(tasks: Sequence[Task], shard_of: np.ndarray, read: ReadShard) -> Gene
                         reading[shard] = read(shard)
                     record = next(reading[shard], None)
                     if record is None:
-                        raise SpeedtuneError(f"Shard {shard} lacks sample {index}. Run: speedtune cache clear")
+                        raise DamagedCopy(f"shard {shard} lacks sample {index}")
                     if wanted[record.sample]:
                         held[record.sample] = record
                         unread[shard] -= 1
@@ -127,7 +155,7 @@ def gather(tasks: Sequence[Task], shard_of: np.ndarray, read: ReadShard) -> Gene
 
 def written_shards(copy: Folder) -> list[np.ndarray]:
     """The samples in each shard of a copy, in their order."""
-    order, size = np.frombuffer((copy / ORDER).read_bytes(), "<i8"), int((copy / "shard-size").read_bytes())
+    order, size = np.frombuffer((copy / ORDER).read_bytes(), "<i8"), int((copy / _SHARD_SIZE).read_bytes())
     return np.split(order, range(size, len(order), size))
 
 
@@ -141,11 +169,11 @@ class ShardReader(Reader):
         self._shard_of[np.concatenate(shards)] = np.repeat(np.arange(len(shards)), list(map(len, shards)))
         self.streams = Streams(shards, max(1, config.num_workers), buffer_samples(job, config.layout))
         self._batcher = Batcher(job, config.layout, in_process=not config.num_workers)
-        self._read, self._loader = read, loader
+        self._read, self._loader, self._checksums = read, loader, job.checksums
 
     def epoch(self, tasks: Sequence[Task]) -> Generator[Any, None, None]:
-        iterator = start(self._loader(Lanes(tasks, self._shard_of, self._read, self._batcher)))
+        iterator = start(self._loader(Lanes(tasks, self._shard_of, self._read, self._batcher, self._checksums)))
         try:
-            yield from iterator
+            yield from batches_of(iterator)
         finally:
             stop(iterator)

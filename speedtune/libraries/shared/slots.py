@@ -7,6 +7,8 @@ import ctypes
 import math
 import mmap
 import os
+import sys
+import tempfile
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -32,7 +34,10 @@ class _Sent:
 
 
 def _memory_file() -> int:
-    """Through libc, since conda's Python has no `os.memfd_create`."""
+    """Through libc, since conda's Python has no `os.memfd_create`. macOS has none at all."""
+    if sys.platform != "linux":
+        with tempfile.TemporaryFile() as unnamed:
+            return os.dup(unnamed.fileno())
     if (file := ctypes.CDLL(None, use_errno=True).memfd_create(b"speedtune-batch", _CLOSE_ON_EXEC)) < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return file

@@ -11,7 +11,7 @@ from speedtune.config import Config
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Reader, Task
 from speedtune.libraries.shared.batches import collate_samples
-from speedtune.libraries.shared.workers import data_loader, start, stop
+from speedtune.libraries.shared.workers import batches_of, data_loader, start, stop
 from speedtune.system.seeding import seeded
 
 
@@ -68,7 +68,7 @@ class StreamReader(Reader):
             reuse.reuser.begin_epoch()
         self._iterator = start(self._loader)
         rest: list[Any] = []
-        for item in self._iterator:
+        for item in batches_of(self._iterator):
             if reuse:
                 reuse.warn_if_ended()
             if isinstance(item, Counted):

@@ -21,6 +21,8 @@ from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Knobs, Reader, Task
 from speedtune.libraries.shared.batches import Fetch
 from speedtune.libraries.shared.slots import WITH_THE_CALLER, Slots, made_in_a_slot, received
+from speedtune.libraries.shared.spawning import sent
+from speedtune.samples.transfer import Pinnable
 from speedtune.system.handles import take_own_offsets
 from speedtune.system.launch import ranks_on_this_node
 from speedtune.system.machine import usable_cores
@@ -28,7 +30,7 @@ from speedtune.system.parallel import end_with_parent
 from speedtune.system.seeding import adopt
 
 START_METHOD = "fork"
-"""Whatever the user's default: trials and training then start alike, and no dataset has to be picklable."""
+"""Whatever the platform's default: trials and training then start alike, and no dataset has to be picklable."""
 
 _USUAL_WORKERS = 4
 _SMALL_TENSOR = 64 << 10
@@ -49,12 +51,12 @@ def pool_knobs(job: Job, workers: int) -> Knobs:
     return KNOBS if workers and (job.loader_options.persistent or not job.runs_user_code) else PINNING
 
 
-def worker_setup(job: Job) -> Callable[..., None]:
+def worker_setup(job: Job, *, is_in_the_worker: bool = False) -> Callable[..., None]:
     """What a worker process calls first. The user's code is not to start a full thread pool in each."""
     pools = _thread_pools(len(sys.modules)) if job.runs_user_code else None
     # A stream may shuffle with its generator and then split, which needs the same draws in every worker.
     generators = [] if job.source.is_stream else job.own_generators
-    parent = os.getpid()
+    parent = None if is_in_the_worker else os.getpid()
 
     def limit(*_: object) -> None:
         if os.getpid() == parent:
@@ -83,8 +85,8 @@ def _rebuild_tensor(values: Any) -> torch.Tensor:
     return torch.from_numpy(values)
 
 
-def worker_start(job: Job) -> Callable[[int], None]:
-    limit = worker_setup(job)
+def worker_start(job: Job, *, is_in_the_worker: bool = False) -> Callable[[int], None]:
+    limit = worker_setup(job, is_in_the_worker=is_in_the_worker)
     own = job.source.own_dataset
 
     def begin(number: int) -> None:
@@ -108,25 +110,54 @@ def _thread_pools(module_count: int) -> ThreadpoolController:
     return ThreadpoolController()
 
 
-def data_loader(dataset: Any, job: Job, config: Config, kind: Any = DataLoader, **more: Any) -> Any:
+def data_loader(dataset: Any, job: Job, config: Config, **more: Any) -> Any:
     """A loader whose dataset makes whole batches."""
     if config.num_workers:
-        more.update(
-            prefetch_factor=config.prefetch,
-            persistent_workers=bool(config.options.get("persistent")),
-            multiprocessing_context=START_METHOD,
-            worker_init_fn=worker_start(job),
-        )
+        is_forked = job.start_method == START_METHOD
+        dataset = dataset if is_forked else sent(dataset, job)
+        more = {
+            "prefetch_factor": config.prefetch,
+            "persistent_workers": bool(config.options.get("persistent")),
+            "multiprocessing_context": job.start_method,
+            "worker_init_fn": worker_start(job) if is_forked else _start_a_new_interpreter,
+            "timeout": job.loader_options.timeout,
+        } | more
+    pins = bool(config.options.get("pin_memory")) and torch.cuda.is_available()
     with _any_worker_count():
-        return kind(
+        return DataLoader(
             dataset,
             batch_size=None,
-            collate_fn=lambda batch: batch,
+            collate_fn=Pinnable if pins else _as_it_is,
             num_workers=config.num_workers,
-            pin_memory=bool(config.options.get("pin_memory")) or job.pins_for_the_user,
+            pin_memory=pins,
             generator=torch.Generator(),  # else it draws from the user's
             **more,
         )
+
+
+def _as_it_is(batch: Any) -> Any:
+    return batch
+
+
+def _start_a_new_interpreter(number: int) -> None:
+    info: Any = get_worker_info()
+    worker_start(info.dataset.job, is_in_the_worker=True)(number)
+
+
+def timed_out(seconds: float) -> RuntimeError:
+    """In torch's own words."""
+    return RuntimeError(f"DataLoader timed out after {seconds} seconds")
+
+
+def batches_of(iterator: Any) -> Iterator[Any]:
+    """Workers that have timed out are ended at once, where torch would wait five seconds for each."""
+    try:
+        yield from iterator
+    except RuntimeError as error:
+        if str(error).startswith("DataLoader timed out"):
+            for worker in iterator._workers:
+                worker.terminate()  # on its parent's SIGTERM, a worker exits with no error
+        raise
 
 
 def start(loader: Any) -> Iterator[Any]:
@@ -188,8 +219,8 @@ class PoolReader(Reader):
 
     def __init__(self, fetch: Fetch, job: Job, config: Config, *, as_a_plain_loader: bool = False) -> None:
         """`as_a_plain_loader` is for the baseline, whose batches travel as the user's own do."""
-        is_pinned = config.options.get("pin_memory") or job.pins_for_the_user  # by a thread that must see the tensors
-        has_slots = config.num_workers and not (is_pinned or as_a_plain_loader)
+        is_pinned = config.options.get("pin_memory")  # by a thread that must see the tensors
+        has_slots = config.num_workers and job.start_method == START_METHOD and not (is_pinned or as_a_plain_loader)
         self._slots = Slots(config.num_workers * config.prefetch + WITH_THE_CALLER if has_slots else 0)
         self._tasks = _Lending(self._slots)
         self._loader = data_loader(_Batches(fetch, self._slots), job, config, sampler=self._tasks)
@@ -200,7 +231,7 @@ class PoolReader(Reader):
         if tasks:  # for a worker_init_fn that reads `torch.initial_seed()`
             self._loader.generator.manual_seed(tasks[0].seed)
         self._iterator = start(self._loader)
-        for each in self._iterator:
+        for each in batches_of(self._iterator):
             yield received(each, self._slots)
 
     def close(self) -> None:

@@ -1,7 +1,8 @@
 """The functions that run in host processes. The job is installed once, in the first, and reaches the rest by fork."""
 
 import gc
-from collections.abc import Iterator
+import pickle
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,7 +11,6 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-from PIL import Image, ImageFile
 
 from speedtune.cache.convert import Copy
 from speedtune.cache.materialize import materialize
@@ -21,17 +21,19 @@ from speedtune.libraries.protocol import Folder, Task
 from speedtune.libraries.registry import engine_of, get_library, load_library
 from speedtune.libraries.shared.batches import per_sample
 from speedtune.loading.build import build_loader
+from speedtune.loading.copies import CheckedCopy
 from speedtune.loading.device import map_tensors
 from speedtune.loading.loader import LONGEST_TRIAL_EPOCH
 from speedtune.loading.sampler import can_seek, take_rank
 from speedtune.measure import filling
 from speedtune.measure.breakdown import breakdown
 from speedtune.measure.ceiling import Replay
-from speedtune.measure.equivalence import pixel_difference, swap_difference
+from speedtune.measure.equivalence import checked_difference, pixel_difference, swap_difference
 from speedtune.measure.meter import Bound, Meter, Reading
 from speedtune.measure.process.host import Beat
-from speedtune.measure.process.setup import Place, unpack
-from speedtune.measure.ranks import RankGroup, wait_for_device
+from speedtune.measure.process.settings import ProcessSettings
+from speedtune.measure.process.setup import Place, mapped_buffers, place_tensors
+from speedtune.measure.ranks import RankGroup, rank_gpus, wait_for_device
 from speedtune.measure.splitting import Pass, probe
 from speedtune.measure.training import Step, Training
 from speedtune.reuse.findings import REUSE, TrialTable
@@ -47,15 +49,15 @@ Part = Literal["both", "loader", "step"]
 class Setup:
     job: Job
     training: Training
-    # As in the user's process, where the loader will run:
-    torch_threads: int = field(default_factory=torch.get_num_threads)
+    settings: ProcessSettings = field(default_factory=ProcessSettings.here)
     in_a_group: bool = field(default_factory=in_a_group)
-    default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
-    load_truncated: bool = field(default_factory=lambda: ImageFile.LOAD_TRUNCATED_IMAGES)
-    most_pixels: int | None = field(default_factory=lambda: Image.MAX_IMAGE_PIXELS)
+    cpus: list[list[int]] = field(default_factory=list)
+    """Each rank's own, where the launcher binds them."""
 
 
 _setup: Setup
+_unpickle_again: Callable[[], Setup] | None = None
+"""Where the job holds tensors on a GPU, which `_setup` has on the CPU."""
 _kept: list[Meter] = []
 """A trial's loader stays open, to be weighed with its workers and then killed, which is quicker than closing it."""
 
@@ -67,12 +69,20 @@ def ready(beat: Beat) -> None:
     gc.enable()
 
 
-def install(beat: Beat, pickled: bytes, buffers: Path | None, places: list[Place]) -> None:
-    global _setup
-    _setup = unpack(pickled, buffers, places)
-    torch.set_default_dtype(_setup.default_dtype)
-    ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS = _setup.load_truncated, _setup.most_pixels
+def install(beat: Beat, pickled: bytes, path: Path | None, places: list[Place], has_gpu_tensors: bool) -> None:
+    global _setup, _unpickle_again
+    unpickle = partial(pickle.loads, pickled, buffers=mapped_buffers(path, places))
+    _setup, _unpickle_again = unpickle(), unpickle if has_gpu_tensors else None
+    _setup.settings.apply_in_a_host()
     gc.freeze()  # else each trial's first full collection copies every page that holds an object
+
+
+def _in_a_trial(gpu: int | None = None) -> Setup:
+    """The job with its tensors where the user has them, or on this rank's GPU."""
+    current = _setup.settings.gpu
+    _setup.settings.apply_in_a_trial(current if gpu is None else gpu)
+    place_tensors(lambda was: was if gpu in (None, current) or was.type != "cuda" else torch.device("cuda", gpu))
+    return _unpickle_again() if _unpickle_again else _setup
 
 
 def load(beat: Beat, library: str) -> None:
@@ -97,14 +107,18 @@ def warm(beat: Beat, library: str, layout: str, copy: Folder | None) -> None:
     gc.freeze()
 
 
-def check(beat: Beat, config: Config, copy: Folder | None, tolerance: float) -> float:
+def check(beat: Beat, config: Config, tolerance: float) -> float:
+    job, library = _in_a_trial().job, get_library(config.library)
     if REUSE in config.options:
-        return swap_difference(_setup.job, config, tolerance)
-    return pixel_difference(get_library(config.library), _setup.job.at(config.layout), config, copy, tolerance)
+        return swap_difference(job, config, tolerance)
+    if config.layout == "source":
+        return pixel_difference(library, job, config, None, tolerance)
+    copy = CheckedCopy(Copy.of(job, config), may_write=False, may_bypass=False)
+    return checked_difference(library, copy, config, tolerance)
 
 
 def fill(beat: Beat, config: Config, empty: TrialTable, budget: int, seconds: float) -> filling.Filled:
-    return filling.fill(_setup.job.updated(engine_name=engine_of(config)), config, empty, budget, seconds, beat)
+    return filling.fill(_in_a_trial().job.updated(engine_name=engine_of(config)), config, empty, budget, seconds, beat)
 
 
 def measure(
@@ -120,20 +134,32 @@ def measure(
 ) -> Reading:
     with suppress(OSError):  # if memory runs out, the kernel is to end the trial and not the user's job
         Path("/proc/self/oom_score_adj").write_text("1000")
-    job = _setup.job.updated(trial_table=table)
+    job, settings = _setup.job, _setup.settings
+    training = Training() if part == "loader" else _setup.training
+    in_ranks = ranks > 1 or _setup.in_a_group
+    uses_gpus = job.on_cuda or (training.step is not None and settings.gpus > 0)
+    first_gpu = torch.device(job.device).index if job.on_cuda else None
+    gpus = rank_gpus(ranks, settings.gpus * uses_gpus, settings.gpu if first_gpu is None else first_gpu)
+    trains_alone = uses_gpus and None in gpus
 
     def build(rank: int) -> tuple[Any, Step | None]:
-        torch.set_num_threads(_setup.torch_threads)
-        own = job.updated(device=f"cuda:{rank}") if in_ranks and job.on_cuda else job
-        if in_ranks:
-            take_rank(job.loader_options.order, rank)
-        training = Training() if part == "loader" else _setup.training
-        step = training.build(own.source, own.device, beat if rank == 0 else lambda: None)
-        loader = build_loader(own, config, seed=seed, prepare=False, for_timing=True)
-        return Replay(loader) if part == "step" else loader, step
+        torch.set_num_threads(settings.threads)
+        if trains_alone and rank:
+            return loader_for(job.updated(device="cpu"), rank), training.placeholder()
+        setup = _in_a_trial(gpus[rank] if in_ranks else None)
+        own = setup.job.updated(device=f"cuda:{gpus[rank]}") if in_ranks and job.on_cuda else setup.job
+        step = (training if part == "loader" else setup.training).build(
+            own.source, own.device, beat if rank == 0 else lambda: None, with_the_others=not trains_alone
+        )
+        return loader_for(own, rank), step
 
-    in_ranks = ranks > 1 or _setup.in_a_group
-    group = RankGroup(ranks, job.device, build) if in_ranks else None
+    def loader_for(own: Job, rank: int) -> Any:
+        if in_ranks:
+            take_rank(own.loader_options.order, rank)
+        loader = build_loader(own.updated(trial_table=table), config, seed=seed, prepare=False, for_timing=True)
+        return Replay(loader) if part == "step" else loader
+
+    group = RankGroup(gpus, _setup.cpus, job.device, build) if in_ranks else None
     loader, step = (group.loader, group.step) if group else build(0)
     beat()
 
@@ -168,16 +194,16 @@ def measure(
 
 
 def break_down(beat: Beat, plain: Config, seconds: float) -> dict[str, float]:
-    return breakdown(_setup.job, plain, seconds, beat)
+    return breakdown(_in_a_trial().job, plain, seconds, beat)
 
 
 def read_stream(beat: Beat, workers: int, seed: int, known: int | None) -> Pass:
-    return probe(_setup.job.source, workers, seed, known, beat)
+    return probe(_in_a_trial().job.source, workers, seed, known, beat)
 
 
 def weigh(beat: Beat) -> int:
     """The bytes in one sample, for jobs where it takes the user's code to tell."""
     sizes: list[int] = []
-    batch = per_sample(_setup.job)(Task(np.zeros(1, np.int64), 0))
+    batch = per_sample(_in_a_trial().job)(Task(np.zeros(1, np.int64), 0))
     map_tensors(batch, lambda tensor: sizes.append(tensor.nbytes))
     return sum(sizes)

@@ -85,6 +85,7 @@ def _fork(connection: Connection) -> int:
     try:
         connection.close()
         take_own_offsets()
+        multiprocessing.current_process()._config["semprefix"] = f"/st{os.getpid()}"  # type: ignore[attr-defined]
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         _serve(Connection(handle), signal.SIGKILL)
     except SystemExit as stopped:

@@ -1,12 +1,13 @@
 """The job by value, so that lambdas and classes from a script or a notebook cell reach the trials.
 
-Open files are opened again there. Large arrays are written to one file, which all trials map.
+Open files are opened again there. Large arrays are written to one file, which all trials map. Tensors on a GPU
+travel by way of the CPU, one at a time, and go back only in a trial: a process that has started CUDA cannot fork one.
 """
 
 import io
 import mmap
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 import torch
+from torch.nn.utils.parametrize import is_parametrized
 
 from speedtune.system.handles import Handles
 
@@ -27,6 +29,7 @@ class Packed:
     pickled: bytes
     buffers: Sequence[pickle.PickleBuffer]
     """The user's own memory, and no copy of it."""
+    has_gpu_tensors: bool
 
     def write_buffers(self, path: Path) -> list[Place]:
         places = []
@@ -44,30 +47,59 @@ def pack(value: object) -> Packed:
             buffers.append(buffer)
         return not is_large
 
-    _Pickler(file := io.BytesIO(), 5, is_small).dump(value)
-    return Packed(file.getvalue(), buffers)
+    (pickler := _Pickler(file := io.BytesIO(), 5, is_small)).dump(value)
+    return Packed(file.getvalue(), buffers, pickler.has_gpu_tensors)
 
 
-def unpack(pickled: bytes, path: Path | None, places: Sequence[Place]) -> Any:
+def as_bytes(value: object) -> bytes:
+    _Pickler(file := io.BytesIO(), 5).dump(value)
+    return file.getvalue()
+
+
+def mapped_buffers(path: Path | None, places: Sequence[Place]) -> list[memoryview]:
     """What a trial writes to an array stays its own."""
     if path is None:
-        return pickle.loads(pickled)
+        return []
     with path.open("rb") as file:
         mapped = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
-    return pickle.loads(pickled, buffers=[mapped[start : start + length] for start, length in places])
+    return [mapped[start : start + length] for start, length in places]
+
+
+def place_tensors(place: Callable[[torch.device], torch.device]) -> None:
+    """From now on, what was on a device is unpickled onto the one that `place` gives for that."""
+    _placing[:] = [place]
+
+
+_placing: list[Callable[[torch.device], torch.device]] = [lambda device: torch.device("cpu")]
+
+
+def _device_of(value: Any) -> torch.device:
+    return value.device
 
 
 class _Pickler(cloudpickle.Pickler):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._handles, self._storages, self._wholes = Handles(), dict[int, Any](), dict[int, np.ndarray]()
+        self._moved, self.has_gpu_tensors = dict[int, _Moved](), False
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is torch.TypedStorage:
             storage = value._untyped_storage
-            if storage.device.type == "cpu" and storage.nbytes() >= _LARGE:
+            if (device := _device_of(storage)).type != "cpu":
+                self.has_gpu_tensors = True
+                return _typed, (self._moved.setdefault(storage.data_ptr(), _Moved(storage, device)), value.dtype)
+            if storage.nbytes() >= _LARGE:
                 content = torch.empty(0, dtype=torch.uint8).set_(storage).numpy()
                 return _storage, (self._storages.setdefault(storage.data_ptr(), content), value.dtype)
+        elif type(value) is torch.UntypedStorage and (device := _device_of(value)).type != "cpu":
+            self.has_gpu_tensors = True
+            return _Moved(value, device).__reduce__()
+        elif type(value) is torch.Generator and (device := _device_of(value)).type != "cpu":
+            self.has_gpu_tensors = True
+            return _generator, (device, value.initial_seed())
+        elif isinstance(value, torch.nn.Module) and is_parametrized(value):  # which refuses to give its state
+            return object.__new__, (type(value),), vars(value), None, None, _set_attributes
         elif (handle := self._handles.of(value)) is not None:
             return handle.open, handle.arguments
         elif type(value) is np.ndarray and value.nbytes >= _LARGE and (whole := self._whole_of(value)) is not value:
@@ -92,4 +124,33 @@ def _view(whole: np.ndarray, start: int, shape: Any, dtype: Any, strides: Any) -
 
 
 def _storage(content: Any, dtype: torch.dtype) -> Any:
-    return torch.TypedStorage(wrap_storage=torch.from_numpy(content).untyped_storage(), dtype=dtype, _internal=True)
+    return _typed(torch.from_numpy(content).untyped_storage(), dtype)
+
+
+def _typed(storage: Any, dtype: torch.dtype) -> Any:
+    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
+class _Moved:
+    """A storage on a GPU. Tensors that share one do so again."""
+
+    def __init__(self, storage: Any, device: torch.device) -> None:
+        self._storage, self._device = storage, device
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _placed, (
+            torch.empty(0, dtype=torch.uint8, device="cpu").set_(self._storage.cpu()).numpy(),
+            self._device,
+        )
+
+
+def _placed(content: np.ndarray, device: torch.device) -> Any:
+    return torch.from_numpy(content).to(_placing[0](device)).untyped_storage()
+
+
+def _generator(device: torch.device, seed: int) -> torch.Generator:
+    return torch.Generator(_placing[0](device)).manual_seed(seed)
+
+
+def _set_attributes(module: torch.nn.Module, attributes: dict[str, Any]) -> None:
+    vars(module).update(attributes)

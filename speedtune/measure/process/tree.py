@@ -1,5 +1,6 @@
 """A process with all its descendants: what they use, and ending them."""
 
+import sys
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -25,8 +26,9 @@ def kill(processes: Iterable[psutil.Process]) -> None:
     for process in processes:
         with suppress(psutil.Error):
             process.kill()
-        # torch names a shared-memory file after its maker, who can be killed before it unlinks the file.
-        for leftover in Path("/dev/shm").glob(f"torch_{process.pid}_*"):
+        # Shared memory and semaphores are named after their maker, who can be killed before it unlinks them.
+        shared = Path("/dev/shm")
+        for leftover in [*shared.glob(f"torch_{process.pid}_*"), *shared.glob(f"sem.st{process.pid}-*")]:
             with suppress(OSError):
                 leftover.unlink()
 
@@ -45,7 +47,7 @@ def _proportional(process: psutil.Process) -> tuple[int, int]:
         lines = Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines()[1:]
         sizes = {line.split()[0]: 1024 * int(line.split()[1]) for line in lines}
         return sizes["Pss_Anon:"], sizes["Pss_Shmem:"]
-    info = process.memory_full_info()
+    info = process.memory_full_info() if sys.platform == "linux" else process.memory_info()  # macOS allows no more
     return getattr(info, "pss", info.rss), 0
 
 

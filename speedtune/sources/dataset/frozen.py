@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from array import array
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -10,8 +11,10 @@ from typing import Any, Self
 import numpy as np
 import torch
 from PIL import Image
+from xxhash import xxh3_64_intdigest
 
 from speedtune.cache.store import Cache
+from speedtune.errors import DamagedCopy, SpeedtuneError
 from speedtune.samples.classes import find_classes
 from speedtune.samples.records import pack, schema_from_json, schema_of, schema_to_json, unpack
 from speedtune.samples.schema import Schema
@@ -20,6 +23,7 @@ from speedtune.sources.base import ImageSource, ReadableSource, Survey
 from speedtune.sources.records import RecordSource
 
 _SAMPLES, _INDEX = "samples.bin", "index.npz"
+_READ_AT_ONCE = 32
 _NO_IMAGE = (0, 0, 0, 0, 0)
 
 Entry = tuple[bytes, tuple[int, ...]]
@@ -31,7 +35,7 @@ class _Stored(ReadableSource):
         self.location = self._folder = folder
         self._rows, self._digest = index["rows"], str(index["digest"])
         self._offsets = np.cumsum(self._rows[:, 0]) - self._rows[:, 0]
-        self.labels = self._rows[:, 1].copy()
+        self.labels, self._checksums = self._rows[:, 1].copy(), index["checksums"]
 
     @property
     def file_sizes(self) -> np.ndarray:
@@ -39,7 +43,10 @@ class _Stored(ReadableSource):
 
     def read(self, indices: np.ndarray) -> list[bytes]:
         with open(self._folder / _SAMPLES, "rb", buffering=0) as file:
-            return [os.pread(file.fileno(), self._rows[index, 0], self._offsets[index]) for index in indices.tolist()]
+            records = [os.pread(file.fileno(), self._rows[at, 0], self._offsets[at]) for at in indices.tolist()]
+        if list(map(xxh3_64_intdigest, records)) != self._checksums[indices].tolist():
+            raise SpeedtuneError(f"The Dataset's samples in {self._folder} are damaged. Build the loader again.")
+        return records
 
     def identity(self) -> dict[str, Any]:
         return {"kind": "frozen", "count": len(self)}
@@ -48,7 +55,9 @@ class _Stored(ReadableSource):
         return hashlib.sha256(self._digest.encode() + self._offsets.tobytes()).hexdigest()
 
     def take(self, indices: np.ndarray) -> Self:
-        return self.updated(_rows=self._rows[indices], _offsets=self._offsets[indices], labels=self.labels[indices])
+        return self.updated(
+            **{name: vars(self)[name][indices] for name in ("_rows", "_offsets", "_checksums", "labels")}
+        )
 
 
 class FrozenSamples(_Stored, RecordSource):
@@ -81,10 +90,20 @@ def open_frozen(folder: Path) -> FrozenImages | FrozenSamples:
     return (FrozenImages if rows[0, 4] and (rows[:, 4:] == rows[0, 4:]).all() else FrozenSamples)(folder, index)
 
 
+def read_back(folder: Path) -> None:
+    source = open_frozen(folder)
+    try:
+        for indices in np.array_split(np.arange(len(source)), len(source) // _READ_AT_ONCE + 1):
+            source.read(indices)
+    except SpeedtuneError:
+        raise DamagedCopy("a sample fails its checksum") from None
+
+
 class FrozenWriter:
     def __init__(self, folder: Path) -> None:
         self._folder, self._digest = folder, hashlib.sha256()
         self._rows: list[np.ndarray] = []
+        self._checksums = array("Q")
         self._schema: Schema | None = None
         self._classes: dict[tuple[str, tuple[Any, ...]], None] = {}
         self.written = 0
@@ -95,6 +114,7 @@ class FrozenWriter:
         with (self._folder / _SAMPLES).open("ab") as file:
             self.written += file.write(content)
         self._digest.update(content)
+        self._checksums.extend(xxh3_64_intdigest(record) for record, _ in entries)
         self._rows.append(np.array([(len(record), *image) for record, image in entries], np.int64))
         for schema in dict.fromkeys(schema_of(record) for record, _ in entries):
             self._schema = schema.merged(self._schema or schema)
@@ -104,7 +124,8 @@ class FrozenWriter:
     def finish(self) -> None:
         assert self._schema is not None
         about = json.dumps([schema_to_json(self._schema), list(self._classes)])
-        np.savez(self._folder / _INDEX, rows=np.concatenate(self._rows), digest=self._digest.hexdigest(), about=about)
+        rows, digest = np.concatenate(self._rows), self._digest.hexdigest()
+        np.savez(self._folder / _INDEX, rows=rows, checksums=self._checksums, digest=digest, about=about)
 
 
 def entry_of(sample: Any) -> Entry:

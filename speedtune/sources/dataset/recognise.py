@@ -43,6 +43,14 @@ def unpack(data: Any, loader_options: LoaderOptions) -> Source:
     return source
 
 
+def reopened(source: Source, loader_options: LoaderOptions) -> Source:
+    """As its dataset is now, if it still has one of the user's."""
+    if source.own_dataset is None:
+        return source.updated(loader_options=loader_options)
+    kept = {name: getattr(source, name) for name in ("label", "key_options", "allows_reuse", "own_loader", "wrapper")}
+    return unpack(source.own_dataset, loader_options).updated(**kept, opened_in=source.opened_in)
+
+
 def _indexed(dataset: Any, loader_options: LoaderOptions) -> Source:
     name = type(dataset).__name__
     if len(dataset) == 0:

@@ -1,0 +1,72 @@
+"""A folder of the cache that is in use."""
+
+import os
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+from speedtune.cache.manifest import Manifest, damage_in
+
+_WATCHED = 4
+
+
+class Held:
+    """It cannot be removed from its disk until this is released."""
+
+    def __init__(self, path: Any, release: Callable[[], None]) -> None:
+        self.path = path
+        self.release = release
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()
+
+
+class HeldCopy(Held):
+    def __init__(
+        self, path: Any, release: Callable[[], None], manifest: Manifest, mark_damaged: Callable[[str], None]
+    ) -> None:
+        """After `mark_damaged`, which takes the reason, the next process that wants the copy makes it again."""
+        super().__init__(path, release)
+        self._manifest, self.mark_damaged = manifest, mark_damaged
+        self._stamps: dict[str, Any] = {}
+        self._largest: list[str] = []
+
+    def damage(self) -> str | None:
+        """What is wrong with its files, their payload aside. Changes count from this call."""
+        self._stamps = _stamps(self._files())
+        self._largest = sorted(self._stamps, key=lambda file: self._stamps[file][0])[-_WATCHED:]
+        return damage_in(self.path, self._manifest)
+
+    def has_changed(self) -> bool:
+        """Quick enough for every batch. It looks only at the largest files, which are the ones that get mapped."""
+        return any(_stamp(file) != self._stamps[file] for file in self._largest)
+
+    def is_untouched(self) -> bool:
+        """By all its files. In a bucket, that is never known."""
+        return isinstance(self.path, Path) and _stamps(self._files()) == self._stamps
+
+    def _files(self) -> list[str]:
+        return files_in(self.path) if isinstance(self.path, Path) else []
+
+
+def files_in(folder: Path) -> list[str]:
+    return [os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names]
+
+
+def size_of(folder: Path) -> int:
+    return sum(_stamp(file)[0] for file in files_in(folder))
+
+
+def _stamps(files: Iterable[str]) -> dict[str, tuple[int, ...]]:
+    return {file: _stamp(file) for file in files}
+
+
+def _stamp(file: str) -> tuple[int, ...]:
+    with suppress(OSError):
+        found = os.stat(file)
+        return found.st_size, found.st_ino, found.st_mtime_ns, found.st_ctime_ns
+    return (0,)

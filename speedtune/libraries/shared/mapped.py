@@ -1,0 +1,34 @@
+"""Samples that are read in place, from one mapped file."""
+
+import mmap
+from pathlib import Path
+
+import numpy as np
+
+from speedtune.libraries.checksums import Checksums
+from speedtune.system.mapping import FileMap, survive_cuts
+
+
+class MappedSamples:
+    """Each is checked once, before its first use. Its loader watches the file for changes after that."""
+
+    def __init__(
+        self, path: Path, starts: np.ndarray, stops: np.ndarray, labels: np.ndarray, checksums: Checksums | None
+    ) -> None:
+        with path.open("rb") as file:
+            self.bytes = np.frombuffer(FileMap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+        self._starts, self._stops, self._labels, self._checksums = starts, stops, labels, checksums
+
+    def check(self, indices: np.ndarray) -> None:
+        """Call it before reading these samples from `bytes`."""
+        survive_cuts()
+        if self._checksums and len(indices := self._checksums.unchecked(indices)):
+            self._checksums.check(indices, self._views(indices), self._labels[indices])
+
+    def items(self, indices: np.ndarray) -> list[np.ndarray]:
+        self.check(indices)
+        return self._views(indices)
+
+    def _views(self, indices: np.ndarray) -> list[np.ndarray]:
+        spans = zip(self._starts[indices].tolist(), self._stops[indices].tolist(), strict=True)
+        return [self.bytes[start:stop] for start, stop in spans]

@@ -1,0 +1,66 @@
+"""Send a dataset to workers that are not forked."""
+
+import io
+import pickle
+import sys
+from collections import ChainMap
+from multiprocessing.reduction import ForkingPickler
+from types import FunctionType
+from typing import Any, ClassVar
+
+import cloudpickle
+from torch.utils.data import IterableDataset
+
+from speedtune.libraries.job import Job
+from speedtune.sources.options import LoaderOptions
+
+_STAY = ("sampler", "batch_sampler", "generator")
+
+
+class _ByValue(cloudpickle.Pickler):
+    """With multiprocessing's ways to send shared tensors, queues and the like."""
+
+    dispatch_table: ClassVar[Any] = ChainMap(
+        vars(ForkingPickler)["_extra_reducers"], cloudpickle.Pickler.dispatch_table
+    )
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is LoaderOptions:  # a DataLoader sends no sampler either
+            kept = {name: each for name, each in vars(value).items() if name not in _STAY}
+            return LoaderOptions, (), kept
+        return NotImplemented if _is_in_the_script(value) else super().reducer_override(value)
+
+
+def _is_in_the_script(value: Any) -> bool:
+    """Such a class or function goes by name, as a `DataLoader` sends it, and finds the worker's own globals."""
+    script = sys.modules["__main__"]
+    is_named = isinstance(value, type | FunctionType) and value.__module__ in ("__main__", "__mp_main__")
+    return is_named and hasattr(script, "__file__") and getattr(script, value.__qualname__, None) is value
+
+
+class _Sent:
+    def __init__(self, dataset: Any, job: Job) -> None:
+        self._dataset, self.job = dataset, job
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        _ByValue(file := io.BytesIO()).dump((self._dataset, self.job))
+        return _received, (type(self), file.getvalue())
+
+
+def _received(kind: type[_Sent], pickled: bytes) -> _Sent:
+    return kind(*pickle.loads(pickled))
+
+
+class _SentMap(_Sent):
+    def __getitem__(self, index: Any) -> Any:
+        return self._dataset[index]
+
+
+class _SentStream(_Sent, IterableDataset[Any]):
+    def __iter__(self) -> Any:
+        return iter(self._dataset)
+
+
+def sent(dataset: Any, job: Job) -> Any:
+    """In its worker, it has the job as an attribute."""
+    return (_SentStream if isinstance(dataset, IterableDataset) else _SentMap)(dataset, job)

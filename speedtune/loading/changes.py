@@ -1,0 +1,102 @@
+"""What a `DataLoader` would follow between epochs: changes to itself, to a stock dataset, and to that one's files."""
+
+import copy
+import time
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Subset
+from xxhash import xxh3_64
+
+from speedtune.libraries.job import Job
+from speedtune.pipeline.readers import read_pipeline
+from speedtune.sources.options import LoaderOptions, options_of
+
+_READ_THROUGH = (
+    *("indices", "samples", "data", "targets", "tensors", "ids", "root"),
+    *("loader", "transform", "target_transform", "transforms"),
+)
+"""The attributes by which the stock datasets make a sample."""
+_ALWAYS_SECONDS = 0.05
+_SHARE_FOR_FILES = 0.02
+
+
+class Changes:
+    def __init__(self, job: Job, dataset: Any) -> None:
+        """`dataset` is what the loader shows as its own."""
+        self._job, self._dataset, source = job, dataset, job.source
+        self._stock = source.own_dataset if source.images or source.reads_batches else None
+        self._content = _content(self._stock)
+        self._files_took, self._files_seen = source.opened_in, time.monotonic()
+
+    def of_the_loader(self) -> LoaderOptions | None:
+        """The options of the user's `DataLoader`, if they are no longer the job's."""
+        if (own := self._job.source.own_loader) is None:
+            return None
+        now, then = options_of(own), self._job.loader_options
+        pairs = ((getattr(now, each.name), getattr(then, each.name)) for each in fields(now))
+        return None if all(one is other or one == other for one, other in pairs) else now
+
+    @property
+    def count(self) -> int:
+        """The samples that the next epoch will have."""
+        return len(self._job.source if self._stock is None else self._stock)
+
+    @property
+    def transform(self) -> Any:
+        """The job's, or what has been assigned to the loader's `dataset` in its place."""
+        is_ours = self._dataset is not self._job.source.own_dataset
+        return self._dataset.transform if is_ours else self._job.transform
+
+    def of_the_dataset(self) -> bool:
+        job, options = self._job, self._job.loader_options
+        if self.count != len(job.source):
+            return True
+        if options.persistent and options.num_workers:  # the user's own workers would not see it
+            return False
+        if self.transform is not job.transform or _content(self._stock) != self._content:
+            return True
+        if job.source.images and not job.has_boxes and read_pipeline(job.transform, job.images.form) != job.pipeline:
+            return True
+        return self._stock is not None and self._of_the_files()
+
+    def _of_the_files(self) -> bool:
+        """Looking at very many takes a while, and so is not done before every epoch."""
+        began = time.monotonic()
+        if self._files_took > max(_ALWAYS_SECONDS, _SHARE_FOR_FILES * (began - self._files_seen)):
+            return False
+        has_changed = self._job.source.has_changed()
+        self._files_took, self._files_seen = time.monotonic() - began, time.monotonic()
+        return has_changed
+
+
+def _content(dataset: Any) -> list[Any]:
+    """Equal for as long as it gives the same samples."""
+    if dataset is None:
+        return []
+    own = [_frozen(vars(dataset).get(name)) for name in _READ_THROUGH]
+    return own + (_content(dataset.dataset) if isinstance(dataset, Subset) else [])
+
+
+def _frozen(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        is_numbers = value.dtype in (torch.uint8, torch.int64, torch.int32)
+        return _frozen(value.numpy()) if is_numbers else (id(value), value._version)
+    if isinstance(value, np.ndarray):
+        return value.tolist() if value.dtype.hasobject else (value.shape, value.dtype, _checksum(value))
+    if not isinstance(value, list | tuple):
+        return value
+    if not value or type(value[0]) in (int, tuple):
+        return copy.copy(value)
+    return list(map(_frozen, value))
+
+
+def _checksum(array: np.ndarray) -> int:
+    if isinstance(array, np.memmap) and not array.flags.writeable:  # which may be far larger than memory
+        return array.ctypes.data
+    checksum = xxh3_64()
+    for part in np.array_split(np.atleast_1d(array), array.nbytes // (1 << 24) + 1):
+        checksum.update(np.ascontiguousarray(part).view(np.uint8).data)
+    return checksum.intdigest()

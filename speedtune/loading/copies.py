@@ -1,0 +1,165 @@
+"""Read a copy so that damage to it never reaches a batch."""
+
+import multiprocessing
+import warnings
+from collections.abc import Generator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from speedtune.cache.convert import Copy
+from speedtune.cache.held import HeldCopy
+from speedtune.cache.materialize import materialize
+from speedtune.config import Config
+from speedtune.errors import DamagedCopy, SpeedtuneError, one_line
+from speedtune.libraries.job import Job
+from speedtune.libraries.protocol import Library, Reader, Streams, Task
+from speedtune.libraries.shared.batches import Batcher
+from speedtune.libraries.shared.shards import buffer_samples, shard_samples
+from speedtune.libraries.shared.workers import PoolReader
+from speedtune.system.launch import rank_and_world
+
+_LONGEST_WAIT_OF_RANKS = 60.0
+"""Seconds. While one rank makes a copy again, the others wait in a collective, which has a timeout."""
+
+
+class CheckedCopy:
+    """One loader's hold on a copy. While that is damaged, the same samples come from the source."""
+
+    def __init__(self, copy: Copy, *, may_write: bool, may_bypass: bool) -> None:
+        self.copy, self._may_write, self._may_bypass = copy, may_write, may_bypass
+        self.held: HeldCopy | None = None
+        self.job: Job = copy.job
+        """With the copy's checksums."""
+        self.version = 0
+        """Counts up whenever its readers must be opened again."""
+        self._seconds = 0.0
+        self._streams: Streams | None = None
+        self._hold(may_write)
+
+    def _hold(self, may_write: bool) -> None:
+        try:
+            self.held = materialize(self.copy, may_write=may_write)
+            self.job = self.copy.job.updated(checksums=self.copy.checksums(self.held.path))
+        except DamagedCopy as error:
+            self.bypass(str(error))
+        except BaseException:
+            self.close()
+            raise
+        self.version += 1
+
+    def bypass(self, reason: str) -> None:
+        if self.held:
+            self._seconds = entry.seconds if (entry := self.copy.entry) else 0.0
+            self.held.mark_damaged(reason)
+        self.close()
+        self.version += 1
+        problem = f"The copy {self.copy.name} in {self.copy.job.cache} is damaged: {reason}."
+        if not self._may_bypass:
+            raise DamagedCopy(problem)
+        later = "until it is made again" if self._may_rebuild else "which is slower. `speedtune prepare` mends it"
+        warnings.warn(f"{problem} Reading the same samples from the source, {later}.", stacklevel=1)
+
+    @property
+    def _may_rebuild(self) -> bool:
+        return self._may_write and (rank_and_world()[1] == 1 or self._seconds < _LONGEST_WAIT_OF_RANKS)
+
+    def begin_an_epoch(self) -> None:
+        """A damaged copy is made again only once, since the disk may be at fault."""
+        if self.held is None and self._may_rebuild:
+            self._may_write = False
+            try:
+                with warnings.catch_warnings(action="ignore"):  # the damage has been named
+                    self._hold(may_write=True)
+            except SpeedtuneError as error:
+                warnings.warn(f"Going on without the copy {self.copy.name}. {error}", stacklevel=1)
+
+    def check_again(self) -> None:
+        """After its files have changed, which may be as little as a `touch`."""
+        if self.held and (damage := self.held.damage()):
+            return self.bypass(damage)
+        self.job = self.job.updated(checksums=self.job.checksums and self.job.checksums.anew())
+        self.version += 1
+
+    def open(self, library: Library, config: Config) -> Reader:
+        if self.held and not self.held.is_untouched():
+            self.check_again()
+        if self.held:
+            try:
+                reader = library.open(self.job, config, self.held.path)
+                self._streams = reader.streams
+                return reader
+            except Exception as error:
+                if not (damage := str(error) if isinstance(error, DamagedCopy) else self.held.damage()):
+                    raise
+                self.bypass(damage)
+        return self._reader_of_the_source(config)
+
+    def _reader_of_the_source(self, config: Config) -> Reader:
+        copy, workers = self.copy, 0 if multiprocessing.current_process().daemon else config.num_workers
+        batcher = Batcher(copy.job, copy.layout, in_process=not workers)
+
+        def fetch(task: Task) -> Any:
+            return batcher(task, *copy.from_the_source(task.indices)[1:])
+
+        reader = PoolReader(fetch, copy.job, replace(config, num_workers=workers, options={}))
+        reader.streams = self._streams  # the other ranks plan by these
+        if reader.streams is None and copy.format.sequential:
+            size = shard_samples(copy.job, copy.layout)
+            shards = np.split(copy.order, range(size, copy.count, size))
+            reader.streams = Streams(shards, max(1, workers), buffer_samples(copy.job, copy.layout))
+        return reader
+
+    def close(self) -> None:
+        held, self.held = self.held, None
+        if held:
+            held.release()
+
+
+class CopyReader(Reader):
+    """A library's reader. If the copy changes or fails a check, another goes on from the same batch."""
+
+    def __init__(self, copy: CheckedCopy, library: Library, config: Config) -> None:
+        self._copy, self._library, self._config = copy, library, config
+        self._open()
+        self.streams = self._reader.streams
+
+    def _open(self) -> None:
+        self._reader = self._copy.open(self._library, self._config)
+        self._version, self.reusable, self._is_open = self._copy.version, self._reader.reusable, True
+
+    def _is_outdated(self) -> bool:
+        if (held := self._copy.held) and held.has_changed():
+            self._copy.check_again()
+        return self._version != self._copy.version
+
+    def epoch(self, tasks: Sequence[Task]) -> Generator[Any, None, None]:
+        done, has_failed = 0, False
+        while done < len(tasks):
+            if self._is_outdated() or not self._is_open:
+                self.close()
+                self._open()
+            try:
+                with closing(self._reader.epoch(tasks[done:])) as batches:
+                    for batch in batches:
+                        if self._is_outdated():  # perhaps while this batch was being made
+                            break
+                        done += 1
+                        yield batch
+                    else:
+                        return
+            except Exception as error:
+                if not self._is_outdated():
+                    if not isinstance(error, DamagedCopy) or self._copy.held is None:
+                        raise
+                    if has_failed:  # the first time may have been a passing fault
+                        self._copy.bypass(one_line(error).removeprefix("DamagedCopy: "))
+                    has_failed = True
+            self.close()
+
+    def close(self) -> None:
+        if self._is_open:
+            self._is_open = False
+            self._reader.close()

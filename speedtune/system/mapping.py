@@ -1,0 +1,71 @@
+"""Mapped files that can be cut short without ending the process.
+
+Reading a mapping past its file's end raises SIGBUS, and no look at the file beforehand can rule that out. Here the
+mapping then turns into zeros. So whoever reads one must ask, afterwards, whether the file has changed.
+"""
+
+import ctypes
+import mmap
+import os
+import signal
+import weakref
+from typing import Any
+
+import numpy as np
+
+_MAP_FIXED = 0x10
+_SIGACTION_BYTES = 256
+_Handler = ctypes.CFUNCTYPE(None, ctypes.c_int)
+
+_libc = ctypes.CDLL(None)
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
+_earlier_handler = ctypes.create_string_buffer(_SIGACTION_BYTES)
+_handled_in: int | None = None
+_guarded: "weakref.WeakValueDictionary[int, FileMap]" = weakref.WeakValueDictionary()
+
+
+class FileMap(mmap.mmap):
+    is_zeroed = False
+
+    def __init__(self, *arguments: Any, offset: int = 0, **keywords: Any) -> None:
+        self._end, self._address = offset + len(self), np.frombuffer(self, np.uint8).ctypes.data
+        _guarded[id(self)] = self
+
+    def stop_guarding(self) -> None:
+        """For memory that goes to someone who will not ask whether it is zeroed."""
+        _guarded.pop(id(self), None)
+
+    def _is_cut(self) -> bool:
+        try:
+            return self.size() < self._end
+        except OSError:  # on NFS, another node has removed it
+            return True
+
+    def _zero(self) -> None:
+        self.is_zeroed = True
+        flags = _MAP_FIXED | mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+        _libc.mmap(self._address, len(self), mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, 0)
+
+
+def survive_cuts() -> None:
+    """Call it before reading a `FileMap`. A `DataLoader`'s workers set a handler of their own when they start."""
+    global _handled_in
+    if _handled_in != os.getpid():
+        _handled_in, earlier = os.getpid(), ctypes.create_string_buffer(_SIGACTION_BYTES)
+        _libc.sigaction(signal.SIGBUS, None, earlier)
+        if ctypes.c_void_p.from_buffer(earlier).value != ctypes.cast(_on_bus_error, ctypes.c_void_p).value:
+            _earlier_handler.raw = earlier.raw
+            _libc.signal(signal.SIGBUS, _on_bus_error)
+
+
+@_Handler
+def _on_bus_error(number: int) -> None:
+    """The read is repeated when this returns. A fault that is not ours then reaches the earlier handler."""
+    global _handled_in
+    maps = [reference() for reference in _guarded.valuerefs()]
+    cut = [each for each in maps if each is not None and not (each.is_zeroed or each.closed) and each._is_cut()]
+    for each in cut:
+        each._zero()
+    if not cut:
+        _libc.sigaction(signal.SIGBUS, _earlier_handler, None)
+        _handled_in = None
