@@ -122,7 +122,10 @@ def load_config(source: PathLike) -> tuple[Config, str | None, str | None]:
         for key in {"library", "batch_size"} - values.keys():
             raise InputError(f"{key} is missing. Write the file with best.save().")
         device, stream = values.pop("device", None), values.pop("stream", None)
-        return Config(**values), device, stream
+        config = Config(**values)
+        for name in (name for name, value in config.options.items() if isinstance(value, list | dict)):
+            raise InputError(f"the option {name} must be one word or number.")
+        return config, device, stream
     except InputError as error:
         raise InputError(f"In {path}: {error}") from None
 

@@ -115,6 +115,10 @@ class Proxy:
         """That many answers to requests for objects are broken off after this many bytes."""
         self.upload_cuts = 0
         """That many uploads are broken off at their start."""
+        self.refusals, self.refusal = 0, (503, "SlowDown")
+        """That many requests are answered with this status and code, and not passed on."""
+        self.needs = b""
+        """A request without this is denied."""
         self.received = 0
         self.access_keys = set()
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=512)
@@ -141,6 +145,13 @@ class Proxy:
 
         def request(data):
             self.access_keys.update(key.decode() for key in re.findall(rb"Credential=([\w-]+)/", data[:2000]))
+            if data.startswith(b"GET ") and (self.refusals or self.needs not in data.lower()):
+                status, code = self.refusal if self.refusals else (403, "AccessDenied")
+                self.refusals = max(0, self.refusals - 1)
+                body = f"<Error><Code>{code}</Code></Error>"
+                head = f"HTTP/1.1 {status} No\r\nContent-Length: {len(body)}\r\nConnection: close\r\n\r\n"
+                to_client.write((head + body).encode())
+                return b""
             if self.upload_cuts and data.startswith(b"PUT "):
                 self.upload_cuts -= 1
                 return b""

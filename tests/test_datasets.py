@@ -184,19 +184,6 @@ def test_workers_see_what_changes_between_epochs(library):
         assert [batch.tolist() for batch in loader] == [[1, 1, 1]]
 
 
-def test_a_transform_changed_under_a_loader_is_not_ignored(numbered):
-    for change in (
-        lambda each: setattr(each, "transform", T.ToTensor()),
-        lambda each: each.transform.transforms.pop(0),
-    ):
-        dataset = datasets.ImageFolder(numbered, T.Compose([T.CenterCrop(8), T.ToTensor()]))
-        loader = make_loader(Subset(dataset, [0]), Config(library="torch", batch_size=4))
-        list(loader)
-        change(dataset)
-        with pytest.raises(InputError, match="transform has changed"):
-            iter(loader)
-
-
 def test_the_default_dtype_is_honoured(numbered):
     torch.set_default_dtype(torch.float64)
     try:

@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms as T
 
 import speedtune
-from speedtune.measure.process.setup import pack, unpack
+from speedtune.measure.process.setup import mapped_buffers, pack
 
 SEARCH = {**SMALL, "trials": 4}
 
@@ -132,7 +132,7 @@ def test_trials_map_large_arrays_and_memmaps_and_cannot_change_them(tmp_path):
     places = packed.write_buffers(tmp_path / "arrays")
     assert len(places) == 2
     for _ in range(2):
-        copies = unpack(packed.pickled, tmp_path / "arrays", places)
+        copies = pickle.loads(packed.pickled, buffers=mapped_buffers(tmp_path / "arrays", places))
         assert all(map(np.array_equal, copies, given))
         for each in copies:
             each[0] = -1

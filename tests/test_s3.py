@@ -4,7 +4,10 @@ import json
 import os
 import shutil
 import socket
+import threading
+import warnings
 from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
 
 import pytest
 import servers
@@ -16,7 +19,7 @@ import speedtune
 from speedtune import InputError, SpeedtuneError, make_loader
 from speedtune.cache.store import Cache
 from speedtune.sources.resolve import open_source
-from speedtune.system.s3 import S3Path
+from speedtune.system.s3 import S3Path, deeplake_credentials
 from speedtune.testing.pictures import COUNT
 
 pytestmark = pytest.mark.slow
@@ -112,6 +115,67 @@ def test_a_dropped_connection_is_retried_and_then_fails_loudly(numbered, bucket,
     with pytest.raises(Exception, match=r"(?i)tries|s3|curl") as raised:
         list(doomed)
     assert SECRET not in str(raised.value)
+
+
+@pytest.mark.parametrize("refusal", [(503, "SlowDown"), (400, "RequestTimeout"), (500, "InternalError")])
+def test_a_long_run_of_passing_faults_is_waited_out_with_pauses_that_differ(bucket, proxy, monkeypatch, refusal):
+    (path := S3Path.reach(f"{bucket}/blob")).write_bytes(b"whole")
+    pauses = []
+    monkeypatch.setattr("speedtune.system.s3.time", SimpleNamespace(sleep=pauses.append, monotonic=lambda: sum(pauses)))
+    proxy.refusals, proxy.refusal = 25, refusal
+    assert path.read_bytes() == b"whole"
+    assert (len(set(pauses)), 45 < sum(pauses) < 300) == (25, True)
+
+
+@pytest.mark.parametrize("library", STREAMING)
+def test_a_server_that_refuses_everything_for_a_while_does_not_end_an_epoch(numbered, bucket, proxy, library):
+    config = config_for(library, num_workers=1, layout="decoded")
+    with make_loader(numbered, config, cache_dir=f"{bucket}/cache") as loader, warnings.catch_warnings(action="error"):
+        proxy.refusals = 10**9
+        threading.Timer(2, setattr, (proxy, "refusals", 0)).start()
+        assert_one_epoch(loader)
+
+
+@pytest.mark.parametrize("library", STREAMING)
+def test_a_damaged_copy_in_a_bucket_is_bypassed_and_replaced(numbered, bucket, library):
+    def objects():
+        return sorted(S3Path.reach(f"{bucket}/cache").walk(), key=lambda each: each.size)
+
+    config = config_for(library, num_workers=1, layout="decoded")
+    make_loader(numbered, config, cache_dir=f"{bucket}/cache").close()
+    before = objects()
+    largest = S3Path(bucket.removeprefix("s3://"), before[-1].key)
+    largest.write_bytes(bytes(255 - byte if at % 997 == 600 else byte for at, byte in enumerate(largest.read_bytes())))
+    with (
+        pytest.warns(UserWarning, match="is damaged"),
+        make_loader(numbered, config, cache_dir=f"{bucket}/cache") as loader,
+    ):
+        assert_one_epoch(loader)
+        assert_one_epoch(loader)
+    assert len(objects()) == len(before)
+    assert largest.key not in [each.key for each in objects()]
+
+
+def test_a_requester_pays_bucket_is_named_and_paid_for_only_on_request(numbered, bucket, proxy, monkeypatch):
+    upload(numbered / "class0", f"{bucket}/data/class0")
+    proxy.needs = b"x-amz-request-payer: requester"
+    with pytest.raises(InputError, match="AWS_REQUEST_PAYER=requester"):
+        open_source(f"{bucket}/data", Cache())
+    monkeypatch.setenv("AWS_REQUEST_PAYER", "requester")
+    assert len(numbers_of(make_loader(f"{bucket}/data", config_for("torch", num_workers=0)))) == 21
+
+
+def test_missing_credentials_are_looked_for_once(point_at, monkeypatch):
+    from botocore.credentials import CredentialResolver
+
+    looks = []
+    point_at(servers.free_port())
+    monkeypatch.setattr(CredentialResolver, "load_credentials", lambda chain: looks.append(chain))
+    assert all("aws_access_key_id" not in deeplake_credentials() for _ in range(3))
+    if not (worker := os.fork()):
+        deeplake_credentials()
+        os._exit(len(looks))
+    assert os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1]) == len(looks) == 1
 
 
 def test_a_dropped_upload_is_retried_and_a_failed_one_leaves_no_copy(numbered, bucket, proxy, monkeypatch):

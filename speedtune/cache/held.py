@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from speedtune.cache.manifest import Manifest, damage_in
 
+RESIZED = "its size has changed"
 _WATCHED = 4
 
 
@@ -26,12 +27,10 @@ class Held:
 
 
 class HeldCopy(Held):
-    def __init__(
-        self, path: Any, release: Callable[[], None], manifest: Manifest, mark_damaged: Callable[[str], None]
-    ) -> None:
+    def __init__(self, path: Any, size: int, manifest: Manifest, mark_damaged: Callable[[str], None]) -> None:
         """After `mark_damaged`, which takes the reason, the next process that wants the copy makes it again."""
-        super().__init__(path, release)
-        self._manifest, self.mark_damaged = manifest, mark_damaged
+        super().__init__(path, lambda: None)
+        self._size, self._manifest, self.mark_damaged = size, manifest, mark_damaged
         self._stamps: dict[str, Any] = {}
         self._largest: list[str] = []
 
@@ -39,6 +38,8 @@ class HeldCopy(Held):
         """What is wrong with its files, their payload aside. Changes count from this call."""
         self._stamps = _stamps(self._files())
         self._largest = sorted(self._stamps, key=lambda file: self._stamps[file][0])[-_WATCHED:]
+        if isinstance(self.path, Path) and sum(stamp[0] for stamp in self._stamps.values()) != self._size:
+            return RESIZED
         return damage_in(self.path, self._manifest)
 
     def has_changed(self) -> bool:

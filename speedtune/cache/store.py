@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from speedtune.cache.held import Held, HeldCopy, size_of
+from speedtune.cache.held import RESIZED, Held, HeldCopy, size_of
 from speedtune.cache.manifest import Manifest, Payload, damage_in, manifest_of, no_payload
 from speedtune.cache.notes import arrays_in, note_of
 from speedtune.cache.remote import RemoteCopies
@@ -103,9 +103,7 @@ class Cache:
                 return None
             files = {str(file): [*map(int, row[:3]), row[3]] for file, row in facts["files"].items()}
             about, size, token = str(facts["about"]), int(facts["size"]), str(facts["folder"])
-            damage = facts.get("damage") or (
-                "" if bucket or size == size_of(folder / "data") else "its size has changed"
-            )
+            damage = facts.get("damage") or ("" if bucket or size == size_of(folder / "data") else RESIZED)
             return _Published(about, size, float(facts["seconds"]), token, files, str(damage))
         except OSError:
             return None
@@ -185,7 +183,7 @@ class Cache:
             return found.damage if found else None
         bucket = self.bucket if remote else None
         path = bucket.folder(name, found.folder) if bucket else self.root / (name + _COPY) / "data"
-        held = HeldCopy(path, lambda: None, found.files, partial(self._mark_damaged, name, remote, found))
+        held = HeldCopy(path, found.size, found.files, partial(self._mark_damaged, name, remote, found))
         if damage := held.damage():
             held.mark_damaged(damage)
         return damage or held

@@ -5,7 +5,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -26,6 +26,7 @@ from speedtune.loading.parts import part_of, unchangeable
 from speedtune.loading.plan import Plan
 from speedtune.loading.readers import Readers
 from speedtune.loading.sampler import SamplerPlan, order_digest, restore_sampler, sampler_state, set_sampler_epoch
+from speedtune.loading.state import STATE_VERSION, Position, read_state
 from speedtune.loading.stats import Stats, Tally
 from speedtune.sources.dataset.recognise import reopened
 from speedtune.sources.options import LoaderOptions, arguments_of_a_loader
@@ -35,19 +36,7 @@ from speedtune.system.units import whole
 
 LONGEST_TRIAL_EPOCH = 500_000
 
-_STATE_VERSION = 1
 _SPLITTING = "Splitting your DataLoader's dataset among the ranks. If it is one rank's share already, pass shard=False."
-
-
-@dataclass
-class _Position:
-    epoch: int
-    batch: int = 0
-    sampler: list[dict[str, Any]] | None = None
-    """The state of the user's sampler when the epoch began."""
-    order: str | None = None
-    """A digest of what that sampler gave."""
-    ended: bool = False
 
 
 class Loader:
@@ -64,8 +53,8 @@ class Loader:
         open_readers: Callable[..., Readers],
     ) -> None:
         self._base_plan, self._shard, self._seeded, self._open_readers = plan, shard, seeded, open_readers
-        self._next = _Position(0)
-        self._latest: _Position | None = None
+        self._next = Position(0)
+        self._latest: Position | None = None
         self._tally, self._knows_its_epoch = Tally(), False
         self._use(open_readers(job, config))
 
@@ -177,9 +166,9 @@ class Loader:
         self.readers.close()
         self._use(readers)
 
-    def _begin_an_epoch(self) -> _Position:
+    def _begin_an_epoch(self) -> Position:
         """Only at a pass's first batch: frameworks make iterators that they never use."""
-        position, self._next = self._next, _Position(self._next.epoch + 1)
+        position, self._next = self._next, Position(self._next.epoch + 1)
         self._knows_its_epoch = True
         return position
 
@@ -204,7 +193,7 @@ class Loader:
         finally:
             readers.give_back(reader, finished=position.ended)
 
-    def _batches(self, reader: Reader, plan: Plan, position: _Position) -> Generator[tuple[Any, int], None, None]:
+    def _batches(self, reader: Reader, plan: Plan, position: Position) -> Generator[tuple[Any, int], None, None]:
         job, skip = self.readers.served, position.batch
         for segment, last in self._tally.timed("plan", self._segments(reader, plan, position)):
             tasks, skip, done = segment[skip:], max(0, skip - len(segment)), 0
@@ -221,7 +210,7 @@ class Loader:
                     position.ended = False
                     raise SpeedtuneError(f"{self.config.library} did not deliver the {len(tasks)} batches planned.")
 
-    def _segments(self, reader: Reader, plan: Plan, position: _Position) -> Iterator[tuple[list[Task], bool]]:
+    def _segments(self, reader: Reader, plan: Plan, position: Position) -> Iterator[tuple[list[Task], bool]]:
         loader_options = self._job.loader_options
         if loader_options.order is None:
             yield plan.tasks(position.epoch, reader.streams), True
@@ -254,7 +243,7 @@ class Loader:
             >>> loader.set_epoch(3)
         """
         if whole("epoch", epoch, 0) != self._next.epoch:
-            self._next = _Position(int(epoch))
+            self._next = Position(int(epoch))
         self._latest, self._knows_its_epoch = None, True
         set_sampler_epoch(self._job.loader_options.order, int(epoch))
 
@@ -269,7 +258,7 @@ class Loader:
         """
         position = self._latest if self._latest and not self._latest.ended else self._next
         return {
-            "version": _STATE_VERSION,
+            "version": STATE_VERSION,
             "epoch": position.epoch,
             "batch": position.batch,
             "seed": self._plan().seed,
@@ -292,19 +281,16 @@ class Loader:
         Example:
             >>> loader.load_state_dict(torch.load("checkpoint.pt")["loader"])
         """
-        if not isinstance(state, Mapping) or state.get("version") != _STATE_VERSION or self.state_dict().keys() - state:
-            raise InputError("This is not the state of a speedtune loader, or it is from a newer speedtune.")
+        position, config, seed = read_state(state, self.state_dict())
         for name, here in self._shape().items():
-            if state["batch"] and state[name] != here:
+            if position.batch and state[name] != here:
                 raise InputError(f"The state is from mid-epoch with {name}={state[name]}; this loader has {here}.")
-        if (config := Config(**state["config"])) != self.config:
-            self._switch_to(config, must=bool(state["batch"]))
-        self._base_plan, self._seeded = replace(self._base_plan, seed=state["seed"]), True
-        self._next, self._latest = _Position(state["epoch"], state["batch"]), None
+        if config != self.config:
+            self._switch_to(config, must=bool(position.batch))
+        self._base_plan, self._seeded = replace(self._base_plan, seed=seed), True
+        self._next, self._latest = position if position.batch else Position(position.epoch), None
         self._knows_its_epoch = True
-        if state["batch"]:
-            self._next.sampler, self._next.order = state["sampler"], state["order"]
-        restore_sampler(self._job.loader_options.order, state["sampler"])
+        restore_sampler(self._job.loader_options.order, position.sampler or [])
 
     def _switch_to(self, config: Config, *, must: bool) -> None:
         try:
@@ -369,7 +355,7 @@ class StreamLoader(Loader):
         """Raises `TypeError` for a dataset with no length, as `DataLoader` does."""
         return replace(self._base_plan, count=len(self.dataset)).batches
 
-    def _batches(self, reader: Reader, plan: Plan, position: _Position) -> Generator[tuple[Any, int], None, None]:
+    def _batches(self, reader: Reader, plan: Plan, position: Position) -> Generator[tuple[Any, int], None, None]:
         """A state from an epoch's last batch cannot say that it is the last. That shows once the rest is skipped."""
         skipped = position.batch
         yield from self._from_the_stream(reader, plan, position)
@@ -377,7 +363,7 @@ class StreamLoader(Loader):
             vars(position).update(vars(self._begin_an_epoch()))
             yield from self._from_the_stream(reader, plan, position)
 
-    def _from_the_stream(self, reader: Reader, plan: Plan, position: _Position) -> Iterator[tuple[Any, int]]:
+    def _from_the_stream(self, reader: Reader, plan: Plan, position: Position) -> Iterator[tuple[Any, int]]:
         seed = int(np.random.default_rng([plan.seed, position.epoch, plan.rank]).integers(2**62))
         with closing(reader.epoch([Task(np.zeros(0, np.int64), seed)])) as stream:
             kept = (

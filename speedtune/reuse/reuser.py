@@ -102,6 +102,8 @@ class Reuser:
         is_in_process = os.getpid() == self._owner
         if is_in_process and self.keeper.has_changed():
             self.begin_epoch()
+        if self.table:
+            self.table.begin_a_batch()
         self.keeper.begin_batch()
         places = places_of(self._dataset, indices) if stacks and self.keeper.may_stack else []
         if (batch := self.keeper.stacked(places)) is not None:

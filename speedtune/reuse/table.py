@@ -192,6 +192,9 @@ class Table:
         found = os.fstat(self._data)
         return xxh3_64_intdigest(struct.pack("<2q", found.st_size, found.st_ctime_ns))
 
+    def begin_a_batch(self) -> None:
+        self._stamp = self._stamp_now()
+
     def was_whole(self) -> bool:
         """After a batch: whether the entries that it used in place stayed as they were."""
         lent, self._lent = self._lent, []

@@ -3,11 +3,14 @@
 import io
 from collections.abc import Sequence
 from contextlib import suppress
+from importlib.util import find_spec
 from typing import IO, Any
 
 import numpy as np
-import simplejpeg
 from PIL import Image
+
+if _HAS_SIMPLEJPEG := find_spec("simplejpeg") is not None:  # it has no wheel for the newest Python
+    import simplejpeg
 
 UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
 
@@ -42,7 +45,7 @@ def _decode(data: Any, scale_16_bit: bool) -> np.ndarray:
 
 def jpeg_size(data: Any) -> tuple[int, int] | None:
     """Height and width of a whole RGB or gray JPEG, for which simplejpeg gives Pillow's pixels. Else None."""
-    if bytes(data[:3]) == _START and bytes(data[-2:]) == _END:
+    if _HAS_SIMPLEJPEG and bytes(data[:3]) == _START and bytes(data[-2:]) == _END:
         with suppress(ValueError, KeyError):
             height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
             if colours in ("YCbCr", "Gray") and height * width <= (Image.MAX_IMAGE_PIXELS or height * width):

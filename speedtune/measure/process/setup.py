@@ -7,9 +7,12 @@ travel by way of the CPU, one at a time, and go back only in a trial: a process 
 import io
 import mmap
 import pickle
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import cloudpickle
@@ -100,6 +103,10 @@ class _Pickler(cloudpickle.Pickler):
             return _generator, (device, value.initial_seed())
         elif isinstance(value, torch.nn.Module) and is_parametrized(value):  # which refuses to give its state
             return object.__new__, (type(value),), vars(value), None, None, _set_attributes
+        elif (
+            isinstance(value, ModuleType) and sys.modules.get(value.__name__) is value and type(value) is not ModuleType
+        ):
+            return import_module, (value.__name__,)  # as torch.backends.cudnn
         elif (handle := self._handles.of(value)) is not None:
             return handle.open, handle.arguments
         elif type(value) is np.ndarray and value.nbytes >= _LARGE and (whole := self._whole_of(value)) is not value:

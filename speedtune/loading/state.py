@@ -1,0 +1,36 @@
+"""Where a loader is, and the check of a state that says so."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from speedtune.config import Config
+from speedtune.errors import InputError
+from speedtune.system.units import whole
+
+STATE_VERSION = 1
+_NOT_A_STATE = "This is not the state of a speedtune loader, or it is from a newer speedtune."
+
+
+@dataclass
+class Position:
+    epoch: int
+    batch: int = 0
+    sampler: list[dict[str, Any]] | None = None
+    """The state of the user's sampler when the epoch began."""
+    order: str | None = None
+    """A digest of what that sampler gave."""
+    ended: bool = False
+
+
+def read_state(state: Any, keys: Collection[str]) -> tuple[Position, Config, int]:
+    """Its position, setting and seed."""
+    if not isinstance(state, Mapping) or state.get("version") != STATE_VERSION or set(keys) - state.keys():
+        raise InputError(_NOT_A_STATE)
+    epoch, batch, seed = (whole(f"The state's {name}", state[name], 0) for name in ("epoch", "batch", "seed"))
+    try:
+        config = Config(**state["config"])
+        sampler = [{name: each[name] for name in ("epoch", "generator")} for each in state["sampler"]]
+    except (TypeError, LookupError):
+        raise InputError(_NOT_A_STATE) from None
+    return Position(epoch, batch, sampler, state["order"]), config, seed
