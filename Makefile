@@ -1,6 +1,6 @@
 BIN := .venv/bin
 
-.PHONY: demo test quick matrix lint setup install-check
+.PHONY: demo test quick matrix lint setup install-check gpu-check gpu-wheels test-lowest test-newest
 
 # For a copy of CIFAR-10 that you have already: make demo ARGS="--data-dir ~/data"
 demo: setup
@@ -19,7 +19,17 @@ quick:
 	@$(MAKE) --no-print-directory test ARGS='-m "not slow" $(ARGS)'
 
 matrix:
-	@FULL_MATRIX=1 $(MAKE) --no-print-directory test ARGS='tests/test_conformance.py tests/test_blocks.py tests/test_random_datasets.py tests/test_tune.py tests/test_s3.py tests/test_run_differential.py $(ARGS)'
+	@FULL_MATRIX=1 $(MAKE) --no-print-directory test ARGS='tests/test_conformance.py tests/test_blocks.py tests/test_random_datasets.py tests/test_tune.py tests/test_s3.py tests/test_run_differential.py tests/test_fuzz.py $(ARGS)'
+
+test-lowest test-newest: setup
+	bash scripts/check-versions.sh $(@:test-%=%) $(ARGS)
+
+gpu-check:
+	@bash scripts/gpu-check.sh $(ARGS)
+
+# For the GPU machine's Python: make gpu-wheels ARGS=3.13
+gpu-wheels:
+	@bash scripts/gpu-check.sh --download $(or $(ARGS),3.12)
 
 install-check: setup
 	bash scripts/check-install.sh $(or $(ARGS),wheel git)

@@ -7,6 +7,7 @@ import os
 import random
 import resource
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -19,6 +20,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 from PIL import Image
 from soak_leftovers import check_nothing_is_left, spare_the_present_children
@@ -147,6 +149,7 @@ class LoaderSoak:
             for stream in (1, 2):
                 os.dup2(os.open(self.log, os.O_WRONLY | os.O_APPEND), stream)
             faulthandler.enable()
+            faulthandler.register(signal.SIGUSR1)
             work()
 
         (run := _forks.Process(target=logged)).start()
@@ -154,6 +157,9 @@ class LoaderSoak:
             kill_at()
             run.kill()
         run.join(_LONGEST_RUN)
+        if run.is_alive():
+            psutil.Process(run.pid).send_signal(signal.SIGUSR1)  # to show where
+            run.join(1)
         assert run.exitcode == (-9 if kill_at else 0), f"It failed or hung ({run.exitcode}):\n{self.log.read_text()}"
         check_nothing_is_left(self.shared, self.log)
 

@@ -1,6 +1,6 @@
 """Searches are made short, and start from a process that has its imports done. Two fixtures undo that."""
 
-import importlib
+import importlib.util
 import os
 import sys
 from functools import cache
@@ -23,7 +23,8 @@ _USUAL = {
 @cache
 def _warm_host():
     host = _START_HOST()
-    host.call(entry.load_engine, "compiled", timeout=runner.SETUP_SECONDS)
+    if importlib.util.find_spec("numba"):  # which a bare GPU machine may lack
+        host.call(entry.load_engine, "compiled", timeout=runner.SETUP_SECONDS)
     return host
 
 

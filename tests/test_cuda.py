@@ -1,12 +1,20 @@
 """The CUDA paths. The unmarked tests run anywhere, and cover only what can be seen without a GPU."""
 
+import re
+import runpy
+import sys
 from contextlib import nullcontext
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import SMALL
+from helpers import SMALL, Numbers, studies
+from torch.nn.utils.rnn import pack_sequence
+from torch.utils.data import DataLoader, default_collate
 from torchvision import transforms as T
+from torchvision import tv_tensors
+from torchvision.datasets import ImageFolder
 
 import speedtune
 from speedtune.cache.convert import Copy
@@ -87,3 +95,42 @@ def test_batches_arrive_on_the_gpu_as_on_the_cpu(numbered, name):
 def test_tuning_with_a_model_on_the_gpu(numbered):
     model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3072, 5)).cuda()
     assert next(iter(speedtune.tune(numbered, model=model, **SMALL).loader()))[0].is_cuda
+
+
+@needs_gpu
+@pytest.mark.gpu
+def test_a_job_with_tensors_on_the_gpu_and_a_step_that_moves_its_batches_is_tuned():
+    mean, model = torch.ones(4).cuda(), torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(4, 2)).cuda()
+    own = DataLoader(Numbers(), 8, collate_fn=lambda samples: default_collate(samples)[0].cuda() - mean)
+    speedtune.tune(own, step=lambda batch: model(batch).sum().backward(), **{**SMALL, "num_workers": 0, "trials": 1})
+    assert [trial.state.name for trial in studies()[0].trials] == ["COMPLETE"]
+
+
+@needs_gpu
+@pytest.mark.gpu
+def test_pin_memory_gives_pinned_floats(numbered):
+    own = DataLoader(ImageFolder(numbered, T.ToTensor()), 8, pin_memory=True)
+    loader = speedtune.make_loader(own, speedtune.Config(library="torch", batch_size=8, num_workers=2))
+    for ours, theirs in zip(loader, own, strict=True):
+        assert all(part.is_pinned() for part in ours)
+        torch.testing.assert_close(ours, theirs)
+
+
+@needs_gpu
+@pytest.mark.gpu
+def test_packed_sequences_and_boxes_arrive_on_the_gpu_as_what_they_are():
+    def collate(samples):
+        boxes = tv_tensors.BoundingBoxes([[0, 0, 1, 1]], format="XYXY", canvas_size=(5, 6))
+        return pack_sequence([values for values, _ in samples]), boxes
+
+    config = speedtune.Config(library="torch", batch_size=8, num_workers=1)
+    packed, boxes = next(iter(speedtune.make_loader(DataLoader(Numbers(), collate_fn=collate), config, device="cuda")))
+    assert (packed.is_cuda, packed.batch_sizes.is_cuda, boxes.is_cuda, boxes.canvas_size) == (True, False, True, (5, 6))
+
+
+@pytest.mark.slow
+def test_the_gpu_check_is_rehearsed_on_the_cpu(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["gpu_check.py", "--rehearse"])
+    runpy.run_path(str(Path(__file__).parent.parent / "benchmarks" / "gpu_check.py"), run_name="__main__")
+    row = r"(resnet\d+): stock [\d,]+ samples/s, busy \d+%; tuned [\d,]+ samples/s, busy \d+%"
+    assert re.findall(row, capsys.readouterr().out) == ["resnet18", "resnet50"] * 3

@@ -15,7 +15,7 @@ import pytest
 import torch
 from helpers import LIBRARIES, SMALL, Numbers, config_for, studies
 from PIL import Image
-from reusing import Own, Pair, slow, write_pictures
+from reusing import Own, Pair, assert_equal, slow, write_pictures
 from torchvision import transforms as T
 
 import speedtune
@@ -205,6 +205,16 @@ def test_damage_to_what_is_kept_of_a_dataset_changes_no_sample(home, tmp_path, k
     pair.assert_keeps()
     damage(next(home.glob("cache/reuse-*/data/index")))
     pair.epoch()
+
+
+def test_a_dataset_whose_work_cannot_be_written_is_read_as_it_is(monkeypatch):
+    def fail(file, length):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    pair = Pair(lambda: Arrays(100))
+    monkeypatch.setattr(os, "ftruncate", fail)
+    with pytest.warns(UserWarning, match="its work cannot be kept .*No space left"):
+        assert_equal(list(pair.ours), list(pair.plain))
 
 
 @pytest.mark.slow

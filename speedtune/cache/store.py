@@ -239,9 +239,10 @@ class Cache:
         began, data = time.monotonic(), unfinished / "data"
         data.mkdir(parents=True, exist_ok=True)
         token, send = bucket.sender(name, unfinished) if bucket else (uuid.uuid4().hex, lambda but: None)
-        try:
+        files = None
+        with suppress(OSError, ValueError):
             files = json.loads((unfinished / _WRITTEN).read_bytes())
-        except (OSError, ValueError):
+        if files is None:
             writer.write(data, send)
             files = manifest_of(data, writer.payload)
             _replace(unfinished / _WRITTEN, json.dumps(files).encode())  # what is left may be a long upload

@@ -5,9 +5,10 @@ Never in threads: a fork while another thread reads, as when a second loader sta
 
 import os
 import shutil
+import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -25,6 +26,8 @@ from speedtune.libraries.shared.workers import KNOBS, PoolReader, pool_knobs
 from speedtune.system.s3 import deeplake_credentials, is_s3
 
 _COMMITTED = "committed"
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.002, 0.1
+_PROBE_BYTES = 1 << 16
 
 
 class _Columns(Format):
@@ -43,22 +46,24 @@ class _Columns(Format):
     def write(self, folder: Path, job: Job, layout: str, chunks: Iterator[Chunk]) -> None:
         import deeplake
 
-        if (folder / _COMMITTED).exists():
-            dataset = deeplake.open(str(folder / "dataset"))
-        else:
-            dataset = deeplake.create(str(folder / "dataset"))
-            # Bytes for pixels too: they read as fast as arrays do, whatever the mix of sizes.
-            dataset.add_column("data", deeplake.types.Bytes())
-            dataset.add_column("label", deeplake.types.Int64())
+        with _errors_as_failed_writes():
+            if (folder / _COMMITTED).exists():
+                dataset = deeplake.open(str(folder / "dataset"))
+            else:
+                dataset = deeplake.create(str(folder / "dataset"))
+                # Bytes for pixels too: they read as fast as arrays do, whatever the mix of sizes.
+                dataset.add_column("data", deeplake.types.Bytes())
+                dataset.add_column("label", deeplake.types.Int64())
         dataset.auto_commit_enabled = False
         saved = time.monotonic()
         for chunk in chunks:
-            dataset.append({"data": [raw_bytes(item) for item in chunk.items], "label": chunk.labels})
+            with _errors_as_failed_writes():
+                dataset.append({"data": [raw_bytes(item) for item in chunk.items], "label": chunk.labels})
             if time.monotonic() - saved >= CHECKPOINT_SECONDS:
-                _commit(dataset)
+                _commit(dataset, folder)
                 (folder / _COMMITTED).touch()
                 saved = time.monotonic()
-        _commit(dataset)
+        _commit(dataset, folder)
         (folder / _COMMITTED).unlink(missing_ok=True)
 
     def read(self, folder: Folder, job: Job, layout: str) -> Iterator[Chunk]:
@@ -74,12 +79,28 @@ class _Columns(Format):
         return range(file.stat().st_size if file.parent.name == "chunks" else 0)
 
 
-def _commit(dataset: Any) -> None:
+@contextmanager
+def _errors_as_failed_writes() -> Iterator[None]:
     """Most writes that fail are not reported, and show only when the copy is read back."""
     try:
-        dataset.commit()
+        yield
     except Exception as error:
         raise OSError(f"Deep Lake could not store the samples ({one_line(error)})") from error
+
+
+def _commit(dataset: Any, folder: Path) -> None:
+    """On a full disk it would try for ever, so we write a little ourselves while we wait."""
+    with _errors_as_failed_writes():
+        commit, pause = dataset.commit_async(), _FIRST_PAUSE
+        try:
+            while not commit.is_completed():
+                time.sleep(pause := min(_LONGEST_PAUSE, 1.5 * pause))
+                with tempfile.TemporaryFile(dir=folder) as probe:
+                    probe.write(bytes(_PROBE_BYTES))
+        except BaseException:
+            commit.cancel()
+            raise
+        commit.wait()
 
 
 class _Fetch:

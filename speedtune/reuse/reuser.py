@@ -7,6 +7,7 @@ from typing import Any
 from speedtune.engines.deferred.batches import settle_tensors
 from speedtune.engines.deferred.recording import HOOKS, recording
 from speedtune.engines.deferred.renderer import Renderer
+from speedtune.errors import SpeedtuneError, one_line
 from speedtune.reuse.arrays import ArrayReads
 from speedtune.reuse.cut import heads_of
 from speedtune.reuse.files import FileList
@@ -79,7 +80,10 @@ class Reuser:
         if self._table_for and (self.table is None or (version != self._table_version and is_steady)):
             self.table = None  # its disk is needed for the next
             self.keeper.stop()
-            self.table, self._table_version, self.is_filling = self._table_for(version), version, True
+            try:
+                self.table, self._table_version, self.is_filling = self._table_for(version), version, True
+            except (OSError, SpeedtuneError) as error:
+                self.alarm.ring(f"its work cannot be kept ({one_line(error)})")
         self.is_filling |= version != self._table_version
         self._version, self._has_just_changed = version, has_changed
         if self.table and self._cuts and self._findings.holds_reads:
