@@ -102,7 +102,11 @@ def rate(epoch: Iterable[Any], step: Callable[[Any], None], device: str, seconds
 
 def check(recipe: Callable[..., Any], root: Path, steps: dict[str, Any], given: argparse.Namespace) -> None:
     dataset, collate = recipe(root, given.side)
-    options = {"num_workers": min(8, usable_cores()), "collate_fn": collate, "pin_memory": given.device == "cuda"}
+    options = {
+        "num_workers": min(given.workers, usable_cores()),
+        "collate_fn": collate,
+        "pin_memory": given.device == "cuda",
+    }
     stock = DataLoader(dataset, given.batch_size, shuffle=True, drop_last=True, **options)
     search = {"libraries": "torch", "trials": given.trials, "cutoff": given.seconds / 6, "timeout": given.timeout}
     best = speedtune.tune(stock, device=given.device, **search)
@@ -129,7 +133,9 @@ def main() -> None:
     given = parser.parse_args()
     real = {"device": "cuda", "count": 4096, "side": 224, "batch_size": 128, "trials": 8, "timeout": 60, "seconds": 2}
     small = {"device": "cpu", "count": 12, "side": 33, "batch_size": 12, "trials": 1, "timeout": 200, "seconds": 0.01}
-    vars(given).update(small if given.rehearse else real, rounds=1 if given.rehearse else ROUNDS)
+    vars(given).update(
+        small if given.rehearse else real, rounds=1 if given.rehearse else ROUNDS, workers=0 if given.rehearse else 8
+    )
     if given.device == "cuda" and not torch.cuda.is_available():
         parser.error("torch finds no CUDA device. To try it on the CPU, add --rehearse.")
     torch.backends.cudnn.benchmark = given.device == "cuda"

@@ -18,7 +18,15 @@ from speedtune.testing.pictures import write_numbered
 
 gc.set_threshold(100_000)  # a quarter of the imports' time goes to collections otherwise
 
-FORKING = ("fixed_part", "random_datasets", "remembered_reads", "reuse_safety", "see_through")
+FORKING = (
+    "fixed_part",
+    "random_datasets",
+    "remembered_reads",
+    "reuse_safety",
+    "see_through",
+    "run_differential",
+    "run_safety",
+)
 
 NEED_MORE_THAN_THE_BASE = (
     *("augmentations", "dashboard", "fixed_part", "frameworks", "notebook", "own_dataset_search", "remembered_reads"),

@@ -1,6 +1,7 @@
 """A DataLoader's arguments, and what is changed between epochs, are followed or refused by name."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -219,3 +220,11 @@ def test_without_prepare_a_missing_copy_of_a_dataset_is_an_error_before_any_is_r
     with pytest.raises(SpeedtuneError, match="prepare=True"):
         best.loader(prepare=False)
     assert Cache().entries() == []
+
+
+def test_workers_write_on_in_a_file_that_the_dataset_does_not_hold(tmp_path):
+    with open(tmp_path / "log", "w+b", buffering=0) as log:
+        descriptor = log.fileno()
+        own = DataLoader(Numbers(), 8, collate_fn=lambda samples: os.write(descriptor, b"batch "))
+        list(make_loader(own, config_for("torch", 8, 2)))
+    assert (tmp_path / "log").read_text() == "batch " * 5

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision import datasets
 from torchvision import transforms as T
 
-from speedtune import InputError, UnsupportedError, make_loader
+from speedtune import UnsupportedError, make_loader
 from speedtune.cache.materialize import surveyed
 from speedtune.cache.store import Cache
 from speedtune.loading.build import make_job
@@ -121,23 +121,24 @@ def test_only_a_few_blocks_are_held_however_slow_the_step(bucket, downloads):
     assert 8 * PICTURE < sum(trace.size for trace in held.traces) < 200 * PICTURE
 
 
-def test_a_dropped_connection_is_retried_and_then_fails_loudly(numbered, bucket, proxy):
+def test_a_dropped_connection_is_retried_and_then_fails_loudly(numbered, bucket, proxy, monkeypatch):
+    monkeypatch.setattr(s3, "_PATIENCE_SECONDS", 1.5)
     with make_loader(numbered, blocks(), cache_dir=bucket) as loader:
         proxy.cuts, proxy.cut_after = 3, 2500
         assert_one_epoch(loader)
         assert proxy.cuts == 0
         proxy.cuts, proxy.cut_after = 10**9, 0
-        with pytest.raises(s3.Dropped, match="after 5 tries"):
+        with pytest.raises(s3.Dropped, match=r"after \d+ tries"):
             list(loader)
 
 
-def test_a_shard_that_was_cut_short_is_an_error(numbered, bucket):
+def test_a_shard_that_was_cut_short_is_named_and_bypassed(numbered, bucket):
     with make_loader(numbered, blocks("encoded"), cache_dir=bucket) as loader:
         root = S3Path.reach(bucket)
         shard = root / next(each.key for each in root.walk() if each.key.endswith("shard-000001.bin"))
         shard.write_bytes(shard.read_bytes()[:-10])
-        with pytest.raises(InputError, match=r"shard-000001\.bin is shorter"):
-            list(loader)
+        with pytest.warns(UserWarning, match=r"damaged: .*shard-000001\.bin is shorter"):
+            assert_one_epoch(loader)
 
 
 def test_blocks_are_used_only_when_asked_for_and_possible(numbered, bucket, tmp_path):

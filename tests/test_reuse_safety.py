@@ -14,7 +14,7 @@ import pytest
 import safetensors.numpy
 import torch
 from reusing import COUNT, Own, Pair, assert_equal, differ, let_files_settle, loader_for, of, picture, slow, slow_calls
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import default_collate
 from torchvision import transforms as T
 
 from speedtune.cache.store import Cache
@@ -109,12 +109,9 @@ class InAPrivateList(Own):
 
 @pytest.mark.parametrize("make", [held_by_the_class, InAPrivateList])
 def test_a_generator_that_is_held_out_of_sight(make):
-    ours, plain = loader_for(make()), DataLoader(make(), 4)
-    for _ in range(3):
-        before = slow_calls()
-        batches, work = list(ours), slow_calls() - before
-        assert_equal(batches, list(plain))
-    assert work <= 3
+    pair = Pair(make)
+    epochs = [torch.cat(batches) for batches in pair.epochs()]
+    assert pair.work <= 3 and (epochs[0] != epochs[1]).all() and (epochs[1] != epochs[2]).all()
 
 
 @WORKERS

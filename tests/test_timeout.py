@@ -30,9 +30,9 @@ def test_the_best_so_far_is_returned_stored_and_continued_by_a_longer_one(number
     assert [len(study.trials) > before for study in studies()] == [True]
 
 
-def test_a_conversion_that_is_too_slow_is_left_out_and_leaves_nothing(numbered, monkeypatch):
+def test_a_conversion_that_is_too_slow_is_left_out_and_leaves_nothing(numbered, monkeypatch, warm_host):
     monkeypatch.setattr(entry, "convert", lambda *arguments: time.sleep(3600))
-    best = speedtune.tune(numbered, **SMALL, timeout=12)
+    best = speedtune.tune(numbered, **SMALL, timeout=25)
     assert best.config.layout == "source"
     assert any("decoded" in what and "timeout" in why for what, why in best._record.left_out.items())
     assert Cache().entries() == []

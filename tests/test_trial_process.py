@@ -293,3 +293,13 @@ def test_ffcv_leaves_cuda_alone(numbered, monkeypatch):
     monkeypatch.setattr(torch.cuda, "Stream", None)
     monkeypatch.setattr(torch.cuda, "current_stream", None)
     assert len(list(speedtune.make_loader(numbered, config))) == 13
+
+
+@pytest.mark.slow
+def test_a_class_from_inside_a_function_keeps_its_name():
+    class Local:
+        pass
+
+    with start_host() as host:
+        name = host.call(lambda beat, sent: pickle.loads(sent).__qualname__, setup.as_bytes(Local), timeout=60)
+    assert name == Local.__qualname__

@@ -19,7 +19,7 @@ from typing import IO, Any, Generic, NoReturn, TypeVar
 import torch
 
 from speedtune.errors import SpeedtuneError, one_line
-from speedtune.system.handles import open_descriptors, take_own_offsets
+from speedtune.system.handles import only_read_open_files, open_descriptors
 
 T = TypeVar("T")
 Waiting = Generator[None, None, T]
@@ -143,7 +143,7 @@ def _isolate(parent: int, answer: int) -> None:
                 os.dup2(nowhere, descriptor)
     sys.stdout = sys.stderr = os.fdopen(nowhere, "w", errors="replace")
     logging.disable()
-    take_own_offsets(may_write=False, but=[answer])
+    only_read_open_files(but=answer)
     torch.set_num_threads(1)
     if "cv2" in sys.modules:
         sys.modules["cv2"].setNumThreads(0)

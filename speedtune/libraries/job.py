@@ -105,14 +105,24 @@ class Job(JobSpec):
         return self.reused_dataset, self.transform, self.collate
 
     @cached_property
-    def own_generators(self) -> list[Any]:
-        """Those of the user's objects, classes and modules. The order gives each its seed, and so must stay."""
+    def _held(self) -> tuple[list[Any], list[str]]:
         if not (self.has_user_code or self.source.target_transform):
-            return []
+            return [], []
         code = [self.source.own_dataset if self.source.is_opaque else None, self.transform, self.collate]
         code += [self.source.target_transform] if self.source.target_transform else []
-        further = [each for each in Surveyor({}).survey(code).generators.values() if not is_global(each)]
-        return list({id(each): each for each in (*generators_in(code), *further)}.values())
+        inputs = Surveyor({}).survey(code)
+        further = [each for each in inputs.generators.values() if not is_global(each)]
+        return list({id(each): each for each in (*generators_in(code), *further)}.values()), list(inputs.files)
+
+    @property
+    def own_generators(self) -> list[Any]:
+        """Those of the user's objects, classes and modules. The order gives each its seed, and so must stay."""
+        return self._held[0]
+
+    @property
+    def held_files(self) -> list[str]:
+        """Those that the user's objects hold open."""
+        return self._held[1]
 
     @property
     def ways_to_reuse(self) -> list[str]:

@@ -168,16 +168,41 @@ def open_descriptors() -> set[int]:
     return set(map(int, os.listdir("/dev/fd")))
 
 
-def take_own_offsets(*, may_write: bool = True, but: Collection[int] = ()) -> None:
-    """After a fork. Processes that share a file's position read each other's bytes, as from an open zip archive."""
-    for shared in open_descriptors() - {1, 2, *but}:
+def take_own_offsets(held: Collection[str] = ()) -> None:
+    """After a fork. Processes that share a file's position read each other's bytes, as from an open zip archive.
+
+    Those that write need the shared one. So of the files that are open for both, only those `held` by a dataset count.
+    """
+    wanted = {(found.st_dev, found.st_ino) for found in map(os.stat, filter(os.path.exists, held))}
+    for shared, flags, found in _open_files():
+        if flags & os.O_ACCMODE == os.O_RDONLY or (found.st_dev, found.st_ino) in wanted:
+            _open_again(shared, flags)
+
+
+def only_read_open_files(but: int) -> None:
+    """After a fork: each gets a position of its own, and can no longer be written."""
+    for shared, _, _ in _open_files():
+        if shared != but:
+            _open_again(shared, os.O_RDONLY)
+
+
+def _open_files() -> list[tuple[int, int, os.stat_result]]:
+    """Those that can be read."""
+    files = []
+    for descriptor in open_descriptors() - {1, 2}:
         with suppress(OSError):
-            flags = fcntl.fcntl(shared, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND)
-            if flags & os.O_ACCMODE != os.O_WRONLY and stat.S_ISREG(os.fstat(shared).st_mode):
-                own = os.open(_path_of(shared), flags if may_write else os.O_RDONLY)
-                os.lseek(own, os.lseek(shared, 0, os.SEEK_CUR), os.SEEK_SET)
-                os.dup2(own, shared, inheritable=os.get_inheritable(shared))
-                os.close(own)
+            flags, found = fcntl.fcntl(descriptor, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND), os.fstat(descriptor)
+            if flags & os.O_ACCMODE != os.O_WRONLY and stat.S_ISREG(found.st_mode):
+                files.append((descriptor, flags, found))
+    return files
+
+
+def _open_again(shared: int, flags: int) -> None:
+    with suppress(OSError):
+        own = os.open(_path_of(shared), flags)
+        os.lseek(own, os.lseek(shared, 0, os.SEEK_CUR), os.SEEK_SET)
+        os.dup2(own, shared, inheritable=os.get_inheritable(shared))
+        os.close(own)
 
 
 def _path_of(descriptor: int) -> str | bytes:

@@ -59,7 +59,7 @@ class Dropped(SpeedtuneError):
 
 
 class Missing(InputError):
-    pass
+    """An object is not there, or no longer as it was."""
 
 
 class Listed(NamedTuple):
@@ -200,7 +200,7 @@ class S3Path:
         with _Download(self, offset, size) as download:
             content = download.readall()
         if size not in (None, len(content)):
-            raise InputError(f"{self} is shorter than it was.")
+            raise Missing(f"{self} is shorter than it was.")
         return content
 
     def write_bytes(self, content: bytes) -> None:
@@ -230,7 +230,7 @@ class S3Path:
                 cause = answer.get("Error", {}).get("Code") or "an answer that is not S3's"
                 status = answer.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
                 if status < 500 and status not in (408, 429) and cause not in _PASSING_CODES:
-                    kind = Missing if cause == "NoSuchKey" else InputError
+                    kind = Missing if cause in ("NoSuchKey", "InvalidRange", "PreconditionFailed") else InputError
                     raise kind(f"Cannot use {self} at {_endpoint()}: {_CAUSES.get(cause, cause)}.") from None
                 is_first &= "Code" not in answer.get("Error", {})
             except (*passing, ConnectionError, TimeoutError) as error:

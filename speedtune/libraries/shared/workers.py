@@ -56,6 +56,7 @@ def worker_setup(job: Job, *, is_in_the_worker: bool = False) -> Callable[..., N
     pools = _thread_pools(len(sys.modules)) if job.runs_user_code else None
     # A stream may shuffle with its generator and then split, which needs the same draws in every worker.
     generators = [] if job.source.is_stream else job.own_generators
+    held = job.held_files if job.runs_user_code else []
     parent = None if is_in_the_worker else os.getpid()
 
     def limit(*_: object) -> None:
@@ -65,7 +66,7 @@ def worker_setup(job: Job, *, is_in_the_worker: bool = False) -> Callable[..., N
         adopt(generators)
         ForkingPickler.register(torch.Tensor, _reduce_tensor)
         if pools is not None:
-            take_own_offsets()
+            take_own_offsets(held)
             pools.limit(limits=1)
             if "cv2" in sys.modules:
                 sys.modules["cv2"].setNumThreads(0)

@@ -112,7 +112,12 @@ class _Pickler(cloudpickle.Pickler):
         elif type(value) is np.ndarray and value.nbytes >= _LARGE and (whole := self._whole_of(value)) is not value:
             start = value.ctypes.data - whole.ctypes.data
             return _view, (whole, start, value.shape, value.dtype, value.strides)
-        return super().reducer_override(value)
+        reduced = super().reducer_override(value)
+        if isinstance(value, type) and isinstance(reduced, tuple) and len(reduced) > 2:
+            reduced[2][0]["__qualname__"] = (
+                value.__qualname__
+            )  # which cloudpickle drops, and a Dataset's cut is found by
+        return reduced
 
     def _whole_of(self, view: np.ndarray) -> np.ndarray:
         """The array that it is a view of, unless that would add much to what is sent."""
