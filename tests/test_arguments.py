@@ -228,3 +228,62 @@ def test_workers_write_on_in_a_file_that_the_dataset_does_not_hold(tmp_path):
         own = DataLoader(Numbers(), 8, collate_fn=lambda samples: os.write(descriptor, b"batch "))
         list(make_loader(own, config_for("torch", 8, 2)))
     assert (tmp_path / "log").read_text() == "batch " * 5
+
+
+def test_tensors_from_inference_mode_are_a_dataset():
+    with torch.inference_mode():
+        own = DataLoader(TensorDataset(torch.rand(8, 3), torch.arange(8)), 4)
+    assert_alike(list(make_loader(own, config_for("torch", 4, 0))), list(own))
+
+
+def test_lightning_may_seed_its_workers(monkeypatch):
+    seeding = pytest.importorskip("lightning.fabric.utilities.data")
+    monkeypatch.setenv("PL_SEED_WORKERS", "1")
+    seeding._auto_add_worker_init_fn(loader := make_loader(DataLoader(Numbers(), 8), config_for("torch", 8, 0)), 0)
+    assert len(list(loader)) == 5
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_generator_that_is_made_anew_each_epoch_is_seeded_too(workers):
+    loader = make_loader(dataset := Drawing(), config_for("torch", 2, workers))
+    draws = []
+    for _ in range(2):
+        dataset.rng = np.random.default_rng(0)
+        draws += torch.cat(list(loader)).tolist()
+    assert len(set(draws)) == 16
+
+
+@pytest.mark.parametrize("first", [None, T.ToTensor()], ids=["none", "another"])
+def test_a_transform_that_is_set_before_persistent_workers_start_is_followed(numbered, first):
+    own = DataLoader(ImageFolder(numbered, first), 4, num_workers=1, persistent_workers=True)
+    with make_loader(own, config_for("torch", 4, 0)) as loader:
+        own.dataset.transform = T.Compose([T.CenterCrop(12), T.ToTensor()])
+        assert next(iter(loader))[0].shape[-1] == 12
+
+
+def test_a_change_to_a_dataset_that_classes_chose_from_is_refused(numbered):
+    loader = make_loader(dataset := ImageFolder(numbered, T.ToTensor()), config_for("torch", 4, 0), classes=1)
+    dataset.transform = T.PILToTensor()
+    with pytest.raises(InputError, match="classes or skip_bad"):
+        iter(loader)
+
+
+def test_a_pass_that_is_under_way_outlasts_a_change(numbered):
+    with make_loader(dataset := ImageFolder(numbered, T.ToTensor()), config_for("torch", 32, 0, **FAST)) as loader:
+        next(begun := iter(loader))
+        waiting, dataset.transform = iter(loader), T.Compose([T.RandomCrop(8), T.ToTensor()])
+        assert next(iter(loader))[0].shape[-1] == 8
+        assert [[images.shape[-1] for images, _ in each] for each in (begun, waiting)] == [[32] * 3, [8] * 4]
+    assert all(Cache().remove(entry.name) for entry in Cache().entries())
+
+
+def test_another_array_of_indices_is_followed_and_a_generator_that_is_seeded_again_is_named():
+    own = DataLoader(Numbers(), 2, sampler=np.array([3, 1]))
+    loader = make_loader(own, config_for("torch", 2, 0))
+    own.batch_sampler.sampler = np.array([5, 4])
+    assert next(iter(loader))[0][:, 0].tolist() == [5, 4]
+    own = DataLoader(Numbers(), 8, shuffle=True, generator=torch.Generator())
+    list(loader := make_loader(own, config_for("torch", 8, 0)))
+    own.generator.manual_seed(1)
+    with pytest.warns(UserWarning, match="generator is read only once"):
+        iter(loader)

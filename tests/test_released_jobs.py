@@ -4,10 +4,12 @@ import json
 import sys
 from functools import cache
 from importlib import util
+from importlib.metadata import version
 
 import numpy as np
 import pytest
 from helpers import RELEASED, config_for
+from packaging.version import Version
 
 import speedtune
 from speedtune.store import lookup
@@ -48,6 +50,8 @@ def test_a_job_has_the_keys_that_it_had(release, case, recorded, monkeypatch):
     def search(request, store):
         raise Asked(request)
 
+    if case["job"] in ("v2 RandAugment", "v2 RandomRotation") and Version(version("torchvision")) < Version("0.29"):
+        pytest.skip("their keys hold attributes that were other ones in this torchvision")
     machine = dict(case["workload"]["machine"])
     del machine["storage"]
     monkeypatch.setattr("speedtune.api._search", search)

@@ -5,6 +5,7 @@ import os
 import pickle
 import subprocess
 import sys
+from collections import deque
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -175,7 +176,7 @@ def test_cores_that_a_launcher_has_bound_are_not_divided_again(monkeypatch, tmp_
     assert machine.usable_cores({**SRUN, "SLURM_CPUS_ON_NODE": "8"}, tmp_path, ranks=4) == 2
     assert machine.usable_cores({}, tmp_path, ranks=4) == 2
     monkeypatch.setattr(os, "sched_getaffinity", lambda launcher: set(range(16)))  # two ranks a NUMA node
-    assert machine.usable_cores({"LOCAL_RANK": "3", "LOCAL_WORLD_SIZE": "4"}, tmp_path) == 4
+    assert machine.usable_cores({"TORCHELASTIC_RUN_ID": "a", "LOCAL_WORLD_SIZE": "4"}, tmp_path) == 4
 
 
 @pytest.mark.slow
@@ -188,7 +189,7 @@ def test_each_rank_of_a_trial_runs_on_its_own_cores(monkeypatch, tmp_path):
         return torch.distributed.is_initialized() and step(batch)
 
     first, second, *_ = every = machine.allowed_cpus()
-    monkeypatch.setenv("LOCAL_RANK", "0")
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "a")
     os.sched_setaffinity(0, [first])
     try:
         speedtune.tune(Numbers(), step=note, ranks=2, **ONE_TRIAL)
@@ -303,3 +304,11 @@ def test_a_class_from_inside_a_function_keeps_its_name():
     with start_host() as host:
         name = host.call(lambda beat, sent: pickle.loads(sent).__qualname__, setup.as_bytes(Local), timeout=60)
     assert name == Local.__qualname__
+
+
+def test_tensors_in_slots_and_deques_are_moved():
+    class Slotted:
+        __slots__ = ("image", "unset")
+
+    (batch := Slotted()).image = deque([torch.ones(1)])
+    assert on_device(batch, META, non_blocking=False).image[0].is_meta

@@ -12,14 +12,12 @@ from speedtune.cache.store import Cache
 from speedtune.engines.protocol import Engine
 from speedtune.engines.registry import get_engine
 from speedtune.errors import SpeedtuneError, UnsupportedError
-from speedtune.identity.fingerprint import generators_in
 from speedtune.libraries.checksums import Checksums
+from speedtune.libraries.held import HeldByUserCode
 from speedtune.pipeline.readers import with_augmentations
 from speedtune.pipeline.spec import JobSpec
 from speedtune.pipeline.stages import Pipeline, Stage
-from speedtune.reuse.draws import is_global
 from speedtune.reuse.findings import FIXED, Findings, TrialTable
-from speedtune.reuse.inputs import Surveyor
 from speedtune.reuse.stock import Transformed, may_begin_fixed
 from speedtune.sources.base import ImageSource, ReadableSource, SampleBound, Survey
 from speedtune.sources.encoded import EncodedSource
@@ -105,24 +103,10 @@ class Job(JobSpec):
         return self.reused_dataset, self.transform, self.collate
 
     @cached_property
-    def _held(self) -> tuple[list[Any], list[str]]:
-        if not (self.has_user_code or self.source.target_transform):
-            return [], []
+    def held(self) -> HeldByUserCode:
         code = [self.source.own_dataset if self.source.is_opaque else None, self.transform, self.collate]
         code += [self.source.target_transform] if self.source.target_transform else []
-        inputs = Surveyor({}).survey(code)
-        further = [each for each in inputs.generators.values() if not is_global(each)]
-        return list({id(each): each for each in (*generators_in(code), *further)}.values()), list(inputs.files)
-
-    @property
-    def own_generators(self) -> list[Any]:
-        """Those of the user's objects, classes and modules. The order gives each its seed, and so must stay."""
-        return self._held[0]
-
-    @property
-    def held_files(self) -> list[str]:
-        """Those that the user's objects hold open."""
-        return self._held[1]
+        return HeldByUserCode(code if self.has_user_code or self.source.target_transform else [])
 
     @property
     def ways_to_reuse(self) -> list[str]:

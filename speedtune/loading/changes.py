@@ -3,6 +3,7 @@
 import copy
 import time
 from dataclasses import fields
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -10,15 +11,19 @@ import torch
 from torch.utils.data import Subset
 from xxhash import xxh3_64
 
+from speedtune.errors import InputError
 from speedtune.libraries.job import Job
 from speedtune.pipeline.readers import read_pipeline
 from speedtune.sources.options import LoaderOptions, options_of
+from speedtune.system.launch import rank_and_world
 
 _READ_THROUGH = (
     *("indices", "samples", "data", "targets", "tensors", "ids", "root"),
     *("loader", "transform", "target_transform", "transforms"),
 )
 """The attributes by which the stock datasets make a sample."""
+_PLAIN = (int, float, str, tuple, MethodType)
+_FILES_AN_EPOCH = 10_000
 _ALWAYS_SECONDS = 0.05
 _SHARE_FOR_FILES = 0.02
 
@@ -27,8 +32,11 @@ class Changes:
     def __init__(self, job: Job, dataset: Any) -> None:
         """`dataset` is what the loader shows as its own."""
         self._job, self._dataset, source = job, dataset, job.source
-        self._stock = source.own_dataset if source.images or source.reads_batches else None
-        self._content = _content(self._stock)
+        own = source.own_dataset if source.images or source.reads_batches else None
+        self._stock = own if own is not None and len(own) == len(source) else None  # a trial may have a sample of it
+        self._watched = source.filtered_from if self._stock is None else self._stock
+        self._content, self._their_transform = _content(self._watched), _transform_of(self._stock)
+        self._generator, self._passes = _state_of(job.loader_options.generator), 0
         self._files_took, self._files_seen = source.opened_in, time.monotonic()
 
     def of_the_loader(self) -> LoaderOptions | None:
@@ -37,7 +45,7 @@ class Changes:
             return None
         now, then = options_of(own), self._job.loader_options
         pairs = ((getattr(now, each.name), getattr(then, each.name)) for each in fields(now))
-        return None if all(one is other or one == other for one, other in pairs) else now
+        return None if all(one is other or (isinstance(one, _PLAIN) and one == other) for one, other in pairs) else now
 
     @property
     def count(self) -> int:
@@ -50,13 +58,31 @@ class Changes:
         is_ours = self._dataset is not self._job.source.own_dataset
         return self._dataset.transform if is_ours else self._job.transform
 
-    def of_the_dataset(self) -> bool:
+    @property
+    def has_a_new_transform(self) -> bool:
+        """Whether the user's own dataset has."""
+        return _transform_of(self._stock) is not self._their_transform
+
+    def of_the_generator(self) -> bool:
+        """Whether it has just been seeded again."""
+        generator, before = self._job.loader_options.generator, self._generator
+        self._generator = _state_of(generator)
+        if self._generator == before or self._job.loader_options.order is not None:
+            return False
+        return self._generator == _state_of(torch.Generator(generator.device).manual_seed(generator.initial_seed()))
+
+    def of_the_dataset(self, *, has_begun: bool) -> bool:
+        """Raises `InputError` for a change that cannot be followed."""
         job, options = self._job, self._job.loader_options
         if self.count != len(job.source):
             return True
-        if options.persistent and options.num_workers:  # the user's own workers would not see it
+        if has_begun and options.persistent and options.num_workers:  # the user's own workers would not see it
             return False
-        if self.transform is not job.transform or _content(self._stock) != self._content:
+        if _content(self._watched) != self._content:
+            if self._stock is None:
+                raise InputError("The Dataset has changed since classes or skip_bad chose from it. Build a new loader.")
+            return True
+        if self.transform is not job.transform:
             return True
         if job.source.images and not job.has_boxes and read_pipeline(job.transform, job.images.form) != job.pipeline:
             return True
@@ -64,12 +90,23 @@ class Changes:
 
     def _of_the_files(self) -> bool:
         """Looking at very many takes a while, and so is not done before every epoch."""
-        began = time.monotonic()
-        if self._files_took > max(_ALWAYS_SECONDS, _SHARE_FOR_FILES * (began - self._files_seen)):
+        began, self._passes = time.monotonic(), self._passes + 1
+        is_due = self._files_took <= max(_ALWAYS_SECONDS, _SHARE_FOR_FILES * (began - self._files_seen))
+        if rank_and_world()[1] > 1:  # all must come to the same answer
+            is_due = not self._passes % -(-self.count // _FILES_AN_EPOCH)
+        if not is_due:
             return False
         has_changed = self._job.source.has_changed()
         self._files_took, self._files_seen = time.monotonic() - began, time.monotonic()
         return has_changed
+
+
+def _state_of(generator: torch.Generator | None) -> bytes | None:
+    return None if generator is None else generator.get_state().numpy().tobytes()
+
+
+def _transform_of(dataset: Any) -> Any:
+    return _transform_of(dataset.dataset) if isinstance(dataset, Subset) else getattr(dataset, "transform", None)
 
 
 def _content(dataset: Any) -> list[Any]:
@@ -83,7 +120,7 @@ def _content(dataset: Any) -> list[Any]:
 def _frozen(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         is_numbers = value.dtype in (torch.uint8, torch.int64, torch.int32)
-        return _frozen(value.numpy()) if is_numbers else (id(value), value._version)
+        return _frozen(value.numpy()) if is_numbers else (id(value), value.is_inference() or value._version)
     if isinstance(value, np.ndarray):
         return value.tolist() if value.dtype.hasobject else (value.shape, value.dtype, _checksum(value))
     if not isinstance(value, list | tuple):

@@ -36,6 +36,7 @@ from speedtune.system.units import whole
 
 LONGEST_TRIAL_EPOCH = 500_000
 
+_SEEDED_AGAIN = "Your DataLoader's generator is read only once. To choose an epoch's order, call loader.set_epoch."
 _SPLITTING = "Splitting your DataLoader's dataset among the ranks. If it is one rank's share already, pass shard=False."
 
 
@@ -56,6 +57,7 @@ class Loader:
         self._next = Position(0)
         self._latest: Position | None = None
         self._tally, self._knows_its_epoch = Tally(), False
+        self._has_begun = False
         self._use(open_readers(job, config))
 
     def _use(self, readers: Readers) -> None:
@@ -91,6 +93,8 @@ class Loader:
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in arguments_of_a_loader():
             super().__setattr__(name, value)
+        elif getattr(getattr(value, "func", None), "__name__", "") == "pl_worker_init_function":
+            return  # Lightning's way to seed workers, whose batches are seeded already
         elif (now := getattr(self, name, self)) is not value and not (isinstance(value, int) and now == value):
             raise unchangeable(name)
 
@@ -131,20 +135,23 @@ class Loader:
     def __iter__(self) -> Iterator[Any]:
         if self.readers.closed:
             raise SpeedtuneError("This loader is closed.")
-        if (loader_options := self._changes.of_the_loader()) or self._changes.of_the_dataset():
+        if self._changes.of_the_generator() and self._has_begun:
+            warnings.warn(_SEEDED_AGAIN, stacklevel=2)
+        loader_options = self._changes.of_the_loader()
+        if self._changes.of_the_dataset(has_begun=self._has_begun) or loader_options:
             self._take_apart_again(loader_options or self._job.loader_options)
         elif self.readers.watch and self.readers.watch.is_outdated():
             self._follow(self._job.updated(frozen=None), self.config)
         elif self.readers.has_stale_ops():
             self._switch_to(self.config, must=False)
-        iterator = self._pass(self.readers)
+        iterator, self._has_begun = self._pass(), True
         self.readers.passes.add(iterator)
         return iterator
 
     def _take_apart_again(self, loader_options: LoaderOptions) -> None:
         job, plan, config = self._job, self._with(loader_options, self._base_plan), self.config
         source, transform = reopened(job.source, loader_options), self._changes.transform
-        if self._dataset is job.source.own_dataset:
+        if self._dataset is job.source.own_dataset or self._changes.has_a_new_transform:
             transform = source.transform
         elif job.source.transform is None:  # it was replaced by transform=
             source = source.updated(transform=None)
@@ -163,7 +170,7 @@ class Loader:
         except SpeedtuneError:
             readers = self._open_readers(job, without_a_copy(job, config.batch_size))
             logger.info(f"Your Dataset, its files or its DataLoader have changed. Going on with {readers.config}.")
-        self.readers.close()
+        self.readers.give_way_to(readers)
         self._use(readers)
 
     def _begin_an_epoch(self) -> Position:
@@ -180,7 +187,8 @@ class Loader:
         for tasks, _ in self._segments(reader, self._plan(), position):
             yield from (task.indices.tolist() for task in tasks)
 
-    def _pass(self, readers: Readers) -> Generator[Any, None, None]:
+    def _pass(self) -> Generator[Any, None, None]:
+        readers = self.readers
         position = self._latest = self._begin_an_epoch()
         with self._tally.opening():
             reader = readers.take()
@@ -201,7 +209,7 @@ class Loader:
                 loaded = zip(tasks, self._tally.timed("load", batches), strict=False)
                 pending: Iterator[PendingBatch] = (pending_batch(batch, task, job) for task, batch in loaded)
                 if job.source.target_transform or not self.config.num_workers:
-                    pending = adopting(job.own_generators, pending)
+                    pending = adopting(job.held.generators_now(), pending)
                 for done, batch in enumerate(deliver(pending, job.device, job.engine, pin=job.pins_for_the_user), 1):
                     # Counted as over before it is handed out, for callers that never ask past the last batch.
                     position.ended = last and done == len(tasks)
@@ -305,7 +313,7 @@ class Loader:
             return
         if readers.config != self.config:  # else the state only lacks an option's default
             logger.info(f"Resuming with the checkpoint's setting, {readers.config}, in place of {self.config}.")
-        self.readers.close()
+        self.readers.give_way_to(readers)
         self._use(readers)
 
     def _shape(self) -> dict[str, Any]:
@@ -353,7 +361,8 @@ class StreamLoader(Loader):
 
     def __len__(self) -> int:
         """Raises `TypeError` for a dataset with no length, as `DataLoader` does."""
-        return replace(self._base_plan, count=len(self.dataset)).batches
+        plan = self._with(self._changes.of_the_loader() or self._job.loader_options, self._base_plan)
+        return replace(plan, count=len(self.dataset)).batches
 
     def _batches(self, reader: Reader, plan: Plan, position: Position) -> Generator[tuple[Any, int], None, None]:
         """A state from an epoch's last batch cannot say that it is the last. That shows once the rest is skipped."""

@@ -27,7 +27,7 @@ class Readers:
         self._owner = os.getpid()
         self.watch = ViewWatch(job.source.own_dataset, self.served.images) if copy and job.is_seen_through else None
         self._translated = self._translation()
-        self.closed = False
+        self.closed, self._is_replaced, self._taken = False, False, 0
         self.passes: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
 
     def _translation(self) -> Pipeline | None:
@@ -38,6 +38,11 @@ class Readers:
         return self._translation() != self._translated
 
     def take(self) -> Reader:
+        reader = self._idle_or_new()
+        self._taken += 1
+        return reader
+
+    def _idle_or_new(self) -> Reader:
         if self._copy is None:
             return self._idle.pop() if self._idle else self._library.open(self.served, self.config, None)
         self._copy.begin_an_epoch()
@@ -50,6 +55,15 @@ class Readers:
             reader.close()
         else:
             self._idle.append(reader)
+        self._taken -= 1
+        if self._is_replaced and not self._taken:
+            self.close()
+
+    def give_way_to(self, others: "Readers") -> None:
+        """Passes that are under way end as they began."""
+        others.passes, self.passes, self._is_replaced = self.passes, weakref.WeakSet(), True
+        if not self._taken:
+            self.close()
 
     def forget(self) -> None:
         """Between epochs: drop the mappings and caches that the readers and the source hold."""

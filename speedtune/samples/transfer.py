@@ -2,8 +2,9 @@
 
 import copy
 import inspect
+from collections import deque
 from collections.abc import Callable
-from types import ModuleType
+from types import MemberDescriptorType, ModuleType
 from typing import Any
 
 import torch
@@ -14,16 +15,31 @@ from speedtune.samples.tree import children, rebuilt
 def _mapped(value: Any, change: Callable[[Any], Any], method: str | None, above: tuple[int, ...] = ()) -> Any:
     if isinstance(value, torch.Tensor) or (method and callable(getattr(type(value), method, None))):
         return change(value)
+    if isinstance(value, deque):
+        return deque(_mapped(list(value), change, method, (*above, id(value))), value.maxlen)
     is_container = (parts := children(value)) is not None
-    if parts is None and not (callable(value) or isinstance(value, ModuleType) or id(value) in above):
-        parts = getattr(value, "__dict__", None)
-    changed = {key: _mapped(part, change, method, (*above, id(value))) for key, part in (parts or {}).items()}
-    if all(changed[key] is part for key, part in (parts or {}).items()):
+    if parts is None:
+        parts = {} if callable(value) or isinstance(value, ModuleType) or id(value) in above else _attributes(value)
+    changed = {key: _mapped(part, change, method, (*above, id(value))) for key, part in parts.items()}
+    if all(changed[key] is part for key, part in parts.items()):
         return value
     if is_container:
         return rebuilt(value, changed)
-    vars(twin := copy.copy(value)).update(changed)
+    twin = copy.copy(value)
+    for name, part in changed.items():
+        object.__setattr__(twin, str(name), part)
     return twin
+
+
+def _attributes(value: Any) -> dict[Any, Any]:
+    slots = (
+        name
+        for kind in type(value).__mro__
+        if "__slots__" in vars(kind)
+        for name, each in vars(kind).items()
+        if type(each) is MemberDescriptorType
+    )
+    return {name: getattr(value, name) for name in slots if hasattr(value, name)} | getattr(value, "__dict__", {})
 
 
 def _of_its_class(changed: Any, original: Any) -> Any:

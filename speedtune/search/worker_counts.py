@@ -19,7 +19,7 @@ _UNCHECKED = "the timeout left no time to check that the samples stay the same"
 
 def barred_workers(job: Job, space: Space, cores: int, runner: TrialRunner) -> dict[int, str]:
     counts = sorted({*space.num_workers, usual_workers(job, cores)} - {1})
-    if job.own_generators and not job.loader_options.num_workers:
+    if job.held.generators_now() and not job.loader_options.num_workers:
         why = "each would start every epoch with the same copy of the dataset's own random generator"
         return {count: why for count in (1, *counts) if count}
     own = job.loader_options.num_workers

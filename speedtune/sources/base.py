@@ -101,13 +101,16 @@ class Source(ABC):
     notes: Sequence[str] = ()
     unpacked_from: Any = None
     """The Dataset behind this source. It stays in the user's process, unless a `worker_init_fn` may look for it."""
+    filtered_from: Any = None
+    """The same, once `classes` or `skip_bad` has left out some of its samples."""
     own_loader: Any = None
     """The user's `DataLoader`, which stays there too."""
     wrapper: Any = None
     """And so does a framework's `Wrapper` around that."""
 
     def __getstate__(self) -> dict[str, Any]:
-        stay = {"own_loader", "wrapper", "_original", *(() if self.loader_options.worker_init else ("unpacked_from",))}
+        stay = {"own_loader", "wrapper", "filtered_from", "_original"}
+        stay |= set() if self.loader_options.worker_init else {"unpacked_from"}
         return {name: value for name, value in vars(self).items() if name not in stay}
 
     def __copy__(self) -> Self:

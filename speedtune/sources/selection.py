@@ -24,8 +24,7 @@ def only_classes(source: Source, classes: Any) -> ImageSource:
     shown = ", ".join(names.get(label, str(label)) for label in labels)
     part.key_options = {**source.key_options, "only": labels}
     part.notes = [*source.notes, f"Kept {len(part):,} of {len(source):,} samples, for the classes {shown}."]
-    part.unpacked_from = None
-    return part
+    return _apart_from_its_dataset(part)
 
 
 def without_bad(source: Source, cache: Cache) -> Source:
@@ -36,7 +35,13 @@ def without_bad(source: Source, cache: Cache) -> Source:
         raise InputError(list_problems(problems, "cannot be read as an image, which leaves none"))
     part = images.take(np.setdiff1d(np.arange(len(source)), list(problems)))
     logger.info(note := list_problems(problems, "left out as bad"))
-    part.notes, part.unpacked_from = [*source.notes, note], None
+    part.notes = [*source.notes, note]
+    return _apart_from_its_dataset(part)
+
+
+def _apart_from_its_dataset(part: ImageSource) -> ImageSource:
+    if part.unpacked_from is not None:
+        part.filtered_from, part.unpacked_from = part.unpacked_from, None
     return part
 
 

@@ -59,7 +59,7 @@ def _is_a_slurm_rank() -> bool:
 
 
 def _meeting_place() -> tuple[str, int]:
-    if {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
+    if {"RANK", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():  # else a child of this task may need that port
         return os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
     nodes = os.environ.get("SLURM_STEP_NODELIST") or os.environ.get("SLURM_NODELIST") or "127.0.0.1"
     first = re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).partition(",")[0]  # as in gpu[07-09,12],big3

@@ -17,7 +17,7 @@ import psutil
 from speedtune.system.paths import nearest_existing
 
 _NETWORK_FILESYSTEMS = ("nfs", "cifs", "smb", "lustre", "gpfs", "ceph", "beegfs", "fuse", "9p")
-_RANK_NAMES = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_STEP_ID")
+_RANK_NAMES = ("TORCHELASTIC_RUN_ID", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_STEP_ID")
 _CGROUPS = Path("/sys/fs/cgroup")
 
 

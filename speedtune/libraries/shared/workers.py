@@ -5,7 +5,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import cache, partial
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -54,19 +54,18 @@ def pool_knobs(job: Job, workers: int) -> Knobs:
 def worker_setup(job: Job, *, is_in_the_worker: bool = False) -> Callable[..., None]:
     """What a worker process calls first. The user's code is not to start a full thread pool in each."""
     pools = _thread_pools(len(sys.modules)) if job.runs_user_code else None
-    # A stream may shuffle with its generator and then split, which needs the same draws in every worker.
-    generators = [] if job.source.is_stream else job.own_generators
-    held = job.held_files if job.runs_user_code else []
+    held = job.held
     parent = None if is_in_the_worker else os.getpid()
 
     def limit(*_: object) -> None:
         if os.getpid() == parent:
             return
         end_with_parent()
-        adopt(generators)
+        # A stream may shuffle with its generator and then split, which needs the same draws in every worker.
+        adopt([] if job.source.is_stream else held.generators_now())
         ForkingPickler.register(torch.Tensor, _reduce_tensor)
         if pools is not None:
-            take_own_offsets(held)
+            take_own_offsets(held.files)
             pools.limit(limits=1)
             if "cv2" in sys.modules:
                 sys.modules["cv2"].setNumThreads(0)
@@ -162,7 +161,8 @@ def batches_of(iterator: Any) -> Iterator[Any]:
 
 
 def start(loader: Any) -> Iterator[Any]:
-    with _any_worker_count():
+    # torch draws a seed on the default device, and our generator is the CPU's.
+    with _any_worker_count(), nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"):
         return iter(loader)
 
 
