@@ -20,7 +20,7 @@ if [ "$interpreter" = "$python" ] && command -v micromamba >/dev/null; then
 fi
 [ -d "$place" ] || .venv/bin/uv venv -q --python "$interpreter" "$place"
 .venv/bin/uv pip install -q --python "$place" --upgrade --resolution "$resolution" --compile-bytecode -e .
-.venv/bin/uv pip install -q --python "$place" hypothesis pycocotools pytest pytest-timeout "pytest-xdist>=3.8"
+.venv/bin/uv pip install -q --python "$place" hypothesis pycocotools safetensors pytest pytest-timeout "pytest-xdist>=3.8"
 .venv/bin/uv pip freeze -q --python "$place" | grep -iE '^(torch|torchvision|numpy|numba|pillow|optuna)==' | xargs echo "$("$place/bin/python" -V),"
 
 # Tests of what is not installed are skipped.

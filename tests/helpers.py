@@ -98,11 +98,14 @@ def studies(storage=None):
 
 
 def children():
-    """Those that are alive, but for the tracker that multiprocessing keeps for itself."""
+    """Those that are alive, but for the tracker and the fork server that multiprocessing keeps for itself."""
     found = set()
     for child in psutil.Process().children(recursive=True):
         try:
-            if child.status() != psutil.STATUS_ZOMBIE and "resource_tracker" not in " ".join(child.cmdline()):
+            is_a_server = child.ppid() == os.getpid() and "forkserver" in str(child.cmdline())
+            if child.status() != psutil.STATUS_ZOMBIE and not (
+                is_a_server or "resource_tracker" in str(child.cmdline())
+            ):
                 found.add(child.pid)
         except psutil.Error:
             continue

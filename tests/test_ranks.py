@@ -1,5 +1,6 @@
 """Several real ranks: in trials, and under torchrun."""
 
+import importlib.util
 import json
 import os
 import re
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import BIN, SMALL, Numbers, children, studies, versions_of
+from helpers import BIN, SMALL, Numbers, children, needs, studies, versions_of
 from servers import free_port
 
 import speedtune
@@ -68,6 +69,7 @@ def test_rank_0_tunes_with_its_nodes_ranks_and_the_others_get_the_result_or_the_
 
 
 def test_lightning_and_accelerate_split_exactly_once(numbered, tmp_path):
+    needs(importlib.util.find_spec("lightning"), "lightning is needed")
     first, second = torchrun("frameworks", numbered, tmp_path / "out")
     for name in ("lightning", "accelerate"):
         assert_split_once(first[name], second[name])

@@ -66,7 +66,9 @@ class SQLite(Engine):
         uri = f"{self.path.as_uri()}?mode={'rwc' if create else 'rw'}"
         # The URL is only a name: Optuna runs it through str.format, which a path with braces would break.
         timeout = min(_BUSY_SECONDS, max(1.0, deadline.left()))
-        return "sqlite:///store", {"creator": lambda: sqlite3.connect(uri, timeout, uri=True, check_same_thread=False)}
+        return "sqlite:///store", {
+            "creator": lambda: sqlite3.connect(uri, timeout=timeout, uri=True, check_same_thread=False)
+        }
 
     def back_up(self, revision: str) -> None:
         backup = self.path.with_name(f"{self.path.name}.format-{revision}.backup")
