@@ -1,5 +1,6 @@
 import gc
 import importlib.util
+import multiprocessing
 import os
 import shutil
 import sys
@@ -16,6 +17,7 @@ from searching import full_finals, new_interpreter, short_searches, warm_host  #
 from speedtune.cli import main
 from speedtune.testing.pictures import write_numbered
 
+multiprocessing.set_start_method("fork", force=True)  # which the tests' plain loaders need, from Python 3.14 on
 gc.set_threshold(100_000)  # a quarter of the imports' time goes to collections otherwise
 
 FORKING = (

@@ -57,7 +57,7 @@ class Endless(torch.utils.data.IterableDataset):
             yield torch.rand(2)
 
 
-def test_worker_counts_that_there_is_no_time_to_check_are_left_out():
+def test_worker_counts_that_there_is_no_time_to_check_are_left_out(warm_host):
     best = speedtune.tune(Endless(), **{**SMALL, "num_workers": range(12)}, timeout=9)
     assert best.num_workers <= 1
     assert "timeout" in best._record.left_out["11 workers"]

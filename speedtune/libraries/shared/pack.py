@@ -47,6 +47,7 @@ class PackFormat(Format):
         with (folder / "samples.bin").open("ab") as file:
             for chunk in checked(chunks, job, layout):
                 file.writelines(map(raw_bytes, chunk.items))
+                file.flush()
         shapes = np.full((len(lengths), 1), -1, np.int32)
         if job.holds_pixels(layout):
             shapes = np.column_stack([job.decoded_sizes, np.full(len(lengths), job.images.channels)]).astype(np.int32)
