@@ -131,7 +131,8 @@ def _run(work: Callable[[], Any], answer: IO[bytes], parent: int) -> NoReturn:
 
 def _isolate(parent: int, answer: int) -> None:
     os.setsid()
-    gc.freeze()  # collecting one of the job's iterators here would stop its workers
+    # Collecting one of the job's iterators would stop its workers. Freezing would hide its random generators.
+    gc.disable()
     for number in signal.valid_signals():
         if callable(signal.getsignal(number)):
             signal.signal(number, signal.SIG_DFL)

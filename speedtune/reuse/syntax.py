@@ -2,6 +2,7 @@
 
 import ast
 import copy
+import gc
 import inspect
 import linecache
 import types
@@ -53,7 +54,7 @@ def statements(text: str, at: ast.AST, **parts: ast.AST | Block) -> Block:
             is_block = isinstance(node.value, ast.Name) and node.value.id in parts
             return parts[node.value.id] if is_block else self.generic_visit(node)  # type: ignore[attr-defined]
 
-    parsed = ast.parse(text)
+    parsed = _parse(text)
     for node in ast.walk(parsed):
         ast.copy_location(node, at)
     return Fill().visit(parsed).body
@@ -179,15 +180,26 @@ def _unpacks(node: ast.AST) -> bool:
     )
 
 
+def _parse(text: str) -> ast.Module:
+    """In Python 3.11 it fails if a finaliser parses meanwhile, as one does whose error is printed."""
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        return ast.parse(text)
+    finally:
+        if collects:
+            gc.enable()
+
+
 def _definitions(code: types.CodeType, namespace: dict[str, Any]) -> Iterator[tuple[str | None, ast.FunctionDef]]:
     """Those on the code's first line, each with the name of the class that it stands in."""
     text = "".join(linecache.getlines(code.co_filename, namespace))
     try:
-        module = ast.parse(text)
+        module = _parse(text)
     except SyntaxError:  # a notebook's cell may hold commands of its own
         lines = ("" if line.lstrip().startswith(("%", "!")) else line for line in text.split("\n"))
         try:
-            module = ast.parse("\n".join(lines))
+            module = _parse("\n".join(lines))
         except SyntaxError:
             return
     waiting: list[tuple[str | None, ast.AST]] = [(None, module)]
