@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from speedtune.cache.convert import Copy
+from speedtune.cache.held import files_in
 from speedtune.cache.materialize import materialize
 from speedtune.config import Config
 from speedtune.errors import DamagedCopy, UnsupportedError
@@ -132,4 +133,4 @@ class CopyBudget:
         if copy is None:
             return self._job.source.local_files()
         folder = self._folders[copy.name]
-        return [str(path) for path in folder.rglob("*") if path.is_file()] if isinstance(folder, Path) else []
+        return files_in(folder) if isinstance(folder, Path) else []

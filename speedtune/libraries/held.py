@@ -1,16 +1,10 @@
 """The random generators and open files that the user's objects, classes and modules hold."""
 
-import random
 from typing import Any
 
-import numpy as np
-import torch
-
 from speedtune.identity.fingerprint import generators_in
-from speedtune.reuse.draws import is_global
+from speedtune.reuse.draws import GENERATORS, is_global
 from speedtune.reuse.inputs import Surveyor
-
-_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator, torch.Generator)
 
 
 class HeldByUserCode:
@@ -24,5 +18,5 @@ class HeldByUserCode:
     def generators_now(self) -> list[Any]:
         """A `set_epoch` may have made new ones. Looking takes a while, so it needs some sign of one."""
         attributes = (value for each in self._code for value in getattr(each, "__dict__", {}).values())
-        has_any = self._generators or any(isinstance(value, _GENERATORS) for value in attributes)
+        has_any = self._generators or any(isinstance(value, GENERATORS) for value in attributes)
         return HeldByUserCode(self._code)._generators if has_any else []

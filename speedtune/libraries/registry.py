@@ -188,9 +188,8 @@ def normalize_config(library: Library, job: Job, config: Config) -> Config:
         raise UnsupportedError(refusal(library, job, layouts[0]))
     if job.loader_options.order is not None and _in_a_bucket(job, layout) and library.format_for(config).sequential:
         raise UnsupportedError(_NO_SAMPLER)
-    workers = library.workers(
-        max(config.num_workers, 1 if job.loader_options.timeout else 0)
-    )  # only a worker can be timed out
+    fewest = 1 if job.loader_options.timeout else 0  # only a worker can be timed out
+    workers = library.workers(max(config.num_workers, fewest))
     options = {
         name: config.options[name] if config.options.get(name) in choices else choices[0]
         for name, choices in live_knobs(library, job, layout, workers).items()

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from speedtune.cache.held import RESIZED
 from speedtune.engines.numpy import SMALL_BYTES
 from speedtune.errors import DamagedCopy, InputError
 from speedtune.libraries.checksums import Checksums, errors_as_damage
@@ -87,7 +88,7 @@ class Pack:
             self._mapped = MappedSamples(self._file, self._offsets[:-1], self._offsets[1:], self.labels, checksums)
             shape = self._shapes[0]
             if len(self._mapped.bytes) != self._offsets[-1]:
-                raise DamagedCopy("its size has changed")
+                raise DamagedCopy(RESIZED)
             if len(shape) == 3 and shape.prod() <= SMALL_BYTES and (self._shapes == shape).all():
                 self._array = self._mapped.bytes.reshape(-1, *shape)
 
