@@ -51,7 +51,7 @@ install_minio() {
 [ -x .venv/bin/pip ] || "${PYTHON:-python3}" -m venv .venv
 [ -e .venv/.installed-base ] || echo "Installing into .venv. The first time takes several minutes." >&2
 install ""
-for extra in deeplake dali squirrel s3 postgres; do
+for extra in deeplake dali squirrel litdata spdl tensorstore tables s3 postgres; do
     optional "$extra"
 done
 # shellcheck disable=SC2086

@@ -47,6 +47,8 @@ def tune(
     classes: Classes | None = None,
     split: str | None = None,
     data_dir: PathLike | None = None,
+    columns: str | Sequence[str] | None = None,
+    collate_fn: Callable[[Any], Any] | str | None = None,
     skip_bad: bool = False,
     convert: bool = False,
     data_version: str | int | None = None,
@@ -81,13 +83,16 @@ def tune(
     The same call resumes an interrupted search, and returns a finished one's result without measuring.
 
     Args:
-        data: "cifar10", "random", an image folder, a COCO file, WebDataset shards, a Deep Lake dataset, an s3:// URL,
-            a `Dataset` or a `DataLoader`. This, `transform`, `model` and `step` may also be "file.py:name".
+        data: "cifar10", "random", an image folder, a COCO file, WebDataset shards, Parquet or Arrow, a table of
+            labels, Zarr or N5, a Deep Lake dataset, an s3:// URL, a `Dataset` or a `DataLoader`. This, `transform`,
+            `collate_fn`, `model` and `step` may also be "file.py:name".
         transform: A torchvision transform, v1 or v2, or any callable. By default it is chosen by the dataset.
         classes: Keep only these, by name or number.
-        split: Of a named dataset, or of a folder that holds `train/`.
-        data_dir: Where CIFAR-10 is or is downloaded to, or where COCO's images are.
-        skip_bad: Leave out images that cannot be read.
+        split: Of a named dataset, or of a folder that holds several.
+        data_dir: Where CIFAR-10 is or is downloaded to, or where the images of COCO or of a table of labels are.
+        columns: The fields of a sample, in order, for data that has columns or keys.
+        collate_fn: Makes a batch of a list of samples, as in a `DataLoader`.
+        skip_bad: Leave out images and rows that cannot be read.
         convert: Allow copies of your own `Dataset`. That freezes any augmentation inside it.
         data_version: Your name for the data's present state. What is kept of your own `Dataset` lasts while it stays.
         reuse: Let your own `Dataset` do once what is the same in every epoch. Its augmentation stays random.
@@ -144,7 +149,9 @@ def tune(
     @functools.cache
     def opened() -> tuple[Job, Opener]:
         cache = Cache(cache_dir)
-        opener = Opener.of(data, cache, classes, split, data_dir, skip_bad, convert, data_version, reuse)
+        opener = Opener.of(
+            data, cache, classes, split, data_dir, skip_bad, convert, data_version, reuse, columns, collate_fn
+        )
         return replace(job_to_look_up(opener.open(), transform, device, cache), max_disk=limits.max_disk), opener
 
     def find_or_search() -> dict[str, Any]:
@@ -157,7 +164,7 @@ def tune(
         arguments = _load_best_arguments(
             job.source,
             data,
-            transform,
+            {"transform": transform, "collate_fn": collate_fn},
             **opener.keywords(),
             model=(absolute_spec(model) if is_spec(model) else model) if isinstance(model, str) else None,
             step_time=step_time,
@@ -197,6 +204,8 @@ def load_best(
     classes: Classes | None = None,
     split: str | None = None,
     data_dir: PathLike | None = None,
+    columns: str | Sequence[str] | None = None,
+    collate_fn: Callable[[Any], Any] | str | None = None,
     skip_bad: bool = False,
     convert: bool = False,
     data_version: str | int | None = None,
@@ -214,8 +223,8 @@ def load_best(
     """The newest stored result for this job on this kind of machine. It never measures or downloads.
 
     Args:
-        data: As it was given to `tune`, and so are `transform`, `classes`, `split`, `data_dir`, `skip_bad`, `convert`,
-            `data_version`, `ranks`, `storage` and `cache_dir`.
+        data: As it was given to `tune`, and so are `transform`, `classes`, `split`, `data_dir`, `columns`,
+            `collate_fn`, `skip_bad`, `convert`, `data_version`, `ranks`, `storage` and `cache_dir`.
         model: Narrows the search, as do `step`, `step_time`, `device` and `name`. Left out, each matches any result.
         batch_size: Likewise, except that a `DataLoader` asks for its own.
         reuse: If false, a result whose winner keeps nothing of your own `Dataset`, or else another's baseline.
@@ -231,7 +240,9 @@ def load_best(
         >>> loader = speedtune.load_best("photos/train", transform=transform).loader()
     """
     training, store, cache = Training.of(model, step_time, step), Store(storage), Cache(cache_dir)
-    opener = Opener.of(data, cache, classes, split, data_dir, skip_bad, convert, data_version, reuse)
+    opener = Opener.of(
+        data, cache, classes, split, data_dir, skip_bad, convert, data_version, reuse, columns, collate_fn
+    )
     device = training.device if device is None else device
     job = job_to_look_up(opener.open(may_download=False), transform, device, cache)
     wanted = {
@@ -244,7 +255,7 @@ def load_best(
     _warn_if_stale(record, ())
     if device is None:
         job = job.updated(device=stored_device(record.device or record.workload.device))
-    return Best(record, job.updated(max_disk=record.reuse and record.reuse["max_disk"]), opener)
+    return Best(record, job.updated(max_disk=record.reuse["max_disk"] if record.reuse else record.max_disk), opener)
 
 
 def make_loader(
@@ -255,6 +266,8 @@ def make_loader(
     classes: Classes | None = None,
     split: str | None = None,
     data_dir: PathLike | None = None,
+    columns: str | Sequence[str] | None = None,
+    collate_fn: Callable[[Any], Any] | str | None = None,
     skip_bad: bool = False,
     convert: bool = False,
     data_version: str | int | None = None,
@@ -295,7 +308,9 @@ def make_loader(
     if not isinstance(config, Config):
         raise InputError(f"config must be a speedtune.Config or a file's path, not a {type(config).__name__}.")
     cache, limit = Cache(cache_dir), None if max_disk is None else parse_bytes("max_disk", max_disk)
-    source = Opener.of(data, cache, classes, split, data_dir, skip_bad, convert, data_version, reuse).open()
+    source = Opener.of(
+        data, cache, classes, split, data_dir, skip_bad, convert, data_version, reuse, columns, collate_fn
+    ).open()
     if from_file and source.is_stream and source.identity()["code"] != stream:
         config = for_an_unchecked_stream(config, source)
     job = make_job(source, transform, device, cache).updated(max_disk=limit)
@@ -330,11 +345,12 @@ def _workload_fields(job: Job, training: Training, ranks: int) -> dict[str, Any]
     }
 
 
-def _load_best_arguments(source: Source, data: Any, transform: object, **plain: object) -> dict[str, str]:
+def _load_best_arguments(source: Source, data: Any, code: dict[str, object], **plain: object) -> dict[str, str]:
     variable = "dataloader" if source.loader_options.given else "dataset"
     arguments = {"": repr(anchored(data)) if isinstance(data, str | os.PathLike) else variable}
-    if transform is not None:
-        arguments["transform"] = repr(absolute_spec(transform)) if isinstance(transform, str) else "transform"
+    for name, given in code.items():
+        if given is not None:
+            arguments[name] = repr(absolute_spec(given)) if isinstance(given, str) else name
     return arguments | {name: repr(value) for name, value in plain.items() if value is not None}
 
 

@@ -32,7 +32,8 @@ FORKING = (
 
 NEED_MORE_THAN_THE_BASE = (
     *("augmentations", "dashboard", "fixed_part", "frameworks", "notebook", "own_dataset_search", "remembered_reads"),
-    *("report", "run_frameworks", "see_through", "postgres", "s3", "examples"),
+    *("report", "run_frameworks", "see_through", "postgres", "s3", "examples", "parquet", "label_tables", "zarr"),
+    *("downloads", "shared_prepare"),
 )
 collect_ignore = [f"test_{name}.py" for name in NEED_MORE_THAN_THE_BASE if os.environ.get("BASE_INSTALL")]
 

@@ -52,7 +52,18 @@ class Numbers(torch.utils.data.Dataset):
 
 LIBRARIES = [
     name if name == "torch" else pytest.param(name, marks=pytest.mark.slow)
-    for name in ("torch", "torchdata", "webdataset", "deeplake", "squirrel", "ffcv", "dali")
+    for name in (
+        "torch",
+        "torchdata",
+        "webdataset",
+        "deeplake",
+        "squirrel",
+        "ffcv",
+        "dali",
+        "litdata",
+        "spdl",
+        "tensorstore",
+    )
 ]
 
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 from helpers import FULL_MATRIX
 from samples import write_coco, write_lake, write_shards
+from tabular import write_captioned_shards, write_label_table, write_parquet, write_zarr
 from torch.utils.data import TensorDataset
 
 from speedtune.cache.materialize import frozen
@@ -65,6 +66,21 @@ class TestSquirrel(Strictly):
     library = "squirrel"
 
 
+@pytest.mark.slow
+class TestLitData(Strictly):
+    library = "litdata"
+
+
+@pytest.mark.slow
+class TestSPDL(Strictly):
+    library = "spdl"
+
+
+@pytest.mark.slow
+class TestTensorStore(Strictly):
+    library = "tensorstore"
+
+
 class TestCompiledEngine(EngineContract):
     name = "compiled"
 
@@ -89,6 +105,11 @@ DATA = {
     "tensors": lambda root, numbered: TensorDataset(PIXELS, torch.arange(9)),
     "coco": lambda root, numbered: write_coco(root),
     "tar": write_shards,
+    "captioned shards": write_captioned_shards,
+    "parquet": write_parquet,
+    "parquet with no image": partial(write_parquet, names=("label", "caption")),
+    "table of labels": write_label_table,
+    "zarr": write_zarr,
     "deeplake": write_lake,
     "deeplake arrays": partial(write_lake, kind="array"),
     "captions": lambda root, numbered: Captioned(),
@@ -98,7 +119,8 @@ DATA = {
 
 
 @pytest.fixture(
-    scope="module", params=[pytest.param(name, marks=[pytest.mark.slow] * ("lake" in name)) for name in DATA]
+    scope="module",
+    params=[pytest.param(name, marks=[pytest.mark.slow] * ("lake" in name or name == "zarr")) for name in DATA],
 )
 def data(request, tmp_path_factory, numbered):
     return DATA[request.param](tmp_path_factory.mktemp("source") / "data", numbered)

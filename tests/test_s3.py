@@ -19,12 +19,13 @@ import speedtune
 from speedtune import InputError, SpeedtuneError, make_loader
 from speedtune.cache.store import Cache
 from speedtune.sources.resolve import open_source
-from speedtune.system.s3 import S3Path, deeplake_credentials
+from speedtune.system.s3 import S3Path, connection_settings
 from speedtune.testing.pictures import COUNT
 
 pytestmark = pytest.mark.slow
 
 STREAMING = ["torch", "torchdata", "webdataset", "deeplake"]
+ALSO_STREAMING = ["spdl", "tensorstore"]
 
 
 @pytest.mark.parametrize("library", LIBRARIES)
@@ -32,11 +33,11 @@ def test_every_library_serves_a_folder_in_a_bucket(numbered, bucket, library):
     url = upload(numbered, f"{bucket}/mes données+1/train")
     with make_loader(url, config_for(library)) as loader:
         assert_one_epoch(loader)
-        assert (loader.config.layout == "source") == (library in ("torch", "torchdata"))
+        assert (loader.config.layout == "source") == (library in ("torch", "torchdata", "spdl"))
 
 
 @pytest.mark.parametrize("layout", ["encoded", "decoded"])
-@pytest.mark.parametrize("library", STREAMING)
+@pytest.mark.parametrize("library", STREAMING + ALSO_STREAMING)
 def test_a_copy_in_the_bucket_is_streamed_and_serves_another_machine(
     numbered, bucket, library, layout, monkeypatch, tmp_path
 ):
@@ -171,9 +172,9 @@ def test_missing_credentials_are_looked_for_once(point_at, monkeypatch):
     looks = []
     point_at(servers.free_port())
     monkeypatch.setattr(CredentialResolver, "load_credentials", lambda chain: looks.append(chain))
-    assert all("aws_access_key_id" not in deeplake_credentials() for _ in range(3))
+    assert all("aws_access_key_id" not in connection_settings() for _ in range(3))
     if not (worker := os.fork()):
-        deeplake_credentials()
+        connection_settings()
         os._exit(len(looks))
     assert os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1]) == len(looks) == 1
 

@@ -1,6 +1,7 @@
 """IterableDatasets, which must give the same samples under whatever setting wins."""
 
 import functools
+import io
 import itertools
 import os
 import random
@@ -8,6 +9,7 @@ import random
 import pytest
 import torch
 from helpers import SMALL, config_for, studies
+from PIL import Image
 from reusing import assert_equal, loader_for, picture
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from torchvision import transforms as T
@@ -149,3 +151,49 @@ def test_the_engine_does_a_streams_work_on_pixels(workers):
     assert_equal(list(ours), list(loader_for(Pictures(), None, workers)), 2.01 / 255)
     assert "brightness" in ours.readers.job.findings.swaps and ours.config.options["engine"] == "compiled"
     assert workers or ours.readers.job.reuse.reuser.renderer.differences
+
+
+class Files(IterableDataset):
+    """As WebDataset decodes: from bytes in memory. It holds opened images from one batch to the next."""
+
+    def __init__(self, count=11):
+        self.transform, self.files, self.count = T.Compose([T.RandomResizedCrop(24), T.ToTensor()]), [], count
+        for number in range(11):
+            picture(number, 400, 480).save(content := io.BytesIO(), "PNG")
+            self.files.append(content.getvalue())
+
+    def __iter__(self):
+        held = []
+        for number, file in enumerate(itertools.islice(itertools.cycle(self.files), self.count)):
+            with io.BytesIO(file) as stream:
+                (image := Image.open(stream)).load()
+            held.append((image.convert("RGB"), number))
+            if len(held) > 2:
+                image, label = held.pop(random.randrange(3))
+                yield self.transform(image), label
+        yield from ((self.transform(image), label) for image, label in held)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("workers", "engine"), [(0, None), (0, "compiled"), (1, "compiled")])
+def test_what_a_stream_decodes_is_remembered(workers, engine):
+    ours, plain = loader_for(Files(), "reads", workers, engine), loader_for(Files(), None, workers)
+    sizes = []
+    for _ in range(3):
+        assert_equal(list(ours), list(plain), 2.01 / 255 if engine else 0)
+        sizes.append((table := ours.readers.job.reuse.reuser.table).size)
+    assert sizes[0] == sizes[2] > 11 * 400 * 480 * 3
+    os.truncate(table.folder / "data", 1000)
+    with pytest.warns(UserWarning, match="damaged"):
+        assert_equal(list(ours), list(plain), 2.01 / 255 if engine else 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("count", [11, None])
+def test_remembered_reads_compete_only_where_a_whole_pass_can_be_timed(count, monkeypatch):
+    monkeypatch.setattr(splitting, "_SECONDS", 0.2)
+    monkeypatch.setattr("speedtune.measure.tables._LEAST_SECONDS", 30 if count else 1)
+    best = speedtune.tune(DataLoader(Files(count), 4), **{**SMALL, "batch_size": 4, "num_workers": 0})
+    tried = {trial.params.get("reuse") for trial in studies()[0].trials if trial.value}
+    assert ("reads" in tried, "transforms" in tried) == (bool(count), True)
+    assert ("a pass over the stream takes over" in str(best)) == (count is None)

@@ -12,6 +12,7 @@ import numpy as np
 
 from speedtune.cache.manifest import Payload, checksums_of
 from speedtune.cache.store import Entry, Send
+from speedtune.cache.team import SharedWork, in_a_team
 from speedtune.config import Config
 from speedtune.engines.batchwise import shapes_of
 from speedtune.engines.numpy import NumpyEngine
@@ -47,6 +48,7 @@ class Copy:
     layout: str
     for_shuffling: bool = True
     remote: bool = False
+    work: SharedWork | None = None
 
     @classmethod
     def of(cls, job: Job, config: Config, for_shuffling: bool = True) -> "Copy":
@@ -143,10 +145,10 @@ class Copy:
 
     def _announce(self, folder: Path, left: int) -> None:
         """Times the reading and the writing of one chunk. Reading is shared among the cores, and writing is not."""
-        rows = np.sort(np.random.default_rng(0).choice(len(self.job.source), self._chunk_size, replace=False))
+        rows = self.job.readable.some(self._chunk_size)
         pilot = replace(self, job=self.job.part(rows))
         began = time.perf_counter()
-        chunk, _ = pilot._to_write(np.arange(len(rows)))
+        chunk, _ = pilot._to_write(pilot.from_the_source(np.arange(len(rows))))
         reading = time.perf_counter() - began
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             self.format.write(Path(scratch), pilot.job, self.layout, iter([chunk]))
@@ -170,12 +172,38 @@ class Copy:
     @property
     def order(self) -> np.ndarray:
         """In which the samples are written."""
-        return np.random.default_rng(0).permutation(self.count) if self._mixed else np.arange(self.count)
+        return self.job.readable.shuffled() if self._mixed else np.arange(self.count)
+
+    def shared(self) -> "Copy":
+        """The same, to be made by all ranks of `speedtune prepare`. A copy that each node needs is not shared."""
+        if not in_a_team() or (self.job.cache.bucket and not self.remote):
+            return self
+        parts = self._parts()
+
+        def make(number: int) -> dict[str, Any]:
+            items = list(map(_as_an_array, self.from_the_source(parts[number]).items))
+            shapes = np.array([item.shape for item in items])
+            return {"bytes": np.concatenate([item.reshape(-1) for item in items]), "shapes": shapes}
+
+        return replace(self, work=SharedWork(self.job.cache, self.name, len(parts), make))
+
+    def _parts(self) -> list[np.ndarray]:
+        return np.split(self.order, range(size := self._chunk_size, self.count, size))
 
     def _chunks(self, folder: Path, done: int, advance: Advance, send: Send) -> Generator[Chunk, None, None]:
-        order, size = self.order, self._chunk_size
-        parts = [order[start : start + size] for start in range(done, self.count, size)]
-        with closing(in_order(self._to_write, parts, worth_it=len(parts) >= _MANY_CHUNKS)) as chunks:
+        parts, (first, skipped) = self._parts(), divmod(done, self._chunk_size)
+
+        def to_write(number: int) -> tuple[Chunk, np.ndarray]:
+            start = skipped if number == first else 0
+            if self.work is None:
+                return self._to_write(self.from_the_source(parts[number][start:]))
+            indices, items = parts[number][start:], _items_in(self.work.take(number))[start:]
+            return self._to_write(Chunk(indices, items, self.job.readable.labels[indices]))
+
+        if self.work:
+            self.work.resume_at(first)
+        left, cores = range(first, len(parts) if done < self.count else 0), self.work.cores if self.work else None
+        with closing(in_order(to_write, left, worth_it=len(left) >= _MANY_CHUNKS, cores=cores)) as chunks:
             for chunk, checksums in chunks:
                 with checksums_of(folder).open("ab") as file:
                     file.write(checksums.tobytes())
@@ -184,8 +212,8 @@ class Copy:
                 if self.format.sequential:
                     send([ORDER])
 
-    def _to_write(self, indices: np.ndarray) -> tuple[Chunk, np.ndarray]:
-        chunk = self.format.stored(self.from_the_source(indices), self.job, self.layout)
+    def _to_write(self, chunk: Chunk) -> tuple[Chunk, np.ndarray]:
+        chunk = self.format.stored(chunk, self.job, self.layout)
         return chunk, checksums_for(map(_contiguous, chunk.items), chunk.labels)
 
     def from_the_source(self, indices: np.ndarray) -> Chunk:
@@ -202,3 +230,15 @@ class Copy:
 
 def _contiguous(item: Any) -> Any:
     return np.ascontiguousarray(item) if isinstance(item, np.ndarray) else item
+
+
+def _as_an_array(item: Any) -> np.ndarray:
+    return item if isinstance(item, np.ndarray) else np.frombuffer(item, np.uint8)
+
+
+def _items_in(part: dict[str, Any]) -> list[Any]:
+    flat = np.split(part["bytes"], np.cumsum(part["shapes"].prod(axis=1))[:-1])
+    return [
+        each.reshape(shape) if len(shape) > 1 else each.tobytes()
+        for each, shape in zip(flat, part["shapes"], strict=True)
+    ]

@@ -26,6 +26,14 @@ _LONGEST_LOOK = 3600.0
 
 def materialize(copy: Copy | Snapshot, watch: Watch = progress, *, may_write: bool = True) -> HeldCopy:
     """The copy, written first if it is missing or damaged. Nothing else writes one."""
+    if isinstance(copy, Copy) and may_write and (shared := copy.shared()).work:
+        shared.work.help_until(lambda: shared.entry is not None)
+        with shared.work.leading():
+            return _held(shared, watch, may_write)
+    return _held(copy, watch, may_write)
+
+
+def _held(copy: Copy | Snapshot, watch: Watch, may_write: bool) -> HeldCopy:
     writer = Writer(
         partial(copy.write, watch=watch),
         f"{copy.job.source.label}, {copy.count:,} samples",

@@ -22,8 +22,8 @@ from speedtune.cache.remote import RemoteCopies
 from speedtune.errors import DamagedCopy, InputError, SpeedtuneError, UnsupportedError
 from speedtune.system.locks import Lock
 from speedtune.system.log import logger
-from speedtune.system.paths import PathLike, default_cache, nearest_existing, user_path
-from speedtune.system.s3 import is_s3
+from speedtune.system.paths import PathLike, default_cache, nearest_existing, replace_whole, user_path
+from speedtune.system.s3 import S3Path, is_s3
 from speedtune.system.units import show_bytes
 
 # The cache may be a folder that holds other things, so all that is ours carries one of these endings.
@@ -131,6 +131,10 @@ class Cache:
                 )
         return copies
 
+    def unfinished_folder(self, name: str) -> Path | S3Path:
+        """One that all nodes see. It is listed as unfinished, and goes when the cache is cleared."""
+        return self.bucket.folder(name, "parts") if self.bucket else self.root / (name + _PARTIAL)
+
     def scratch(self, name: str, about: str, *, lasting: bool = False) -> Held:
         """A folder on the disk that its holders fill as they go. Unless it is `lasting`, the last one removes it."""
         folder, owner = self.root / (name + (_LASTING if lasting else _SCRATCH)), os.getpid()
@@ -195,7 +199,7 @@ class Cache:
                 if self.bucket and remote:
                     self.bucket.describe(name, content)
                 else:
-                    _replace(self.root / (name + _COPY) / _ABOUT, content)
+                    replace_whole(self.root / (name + _COPY) / _ABOUT, content)
 
     def _make(self, name: str, writer: Writer, remote: bool, damage: str | None) -> HeldCopy | str:
         if damage:
@@ -245,7 +249,7 @@ class Cache:
         if files is None:
             writer.write(data, send)
             files = manifest_of(data, writer.payload)
-            _replace(unfinished / _WRITTEN, json.dumps(files).encode())  # what is left may be a long upload
+            replace_whole(unfinished / _WRITTEN, json.dumps(files).encode())  # what is left may be a long upload
         send(())
         folder = bucket.folder(name, token) if bucket else data
         try:
@@ -307,10 +311,11 @@ class Cache:
     def _keep(self, name: str, note: bytes) -> None:
         with suppress(OSError):
             self.root.mkdir(parents=True, exist_ok=True)
-            _replace(self.root / (name + _NOTE), note)
+            replace_whole(self.root / (name + _NOTE), note)
 
-    def recall_arrays(self, name: str) -> dict[str, Any] | None:
-        if self.bucket and not os.path.exists(self.root / (name + _NOTE)):
+    def recall_arrays(self, name: str, *, fresh: bool = False) -> dict[str, Any] | None:
+        """With `fresh`, a bucket's note replaces the local one."""
+        if self.bucket and (fresh or not os.path.exists(self.root / (name + _NOTE))):
             with suppress(InputError):
                 self._keep(name, (self.bucket.root / (name + _NOTE)).read_bytes())
         with suppress(OSError):
@@ -329,12 +334,3 @@ class Cache:
             self.root / ".locks" / f"{name}.{purpose}",
             on_wait=lambda: logger.info(f"Waiting for another process, which is making {name}"),
         )
-
-
-def _replace(path: Path, content: bytes) -> None:
-    unfinished = path.with_name(f"{os.getpid()}-{path.name}")
-    try:
-        unfinished.write_bytes(content)
-        unfinished.replace(path)
-    finally:
-        unfinished.unlink(missing_ok=True)

@@ -10,10 +10,11 @@ from speedtune.errors import InputError
 
 DATASET_HELP = (
     "cifar10, random, random:count=500,size=64, an image folder, COCO's .json, 'shard-{000..127}.tar', "
-    "a Deep Lake dataset, s3://bucket/prefix, or file.py:name for a Dataset or DataLoader."
+    "Parquet, Arrow, labels.csv, Zarr, N5, a Deep Lake dataset, s3://bucket/prefix, "
+    "or file.py:name for a Dataset or DataLoader."
 )
 
-DATA_KEYWORDS = ("classes", "split", "data_dir", "skip_bad", "convert", "data_version")
+DATA_KEYWORDS = ("classes", "split", "data_dir", "skip_bad", "convert", "data_version", "columns", "collate_fn")
 
 
 def _use_endpoint(url: str | None) -> None:
@@ -31,10 +32,13 @@ Transform = Annotated[str | None, Option(metavar="FILE.py:NAME", help="Your own 
 Ranks = Annotated[int | None, Option(help="The torch.distributed ranks on one node. Default: 1.")]
 Split = Annotated[str | None, Option(help="The split of a named dataset or folder. Default: train.")]
 DataDir = Annotated[
-    str | None, Option("--data-dir", "--images", metavar="DIR", help="Where cifar10 is, or COCO's images are.")
+    str | None,
+    Option("--data-dir", "--images", metavar="DIR", help="Where cifar10 is, or the images of COCO or a table."),
 ]
+Columns = Annotated[str | None, Option(metavar="A,B", help="The fields of a sample, for data with columns or keys.")]
+CollateFn = Annotated[str | None, Option(metavar="FILE.py:NAME", help="Makes a batch of a list of samples.")]
 Classes = Annotated[str | None, Option(metavar="A,B", help="Only these classes, by name or number.")]
-SkipBad = Annotated[bool, Option("--skip-bad", help="Leave out images that cannot be read.")]
+SkipBad = Annotated[bool, Option("--skip-bad", help="Leave out images and rows that cannot be read.")]
 Convert = Annotated[bool, Option("--convert", help="Allow copies of an opaque Dataset, freezing its augmentation.")]
 DataVersion = Annotated[str | None, Option(metavar="TEXT", help="What is kept of a Dataset lasts as long as this.")]
 Reuse = Annotated[bool, Option(help="Let your own Dataset do once what is the same in every epoch.")]

@@ -20,6 +20,8 @@ def optimize(
     classes: flags.Classes = None,
     split: flags.Split = None,
     data_dir: flags.DataDir = None,
+    columns: flags.Columns = None,
+    collate_fn: flags.CollateFn = None,
     skip_bad: flags.SkipBad = False,
     convert: flags.Convert = False,
     data_version: flags.DataVersion = None,

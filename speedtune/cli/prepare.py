@@ -16,6 +16,8 @@ def prepare(
     classes: flags.Classes = None,
     split: flags.Split = None,
     data_dir: flags.DataDir = None,
+    columns: flags.Columns = None,
+    collate_fn: flags.CollateFn = None,
     skip_bad: flags.SkipBad = False,
     convert: flags.Convert = False,
     data_version: flags.DataVersion = None,
@@ -32,25 +34,31 @@ def prepare(
     name: flags.Name = None,
     json: flags.Json = False,
 ) -> None:
-    """Check every image, and make the winner's full copy, ahead of a job. If it is killed, it resumes."""
+    """Check every image, and make the winner's full copy, ahead of a job. If it is killed, it resumes.
+
+    Under torchrun or srun, the ranks share the work.
+    """
     given = dict(locals())
     data: dict[str, Any] = {key: given[key] for key in (*flags.DATA_KEYWORDS, "reuse", "transform", "cache_dir")}
     lookup = {key: given[key] for key in ("model", "step_time", "ranks", "batch_size", "storage", "name")}
     try:
         from speedtune.api import load_best, make_loader
         from speedtune.cache.materialize import surveyed
+        from speedtune.cache.team import as_rank
         from speedtune.config import as_dict
         from speedtune.report.as_json import FORMAT_VERSION
+        from speedtune.system.launch import task_and_tasks
 
         order: dict[str, Any] = {} if shuffle else {"shuffle": False}
-        if config is None:
-            loader = load_best(dataset, **data, **lookup).loader(device="cpu", **order)
-        else:
-            loader = make_loader(dataset, config, **data, device="cpu", **order)
-        with loader:
-            surveyed(loader.readers.job)  # which a loader skips for large data that it streams from a bucket
-            setting, copy = loader.config, loader.readers.copy
-            size = entry.size if copy and (entry := copy.entry) else 0
+        with as_rank(*task_and_tasks()):
+            if config is None:
+                loader = load_best(dataset, **data, **lookup).loader(device="cpu", **order)
+            else:
+                loader = make_loader(dataset, config, **data, device="cpu", **order)
+            with loader:
+                surveyed(loader.readers.job)  # which a loader skips for large data that it streams from a bucket
+                setting, copy = loader.config, loader.readers.copy
+                size = entry.size if copy and (entry := copy.entry) else 0
     except KeyboardInterrupt:
         logger.info("Interrupted. The same command resumes.")
         raise typer.Exit(130) from None

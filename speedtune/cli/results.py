@@ -30,6 +30,7 @@ def best(
     classes: flags.Classes = None,
     split: flags.Split = None,
     data_dir: flags.DataDir = None,
+    columns: flags.Columns = None,
     skip_bad: flags.SkipBad = False,
     convert: flags.Convert = False,
     data_version: flags.DataVersion = None,
@@ -54,7 +55,9 @@ def best(
     given = {"model": model and model.lower(), "step_time": step_time, "ranks": ranks}
     wanted: dict[str, object] = {field: value for field, value in given.items() if value is not None}
     if dataset is not None:
-        opener = Opener.of(dataset, Cache(cache_dir), classes, split, data_dir, skip_bad, convert, data_version)
+        opener = Opener.of(
+            dataset, Cache(cache_dir), classes, split, data_dir, skip_bad, convert, data_version, columns=columns
+        )
         wanted |= where_and_what(opener.open(may_download=False), opener.cache)
     if is_spec(model):
         from speedtune.measure.training import Training

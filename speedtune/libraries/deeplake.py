@@ -9,6 +9,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -20,10 +21,10 @@ from speedtune.errors import one_line
 from speedtune.libraries.checksums import errors_as_damage
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import CHECKPOINT_SECONDS, Chunk, Folder, Format, Knobs, Library, Reader, Task
-from speedtune.libraries.shared.batches import Batcher, Images, per_batch
+from speedtune.libraries.shared.batches import Batcher, Images, per_batch, shaped
 from speedtune.libraries.shared.pack import raw_bytes, runs_of
 from speedtune.libraries.shared.workers import KNOBS, PoolReader, pool_knobs
-from speedtune.system.s3 import deeplake_credentials, is_s3
+from speedtune.system.s3 import connection_settings, is_s3
 
 _COMMITTED = "committed"
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.002, 0.1
@@ -70,7 +71,7 @@ class _Columns(Format):
         import deeplake
 
         path = str(folder / "dataset")
-        dataset = deeplake.open_read_only(path, creds=deeplake_credentials() if is_s3(path) else None)
+        dataset = deeplake.open_read_only(path, creds=connection_settings() if is_s3(path) else None)
         data, labels = dataset["data"], np.array(dataset["label"][:], np.int64)
         for indices in runs_of(job.bytes_in(layout)):
             yield Chunk(indices, data[int(indices[0]) : int(indices[-1]) + 1], labels[indices])
@@ -107,7 +108,7 @@ class _Fetch:
     def __init__(self, job: Job, config: Config, copy: Folder) -> None:
         self._path, self._checksums = str(copy / "dataset"), job.checksums
         self._batcher = Batcher(job, config.layout, in_process=not config.num_workers)
-        self._sizes = job.decoded_sizes if job.holds_pixels(config.layout) else None
+        self._shaped = partial(shaped, job, config.layout)
         self._columns: dict[int, tuple[Any, ...]] = {}
 
     def __call__(self, task: Task) -> Images:
@@ -115,16 +116,13 @@ class _Fetch:
             items, labels = self._read(task.indices)
             if self._checksums:
                 self._checksums.check(task.indices, items, labels)
-        if self._sizes is not None:
-            sizes = self._sizes[task.indices].tolist()
-            items = [np.frombuffer(item, np.uint8).reshape(*size, -1) for item, size in zip(items, sizes, strict=True)]
-        return self._batcher(task, items, labels)
+        return self._batcher(task, self._shaped(task.indices, items), labels)
 
     def _read(self, indices: np.ndarray) -> tuple[Any, np.ndarray]:
         import deeplake
 
         # Each process opens its own, and keeps the columns: they hold the cache, and read ten times slower afresh.
-        credentials = deeplake_credentials() if is_s3(self._path) else None  # a role's are replaced every few hours
+        credentials = connection_settings() if is_s3(self._path) else None  # a role's are replaced every few hours
         if os.getpid() not in self._columns or self._columns[os.getpid()][2] != credentials:
             dataset = deeplake.open_read_only(self._path, creds=credentials)
             self._columns[os.getpid()] = dataset["data"], np.array(dataset["label"][:], np.int64), credentials, dataset

@@ -17,7 +17,7 @@ from speedtune.libraries.held import HeldByUserCode
 from speedtune.pipeline.readers import with_augmentations
 from speedtune.pipeline.spec import JobSpec
 from speedtune.pipeline.stages import Pipeline, Stage
-from speedtune.reuse.findings import FIXED, Findings, TrialTable
+from speedtune.reuse.findings import FIXED, READS, TRANSFORMS, Findings, TrialTable
 from speedtune.reuse.stock import Transformed, may_begin_fixed
 from speedtune.sources.base import ImageSource, ReadableSource, SampleBound, Survey
 from speedtune.sources.encoded import EncodedSource
@@ -111,6 +111,8 @@ class Job(JobSpec):
     @property
     def ways_to_reuse(self) -> list[str]:
         means = self.findings.means if self.findings and self.may_reuse else []
+        if means == [READS] and self.source.is_stream and self.findings and self.findings.swaps:
+            return [READS, TRANSFORMS]  # it may turn out to be too long to keep
         return means if self.source.is_opaque else [each for each in means if each == FIXED]
 
     def disk_budget(self) -> int:
@@ -222,7 +224,7 @@ class Job(JobSpec):
         if layout != "source" and self.source.is_opaque and not isinstance(self.frozen, Job):
             return self.source.why_no_copy or self.frozen or "the Dataset has not been copied"
         if layout == "encoded" and self.source.files is None:
-            return "the source is samples in memory, with no files to keep encoded"
+            return "the source is arrays or samples, with no files to keep encoded"
         return None
 
     def why_not_forked(self) -> str:

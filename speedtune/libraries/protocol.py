@@ -140,6 +140,8 @@ class Library(ABC):
     """Knobs that apply only when batches go to a GPU."""
     pixel_knobs: ClassVar[tuple[str, ...]] = ()
     """Knobs that change how pixels are computed, so that each choice is checked against the user's pipeline."""
+    compared_knobs: ClassVar[tuple[str, ...]] = ()
+    """Knobs of which `speedtune compare` measures every choice, and not only the first."""
     bucket_options: ClassVar[Mapping[str, Option]] = {}
     """Knobs that apply only to a copy in a bucket, with the choice to try first there."""
 

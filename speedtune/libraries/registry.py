@@ -12,7 +12,7 @@ from speedtune.engines.registry import get_engine
 from speedtune.errors import InputError, UnsupportedError, one_line, unknown
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Knobs, Library
-from speedtune.reuse.findings import MEANS, REUSE, TRANSFORMS
+from speedtune.reuse.findings import FIXED, MEANS, REUSE, TRANSFORMS
 
 ENTRY_POINTS = "speedtune.libraries"
 ENGINE = "engine"
@@ -198,7 +198,7 @@ def normalize_config(library: Library, job: Job, config: Config) -> Config:
     config = replace(
         config, library=library.name, layout=layout, num_workers=workers, prefetch=prefetch, options=options
     )
-    means = TRANSFORMS if means and job.source.is_stream else means
+    means = TRANSFORMS if means == FIXED and job.source.is_stream else means
     config = with_reuse(config, means if job.may_reuse_in(layout) else None)
     return with_engine(config, engine) if _takes_an_engine(library, job, config) else config
 

@@ -4,7 +4,7 @@ import os
 import queue
 import threading
 import time
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from itertools import islice
@@ -14,62 +14,27 @@ from typing import Any, ClassVar
 
 import torch
 
-from speedtune.config import Config, Option
-from speedtune.engines.registry import SEARCHED
+from speedtune.config import Config
 from speedtune.errors import SpeedtuneError
 from speedtune.libraries.job import Job
-from speedtune.libraries.protocol import Folder, Format, Knobs, Library, Reader, Task
-from speedtune.libraries.shared.batches import Batcher, per_batch
-from speedtune.libraries.shared.blocks import BlockFormat, Blocks, samples_ahead
-from speedtune.libraries.shared.pack import PackFormat
+from speedtune.libraries.protocol import Folder, Knobs, Reader, Task
+from speedtune.libraries.shared.blocks import Blocks
+from speedtune.libraries.shared.mapping import KNOBS, MappingLibrary, Work, inputs_for
 from speedtune.libraries.shared.workers import PINNING, START_METHOD, timed_out, worker_setup
 from speedtune.samples.transfer import Pinnable
-from speedtune.system.s3 import S3Path
-
-Work = Callable[[Any], Any]
-"""Makes a batch of a task, or of a task that comes with its samples."""
 
 
-class TorchData(Library):
+class TorchData(MappingLibrary):
     name = "torchdata"
     module = "torchdata.nodes"
     distributions = ("torchdata",)
     versions = ">=0.11,<0.12"
     install = "pip install 'torchdata>=0.11,<0.12'"
-    layouts = ("source", "decoded", "encoded")
-    format = PackFormat()
-    reads_s3 = honours_timeout = True
-    engines = SEARCHED
-    knobs: ClassVar[Knobs] = {"method": ("thread", "process"), "reads": ("samples", "blocks"), **PINNING}
-    pixel_knobs = ("reads",)
-    bucket_options: ClassVar[Mapping[str, Option]] = {"reads": "blocks"}
-
-    def format_for(self, config: Config) -> Format:
-        return BlockFormat() if config.options.get("reads") == "blocks" else self.format
-
-    def knobs_for(self, job: Job, layout: str, workers: int) -> Knobs:
-        reads = (
-            {"reads": self.knobs["reads"]} if job.loader_options.order is None else {}
-        )  # blocks cannot follow a sampler
-        may_use_threads = job.source.thread_safe and not (job.runs_user_code or job.loader_options.timeout)
-        methods = self.knobs["method"] if may_use_threads else ("process",)
-        return {"method": methods, **reads, **PINNING} if workers else reads
-
-    def uses_processes(self, config: Config) -> bool:
-        return config.options.get("method") == "process"
-
-    def read_ahead(self, job: Job, config: Config) -> int:
-        return samples_ahead(job, config) if self.format_for(config).sequential else 0
+    honours_timeout = True
+    knobs: ClassVar[Knobs] = {**KNOBS, **PINNING}
 
     def open(self, job: Job, config: Config, copy: Folder | None) -> Reader:
-        in_process, blocks = not self.uses_processes(config), None
-        work: Work
-        if self.format_for(config).sequential:
-            assert isinstance(copy, S3Path)
-            blocks, batcher = Blocks(job, config, copy), Batcher(job, config.layout, in_process=in_process)
-            work = lambda loaded: batcher(*loaded)  # noqa: E731
-        else:
-            work = per_batch(job, config.layout, copy, in_process=in_process)
+        (work, blocks), in_process = self.work_for(job, config, copy), not self.uses_processes(config)
         if config.options.get("pin_memory"):
             work = partial(_to_pin, work)
         graph = _Graph(work if in_process else _limited(work, job), config, blocks, job.loader_options.timeout)
@@ -128,7 +93,7 @@ class _Graph(Reader):
     def epoch(self, tasks: Sequence[Task]) -> Generator[Any, None, None]:
         if not self._running:
             self._start()
-        with closing(self._blocks.load(tasks) if self._blocks else (task for task in tasks)) as waiting:
+        with closing(inputs_for(tasks, self._blocks)) as waiting:
             self._feed(waiting, self._depth)
             for _ in tasks:
                 self._feed(waiting, 0 if self._depth else 1)

@@ -14,7 +14,8 @@ from speedtune.libraries.protocol import Folder, Knobs, Library, Reader
 from speedtune.libraries.shared.pack import raw_bytes
 from speedtune.libraries.shared.shards import ReadShard, ShardFormat, ShardReader, ShardSample, written_shards
 from speedtune.libraries.shared.workers import PINNING, data_loader
-from speedtune.sources.tar import TarSource, is_sample_image
+from speedtune.sources.tables.source import TableFiles
+from speedtune.sources.tables.tar import image_picker
 
 
 def _shard(folder: Any, number: int) -> Any:
@@ -49,13 +50,13 @@ def _read(folder: Folder, number: int) -> Generator[ShardSample, None, None]:
             yield ShardSample(index, label, np.ndarray(shape, np.uint8, sample["bin"]) if shape else sample["bin"])
 
 
-def _read_in_place(source: TarSource, shards: list[np.ndarray], number: int) -> Generator[ShardSample, None, None]:
+def _read_in_place(source: TableFiles, shards: list[np.ndarray], number: int) -> Generator[ShardSample, None, None]:
     from webdataset.tariterators import tar_file_iterator
 
     # Samples that are filtered out are read past, and labels come from the index.
-    wanted = dict(zip(source.places[shards[number], 1].tolist(), shards[number].tolist(), strict=True))
-    with source.shards[number].open() as file:
-        for place, member in enumerate(tar_file_iterator(file, select_files=is_sample_image)):
+    wanted = dict(zip(source.places[shards[number]].tolist(), shards[number].tolist(), strict=True))
+    with source.table.files[number].open() as file:
+        for place, member in enumerate(tar_file_iterator(file, select_files=image_picker(source.choice.columns))):
             if place in wanted:
                 yield ShardSample(wanted[place], int(source.labels[wanted[place]]), member["data"])
 
@@ -78,8 +79,8 @@ class WebDataset(Library):
         from webdataset import DataPipeline
 
         if copy is None:
-            source = cast(TarSource, job.source)
-            shards = source.by_shard()
+            source = cast(TableFiles, job.source)
+            shards = source.by_chunk()
             read = partial(_read_in_place, source, shards)
         else:
             shards, read = written_shards(copy), partial(_read, copy)

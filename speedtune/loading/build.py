@@ -26,8 +26,7 @@ from speedtune.loading.probing import probed
 from speedtune.loading.readers import Readers
 from speedtune.pipeline.default import DefaultPipeline, default_transform
 from speedtune.reuse.findings import REUSE
-from speedtune.sources.base import Source, Transform
-from speedtune.sources.tar import SORTED
+from speedtune.sources.base import SORTED, Source, Transform
 from speedtune.system import vision
 from speedtune.system.log import logger
 from speedtune.system.units import counted, whole
@@ -149,13 +148,14 @@ def _open_readers(job: Job, config: Config, *, shuffle: bool, prepare: bool, for
     if REUSE in config.options:
         return Readers(library, job.updated(reuse=Reuse(job, config)), config)
     if config.layout == "source":
-        if shuffle and library.format.sequential and SORTED in job.source.notes:
+        if shuffle and SORTED in job.source.notes and (library.format.sequential or job.source.chunks()):
             warnings.warn(SORTED, stacklevel=5)
-        return Readers(library, job, config)
+        return Readers(library, job, config, keeps_downloads=not for_timing)
     copy = Copy.of(job, config, shuffle)
     if not prepare and copy.entry is None and not copy.is_damaged:
         raise no_copy(job, config)
-    return Readers(library, job, config, CheckedCopy(copy, may_write=prepare, may_bypass=not for_timing))
+    checked = CheckedCopy(copy, may_write=prepare, may_bypass=not for_timing, keeps_downloads=not for_timing)
+    return Readers(library, job, config, checked)
 
 
 def _with_an_engine_that_fits(job: Job, config: Config, *, is_checked: bool) -> Config:

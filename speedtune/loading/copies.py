@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from speedtune.cache.convert import Copy
-from speedtune.cache.held import HeldCopy
+from speedtune.cache.held import Held, HeldCopy
+from speedtune.cache.kept import KeptDownloads
 from speedtune.cache.materialize import materialize
 from speedtune.config import Config
 from speedtune.errors import DamagedCopy, SpeedtuneError, one_line
@@ -19,6 +20,7 @@ from speedtune.libraries.protocol import Library, Reader, Streams, Task
 from speedtune.libraries.shared.batches import Batcher
 from speedtune.libraries.shared.shards import buffer_samples, shard_samples
 from speedtune.libraries.shared.workers import PoolReader
+from speedtune.loading.downloads import kept_downloads
 from speedtune.system.launch import rank_and_world
 
 _LONGEST_WAIT_OF_RANKS = 60.0
@@ -28,7 +30,7 @@ _LONGEST_WAIT_OF_RANKS = 60.0
 class CheckedCopy:
     """One loader's hold on a copy. While that is damaged, the same samples come from the source."""
 
-    def __init__(self, copy: Copy, *, may_write: bool, may_bypass: bool) -> None:
+    def __init__(self, copy: Copy, *, may_write: bool, may_bypass: bool, keeps_downloads: bool = False) -> None:
         self.copy, self._may_write, self._may_bypass = copy, may_write, may_bypass
         self.held: HeldCopy | None = None
         self.job: Job = copy.job
@@ -37,12 +39,15 @@ class CheckedCopy:
         """Counts up whenever its readers must be opened again."""
         self._seconds = 0.0
         self._streams: Streams | None = None
+        self._keeps_downloads = keeps_downloads and copy.remote
+        self._kept: tuple[KeptDownloads, Held] | None = None
         self._hold(may_write)
 
     def _hold(self, may_write: bool) -> None:
         try:
             self.held = materialize(self.copy, may_write=may_write)
             self.job = self.copy.job.updated(checksums=self.copy.checksums(self.held.path))
+            self._kept = kept_downloads(self.job, str(self.held.path)) if self._keeps_downloads else None
         except DamagedCopy as error:
             self.bypass(str(error))
         except BaseException:
@@ -88,7 +93,9 @@ class CheckedCopy:
             self.check_again()
         if self.held:
             try:
-                reader = library.open(self.job, config, self.held.path)
+                reader = library.open(
+                    self.job, config, self._kept[0].path(self.held.path) if self._kept else self.held.path
+                )
                 self._streams = reader.streams
                 return reader
             except Exception as error:
@@ -112,7 +119,14 @@ class CheckedCopy:
             reader.streams = Streams(shards, max(1, workers), buffer_samples(copy.job, copy.layout))
         return reader
 
+    def stop_keeping(self) -> None:
+        """A download that came damaged would be read again from there."""
+        kept, self._kept = self._kept, None
+        if kept:
+            kept[1].release()
+
     def close(self) -> None:
+        self.stop_keeping()
         held, self.held = self.held, None
         if held:
             held.release()
@@ -157,6 +171,7 @@ class CopyReader(Reader):
                     if has_failed:  # the first time may have been a passing fault
                         self._copy.bypass(one_line(error).removeprefix("DamagedCopy: "))
                     has_failed = True
+                    self._copy.stop_keeping()
             self.close()
 
     def close(self) -> None:

@@ -385,7 +385,7 @@ class StreamLoader(Loader):
             def pending() -> Iterator[Any]:
                 for batch, samples in islice(kept, position.batch, None):
                     counts.append(samples)
-                    yield PendingBatch(batch)
+                    yield batch if isinstance(batch, PendingBatch) else PendingBatch(batch)
 
             for batch in deliver(pending(), self._job.device, self._job.engine, pin=self._job.pins_for_the_user):
                 yield batch, counts.popleft()

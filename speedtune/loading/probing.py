@@ -66,7 +66,7 @@ def with_findings(job: Job, answer: bytes | str, seconds: float = 0.0) -> Job:
 
 def _probe(job: Job, folder: Path) -> bytes:
     if job.source.is_stream:
-        return cloudpickle.dumps((probe_stream(job.source.own_dataset, partial(collate_samples, job)), {}))
+        return cloudpickle.dumps((probe_stream(job.source.own_dataset, partial(collate_samples, job), folder), {}))
     if job.source.images and not begins_fixed(job.source.images, with_augmentations(job.pipeline)):
         return cloudpickle.dumps((Findings(), {}))
     options, size = job.loader_options, job.loader_options.batch_size or 2

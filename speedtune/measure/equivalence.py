@@ -114,7 +114,7 @@ def swap_difference(job: Job, config: Config, tolerance: float) -> float:
             return 0.0
         renderer.check.share = math.inf
         if job.source.is_stream:
-            first_samples(job.source.own_dataset, renderer, partial(collate_samples, job), _DRAWS)
+            first_samples(job.source.own_dataset, reuse.reuser, partial(collate_samples, job), _DRAWS)
         else:
             tasks = first_tasks(job, min(config.batch_size, _SAMPLES))[: max(1, _DRAWS // config.batch_size)]
             with closing(ReusingReader(job, config, reuse)) as reader:

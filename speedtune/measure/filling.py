@@ -8,13 +8,17 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from speedtune.config import Config
+from speedtune.errors import UnsupportedError
 from speedtune.libraries.job import Job
+from speedtune.libraries.protocol import Task
 from speedtune.libraries.shared.reusing import Reuse, ReusingReader
+from speedtune.libraries.shared.streams import StreamReader
 from speedtune.libraries.shared.workers import usual_workers
 from speedtune.loading.probing import first_tasks
 from speedtune.loading.sampler import samples_in_an_epoch
 from speedtune.reuse.findings import TrialTable
 from speedtune.system.page_cache import fits
+from speedtune.system.units import show_seconds
 
 _LEAST_BATCHES = 2
 """However slow they are, since the slowest datasets gain most."""
@@ -31,6 +35,8 @@ class Filled:
 
 def fill(job: Job, config: Config, empty: TrialTable, budget: int, seconds: float, beat: Callable[[], None]) -> Filled:
     """For about `seconds`. `budget` is the bytes that the job's own table may take."""
+    if job.source.is_stream:
+        return _fill_from_a_stream(job.updated(trial_table=empty), config, seconds, beat)
     config = replace(config, num_workers=usual_workers(job), prefetch=1)
     job, tasks = job.updated(trial_table=empty), first_tasks(job, config.batch_size)
     reuse, kept, began = Reuse(job, config), list[np.ndarray](), time.monotonic()
@@ -54,3 +60,25 @@ def fill(job: Job, config: Config, empty: TrialTable, budget: int, seconds: floa
     whole = table.size / stored * (job.full_count or len(job.source) or samples_in_an_epoch(job.source) or made)
     size, share = min(budget, int(whole)), min(1.0, budget / max(1.0, whole))
     return Filled(replace(empty, batches=kept, share=share, is_cold=not fits(size)), size, rate)
+
+
+def _fill_from_a_stream(job: Job, config: Config, seconds: float, beat: Callable[[], None]) -> Filled:
+    """It takes a whole pass, since a stream cannot be asked for the samples that have been kept."""
+    reuse, made, began = Reuse(job, config), 0, time.monotonic()
+    length = samples_in_an_epoch(job.source) or 0
+    with closing(StreamReader(job.updated(reuse=reuse), config)) as reader:
+        for batch in reader.epoch([Task(np.zeros(0, np.int64), 0)]):
+            beat()
+            made, spent, table = made + batch.samples, time.monotonic() - began, reuse.reuser.table
+            if table is None or table.is_full:
+                raise UnsupportedError("what the stream reads does not fit in the disk budget (max_disk)")
+            if spent > seconds or (spent > seconds / 4 and spent * length > seconds * made):
+                raise UnsupportedError(
+                    f"a pass over the stream takes over {show_seconds(seconds)}, so its later epochs cannot be timed. "
+                    "A longer cutoff allows more"
+                )
+    if reuse.reuser.alarm:
+        raise RuntimeError(str(reuse.reuser.alarm))
+    assert job.trial_table is not None
+    size = reuse.reuser.table.size if reuse.reuser.table else 0
+    return Filled(replace(job.trial_table, is_cold=not fits(size)), size, made / (time.monotonic() - began))

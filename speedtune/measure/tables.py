@@ -11,10 +11,10 @@ from speedtune.measure.filling import Filled
 from speedtune.measure.limits import Limits
 from speedtune.measure.process import entry
 from speedtune.measure.process.client import Host
-from speedtune.reuse.findings import REUSE, TrialTable
+from speedtune.reuse.findings import READS, REUSE, TRANSFORMS, TrialTable
 from speedtune.system import deadline
 
-_CUTOFFS_TO_FILL = 10
+_CUTOFFS_TO_FILL, _CUTOFFS_FOR_A_STREAM = 10, 20
 _LEAST_SECONDS = 1.0
 
 
@@ -33,14 +33,15 @@ class TrialTables:
 
     def table_for(self, config: Config, host: Host) -> TrialTable | None:
         """Raises `Fault` if filling it fails."""
-        if (means := config.options.get(REUSE)) is None or self._job.source.is_stream:
+        if (means := config.options.get(REUSE)) is None or (self._job.source.is_stream and means != READS):
             return None
         if means not in self._filled:
             job, began = self._job, time.monotonic()
             held = self._held.enter_context(job.cache.scratch(f"trial-{uuid.uuid4().hex}", "kept work, for trials"))
-            limit = self._budget // max(1, len(job.ways_to_reuse))
+            limit = self._budget // max(1, len({*job.ways_to_reuse} - {TRANSFORMS}))
             empty = TrialTable(held.path, min(limit, 2 * job.sample_bound.size) if job.sample_bound else limit)
-            seconds = min(max(_LEAST_SECONDS, _CUTOFFS_TO_FILL * self._limits.bound.seconds), deadline.left() / 8)
+            cutoffs = _CUTOFFS_FOR_A_STREAM if job.source.is_stream else _CUTOFFS_TO_FILL
+            seconds = min(max(_LEAST_SECONDS, cutoffs * self._limits.bound.seconds), deadline.left() / 8)
             with host.fork() as trial:
                 arguments = config, empty, self._budget, seconds
                 self._filled[means] = trial.call(entry.fill, *arguments, timeout=self._limits.hang_timeout)

@@ -124,7 +124,8 @@ def _named(name: str, source: Source) -> torch.nn.Module:
     if name.startswith(_DETECTORS):
         classes = max(len(source.classes), 91)
         return vision.models.get_model(_ALIASES.get(name, name), weights_backbone=None, num_classes=classes)
-    seen = int(source.images.labels.max()) + 1 if source.images and not source.target_transform else 1000
+    images = None if source.target_transform else source.images
+    seen = int(images.labels.max()) + 1 if images and not images.other_fields else 1000
     return vision.models.get_model(name, num_classes=max(seen, len(source.classes)))
 
 

@@ -35,7 +35,8 @@ def grid_section(run: str, cells: Sequence[Cell]) -> Section:
         lines: dict[tuple[Any, ...], dict[int, Cell]] = {}
         for cell in group:
             config = cell.config
-            lines.setdefault((config.layout, config.num_workers, config.prefetch), {})[config.batch_size] = cell
+            stored = ", ".join([str(config.layout), *map(str, filter(None, [config.options.get("store")]))])
+            lines.setdefault((stored, config.num_workers, config.prefetch), {})[config.batch_size] = cell
         depths = len({prefetch for _, workers, prefetch in lines if workers})
         for (layout, workers, prefetch), line in sorted(lines.items()):
             count = f"{workers}, prefetch {prefetch}" if workers and depths > 1 else str(workers)

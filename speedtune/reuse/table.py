@@ -85,6 +85,8 @@ class Table:
         self._stamp, self._lent = self._stamp_now(), list[tuple[FileMap, Place]]()
         self.is_cold = False
         """For trials: read from the disk, as a table that is larger than memory would."""
+        self.lends = True
+        """False for a reader that cannot make a batch again, and so must check each entry as it copies it."""
         self.puts = 0
 
     @property
@@ -145,7 +147,7 @@ class Table:
         """Memory of the caller's own: writing to it changes no entry."""
         if (place := self.find(key)) is None:
             return None
-        if place.length < LARGE or self.is_cold:
+        if place.length < LARGE or self.is_cold or not self.lends:
             return self._read(place)
         before = place.offset % mmap.ALLOCATIONGRANULARITY
         try:
@@ -156,7 +158,7 @@ class Table:
 
     def view(self, key: bytes) -> memoryview | None:
         """The same with no copy, and read-only."""
-        if self.is_cold:
+        if self.is_cold or not self.lends:
             return self.get(key)
         if (place := self.find(key)) is None:
             return None

@@ -19,6 +19,7 @@ from speedtune.reuse.inputs import Inputs, Surveyor
 from speedtune.reuse.placeholder import NotPlain, Rows
 from speedtune.reuse.proof import Chance
 from speedtune.reuse.values import same
+from speedtune.samples.fields import OtherFields
 from speedtune.sources.arrays import ArraySource
 from speedtune.sources.base import ImageSource, Source
 from speedtune.sources.dataset.embedded import Content, EmbeddedSource
@@ -156,7 +157,10 @@ class ViewWatch:
             samples = DryRun(self._dataset, inputs.steps).some(chosen)
         except (NotPlain, Exception):
             return False
-        rests = [view.other_fields.record(at) if view.other_fields else view.labels[at] for at in chosen]
+        rests = [
+            view.other_fields.record(at) if isinstance(view.other_fields, OtherFields) else view.labels[at]
+            for at in chosen
+        ]
         files = view.files
         return [each.rest for each in samples] == rests and (
             files is None or [each.place for each in samples] == list(map(files.place, chosen))

@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import default_collate
 
 from speedtune.samples.schema import Columns, Schema
-from speedtune.samples.tree import BUILT_IN, Tree, unflatten, with_part
+from speedtune.samples.tree import BUILT_IN, Tree, part_at, unflatten, with_part
 
 
 def as_lists(samples: Iterable[Any]) -> list[list[Any]]:
@@ -29,4 +29,18 @@ def collate_with_images(schema: Schema, images: Any, others: Columns, *, stack: 
         columns = (images if field is schema.image else torch.from_numpy(others[field]) for field in schema.fields)
         return stack_columns(schema.tree, columns)
     blanks = [0] * len(next(iter(others.values())))
-    return with_part(default_collate(list(schema.samples({**others, schema.image: blanks}))), schema.image.path, images)
+    return with_part(
+        collate_fields(schema, list(schema.samples({**others, schema.image: blanks}))), schema.image.path, images
+    )
+
+
+def collate_fields(schema: Schema | None, samples: Any) -> Any:
+    """As `default_collate` does, but for the fields that do not stack."""
+    fields = [field for field in schema.fields if not field.stacks] if schema else []
+    listed = {field.path: [part_at(sample, field.path) for sample in samples] for field in fields}
+    for path in listed:
+        samples = [with_part(sample, path, 0) for sample in samples]
+    batch = default_collate(samples)
+    for path, values in listed.items():
+        batch = with_part(batch, path, values)
+    return batch

@@ -23,6 +23,8 @@ class Field:
     """Likewise, for the whole and for each side."""
     rows_of: Path | None = None
     """For values that belong to boxes, one each: the boxes' field. They go when their box does."""
+    stacks: bool = True
+    """If not, a batch has a list of its values."""
 
     @property
     def is_fixed(self) -> bool:

@@ -18,7 +18,7 @@ from speedtune.search.grid import Condition, Grid
 from speedtune.search.request import check_job, ranks_of, space_for
 from speedtune.search.space import load_space
 from speedtune.search.tuning import study_title
-from speedtune.sources.resolve import Opener
+from speedtune.sources.resolve import open_source
 from speedtune.system.log import logger
 from speedtune.system.machine import usable_cores
 from speedtune.system.s3 import is_s3
@@ -49,8 +49,9 @@ def plan_grid(flags: Mapping[str, Any]) -> Grid:
     training = Training.of(None if no_model else given["model"], given["step_time"], given["step"])
 
     def job(cache_dir: str | None, classes: Any = None, ranks: int = 1) -> Job:
-        cache, keywords = Cache(cache_dir), map(given.get, ("split", "data_dir", "skip_bad", "convert", "data_version"))
-        source = Opener.of(given["dataset"], cache, classes, *keywords).open()  # type: ignore[arg-type]
+        names = ("split", "data_dir", "skip_bad", "convert", "data_version", "columns", "collate_fn")
+        cache, keywords = Cache(cache_dir), {name: given[name] for name in names}
+        source = open_source(given["dataset"], cache, classes=classes, **keywords)
         device = device_name(given["device"] or training.device or "cpu", ranks)
         return replace(make_job(source, given["transform"], device, cache), max_disk=limits.max_disk)
 

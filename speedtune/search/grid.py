@@ -126,6 +126,10 @@ def _settings(condition: Condition, candidates: Candidates, space: Space) -> lis
         for config in candidates.settings
         if config.layout in layouts[config.library]
     ]
+    for config in list(settings):
+        knobs = get_library(config.library).knobs
+        for name in get_library(config.library).compared_knobs:
+            settings += [replace(config, options={**config.options, name: each}) for each in knobs[name]]
     if condition.streaming_only:
         for library in [name for name in layouts if not get_library(name).reads_s3]:
             candidates.left_out[library, None] = "it cannot stream from a bucket"

@@ -81,6 +81,7 @@ def record_of(
             for name, score in (("winner", winner), ("baseline", baseline))
             if score and score.config in decision.waiting
         },
+        max_disk=job.max_disk,
         reuse=_reused(job, winner.config, runner) if _tells_of_reuse(request.job, winner.config) else None,
     )
 

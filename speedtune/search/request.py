@@ -12,7 +12,7 @@ from speedtune.libraries.job import Job
 from speedtune.measure.limits import Limits
 from speedtune.measure.training import Training
 from speedtune.search.space import Space
-from speedtune.sources.tar import SORTED
+from speedtune.sources.base import SORTED
 from speedtune.store.database import Store
 from speedtune.store.record import Record
 from speedtune.system.launch import ranks_on_this_node

@@ -2,8 +2,6 @@
 
 from dataclasses import replace
 
-import numpy as np
-
 from speedtune.cache.materialize import surveyed
 from speedtune.libraries.job import Job
 from speedtune.sources.base import SampleBound
@@ -23,7 +21,7 @@ def sampled(job: Job, largest_batch: int) -> Job:
     source = job.readable
     if len(source) <= _PILOT:
         return job
-    pilot = surveyed(job.part(np.sort(np.random.default_rng(0).choice(len(source), _PILOT, replace=False))))
+    pilot = surveyed(job.part(source.some(_PILOT)))
     count = bound.count_for(len(source), float(pilot.bytes_in("decoded").mean()))
     return (
         job

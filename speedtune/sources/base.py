@@ -5,16 +5,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Protocol, Self
 
 import numpy as np
 
+from speedtune.cache.kept import KeptDownloads
 from speedtune.cache.store import Cache
 from speedtune.samples.schema import LABEL, LABELLED, Columns, Schema
 from speedtune.sources.options import LoaderOptions
 
 if TYPE_CHECKING:
-    from speedtune.samples.fields import OtherFields
     from speedtune.sources.encoded import EncodedSource
     from speedtune.sources.records import RecordSource
 
@@ -25,6 +25,28 @@ Pixels = np.ndarray | Sequence[np.ndarray]
 
 Form = Literal["pil", "tensor", "image"]
 """How a uint8 image reaches a transform: as a PIL image, a tensor, or torchvision's `tv_tensors.Image`."""
+
+SORTED = (
+    "The data is sorted by class, so reading it in place, a shard or chunk at a time, gives batches of few classes, "
+    'which harms training. Write it again shuffled, or search only copies: layouts = ["encoded", "decoded"].'
+)
+
+
+class Chunks(NamedTuple):
+    """Of a source that is slow to read in any other order."""
+
+    samples: Sequence[np.ndarray]
+    """Those in each chunk, in their order there."""
+    buffer: int
+    """How many samples a process can hold for shuffling."""
+
+
+class Fields(Protocol):
+    """Those of some samples apart from their image."""
+
+    schema: Schema
+
+    def columns(self, labels: np.ndarray, /) -> Columns: ...
 
 
 @dataclass(frozen=True)
@@ -58,7 +80,7 @@ class SampleBound:
 class Source(ABC):
     """Once it is open, nothing changes it. The rest of speedtune asks what it offers, and never for its class."""
 
-    format: ClassVar[str | None] = None
+    format: str | None = None
     """What it lies in, for the libraries that read that in place: 'files', 'webdataset', 'deeplake' or 'stream'."""
     is_opaque: ClassVar[bool] = False
     """Whether only the user's code can read it."""
@@ -165,6 +187,13 @@ class Source(ABC):
         """Whether one of its files is known to have, since it was opened."""
         return False
 
+    def chunks(self) -> Chunks | None:
+        return None
+
+    def keeping(self, downloads: KeptDownloads) -> Self:
+        """The same source, with what it reads from a bucket kept there."""
+        return self
+
     def forget(self) -> None:  # noqa: B027
         """Drop whatever reading it has left in this process's memory."""
 
@@ -210,7 +239,19 @@ class ReadableSource(Source):
 
     def sample(self, count: int) -> Self:
         """About this many samples, the same each time."""
-        return self.take(np.sort(np.random.default_rng(0).choice(len(self), count, replace=False)))
+        return self.take(self.some(count))
+
+    def some(self, count: int) -> np.ndarray:
+        """Their indices."""
+        return np.sort(np.random.default_rng(0).choice(len(self), count, replace=False))
+
+    def shuffled(self) -> np.ndarray:
+        """All indices, the same each time, in as random an order as it can be read in."""
+        chance = np.random.default_rng(0)
+        if (chunks := self.chunks()) is None:
+            return chance.permutation(len(self))
+        order = np.concatenate([chunks.samples[number] for number in chance.permutation(len(chunks.samples))])
+        return order[np.argsort(np.arange(len(self)) + chunks.buffer * chance.random(len(self)))]
 
 
 class ImageSource(ReadableSource):
@@ -219,7 +260,7 @@ class ImageSource(ReadableSource):
     schema = LABELLED
     channels: int = 3
     form: Form = "pil"
-    other_fields: "OtherFields | None" = None
+    other_fields: Fields | None = None
     other_files: Mapping[str, str | None] = {}
     """Those that its other fields or its images were taken from, with their stamps."""
 

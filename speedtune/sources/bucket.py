@@ -1,26 +1,47 @@
-"""Data in S3: class folders, WebDataset shards or a Deep Lake dataset."""
+"""Images in S3: one object each, or a Deep Lake dataset."""
 
-import fnmatch
-import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
-from typing import IO
+from typing import Self
 
 import numpy as np
 
+from speedtune.cache.kept import KeptDownloads
 from speedtune.cache.store import Cache
 from speedtune.errors import InputError, unknown
 from speedtune.sources.base import Source
 from speedtune.sources.deeplake import LOG, DeepLakeSource
 from speedtune.sources.files import NamedSource, stamp_of
 from speedtune.sources.folder import is_image, is_junk
-from speedtune.sources.tar import Shard, TarSource, expand, is_shard
-from speedtune.system.s3 import Listed, S3Path, concurrently, deeplake_credentials
+from speedtune.system.s3 import Listed, S3Path, concurrently, connection_settings
 from speedtune.system.units import counted
 
 
-class BucketSource(NamedSource):
+class ObjectSource(NamedSource):
     """One object an image."""
+
+    _root: S3Path
+
+    @classmethod
+    def of(cls, root: S3Path, samples: Sequence[tuple[str, int]]) -> Self:
+        """From each image's name below the root, and its label."""
+        source, listed = cls(), {each.key: each for each in root.walk()}
+        source._root, found = root, ((name, listed[(root / name).key], label) for name, label in samples)
+        source._build_index((name.encode(), each.size, stamp_of(each.etag), label) for name, each, label in found)
+        return source
+
+    def keeping(self, downloads: KeptDownloads) -> Self:
+        return self.updated(_root=downloads.path(self._root))
+
+    def path(self, index: int) -> str:
+        return str(self._root / self._name(index).decode())
+
+    def read(self, indices: np.ndarray) -> list[bytes]:
+        return concurrently(lambda index: (self._root / self._name(index).decode()).read_bytes(), indices.tolist())
+
+
+class BucketSource(ObjectSource):
+    """Class folders."""
 
     def __init__(self, root: S3Path, classes: list[str]) -> None:
         """`classes` are those of the training split, if this is another."""
@@ -51,55 +72,17 @@ class BucketSource(NamedSource):
             elif not listed.key.endswith("/"):
                 self._ignored += 1
 
-    def path(self, index: int) -> str:
-        return str(self._root / self._name(index).decode())
 
-    def read(self, indices: np.ndarray) -> list[bytes]:
-        return concurrently(lambda index: (self._root / self._name(index).decode()).read_bytes(), indices.tolist())
-
-
-class _RemoteShard(Shard):
-    def __init__(self, bucket: str, listed: Listed) -> None:
-        self._object = S3Path(bucket, listed.key)
-        self.path, self.size, self.version = str(self._object), listed.size, listed.etag
-
-    def open(self) -> IO[bytes]:
-        return self._object.open()
-
-    def read(self, offset: int, size: int) -> bytes:
-        return self._object.read_bytes(offset, size)
-
-
-def open_bucket(url: str, split: str | None, cache: Cache) -> Source:
-    root = S3Path.reach(url)
+def open_bucket(root: S3Path, split: str | None, cache: Cache) -> Source:
     source: Source
-    if is_shard(root.key):
-        source = TarSource(_matching(root), cache, remote=True)
-    elif next((root / LOG).walk(), None):
-        source = DeepLakeSource(str(root), cache, deeplake_credentials)
+    if not next((root / LOG).walk(), None):
+        source = _folder(root, split)
+    elif split is None:
+        source = DeepLakeSource(str(root), cache, connection_settings)
     else:
-        start = list(islice(root.walk(), 100))
-        if any(is_shard(each.key) for each in start) and not any(is_image(each.key) for each in start):
-            source = TarSource(_matching(root / "*"), cache, remote=True)
-        else:
-            source = _folder(root, split)
-            split = None
-    if split is not None:
-        raise InputError(f"split applies to named datasets and image folders, and {root} is neither.")
+        raise InputError(f"split does not apply to {root}, which is a Deep Lake dataset.")
     source.remote = str(root)
     return source
-
-
-def _matching(pattern: S3Path) -> list[Shard]:
-    stem = re.split(r"[{*]", pattern.key)[0]
-    listed = {each.key: each for each in S3Path(pattern.bucket, stem).walk("") if is_shard(each.key)}
-    keys = []
-    for name in expand(pattern.key):
-        matches = fnmatch.filter(listed, name) if "*" in name else [name] * (name in listed)
-        if not (matches := [key for key in matches if key.count("/") == name.count("/")]):
-            raise InputError(f"There is no shard {S3Path(pattern.bucket, name)}.")
-        keys += matches
-    return [_RemoteShard(pattern.bucket, listed[key]) for key in keys]
 
 
 def _class_folders(root: S3Path) -> list[str]:

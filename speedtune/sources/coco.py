@@ -6,7 +6,6 @@ import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -20,7 +19,7 @@ from speedtune.samples.tree import Tree
 from speedtune.sources.base import Survey
 from speedtune.sources.dataset.stock import NotStock, reads_as
 from speedtune.sources.files import FileSource
-from speedtune.sources.format import DataFormat
+from speedtune.sources.format import DataFormat, Wanted
 from speedtune.sources.options import LoaderOptions
 from speedtune.system.config_files import read_json
 from speedtune.system.units import counted
@@ -113,20 +112,15 @@ class CocoSource(FileSource):
 
 
 class Coco(DataFormat):
-    file, stacks = "COCO's .json", False
+    file, stacks, has_images_apart = "COCO's .json", False, True
 
     def takes_path(self, path: Path) -> bool:
         return path.name.lower().endswith(".json") and os.path.exists(path) and not os.path.isdir(path)
 
-    def open(self, path: Path, data_dir: Path | None, cache: Cache) -> CocoSource:
-        return _open_annotations(path, data_dir, cache)
-
-    def data_dir_like(self, path: Path, tuned: Path, cache: Cache) -> str | None:
-        """Other annotations' images are beside them, else beside the tuned ones, else among those."""
-        for folder in (None, tuned.parent, tuned):
-            with suppress(InputError, OSError):
-                return str(self.open(path, folder, cache).location)
-        return None
+    def open(self, path: Path, wanted: Wanted, cache: Cache) -> CocoSource:
+        if not isinstance(wanted.data_dir, Path | None):
+            raise InputError("COCO's images must be on a disk.")
+        return _open_annotations(path, wanted.data_dir, cache)
 
     def takes_dataset(self, dataset: Any) -> bool:
         if "torchvision" not in sys.modules:  # which takes seconds to import

@@ -14,7 +14,7 @@ from speedtune.errors import InputError, one_line
 from speedtune.identity.keys import key_of
 from speedtune.sources.encoded import EncodedSource
 from speedtune.sources.files import stamp_of
-from speedtune.sources.format import DataFormat
+from speedtune.sources.format import DataFormat, Wanted
 from speedtune.system.progress import progress
 
 LOG = "_deeplake_log"
@@ -113,7 +113,7 @@ class DeepLakeFolder(DataFormat):
             raise InputError(f"{path} is a Deep Lake 3 dataset. Bring it to version 4 with deeplake.convert().")
         return os.path.isdir(path / LOG)
 
-    def open(self, path: Path, data_dir: Path | None, cache: Cache) -> DeepLakeSource:
+    def open(self, path: Path, wanted: Wanted, cache: Cache) -> DeepLakeSource:
         source = DeepLakeSource(str(path), cache)
         source.location = path
         return source

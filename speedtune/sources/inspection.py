@@ -2,12 +2,15 @@
 
 import io
 import os
-from typing import TYPE_CHECKING
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from PIL import Image, ImageFile, UnidentifiedImageError
+from xxhash import xxh3_64_hexdigest
 
 from speedtune.cache.store import Cache
+from speedtune.cache.team import SharedWork, in_a_team
 from speedtune.errors import InputError
 from speedtune.identity.keys import key_of
 from speedtune.sources.decode import UNREADABLE, is_16_bit
@@ -26,7 +29,7 @@ _VERSION = 2
 _BAD = (0, 0, 0)
 _CHUNK = 128
 _WORTH_PROCESSES = 5_000
-_LISTED = 20
+LISTED = 20
 
 
 def inspect_images(source: "EncodedSource", cache: Cache) -> np.ndarray:
@@ -36,47 +39,62 @@ def inspect_images(source: "EncodedSource", cache: Cache) -> np.ndarray:
     """
     rules = [_VERSION, ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS]
     name = f"images-{key_of([source.remote or str(source.location), rules])[:24]}.npz"
-    with cache.alone(name):  # else each of a node's ranks would read everything
-        return _inspect_the_unknown(source, cache, name)
-
-
-def _inspect_the_unknown(source: "EncodedSource", cache: Cache, name: str) -> np.ndarray:
-    known, rows = _recall(cache, name)
-    stamps = source.stamps()
-    table = np.zeros((len(source), 3), np.int32)
-    places = np.searchsorted(known, stamps).clip(max=len(known) - 1)
-    seen = known[places] == stamps if len(known) else np.zeros(len(source), bool)
-    table[seen] = rows[places[seen]]
-    todo = np.flatnonzero(~seen)
-    if len(todo):
-        table[todo] = _inspect_all(source, todo)
-        if len(good := todo[table[todo, 0] > 0]):
-            known, order = np.unique(np.concatenate([known, stamps[good]]), return_index=True)
-            cache.keep_arrays(name, stamps=known, rows=np.concatenate([rows, table[good]])[order])
+    work, done = None, ""
+    if in_a_team() and len(todo := _known(source, cache.recall_arrays(name))[1]) > _CHUNK:
+        chunks, done = _in_chunks(todo), f"checked-{xxh3_64_hexdigest(source.stamps()[todo].tobytes())}"
+        work = SharedWork(cache, done, len(chunks), lambda number: {"rows": _inspect_chunk(source, chunks[number])})
+        work.help_until(lambda: cache.recall_arrays(done) is not None)
+    with work.leading() if work else nullcontext(), cache.alone(name):  # else each of a node's ranks would read all
+        table, left = _known(source, saved := cache.recall_arrays(name, fresh=work is not None))
+        if len(left):
+            table[left] = _inspect_all(source, left, work if work and np.array_equal(left, todo) else None)
+            _remember(cache, name, saved, source.stamps()[left], table[left])
+        if work:
+            cache.keep_arrays(done)
     return table
 
 
-def _recall(cache: Cache, name: str) -> tuple[np.ndarray, np.ndarray]:
-    saved = cache.recall_arrays(name)
-    return (saved["stamps"], saved["rows"]) if saved else (np.zeros(0, np.uint64), np.zeros((0, 3), np.int32))
+def _known(source: "EncodedSource", saved: dict[str, Any] | None) -> tuple[np.ndarray, np.ndarray]:
+    """The rows, and the indices of those that are yet to be filled."""
+    table, seen = np.zeros((len(source), 3), np.int32), np.zeros(len(source), bool)
+    if saved:
+        known, stamps = saved["stamps"], source.stamps()
+        places = np.searchsorted(known, stamps).clip(max=len(known) - 1)
+        seen = known[places] == stamps
+        table[seen] = saved["rows"][places[seen]]
+    return table, np.flatnonzero(~seen)
 
 
-def _inspect_all(source: "EncodedSource", indices: np.ndarray) -> np.ndarray:
-    def inspect(chunk: np.ndarray) -> np.ndarray:
-        try:
-            files: list[bytes | None] = list(source.read(chunk))
-        except UNREADABLE:
-            files = [None] * len(chunk)  # each is then read alone, to tell which
-        return np.array([_inspect(source, *each) for each in zip(chunk.tolist(), files, strict=True)], np.int32)
+def _remember(cache: Cache, name: str, saved: dict[str, Any] | None, stamps: np.ndarray, rows: np.ndarray) -> None:
+    if (good := rows[:, 0] > 0).any():
+        saved = saved or {"stamps": stamps[:0], "rows": rows[:0]}
+        known, order = np.unique(np.concatenate([saved["stamps"], stamps[good]]), return_index=True)
+        cache.keep_arrays(name, stamps=known, rows=np.concatenate([saved["rows"], rows[good]])[order])
 
-    chunks = np.array_split(indices, -(-len(indices) // _CHUNK))
+
+def _in_chunks(indices: np.ndarray) -> list[np.ndarray]:
+    return np.array_split(indices, -(-len(indices) // _CHUNK))
+
+
+def _inspect_all(source: "EncodedSource", indices: np.ndarray, work: SharedWork | None) -> np.ndarray:
+    def inspect(number: int) -> np.ndarray:
+        return work.take(number)["rows"] if work else _inspect_chunk(source, chunks[number])
+
+    chunks, parts = _in_chunks(indices), list[np.ndarray]()
     much = len(indices) > _WORTH_PROCESSES or source.file_sizes[indices].sum() > _WORTH_PROCESSES * 10_000
-    parts: list[np.ndarray] = []
     with progress("Checking images", len(indices), quiet_below=500) as advance:
-        for part in in_order(inspect, chunks, worth_it=much):
+        for part in in_order(inspect, range(len(chunks)), worth_it=much, cores=work.cores if work else None):
             parts.append(part)
             advance(min(len(indices), len(parts) * _CHUNK))
     return np.concatenate(parts)
+
+
+def _inspect_chunk(source: "EncodedSource", chunk: np.ndarray) -> np.ndarray:
+    try:
+        files: list[bytes | None] = list(source.read(chunk))
+    except UNREADABLE:
+        files = [None] * len(chunk)  # each is then read alone, to tell which
+    return np.array([_inspect(source, *each) for each in zip(chunk.tolist(), files, strict=True)], np.int32)
 
 
 def _inspect(source: "EncodedSource", index: int, content: bytes | None) -> tuple[int, int, int]:
@@ -102,7 +120,7 @@ def problems_in(source: "EncodedSource", table: np.ndarray) -> dict[int, str]:
     problems = {}
     for index in np.flatnonzero(table[:, 0] == 0).tolist():
         problems[index] = source.path(index)
-        if len(problems) <= _LISTED:
+        if len(problems) <= LISTED:
             try:
                 _decode_cheaply(source, index)
             except UNREADABLE as error:
@@ -127,5 +145,5 @@ def why_unreadable(error: Exception) -> str:
 
 def list_problems(problems: dict[int, str], verdict: str) -> str:
     lines = list(problems.values())
-    more = [f"and {len(lines) - _LISTED:,} more"] if len(lines) > _LISTED else []
-    return "\n  ".join([f"{counted(len(lines), 'file')} {verdict}:", *lines[:_LISTED], *more])
+    more = [f"and {len(lines) - LISTED:,} more"] if len(lines) > LISTED else []
+    return "\n  ".join([f"{counted(len(lines), 'file')} {verdict}:", *lines[:LISTED], *more])

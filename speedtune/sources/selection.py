@@ -9,6 +9,7 @@ import numpy as np
 
 from speedtune.cache.store import Cache
 from speedtune.errors import InputError, unknown
+from speedtune.samples.schema import LABELLED
 from speedtune.sources.base import ImageSource, Source
 from speedtune.sources.inspection import list_problems
 from speedtune.system.log import logger
@@ -16,6 +17,8 @@ from speedtune.system.log import logger
 
 def only_classes(source: Source, classes: Any) -> ImageSource:
     images = _selectable(source, "classes")
+    if images.schema != LABELLED and not images.has_boxes:
+        raise InputError(f"classes needs samples that are an image and its class, and those of {source.label} are not.")
     labels = _labels_for(classes, images)
     part = images.only(labels)
     if not len(part):

@@ -126,6 +126,7 @@ class Record:
     """For 'winner' and 'baseline': the share of the time spent asking for a batch, where the finals measured it."""
     reuse: Reused | None = None
     """None unless the dataset is the user's own, and its work may be reused."""
+    max_disk: int | None = None
     in_a_job: bool = False
     """Whether its trials were windows of a job's own steps."""
     device: str | None = None

@@ -33,6 +33,14 @@ def plain_key(written: str) -> str:
     return re.sub(r"[- ]", "_", written.strip().lower())
 
 
+def parse_json(content: bytes, origin: object) -> Any:
+    """For what a program has written."""
+    try:
+        return json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{origin} is not valid JSON: {error}") from None
+
+
 def read_json(path: Path, most_bytes: int, keep: Callable[[str], bool] = lambda key: True) -> dict[str, Any]:
     """One object, with its keys at every depth in lower case. Those that `keep` turns down are dropped at once."""
     keys: dict[str, str | None] = {}

@@ -52,6 +52,13 @@ def rank_and_world() -> tuple[int, int]:
     return (int(os.environ["SLURM_PROCID"]), int(os.environ["SLURM_NTASKS"])) if _is_a_slurm_rank() else (0, 1)
 
 
+def task_and_tasks() -> tuple[int, int]:
+    """As `rank_and_world`, but srun's tasks count even where they are no ranks of one job."""
+    if rank_and_world()[1] == 1 and is_a_slurm_task():
+        return int(os.environ["SLURM_PROCID"]), int(os.environ["SLURM_NTASKS"])
+    return rank_and_world()
+
+
 def _is_a_slurm_rank() -> bool:
     """srun's tasks may as well be unrelated jobs, unless they have a meeting place or Lightning will give them one."""
     frameworks = {"lightning", "lightning_fabric", "pytorch_lightning"}
@@ -67,8 +74,8 @@ def _meeting_place() -> tuple[str, int]:
     return os.environ.get("MASTER_ADDR", first), _FIRST_PORT + step % _PORTS
 
 
-def ranks_on_this_node() -> int:
-    world = rank_and_world()[1]
+def ranks_on_this_node(world: int | None = None) -> int:
+    world = world or rank_and_world()[1]
     for name in ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE"):
         if os.environ.get(name, "").isdigit():
             return max(1, min(world, int(os.environ[name])))

@@ -26,12 +26,14 @@ def end_with_parent(*_: object) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def in_order(function: Callable[[Any], T], items: Sequence[Any], *, worth_it: bool) -> Generator[T, None, None]:
+def in_order(
+    function: Callable[[Any], T], items: Sequence[Any], *, worth_it: bool, cores: int | None = None
+) -> Generator[T, None, None]:
     """`function` of each item, from forked processes: with small images, threads would wait on Python's lock.
 
-    The node's other ranks are waiting, so all its cores are used.
+    By default all the node's cores are used, since its other ranks are waiting.
     """
-    workers = min(node_cores(), len(items))
+    workers = min(cores or node_cores(), len(items))
     if not worth_it or workers < 2 or multiprocessing.current_process().daemon:
         yield from map(function, items)
         return

@@ -1,6 +1,7 @@
 """Where speedtune keeps its files."""
 
 import os
+import uuid
 from contextlib import suppress
 from pathlib import Path
 
@@ -31,6 +32,16 @@ def write_whole(target: PathLike, text: str) -> None:
         with suppress(OSError):
             partial.unlink()
         raise InputError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def replace_whole(path: Path, content: bytes) -> None:
+    """Readers find the old content or the new."""
+    unfinished = path.with_name(f"{uuid.uuid4().hex}.tmp")
+    try:
+        unfinished.write_bytes(content)
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)
 
 
 def _home(usual: Path) -> Path:

@@ -8,11 +8,11 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import count
 from pathlib import Path
-from typing import IO, Any, NamedTuple, TypeVar
+from typing import IO, Any, NamedTuple, TypeVar, cast
 
 from speedtune.errors import InputError, SpeedtuneError, keep_secret, without_secrets
 from speedtune.system import deadline
@@ -34,9 +34,11 @@ _PASSING_CODES = (
     *("SlowDown", "TooManyRequestsException", "BadDigest"),
 )
 """Whatever their status."""
+_FILES = re.compile(r"[{*]|\.(tar(\.\w+)?|tgz|parq(uet)?|pq|arrow|feather|[ct]sv|jsonl|ndjson)$", re.IGNORECASE)
 _PAYER = "AWS_REQUEST_PAYER"
 _STALL_SECONDS = 20
 _FIRST_CONTACT_SECONDS = 3
+_BEYOND = "it is shorter than it was"
 _CAUSES = {
     "NoSuchBucket": "there is no such bucket",
     "NoSuchKey": "there is no such object",
@@ -45,6 +47,7 @@ _CAUSES = {
     "ExpiredToken": "the session token has expired",
     "AccessDenied": "access is denied. Check the credentials, such as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. "
     f"For a requester-pays bucket, accept its charges with {_PAYER}=requester",
+    "InvalidRange": _BEYOND,
     "PreconditionFailed": "it changed while it was being read",
 }
 
@@ -155,7 +158,7 @@ class S3Path:
             raise InputError("An S3 URL is s3://bucket/prefix. Credentials go in the usual AWS variables or files.")
         path = cls(bucket, key.strip("/"))
         # With its slash, since a policy may allow listing only what lies under the prefix.
-        prefix = re.split(r"[{*]", path.key)[0] if re.search(r"[{*]|\.tar$", path.key) else f"{path.key}/".lstrip("/")
+        prefix = re.split(r"[{*]", path.key)[0] if _FILES.search(path.key) else f"{path.key}/".lstrip("/")
         query = {"Bucket": bucket, "Prefix": prefix, "MaxKeys": 1}
         try:
             path._retry(lambda: _here().client(_FIRST_CONTACT_SECONDS).list_objects_v2(**query), is_first=True)
@@ -171,16 +174,31 @@ class S3Path:
         return f"s3://{self.bucket}/{self.key}".rstrip("/")
 
     def __truediv__(self, name: str) -> "S3Path":
-        return S3Path(self.bucket, f"{self.key}/{name}" if self.key else name)
+        return replace(self, key=f"{self.key}/{name}" if self.key else name)
+
+    @property
+    def name(self) -> str:
+        return self.key.rpartition("/")[2]
+
+    @property
+    def parent(self) -> "S3Path":
+        return replace(self, key=self.key.rpartition("/")[0])
 
     def walk(self, prefix: str = "/") -> Iterator[Listed]:
         """Every object whose key is this one's, followed by `prefix` and anything."""
         for page in self._pages({"Bucket": self.bucket, "Prefix": (self.key + prefix).lstrip("/")}):
             yield from (Listed(each["Key"], each["Size"], each["ETag"]) for each in page.get("Contents", ()))
 
+    def children(self) -> tuple[list[Listed], list[str]]:
+        """The objects directly below it, and the names of the folders."""
+        objects, folders = [], []
+        for page in self._pages({"Bucket": self.bucket, "Prefix": f"{self.key}/".lstrip("/"), "Delimiter": "/"}):
+            objects += [Listed(each["Key"], each["Size"], each["ETag"]) for each in page.get("Contents", ())]
+            folders += [each["Prefix"].split("/")[-2] for each in page.get("CommonPrefixes", ())]
+        return objects, folders
+
     def folders(self) -> list[str]:
-        query = {"Bucket": self.bucket, "Prefix": f"{self.key}/".lstrip("/"), "Delimiter": "/"}
-        return [each["Prefix"].split("/")[-2] for page in self._pages(query) for each in page.get("CommonPrefixes", ())]
+        return self.children()[1]
 
     def _pages(self, query: dict[str, str]) -> Iterator[dict[str, Any]]:
         while True:
@@ -193,6 +211,19 @@ class S3Path:
 
     def open(self, mode: str = "rb") -> IO[bytes]:
         return io.BufferedReader(_Download(self, 0, None), 1 << 18)
+
+    def open_ranges(self, size: int) -> IO[bytes]:
+        """A file that can seek, at the cost of a request for each read."""
+        return cast(IO[bytes], _Ranges(self, size))
+
+    def read_up_to(self, offset: int, size: int) -> bytes:
+        try:
+            with _Download(self, offset, size) as download:
+                return download.readall()
+        except Missing as error:
+            if _BEYOND in str(error):
+                return b""
+            raise
 
     def read_bytes(self, offset: int = 0, size: int | None = None) -> bytes:
         if size == 0:
@@ -306,13 +337,34 @@ class _Download(io.RawIOBase):
         super().close()
 
 
+class _Ranges(io.RawIOBase):
+    def __init__(self, path: S3Path, size: int) -> None:
+        self._path, self._size, self._at = path, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._at = offset + (0, self._at, self._size)[whence]
+        return self._at
+
+    def read(self, size: int = -1) -> bytes:
+        left = max(0, self._size - self._at)
+        content = self._path.read_bytes(self._at, left if size < 0 else min(size, left))
+        self._at += len(content)
+        return content
+
+
 def concurrently(function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
     """So that a batch waits for one round trip, and not for one a sample."""
     return list((_here().pool.map if len(items) > 1 else map)(function, items))
 
 
-def deeplake_credentials() -> dict[str, str]:
-    """What botocore found, in Deep Lake's words, so that one setting reaches every library."""
+def connection_settings() -> dict[str, str]:
+    """What botocore found, for libraries with a client of their own. The names are Deep Lake's."""
     client, found = _here().client(), _here().credentials()
     values = {"aws_region": client.meta.region_name}
     if found:

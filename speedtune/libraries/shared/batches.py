@@ -20,7 +20,7 @@ from speedtune.libraries.protocol import Folder, Task
 from speedtune.libraries.shared.pack import Pack
 from speedtune.pipeline.stages import Stage, ToFloat
 from speedtune.reuse.inputs import user_namespaces
-from speedtune.samples.collate import as_lists, collate_with_images
+from speedtune.samples.collate import as_lists, collate_fields, collate_with_images
 from speedtune.samples.records import unpack, unpack_stacked
 from speedtune.samples.tree import Path, leaves, map_leaves, part_at, with_part
 from speedtune.sources.records import RecordSource
@@ -111,6 +111,14 @@ class Batcher:
                 return job.collate(list(source.join(images, labels)))
         batch, to_float = engine.run(self._pipeline, pixels, task.seed, finish=self._finish, stack=source.stacks)
         return Images(batch, labels, to_float)
+
+
+def shaped(job: Job, layout: str | None, indices: np.ndarray, items: Any) -> Any:
+    """What a `Batcher` takes, from these samples' bytes."""
+    if not job.holds_pixels(layout):
+        return items
+    sizes = job.decoded_sizes[indices].tolist()
+    return [np.frombuffer(item, np.uint8).reshape(*size, -1) for item, size in zip(items, sizes, strict=True)]
 
 
 def with_targets(job: Job, task: Task, images: Any, labels: np.ndarray) -> Any:
@@ -204,4 +212,6 @@ def _first_transformed(sample: Any, transform: Callable[[Any], Any]) -> Any:
 def collated(job: Job, samples: Any) -> Any:
     if not job.loader_options.batched:
         return (job.collate or default_convert)(samples[0])
-    return (job.collate or (default_collate if job.source.stacks else as_lists))(samples)
+    if job.collate:
+        return job.collate(samples)
+    return collate_fields(job.source.schema, samples) if job.source.stacks else as_lists(samples)

@@ -68,7 +68,7 @@ class Loaded(NamedTuple):
 
 
 class _Span(NamedTuple):
-    """As much of a block as an epoch wants."""
+    """A whole block, so that each epoch asks for the same ranges."""
 
     shard: int
     start: int
@@ -99,6 +99,9 @@ class Blocks:
             self._shard_of[samples], self._starts[samples] = number, np.cumsum(lengths[samples]) - lengths[samples]
         self._stops = self._starts + lengths
         self._block_of = self._shard_of * (self._starts.max() // BLOCK_BYTES + 1) + self._starts // BLOCK_BYTES
+        self._bounds = np.repeat([[self._stops.max()], [0]], self._block_of.max() + 1, axis=1)
+        np.minimum.at(self._bounds[0], self._block_of, self._starts)
+        np.maximum.at(self._bounds[1], self._block_of, self._stops)
 
     def load(self, tasks: Sequence[Task]) -> Generator[Loaded, None, None]:
         """A block is kept from its first sample to its last, and that is the shuffle buffer."""
@@ -131,9 +134,8 @@ class Blocks:
         keys = laps * (self._block_of.max() + 1) + self._block_of[samples]
         _, firsts, places = np.unique(keys, return_index=True, return_inverse=True)
         places, firsts = np.argsort(np.argsort(firsts))[places], np.sort(firsts)
-        starts, stops, lasts = self._starts[samples[firsts]], *np.zeros((2, len(firsts)), np.int64)
-        np.minimum.at(starts, places, self._starts[samples])
-        np.maximum.at(stops, places, self._stops[samples])
+        starts, stops = self._bounds[:, self._block_of[samples[firsts]]]
+        lasts = np.zeros(len(firsts), np.int64)
         np.maximum.at(lasts, places, np.repeat(np.arange(len(tasks)), counts))
         rows = np.column_stack([self._shard_of[samples[firsts]], starts, stops, lasts]).tolist()
         return [_Span(*row) for row in rows], np.split(places, np.cumsum(counts)[:-1])

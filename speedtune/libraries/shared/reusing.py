@@ -40,7 +40,9 @@ _UNKNOWN_LENGTH = 1 << 20
 def open_table(job: Job, folder: Any, limit: int) -> Table:
     assert job.findings is not None
     entries = (len(job.source) or _UNKNOWN_LENGTH) * (1 + 2 * job.findings.reads_a_sample)
-    return Table(folder, max(_FEWEST_ENTRIES, int(entries)), limit)
+    table = Table(folder, max(_FEWEST_ENTRIES, int(entries)), limit)
+    table.lends = not job.source.is_stream
+    return table
 
 
 class Reuse:

@@ -8,9 +8,10 @@ import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
 from speedtune.config import Config
+from speedtune.engines.deferred.batches import collate_deferred
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Reader, Task
-from speedtune.libraries.shared.batches import collate_samples
+from speedtune.libraries.shared.batches import as_pending, collate_samples
 from speedtune.libraries.shared.workers import batches_of, data_loader, start, stop
 from speedtune.system.seeding import seeded
 
@@ -38,7 +39,7 @@ class _Batches(IterableDataset[Any]):
             nonlocal stream
             stream = iter(self._job.source.own_dataset) if stream is None else stream
             samples = list(islice(stream, self._size))
-            return samples if len(samples) < self._size else Counted(collate_samples(self._job, samples), self._size)
+            return samples if len(samples) < self._size else Counted(self._collate(samples), self._size)
 
         while True:
             with seeded(int(seeds.integers(2**62))):
@@ -46,6 +47,12 @@ class _Batches(IterableDataset[Any]):
             yield made
             if not isinstance(made, Counted):
                 return
+
+    def _collate(self, samples: list[Any]) -> Any:
+        job = self._job
+        if not job.reuse or job.collate or job.transform or not job.loader_options.batched:
+            return collate_samples(job, samples)
+        return as_pending(collate_deferred(samples, finish=get_worker_info() is None and job.device == "cpu"))
 
 
 class StreamReader(Reader):

@@ -1,0 +1,107 @@
+"""Keep what a loader downloads on the local disk, so that its later epochs need no network."""
+
+import io
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any
+
+from xxhash import xxh3_64_digest, xxh3_128_hexdigest
+
+from speedtune.system.s3 import S3Path
+
+_UNIT = 4096
+"""What a file takes on a disk is a multiple of this."""
+_CHECKSUM_BYTES = 8
+_BLOCK_BYTES = 8 << 20
+
+
+@dataclass(frozen=True)
+class KeptDownloads:
+    """A file for each range that was asked for, until they fill `limit`. Nothing is evicted.
+
+    An epoch reads everything once, so making room for a new range would only lose one that is needed as soon.
+    """
+
+    folder: Path
+    limit: int
+
+    def path(self, place: Any) -> "KeptPath":
+        return KeptPath(place.bucket, place.key, self)
+
+    def get(self, key: object, download: Callable[[], bytes]) -> bytes:
+        name = xxh3_128_hexdigest(repr(key).encode())
+        path = self.folder / name[:2] / name[2:]
+        with suppress(OSError), open(path, "rb", buffering=0) as file:
+            if file.read(_CHECKSUM_BYTES) == xxh3_64_digest(content := file.read()):
+                return content
+        content = download()
+        with suppress(OSError):
+            if path.exists() or self._has_room(_CHECKSUM_BYTES + len(content)):
+                self._put(path, content)
+        return content
+
+    def _has_room(self, size: int) -> bool:
+        """All processes add to one file, a byte for each unit that they take."""
+        units = -(-size // _UNIT)
+        with open(self.folder / "used", "ab", buffering=0) as used:
+            if (used.tell() + units) * (_UNIT + 1) > self.limit:
+                return False
+            used.write(bytes(units))
+            return used.tell() * (_UNIT + 1) <= self.limit
+
+    def _put(self, path: Path, content: bytes) -> None:
+        path.parent.mkdir(exist_ok=True)
+        unfinished = path.with_suffix(f".{os.getpid()}-{threading.get_ident()}")
+        try:
+            with unfinished.open("wb") as file:
+                file.writelines([xxh3_64_digest(content), content])
+            unfinished.replace(path)
+        finally:
+            unfinished.unlink(missing_ok=True)
+
+
+@dataclass(frozen=True)
+class KeptPath(S3Path):
+    """The objects must not change while it is in use."""
+
+    downloads: KeptDownloads = field(compare=False)
+
+    def read_bytes(self, offset: int = 0, size: int | None = None) -> bytes:
+        return self.downloads.get((self.bucket, self.key, offset, size), lambda: S3Path.read_bytes(self, offset, size))
+
+    def open(self, mode: str = "rb") -> IO[bytes]:
+        return io.BufferedReader(_Blocks(self), 1 << 18)
+
+    def block(self, number: int) -> bytes:
+        """The last one is short, or empty."""
+        start = number * _BLOCK_BYTES
+        return self.downloads.get((self.bucket, self.key, number), lambda: self.read_up_to(start, _BLOCK_BYTES))
+
+
+class _Blocks(io.RawIOBase):
+    """An object from its start, in the same ranges each time, with the next one on its way."""
+
+    def __init__(self, path: KeptPath) -> None:
+        self._path, self._pool = path, ThreadPoolExecutor(1, "speedtune-blocks")
+        self._number, self._rest = 0, memoryview(b"")
+        self._next: Future[bytes] | None = self._pool.submit(path.block, 0)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if not self._rest and self._next:
+            self._rest, self._number = memoryview(self._next.result()), self._number + 1
+            self._next = self._pool.submit(self._path.block, self._number) if len(self._rest) == _BLOCK_BYTES else None
+        count = min(len(buffer), len(self._rest))
+        buffer[:count], self._rest = self._rest[:count], self._rest[count:]
+        return count
+
+    def close(self) -> None:
+        self._pool.shutdown(wait=False, cancel_futures=True)
+        super().close()

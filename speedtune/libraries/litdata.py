@@ -1,0 +1,131 @@
+"""LitData: its chunks, read by its own reader in `DataLoader` workers.
+
+Only from a disk. Its downloader has credentials, a cache and threads of its own, and waits for minutes on a lost chunk.
+"""
+
+import json
+import os
+from collections.abc import Generator, Iterator
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from speedtune.config import Config
+from speedtune.engines.registry import SEARCHED
+from speedtune.errors import DamagedCopy
+from speedtune.libraries.checksums import errors_as_damage
+from speedtune.libraries.job import Job
+from speedtune.libraries.protocol import Chunk, Format, Knobs, Library, Reader, Streams, Task
+from speedtune.libraries.shared.batches import Batcher, shaped
+from speedtune.libraries.shared.pack import raw_bytes
+from speedtune.libraries.shared.shards import ReadShard, ShardFormat, ShardSample, buffer_samples, written_shards
+from speedtune.libraries.shared.workers import KNOBS, PoolReader, pool_knobs
+
+_INDEX = "index.json"
+
+
+def _writer(folder: Path, number: int, count: int) -> Any:
+    from litdata.streaming.writer import BinaryWriter
+
+    writer = BinaryWriter(str(folder), chunk_size=count)
+    writer._rank = number  # which names its files, and would otherwise be the launcher's
+    return writer
+
+
+class _Chunks(ShardFormat):
+    """Each chunk is written as by a worker of `litdata.optimize`, so that `StreamingDataset` can read the whole."""
+
+    name = "litdata"
+    overhead = 16
+
+    def write(self, folder: Path, job: Job, layout: str, chunks: Iterator[Chunk]) -> None:
+        super().write(folder, job, layout, chunks)
+        if not (folder / _INDEX).exists():
+            _writer(folder, 0, 1)._merge_no_wait()
+
+    def write_shard(self, folder: Path, number: int, records: list[ShardSample]) -> None:
+        writer = _writer(folder, number, len(records))
+        for place, record in enumerate(records):
+            writer.add_item(place, raw_bytes(record.item))
+        writer.done()
+
+    def shard_reader(self, folder: Path, job: Job, layout: str) -> ReadShard:
+        items, labels = _Items(folder), job.readable.labels
+
+        def read(number: int) -> Generator[ShardSample, None, None]:
+            samples = items.shards[number]
+            yield from map(ShardSample, samples.tolist(), labels[samples].tolist(), items.read(samples))
+
+        return read
+
+    def payload(self, file: Path) -> range:
+        return range(file.stat().st_size if file.name.startswith("chunk-") else 0)
+
+
+class _ChunksInOrder(_Chunks):
+    sequential = False
+
+
+class _Items:
+    def __init__(self, folder: Path) -> None:
+        self._folder, self.shards = folder, written_shards(folder)
+        self._places = np.argsort(np.concatenate(self.shards))
+        self._chunks = json.loads((folder / _INDEX).read_bytes())["chunks"]
+        self._readers: dict[int, Any] = {}
+
+    def read(self, indices: np.ndarray) -> list[bytes]:
+        from litdata.streaming.item_loader import PyTreeLoader
+        from litdata.streaming.reader import BinaryReader
+        from litdata.streaming.sampler import ChunkedIndex
+
+        places, size = self._places[indices].tolist(), len(self.shards[0])
+        for chunk in (self._chunks[number] for number in {place // size for place in places}):
+            if (self._folder / chunk["filename"]).stat().st_size != chunk["chunk_bytes"]:
+                raise DamagedCopy(f"{chunk['filename']} has another size")  # LitData would wait for the rest
+        if os.getpid() not in self._readers:
+            self._readers[os.getpid()] = BinaryReader(str(self._folder), item_loader=PyTreeLoader(batch_decode=False))
+        reader = self._readers[os.getpid()]
+        try:
+            found = {place: bytes(reader.read(ChunkedIndex(place, place // size))) for place in sorted(places)}
+        finally:
+            reader._item_loader.close(0)
+        return [found[place] for place in places]
+
+
+class LitData(Library):
+    name = "litdata"
+    module = "litdata.streaming.reader"
+    distributions = ("litdata",)
+    versions = ">=0.2.78,<0.3"
+    install = "pip install 'litdata>=0.2.78,<0.3'"
+    layouts = ("encoded", "decoded")
+    format = _ChunksInOrder()
+    runs_worker_init = honours_timeout = True
+    engines = SEARCHED
+    knobs: ClassVar[Knobs] = {"reads": ("samples", "chunks"), **KNOBS}
+    pixel_knobs = ("reads",)
+
+    def format_for(self, config: Config) -> Format:
+        return _Chunks() if config.options.get("reads") == "chunks" else self.format
+
+    def knobs_for(self, job: Job, layout: str, workers: int) -> Knobs:
+        reads = {"reads": self.knobs["reads"]} if job.loader_options.order is None else {}
+        return {**reads, **pool_knobs(job, workers)}
+
+    def open(self, job: Job, config: Config, copy: Path | None) -> Reader:
+        assert copy is not None
+        stored, batcher = _Items(copy), Batcher(job, config.layout, in_process=not config.num_workers)
+
+        def fetch(task: Task) -> Any:
+            labels = job.readable.labels[task.indices]
+            with errors_as_damage():
+                items = stored.read(task.indices)
+                if job.checksums:
+                    job.checksums.check(task.indices, items, labels)
+            return batcher(task, shaped(job, config.layout, task.indices, items), labels)
+
+        reader = PoolReader(fetch, job, config)
+        if self.format_for(config).sequential:
+            reader.streams = Streams(stored.shards, max(1, config.num_workers), buffer_samples(job, config.layout))
+        return reader

@@ -1,0 +1,118 @@
+"""SPDL: an asynchronous pipeline whose stage makes batches in threads, or in a pool of processes."""
+
+import multiprocessing
+import queue
+from collections.abc import AsyncIterator, Generator, Sequence
+from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import closing
+from itertools import islice
+from typing import Any, NamedTuple
+
+from speedtune.config import Config
+from speedtune.errors import SpeedtuneError
+from speedtune.libraries.job import Job
+from speedtune.libraries.protocol import Folder, Reader, Task
+from speedtune.libraries.shared.blocks import Blocks
+from speedtune.libraries.shared.mapping import MappingLibrary, Work, inputs_for
+from speedtune.libraries.shared.workers import START_METHOD, worker_setup
+
+_in_this_worker: list[Work] = []
+
+
+class SPDL(MappingLibrary):
+    name = "spdl"
+    module = "spdl.pipeline"
+    distributions = ("spdl-core",)
+    versions = ">=0.8,<0.9"
+    install = "pip install 'spdl-core>=0.8,<0.9'"
+
+    def workers(self, wanted: int) -> int:
+        return max(1, wanted)
+
+    def open(self, job: Job, config: Config, copy: Folder | None) -> Reader:
+        work, blocks = self.work_for(job, config, copy)
+        pool: Executor
+        if self.uses_processes(config):
+            context = multiprocessing.get_context(START_METHOD)
+            pool = ProcessPoolExecutor(config.num_workers, context, _begin, (worker_setup(job), work))
+            pool.submit(int).result()  # which forks them all from this thread, before the pipeline has one
+            work = _work_in_a_worker
+        else:
+            pool = ThreadPoolExecutor(config.num_workers, "speedtune-spdl")
+        reader = _Pipeline(work, pool, config, blocks)
+        reader.reusable = not job.runs_user_code  # whose state may change between epochs
+        return reader
+
+
+def _begin(set_up: Any, work: Work) -> None:
+    import torch
+
+    set_up()
+    torch.set_num_threads(1)
+    _in_this_worker.append(work)
+
+
+def _work_in_a_worker(task: Any) -> Any:
+    return _in_this_worker[-1](task)
+
+
+class _Made(NamedTuple):
+    """SPDL logs a stage's error and goes on without the item, and drops a None."""
+
+    batch: Any
+    error: BaseException | None = None
+
+
+class _Pipeline(Reader):
+    """One pipeline serves every epoch, fed from a queue, since stopping one takes a tenth of a second."""
+
+    def __init__(self, work: Work, pool: Executor, config: Config, blocks: Blocks | None) -> None:
+        self._work, self._pool, self._blocks, self.streams = work, pool, blocks, blocks.streams if blocks else None
+        self._depth = config.num_workers * config.prefetch
+        self._tasks = queue.SimpleQueue[Any]()
+        self._pipeline: Any = None
+
+    def _start(self) -> None:
+        import asyncio
+
+        from spdl.pipeline import PipelineBuilder
+
+        work, pool, tasks = self._work, self._pool, self._tasks
+
+        async def source() -> AsyncIterator[Any]:
+            while (task := await asyncio.to_thread(tasks.get)) is not None:
+                yield task
+
+        async def make(task: Any) -> _Made:
+            try:
+                return _Made(await asyncio.wrap_future(pool.submit(work, task)))
+            except BrokenProcessPool:
+                return _Made(None, SpeedtuneError("An SPDL worker process died."))
+            except Exception as error:
+                return _Made(None, error)
+
+        builder = PipelineBuilder().add_source(source()).pipe(make, concurrency=self._depth, output_order="input")
+        self._pipeline = builder.add_sink(max(2, self._depth)).build(num_threads=1, max_failures=0)
+        self._pipeline.start()
+
+    def epoch(self, tasks: Sequence[Task]) -> Generator[Any, None, None]:
+        if tasks and self._pipeline is None:  # one that is stopped at once leaves coroutines that were never awaited
+            self._start()
+        with closing(inputs_for(tasks, self._blocks)) as waiting:
+            for task in islice(waiting, self._depth):
+                self._tasks.put(task)
+            for _ in tasks:
+                if (made := self._pipeline.get_item()).error:
+                    raise made.error
+                for task in islice(waiting, 1):
+                    self._tasks.put(task)
+                yield made.batch
+
+    def close(self) -> None:
+        self._tasks.put(None)
+        if self._pipeline is not None:
+            self._pipeline.stop()
+        for process in list((getattr(self._pool, "_processes", None) or {}).values()):
+            process.kill()  # it may hang, and the pool has no public way to end it
+        self._pool.shutdown(cancel_futures=True)

@@ -1,0 +1,141 @@
+"""TensorStore: one Zarr 3 or N5 array, read in `DataLoader` workers."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from speedtune.config import Config
+from speedtune.engines.registry import SEARCHED
+from speedtune.libraries.checksums import errors_as_damage
+from speedtune.libraries.job import Job
+from speedtune.libraries.protocol import Chunk, Folder, Format, Knobs, Library, Reader, Task
+from speedtune.libraries.shared.batches import Batcher, shaped
+from speedtune.libraries.shared.pack import checked, raw_bytes, runs_of
+from speedtune.libraries.shared.workers import KNOBS, PoolReader, pool_knobs
+from speedtune.system.tensorstore import INSTALL, Array, TensorStoreProcess
+
+_CHUNK_BYTES = 128 << 10
+_WRITTEN = "written"
+_METADATA = ("zarr.json", "attributes.json")
+_THREADS = 2
+
+
+class _Samples:
+    """Images of one size are an array of count x height x width x channels. Anything else is its bytes, end to end."""
+
+    def __init__(self, folder: Folder, job: Job, layout: str, driver: str) -> None:
+        self._array = Array(folder / "samples", driver, is_transposed=driver == "n5")
+        self._process, self._lengths = TensorStoreProcess(_THREADS, cache_bytes=0), job.bytes_in(layout)
+        is_uniform = job.holds_pixels(layout) and (job.decoded_sizes == job.decoded_sizes[0]).all()
+        self._row = (*job.decoded_sizes[0].tolist(), job.images.channels) if is_uniform else ()
+        self._bounds = np.arange(len(self._lengths) + 1) if is_uniform else np.cumsum(np.insert(self._lengths, 0, 0))
+
+    def create(self) -> None:
+        rows = max(1, _CHUNK_BYTES // int(np.prod(self._row)))
+        self._process.create(self._array, (int(self._bounds[-1]), *self._row), (rows, *self._row))
+
+    def write(self, chunk: Chunk) -> None:
+        values = np.frombuffer(b"".join(map(raw_bytes, chunk.items)), np.uint8).reshape(-1, *self._row)
+        self._process.write(self._array, int(self._bounds[chunk.indices[0]]), values)
+
+    def read(self, indices: np.ndarray) -> list[np.ndarray]:
+        runs = np.split(indices, np.flatnonzero(np.diff(indices) != 1) + 1)
+        spans = [(int(self._bounds[run[0]]), int(self._bounds[run[-1] + 1])) for run in runs]
+        return np.split(self._process.read(self._array, spans).reshape(-1), np.cumsum(self._lengths[indices])[:-1])
+
+    def close(self) -> None:
+        self._process.close()
+
+
+class _Zarr(Format):
+    name = "zarr"
+    driver: ClassVar[str] = "zarr3"
+    overhead = 8
+
+    def estimate(self, job: Job, layout: str) -> int:
+        return super().estimate(job, layout) + _CHUNK_BYTES
+
+    def resume(self, folder: Path, job: Job, layout: str) -> int:
+        for unfinished in folder.rglob("*.__lock"):
+            unfinished.unlink()
+        return (folder / _WRITTEN).stat().st_size if (folder / _WRITTEN).exists() else 0
+
+    def write(self, folder: Path, job: Job, layout: str, chunks: Iterator[Chunk]) -> None:
+        with closing(_Samples(folder, job, layout, self.driver)) as samples, (folder / _WRITTEN).open("ab") as count:
+            _as_a_failed_write(samples.create)
+            for chunk in checked(chunks, job, layout):
+                _as_a_failed_write(samples.write, chunk)
+                count.truncate(chunk.indices[-1] + 1)  # its length is the count, which no kill can leave half written
+        (folder / _WRITTEN).unlink()
+
+    def read(self, folder: Folder, job: Job, layout: str) -> Iterator[Chunk]:
+        with closing(_Samples(folder, job, layout, self.driver)) as samples:
+            for indices in runs_of(job.bytes_in(layout)):
+                yield Chunk(indices, samples.read(indices), job.readable.labels[indices])
+
+    def payload(self, file: Path) -> range:
+        return range(0 if file.name in _METADATA else file.stat().st_size)
+
+
+class _N5(_Zarr):
+    name = driver = "n5"
+
+
+def _as_a_failed_write(write: Any, *arguments: Any) -> None:
+    try:
+        write(*arguments)
+    except ValueError as error:
+        raise OSError(f"TensorStore could not store the samples ({error})") from None
+
+
+class _Reader(PoolReader):
+    def __init__(self, job: Job, config: Config, samples: _Samples) -> None:
+        self._samples, batcher = samples, Batcher(job, config.layout, in_process=not config.num_workers)
+
+        def fetch(task: Task) -> Any:
+            labels = job.readable.labels[task.indices]
+            with errors_as_damage():
+                items = samples.read(task.indices)
+                if job.checksums:
+                    job.checksums.check(task.indices, items, labels)
+            return batcher(task, shaped(job, config.layout, task.indices, items), labels)
+
+        super().__init__(fetch, job, config)
+
+    def close(self) -> None:
+        super().close()
+        self._samples.close()
+
+
+class TensorStore(Library):
+    name = "tensorstore"
+    module = "tensorstore"
+    distributions = ("tensorstore",)
+    versions = ">=0.1.76"
+    install = INSTALL
+    layouts = ("decoded", "encoded")
+    format = _Zarr()
+    runs_worker_init = honours_timeout = True
+    reads_s3 = True
+    engines = SEARCHED
+    knobs: ClassVar[Knobs] = {"store": ("zarr", "n5"), **KNOBS}
+    pixel_knobs = compared_knobs = ("store",)
+
+    def load(self) -> None:
+        """Only its own process imports it."""
+        if find_spec(self.module) is None:
+            raise ImportError(f"No module named {self.module!r}")
+
+    def format_for(self, config: Config) -> _Zarr:
+        return _N5() if config.options.get("store") == "n5" else _Zarr()
+
+    def knobs_for(self, job: Job, layout: str, workers: int) -> Knobs:
+        return {"store": self.knobs["store"], **pool_knobs(job, workers)}
+
+    def open(self, job: Job, config: Config, copy: Folder | None) -> Reader:
+        assert copy is not None
+        return _Reader(job, config, _Samples(copy, job, str(config.layout), self.format_for(config).driver))

@@ -1,0 +1,1 @@
+"""Data in rows and named columns: shards, Parquet, Arrow, Zarr and N5."""

@@ -1,0 +1,80 @@
+"""A cell of each kind: as bytes, in WebDataset's own encodings, and as it is in a sample."""
+
+import io
+import json
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from speedtune.errors import InputError
+from speedtune.samples.schema import Field
+from speedtune.sources.tables.columns import Column, Kind
+
+Form = tuple[str, tuple[int, ...]]
+"""An array's dtype and shape."""
+
+_TEXT = ("text", "url", "class")
+_FILES = ("image", "audio", "bytes")
+
+
+def from_bytes(kind: Kind, content: bytes) -> Any:
+    if kind in _FILES:
+        return content
+    if kind in _TEXT:
+        return content.decode()
+    if kind in ("array", "pixels"):
+        return numeric(np.load(io.BytesIO(content), allow_pickle=False))
+    return whole(int(content)) if kind == "integer" else json.loads(content)
+
+
+def to_bytes(kind: Kind, cell: Any) -> bytes:
+    if kind in _FILES:
+        return cell
+    if kind in _TEXT:
+        return cell.encode()
+    if kind in ("array", "pixels"):
+        np.save(content := io.BytesIO(), cell, allow_pickle=False)
+        return content.getvalue()
+    return json.dumps(cell).encode()
+
+
+def whole(number: int) -> int:
+    if abs(number) >= 2**63:
+        raise ValueError(f"{number} is too large")
+    return number
+
+
+def numeric(array: Any) -> np.ndarray:
+    if not isinstance(array, np.ndarray) or array.dtype.kind not in "biufc":
+        raise ValueError("it is not an array of numbers")
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
+
+
+def in_a_sample(kind: Kind, cell: Any) -> Any:
+    """For any column but the one that the transform applies to."""
+    if kind == "image":
+        with Image.open(io.BytesIO(cell)) as mask:
+            return np.array(mask)
+    if kind == "audio":
+        try:
+            import soundfile
+        except ImportError:
+            raise InputError("Reading audio needs soundfile. Run: pip install soundfile") from None
+        frames, rate = soundfile.read(io.BytesIO(cell), dtype="float32", always_2d=True)
+        return np.ascontiguousarray(frames.T), rate
+    return np.array(cell, order="C") if isinstance(cell, np.ndarray) else cell
+
+
+def form_of(kind: Kind, value: Any) -> Form | None:
+    array = value[0] if kind == "audio" else value
+    return (array.dtype.name, array.shape) if isinstance(array, np.ndarray) else None
+
+
+def field_for(place: int, column: Column, form: Form | None) -> Field:
+    """`form` is the one that all its arrays have. A batch lists what differs in shape, and JSON, which may."""
+    if column.kind in ("integer", "number"):
+        return Field((place,), "number", "int" if column.kind == "integer" else None, ())
+    if column.kind in ("image", "pixels", "array") and form:
+        return Field((place,), "array", *form)
+    return Field((place,), "tree", stacks=form is not None)

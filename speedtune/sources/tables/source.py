@@ -1,0 +1,268 @@
+"""A table as a source: of image files, of pixels, or of samples with no image."""
+
+import copy
+import hashlib
+from collections.abc import Generator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from speedtune.cache.kept import KeptDownloads
+from speedtune.cache.store import Cache
+from speedtune.errors import InputError
+from speedtune.samples.records import pack
+from speedtune.sources.arrays import as_form
+from speedtune.sources.base import SORTED, Chunks, ImageSource, ReadableSource, Survey
+from speedtune.sources.encoded import EncodedSource
+from speedtune.sources.files import stamp_of
+from speedtune.sources.format import Wanted
+from speedtune.sources.records import RecordSource
+from speedtune.sources.tables.cells import in_a_sample
+from speedtune.sources.tables.chunks import HELD_BYTES, ChunkReader
+from speedtune.sources.tables.columns import Choice, choose
+from speedtune.sources.tables.fields import schema_for
+from speedtune.sources.tables.index import BAD, Index, index_of
+from speedtune.sources.tables.problems import note_on_bad_rows
+from speedtune.sources.tables.table import Table, TableChunk, damage
+from speedtune.system.s3 import S3Path, concurrently
+
+_ROW_OVERHEAD = 300
+"""Bytes that Python takes for a row that is held."""
+_MIXING_CHUNKS = 16
+"""With fewer of them in the shuffle buffer, data that is sorted by class gives batches of few classes."""
+
+
+class TableSource(ReadableSource):
+    def __init__(self, table: Table, choice: Choice, index: Index) -> None:
+        self.table, self.choice, self._chunks = table, choice, index.chunks
+        self._starts = np.concatenate([[0], np.cumsum(index.chunks[:, 2])])
+        sizes = index.per_row["sizes"]
+        self._per_row = index.per_row | {"rows": np.flatnonzero(sizes != BAD), "sizes": sizes[sizes != BAD]}
+        self.labels = self._per_row.pop("labels")
+        self.format = table.format if choice.image is not None else None
+        self._reader: ChunkReader | None = None
+        if choice.is_labelled:
+            self.classes = index.classes or choice.columns[1].classes
+            self.classes_from_folders = bool(index.classes)
+        else:
+            self.schema = schema_for(choice, index.forms)
+        self._is_sorted = choice.is_labelled and _is_sorted(self.labels)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_reader": None}
+
+    def forget(self) -> None:
+        self._reader = None
+        self.table.forget()
+
+    def keeping(self, downloads: KeptDownloads) -> Self:
+        table = copy.copy(self.table)
+        table.files = [replace(file, place=downloads.path(file.place)) for file in table.files]
+        return self.updated(table=table, _reader=None)
+
+    @property
+    def file_sizes(self) -> np.ndarray:
+        return self._per_row["sizes"]
+
+    def _places(self, indices: Any) -> tuple[np.ndarray, np.ndarray]:
+        """These samples' chunks, and their rows in them."""
+        chunks = np.searchsorted(self._starts, rows := self._per_row["rows"][indices], "right") - 1
+        return chunks, rows - self._starts[chunks]
+
+    def by_chunk(self) -> list[np.ndarray]:
+        """The samples in each, in their order there."""
+        order = np.argsort(rows := self._per_row["rows"], kind="stable")
+        return np.split(order, np.searchsorted(rows[order], self._starts[1:-1]))
+
+    @property
+    def _buffer(self) -> int:
+        return max(1, int(HELD_BYTES / 2 / (self.file_sizes.mean() + _ROW_OVERHEAD)))
+
+    @property
+    def _is_read_at_random(self) -> bool:
+        has_offsets = self.table.has_offsets and self.choice.image is not None
+        return has_offsets or (self._is_sorted and len(self) <= 2 * self._buffer)
+
+    def chunks(self) -> Chunks | None:
+        return None if self._is_read_at_random else Chunks(self.by_chunk(), self._buffer)
+
+    @property
+    def mixes_poorly(self) -> bool:
+        """Whether some library would read it in place with few classes in a batch."""
+        is_narrow = self._buffer < _MIXING_CHUNKS * self._chunks[:, 2].mean() and not self._is_read_at_random
+        return self._is_sorted and (self.format == "webdataset" or is_narrow)
+
+    def path(self, index: int) -> str:
+        file = self._chunks[self._places(index)[0], 0]
+        first = self._starts[np.searchsorted(self._chunks[:, 0], file)]
+        return self.table.where(int(file), int(self._per_row["rows"][index] - first))
+
+    def local_files(self) -> list[str]:
+        files = np.unique(self._chunks[self._places(slice(None))[0], 0]).tolist()
+        places = [self.table.files[number].place for number in files]
+        found = (each for place in places if isinstance(place, Path) for each in [place, *place.rglob("*")])
+        return [str(path) for path in found if path.is_file()]
+
+    def _items(self, indices: np.ndarray) -> list[Any]:
+        if (reader := self._reader) is None or reader.is_inherited:
+            read = _ChunkRows(self.table, self.choice, self._chunks, self._starts)
+            reader = self._reader = ChunkReader(read, self._chunks[:, 2].tolist())
+        items = reader.rows(list(zip(*(each.tolist() for each in self._places(indices)), strict=True)))
+        for index, item in zip(indices.tolist(), items, strict=True):
+            if isinstance(item, str):
+                raise InputError(f"{self.path(index)} has changed since it was indexed: {item}.")
+        return items
+
+    def some(self, count: int) -> np.ndarray:
+        """The starts of a few chunks, since a reader would have to read past the gaps in anything else."""
+        chunks, chosen, total = self.by_chunk(), [], 0
+        for number in np.random.default_rng(0).permutation(len(chunks)).tolist():
+            chosen.append(chunks[number][: -(-count // 4)])
+            if (total := total + len(chosen[-1])) >= count:
+                return np.sort(np.concatenate(chosen)[:count])
+        return np.arange(count)
+
+    def stamps(self) -> np.ndarray:
+        each = np.array([stamp_of(file.place.name, file.size, file.version) for file in self.table.files])
+        files = self._chunks[self._places(slice(None))[0], 0]
+        if "offsets" in self._per_row:
+            return (each[files] + self._per_row["offsets"]).astype(np.uint64)
+        read = self.choice.columns if self.choice.image is None else [self.choice.columns[self.choice.image]]
+        firsts = self._starts[np.searchsorted(self._chunks[:, 0], np.arange(len(each)))]
+        each = each + stamp_of(*(column.name for column in read)) - firsts
+        return (each[files] + self._per_row["rows"]).astype(np.uint64)
+
+    def identity(self) -> dict[str, Any]:
+        return {
+            "kind": self.table.kind,
+            "count": len(self),
+            "classes": len(np.unique(self.labels)) if self.choice.is_labelled else 0,
+            "bytes": int(self.file_sizes.sum()),
+            "largest": int(self.file_sizes.max()),
+            "shards": len(self.table.files),
+        } | ({} if self.choice.is_labelled else {"fields": [column.name for column in self.choice.columns]})
+
+    @property
+    def is_large(self) -> bool:
+        return len(self) > 75_000 or self.file_sizes.sum() > 2_000_000_000
+
+    def digest(self) -> str:
+        return hashlib.sha256(self.stamps().tobytes() + self.labels.tobytes()).hexdigest()
+
+    def take(self, indices: np.ndarray) -> Self:
+        per_row = {name: values[indices] for name, values in self._per_row.items()}
+        return self.updated(_per_row=per_row, labels=self.labels[indices], _reader=None)
+
+
+class _ChunkRows:
+    """What a source holds of each row: its image, or its record."""
+
+    def __init__(self, table: Table, choice: Choice, chunks: np.ndarray, starts: np.ndarray) -> None:
+        self._table, self._choice, self._chunks, self._starts = table, choice, chunks, starts
+
+    def __call__(self, number: int) -> Generator[tuple[Any, int], None, None]:
+        chunk, image, columns = TableChunk(*self._chunks[number].tolist()), self._choice.image, self._choice.columns
+        # A shard's other keys say which of its images is meant.
+        if image is not None and self._table.format is None:
+            columns, image = (columns[image],), 0
+        why = "it ends early"
+        try:
+            with closing(self._table.rows(chunk, columns)) as rows:
+                for row in rows:
+                    item = row if isinstance(row, str) else self._record(row) if image is None else row[image]
+                    yield item, _ROW_OVERHEAD + (item.nbytes if isinstance(item, np.ndarray) else len(item))
+        except Exception as error:
+            why = damage(error)
+        while True:
+            yield why, _ROW_OVERHEAD
+
+    def _record(self, row: Sequence[Any]) -> bytes | str:
+        try:
+            return pack(tuple(map(in_a_sample, (column.kind for column in self._choice.columns), row)))
+        except Exception as error:
+            return damage(error)
+
+
+class TableFiles(TableSource, EncodedSource):
+    @property
+    def places(self) -> np.ndarray:
+        """In shards: each sample's place among its shard's images."""
+        return self._per_row["places"]
+
+    def read(self, indices: np.ndarray) -> list[bytes]:
+        if not self.table.has_offsets:
+            return self._items(indices)
+
+        def read(row: list[int]) -> bytes:
+            return self.table.files[row[0]].read(row[1], row[2])
+
+        files = self._chunks[self._places(indices)[0], 0]
+        rows = np.column_stack([files, self._per_row["offsets"][indices], self.file_sizes[indices]]).tolist()
+        return concurrently(read, rows) if self.remote else list(map(read, rows))
+
+
+class TablePixels(TableSource, ImageSource):
+    def __init__(self, table: Table, choice: Choice, index: Index) -> None:
+        super().__init__(table, choice, index)
+        form = index.forms[choice.image or 0]
+        self._shape = _as_image(np.broadcast_to(0, form[1] if form else (1, 1))).shape
+        self.channels = self._shape[2]
+
+    def load(self, index: int) -> Any:
+        return as_form(self.pixels(np.array([index]))[0], self.form)
+
+    def pixels(self, indices: np.ndarray) -> np.ndarray:
+        return np.ascontiguousarray(np.stack([_as_image(each) for each in self._items(indices)]))
+
+    def survey(self, cache: Cache) -> Survey:
+        return Survey(sizes=np.tile(self._shape[:2], (len(self), 1)), plain=np.zeros(len(self), bool))
+
+
+class TableRecords(TableSource, RecordSource):
+    why = "its samples have no image"
+
+    def read(self, indices: np.ndarray) -> list[bytes]:
+        return self._items(indices)
+
+
+def is_an_image(dtype: str, shape: Sequence[int]) -> bool:
+    return dtype == "uint8" and (len(shape) == 2 or (len(shape) == 3 and not {1, 3}.isdisjoint(shape[::2])))
+
+
+def _as_image(pixels: np.ndarray) -> np.ndarray:
+    """As height x width x channels."""
+    return np.atleast_3d(pixels) if pixels.ndim == 2 or pixels.shape[2] in (1, 3) else pixels.transpose(1, 2, 0)
+
+
+def _is_sorted(labels: np.ndarray) -> bool:
+    """Whether neighbours share a class far more often than chance has it."""
+    if len(labels) <= 10:
+        return False
+    shares = np.unique(labels, return_counts=True)[1] / len(labels)
+    return bool(np.mean(labels[1:] != labels[:-1]) < (1 - (shares**2).sum()) / 2)
+
+
+def open_table(table: Table, wanted: Wanted, cache: Cache) -> TableSource:
+    try:
+        available = table.columns()
+        named = [table.column(available, name) for name in wanted.columns or ()]
+        index = index_of(table, choice := choose(available, named, table.origin), cache)
+    finally:
+        table.forget()
+    sizes = index.per_row["sizes"]
+    skipped = note_on_bad_rows(table.origin, index.problems, int((sizes == BAD).sum()), len(sizes), wanted.skip_bad)
+    source: TableSource
+    if choice.image is None:
+        source = TableRecords(table, choice, index)
+    else:
+        kind = TablePixels if choice.columns[choice.image].kind == "pixels" else TableFiles
+        source = kind(table, choice, index).updated(other_fields=index.fields)
+    source.notes = [*choice.notes, *skipped, *[SORTED] * source.mixes_poorly]
+    if isinstance(first := table.files[0].place, S3Path):
+        source.remote = table.origin
+    else:
+        source.location = first if first.is_dir() else first.parent
+    return source

@@ -1,0 +1,138 @@
+"""Zarr 2, Zarr 3 and N5 through TensorStore. Each array is a column, with its samples along the first axis."""
+
+import math
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from speedtune.cache.store import Cache
+from speedtune.errors import InputError, unknown
+from speedtune.sources.base import Source
+from speedtune.sources.files import stamp_of
+from speedtune.sources.format import DataFormat, Wanted
+from speedtune.sources.tables.cells import numeric, whole
+from speedtune.sources.tables.chunks import HELD_BYTES
+from speedtune.sources.tables.columns import CHOOSE, Column, Kind
+from speedtune.sources.tables.files import DataFile, Place, all_files, contents
+from speedtune.sources.tables.source import is_an_image, open_table
+from speedtune.sources.tables.table import Row, Table, TableChunk, damage, parsed
+from speedtune.system.config_files import parse_json
+from speedtune.system.tensorstore import Array, TensorStoreProcess
+
+_DRIVERS = {".zarray": "zarr", "zarr.json": "zarr3", "attributes.json": "n5"}
+_DEEPEST = 3
+
+
+class _Found(NamedTuple):
+    array: Array
+    dtype: str
+    shape: tuple[int, ...]
+    chunk: tuple[int, ...]
+
+    @property
+    def row_bytes(self) -> int:
+        return np.dtype(self.dtype).itemsize * math.prod(self.shape[1:])
+
+    def transposed(self) -> "_Found":
+        return _Found(replace(self.array, is_transposed=True), self.dtype, self.shape[::-1], self.chunk[::-1])
+
+
+def _arrays(place: Place, name: str = "", depth: int = 0) -> Iterator[tuple[str, Array]]:
+    files, folders = contents(place)
+    for file, driver in _DRIVERS.items():
+        about = parse_json((place / file).read_bytes(), place / file) if file in files else {}
+        if isinstance(about, dict) and ("shape" in about or "dimensions" in about):
+            yield name or "array", Array(place, driver)
+            return
+    for folder in folders if depth < _DEEPEST else ():
+        yield from _arrays(place / folder, f"{name}/{folder}".lstrip("/"), depth + 1)
+
+
+def _has_samples_last(found: Sequence[_Found]) -> bool:
+    """Python's N5 libraries store the axes in reverse, and TensorStore shows them as they are stored."""
+    if not found or any(each.array.driver != "n5" for each in found):
+        return False
+    if len(found) == 1:
+        shape = found[0].shape
+        return len(shape) == 4 and shape[0] in (1, 3) and shape[-1] not in (1, 3)
+    return len({each.shape[0] for each in found}) > 1 == len({each.shape[-1] for each in found})
+
+
+class ArrayTable(Table):
+    kind = "zarr"
+
+    def __init__(self, place: Place) -> None:
+        files = all_files(place)
+        version = stamp_of(*([str(file).removeprefix(str(place)), file.size, file.version] for file in files))
+        super().__init__(place, [DataFile(place, sum(file.size for file in files), version)])
+        self._process, self._found = TensorStoreProcess(), dict[str, _Found]()
+
+    def forget(self) -> None:
+        self._process.close()
+
+    def columns(self) -> list[Column]:
+        flaws = {}
+        for name, array in _arrays(self.files[0].place):
+            try:
+                found = _Found(array, *self._process.describe(array))
+                numeric(np.zeros(0, found.dtype))
+                if not found.shape:
+                    raise ValueError("it is a single number")
+                self._found[name] = found
+            except Exception as error:
+                flaws[name] = damage(error)
+        if _has_samples_last(list(self._found.values())):
+            self._found = {name: found.transposed() for name, found in self._found.items()}
+        if not (self._found or flaws):
+            raise InputError(f"There are no arrays in {self.origin}.")
+        columns = [Column(name, _kind(found)) for name, found in self._found.items()]
+        return columns + [Column(name, "array", flaw=flaw) for name, flaw in flaws.items()]
+
+    def chunks(self, file: int, columns: Sequence[Column]) -> list[TableChunk]:
+        """Those of the largest array. A chunk's number is its first row."""
+        lengths = {column.name: self._found[column.name].shape[0] for column in columns}
+        if len(set(lengths.values())) > 1:
+            listed = ", ".join(f"{name} has {length:,}" for name, length in lengths.items())
+            raise InputError(f"The arrays in {self.origin} differ in their number of samples: {listed}. {CHOOSE}.")
+        largest = max((self._found[column.name] for column in columns), key=lambda found: found.row_bytes)
+        count, step = largest.shape[0], min(largest.chunk[0], max(1, HELD_BYTES // max(1, largest.row_bytes)))
+        return [TableChunk(file, start, min(step, count - start)) for start in range(0, count, step)]
+
+    def rows(self, chunk: TableChunk, columns: Sequence[Column], *, skim: bool = False) -> Generator[Row, None, None]:
+        span = [(chunk.number, chunk.number + chunk.length)]
+        slabs = [self._process.read(self._found[column.name].array, span) for column in columns]
+        yield from (parsed(columns, row, _cell) for row in zip(*slabs, strict=True))
+
+
+def _kind(found: _Found) -> Kind:
+    if len(found.shape) == 1 and np.dtype(found.dtype).kind != "c":
+        return "integer" if np.dtype(found.dtype).kind in "iu" else "number"
+    return "pixels" if is_an_image(found.dtype, found.shape[1:]) else "array"
+
+
+def _cell(column: Column, cell: Any) -> Any:
+    if column.kind in ("integer", "number"):
+        return whole(cell.item()) if column.kind == "integer" else cell.item()
+    return np.array(cell)  # a view would hold its whole slab in memory
+
+
+class Arrays(DataFormat):
+    has_columns = has_splits = True
+
+    def takes_path(self, path: Place) -> bool:
+        files, folders = contents(path)
+        if not {".zarray", ".zgroup", "zarr.json"}.isdisjoint(files):
+            return True
+        may_be_n5 = "attributes.json" in files or path.name.lower().endswith((".n5", ".zarr"))
+        return may_be_n5 and bool(files or folders) and next(_arrays(path), None) is not None
+
+    def open(self, path: Place, wanted: Wanted, cache: Cache) -> Source:
+        groups = {name.partition("/")[0] for name, _ in _arrays(path) if "/" in name}
+        is_named = any("/" in name for name in wanted.columns or ())
+        if split := wanted.split or ("train" if "train" in groups and not is_named else None):
+            if split not in groups:
+                raise unknown(f"split of {path}:", split, sorted(groups))
+            path = path / split
+        return open_table(ArrayTable(path), wanted, cache)
