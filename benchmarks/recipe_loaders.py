@@ -137,10 +137,13 @@ def hugging_face_images(data: Data) -> DataLoader:
     return shuffled(table.cast_column("image", datasets.Image()).with_transform(preprocess))
 
 
+def caption_transform() -> T.Compose:
+    return then_normalised(T.RandomResizedCrop(224, scale=(0.9, 1), interpolation=T.InterpolationMode.BICUBIC))
+
+
 def caption_shards(data: Data) -> DataLoader:
-    transform = then_normalised(T.RandomResizedCrop(224, scale=(0.9, 1), interpolation=T.InterpolationMode.BICUBIC))
     shards = webdataset.WebDataset(sorted(map(str, (data.root / "shards").iterdir())), shardshuffle=8)
-    pairs = shards.shuffle(100).decode("pilrgb").to_tuple("jpg", "txt").map_tuple(transform, str)
+    pairs = shards.shuffle(100).decode("pilrgb").to_tuple("jpg", "txt").map_tuple(caption_transform(), str)
     return DataLoader(pairs, 32, num_workers=2)
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from common import alternate, ratio, row
 from recipe_data import write_all
-from recipe_loaders import RECIPES, Data
+from recipe_loaders import RECIPES, Data, caption_transform
 from torch.utils.data import DataLoader, IterableDataset
 
 import speedtune
@@ -34,6 +34,7 @@ TARGETS = {
     "timm_rand_augment": 3,
     "two_views": 5,
     "cifar_auto_augment": 20,
+    "caption_shards": 4,
 }
 WITH_NO_DECODED_COPY = {"imagenet_basic": 2.5}
 MOST_FOR_THE_FIRST_EPOCH = 1.15
@@ -66,6 +67,10 @@ def first_epoch_rate(best: speedtune.Best) -> float:
         return rate(loader, 0)
 
 
+def by_path(mine: DataLoader, root: Path) -> tuple[Path, dict[str, Any]]:
+    return root / "shards", {"transform": caption_transform(), "batch_size": mine.batch_size}
+
+
 def compare(name: str, mine: DataLoader, home: Path, arguments: argparse.Namespace) -> list[str]:
     """Prints its row, and gives the targets that it missed."""
     search = {"libraries": BASE, "trials": arguments.trials, "cutoff": 1, "seed": 0}
@@ -74,7 +79,8 @@ def compare(name: str, mine: DataLoader, home: Path, arguments: argparse.Namespa
         (space := home / "space.toml").write_text('layouts = ["source", "encoded"]')
         search["space"] = space
     began = time.perf_counter()
-    best = speedtune.tune(mine, **search, storage=home / "db", cache_dir=home)
+    data, keywords = by_path(mine, arguments.work) if arguments.by_path else (mine, {})
+    best = speedtune.tune(data, **keywords, **search, storage=home / "db", cache_dir=home)
     tuning, began = time.perf_counter() - began, time.perf_counter()
     with best.loader() as ours:
         opening = time.perf_counter() - began
@@ -108,6 +114,7 @@ def main() -> int:
     parser.add_argument("--cifar10", type=Path, required=True, help="CIFAR-10's test images in class folders")
     parser.add_argument("--work", type=Path, required=True, help="where the recipes' data is made, once")
     parser.add_argument("--no-decoded", action="store_true", help="allow no decoded copy")
+    parser.add_argument("--by-path", action="store_true", help="only caption_shards, given as a folder of shards")
     parser.add_argument("--trials", type=int, default=6)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=2.0, help="the least length of each run")
@@ -117,7 +124,7 @@ def main() -> int:
     write_all(arguments.work, arguments.photos)
     row("Recipe", "Winner", "Plain, samples/s", "Gain", "Reported", "First epoch", "Opening", "Disk", "Tuning")
     missed = []
-    for name in arguments.names or RECIPES:
+    for name in ["caption_shards"] if arguments.by_path else arguments.names or RECIPES:
         with tempfile.TemporaryDirectory() as home:
             missed += compare(name, RECIPES[name](Data(arguments.work, arguments.cifar10)), Path(home), arguments)
     print("\n".join(f"Missed: {line}" for line in missed) or "All targets met.")

@@ -86,7 +86,7 @@ def test_a_label_wins_over_a_caption_which_is_named_and_comes_on_request(numbere
     assert_one_epoch(make_loader(path, config_for("torch")))
     assert "Left out: txt" in open_source(path, Cache()).notes[0]
     captions, labels, images = in_order(path, columns="txt, cls, JPG")[0]
-    assert [(caption_of(n), label) for n, _, label in numbered_rows(numbered)[:8]] == list(
+    assert [(caption_of(n), label) for n, _, label in numbered_rows(numbered)[:24:3]] == list(
         zip(captions, labels.tolist(), strict=True)
     )
     assert list(map(caption_of, numbers_in(images))) == list(captions)

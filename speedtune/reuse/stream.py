@@ -30,6 +30,6 @@ def probe_stream(dataset: Any, collate: Callable[[Any], Any], folder: Path) -> F
         first_samples(dataset, reuser, collate, _SAMPLES)
         if not reuser.alarm:
             reads = tuple(sorted(name for each in reuser.reads for name in each.seen))
-            return Findings(why_no_cut=_WHY, reads=reads, swaps=tuple(renderer.seen), reads_a_sample=1.0)
+            return Findings(why_no_cut=_WHY, reads=reads, swaps=tuple(renderer.seen))
     first_samples(dataset, Reuser(dataset, Findings(), TRANSFORMS, renderer := Renderer(None), None), collate, _SAMPLES)
     return Findings(why_no_cut=_WHY, swaps=tuple(renderer.seen))
