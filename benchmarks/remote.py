@@ -5,6 +5,7 @@ The server and the proxy run on this machine, and take their share of its cores.
 
 import argparse
 import os
+import shutil
 import statistics
 import sys
 import tempfile
@@ -21,23 +22,32 @@ from common import alternate, ratio, row
 from delay import delayed
 
 import speedtune
+from speedtune.cache.store import Cache
 from speedtune.libraries.registry import get_library
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 import servers
 
 BATCH = 32
-TARGET = 1.10
+TARGETS = {"the first epoch": 1.10, "a later epoch": 1.03}
+LATER = "17 ms, later epochs"
 STREAMING = ("webdataset", "deeplake", "torch", "torchdata")
 BUCKET = "s3://bench/cache"
 FED = 0.05
 """The share of an epoch that a step may wait, and still count as kept fed."""
 
 
-def epoch(loader: Any, port: int, step_time: float = 0.0) -> tuple[float, float]:
-    """Its seconds, and the share spent waiting. With new readers, so that nothing downloaded earlier is reused."""
+def forget_downloads() -> None:
+    for path in Cache().root.glob("downloads-*/data/*"):
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def epoch(loader: Any, port: int, step_time: float = 0.0, *, is_first: bool = True) -> tuple[float, float]:
+    """Its seconds, and the share spent waiting. It has new readers, and unless it is a first one, the kept files."""
     os.environ.update(servers.aws_variables(port))
     loader.readers.forget()
+    if is_first and loader.readers.copy.remote:
+        forget_downloads()
     began, stepping = time.perf_counter(), 0.0
     for _ in loader:
         stepping -= time.perf_counter()
@@ -65,23 +75,26 @@ def places() -> Iterator[dict[str, int]]:
         yield {"MinIO": port, **far}
 
 
-def compare(name: str, local: Any, remote: Any, ports: dict[str, int], step_time: float, rounds: int) -> float:
+def compare(name: str, local: Any, remote: Any, ports: dict[str, int], step_time: float, rounds: int) -> list[float]:
+    """Gives the times at 17 ms over those from the disk: of a first epoch, and of a later one."""
     waits: dict[str, list[float]] = defaultdict(list)
 
     def timed(place: str) -> float:
-        seconds, waiting = epoch(local if place == "Disk" else remote, ports.get(place, ports["17 ms"]), step_time)
+        loader, port = local if place == "Disk" else remote, ports.get(place, ports["17 ms"])
+        seconds, waiting = epoch(loader, port, step_time, is_first=place != LATER)
         waits[place].append(waiting)
         return seconds
 
-    times = alternate({place: partial(timed, place) for place in ("Disk", *ports)}, rounds)
-    row(name, f"{statistics.median(times['Disk']):.1f} s", *(ratio(times[place], times["Disk"])[1] for place in ports))
+    times = alternate({place: partial(timed, place) for place in ("Disk", *ports, LATER)}, rounds)
+    ratios = {place: ratio(times[place], times["Disk"]) for place in (*ports, LATER)}
+    row(name, f"{statistics.median(times['Disk']):.1f} s", *(shown for _, shown in ratios.values()))
     if step_time:
         row("The step waits for", *(f"{statistics.median(shares):.0%}" for shares in waits.values()))
-    return ratio(times["17 ms"], times["Disk"])[0]
+    return [ratios["17 ms"][0], ratios[LATER][0]]
 
 
 def each_library(data: str, ports: dict[str, int], rounds: int) -> None:
-    row("Library, with no step", "Disk", *ports)
+    row("Library, with no step", "Disk", *ports, LATER)
     for library in STREAMING:
         setting: dict[str, Any] = {"layout": "encoded", "batch_size": BATCH, "num_workers": 2, "prefetch": 4}
         config = speedtune.Config(library=library, options=get_library(library).bucket_options, **setting)
@@ -100,7 +113,7 @@ def held_samples(loader: Any) -> int:
     return shuffling + ahead + (loader.config.num_workers * loader.config.prefetch + 1) * BATCH
 
 
-def tuned(data: str, layouts: str, ports: dict[str, int], arguments: argparse.Namespace) -> float:
+def tuned(data: str, layouts: str, ports: dict[str, int], arguments: argparse.Namespace) -> list[float]:
     """Both sides are tuned over the streaming libraries' copies; only where those lie differs."""
     with tempfile.NamedTemporaryFile("w", suffix=".toml") as space:
         print(f'layouts = "{layouts}"', file=space, flush=True)
@@ -115,7 +128,7 @@ def tuned(data: str, layouts: str, ports: dict[str, int], arguments: argparse.Na
                 step_time = shortest_step_kept_fed(local, ports["MinIO"])  # again, since the machine drifts
                 print(f"Step: {1000 * step_time:.0f} ms. On disk: {on_disk.config}. At 17 ms: {in_bucket.config}.")
                 print(f"The data is {len(remote.dataset) / held_samples(remote):.1f} times the queue and buffers.")
-                row(f"Tuned over {layouts}", "Disk", "17 ms")
+                row(f"Tuned over {layouts}", "Disk", "17 ms", LATER)
                 return compare(in_bucket.library, local, remote, {"17 ms": ports["17 ms"]}, step_time, arguments.rounds)
 
 
@@ -134,9 +147,14 @@ def main() -> int:
         slower = {
             each: tuned(f"random:count={arguments.tuned_count}", each, ports, arguments) for each in arguments.layouts
         }
-    for layouts, times in slower.items():
-        print(f"Tuned over {layouts}, an epoch at 17 ms takes {times:.2f} times as long; the target is {TARGET:.2f}.")
-    return int(any(times > TARGET for times in slower.values()))
+    missed = [
+        f"Missed: tuned over {layouts}, {epoch} at 17 ms takes {times:.2f} times as long, and the target is {most:.2f}."
+        for layouts, both in slower.items()
+        for (epoch, most), times in zip(TARGETS.items(), both, strict=True)
+        if times > most
+    ]
+    print("\n".join(missed) or "All targets met.")
+    return int(bool(missed))
 
 
 if __name__ == "__main__":
