@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -36,6 +37,10 @@ class Tape:
 
     def job_setup(self, config: Config, rate: float) -> float:
         return 0.0
+
+    def best_possible(self, config: Config) -> float:
+        """A recording has no stage costs, so nothing is skipped."""
+        return math.inf
 
     def admit(self, config: Config) -> None:
         """A recording holds only settings that ran."""

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from speedtune.api import load_best, make_loader, tune
     from speedtune.best import Best
     from speedtune.integrate.patching import disable, enable
+    from speedtune.profiling import profile
 
 __all__ = [
     "Best",
@@ -26,11 +27,12 @@ __all__ = [
     "enable",
     "load_best",
     "make_loader",
+    "profile",
     "tune",
 ]
 
 # These need torch, which takes seconds to import.
-_LAZY = {"tune": "api", "load_best": "api", "make_loader": "api", "Best": "best"}
+_LAZY = {"tune": "api", "load_best": "api", "make_loader": "api", "Best": "best", "profile": "profiling"}
 _LAZY |= dict.fromkeys(["enable", "disable"], "integrate.patching")
 
 

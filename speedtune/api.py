@@ -21,12 +21,13 @@ from speedtune.loading.loader import Loader
 from speedtune.loading.sampler import samples_in_an_epoch
 from speedtune.measure.limits import Limits
 from speedtune.measure.training import Training
+from speedtune.search.likeness import likeness_of, workload_fields
 from speedtune.search.request import Request, check_job, check_step_time, ranks_of, space_for
 from speedtune.search.space import load_space
 from speedtune.sources.base import Source, Transform
 from speedtune.sources.resolve import Opener, anchored
 from speedtune.store.database import Store
-from speedtune.store.lookup import find, where_and_what
+from speedtune.store.lookup import find
 from speedtune.store.record import Record
 from speedtune.system import deadline
 from speedtune.system.launch import from_rank_zero
@@ -80,7 +81,8 @@ def tune(
 ) -> Best:
     """Find the fastest loader for `data` on this machine, and store it.
 
-    The same call resumes an interrupted search, and returns a finished one's result without measuring.
+    The same call resumes an interrupted search, and returns a finished one's result without measuring. For a job
+    that is nearly one that was tuned, such as another fold, a short check of that winner stands in for the search.
 
     Args:
         data: "cifar10", "random", an image folder, a COCO file, WebDataset shards, Parquet or Arrow, a table of
@@ -174,7 +176,7 @@ def tune(
             cache_dir=cache_dir and str(job.cache),
             name=name,
         )
-        workload = Workload(**_workload_fields(job, training, ranks))
+        workload = Workload(**workload_fields(job, training, ranks))
         request = Request(
             job, training, workload, settings, limits, trials, seed, name, fresh, arguments, epochs, timeout, began
         )
@@ -246,12 +248,14 @@ def load_best(
     device = training.device if device is None else device
     job = job_to_look_up(opener.open(may_download=False), transform, device, cache)
     wanted = {
-        field: value for field, value in _workload_fields(job, training, ranks_of(ranks)).items() if value is not None
+        field: value for field, value in workload_fields(job, training, ranks_of(ranks)).items() if value is not None
     }
     if device is None:
         del wanted["device"]
     size = job.loader_options.batch_size if batch_size is None else whole("batch_size", batch_size, 1)
-    record = find(store, wanted, batch_size=size, name=name, reuse=opener.reuse)
+    record = find(
+        store, wanted, batch_size=size, name=name, reuse=opener.reuse, likeness=lambda: likeness_of(job, training)
+    )
     _warn_if_stale(record, ())
     if device is None:
         job = job.updated(device=stored_device(record.device or record.workload.device))
@@ -332,17 +336,6 @@ def _search(request: Request, store: Store) -> Record:
     except SpeedtuneError as error:
         logger.warning(f"the result is stored, but not its note for the dashboard. {error}")
     return record
-
-
-def _workload_fields(job: Job, training: Training, ranks: int) -> dict[str, Any]:
-    return {
-        **where_and_what(job.source, job.cache),
-        "transform": job.pipeline_identity(),
-        "model": training.model_identity(),
-        "step_time": training.step_time,
-        "device": job.device.partition(":")[0],
-        "ranks": ranks,
-    }
 
 
 def _load_best_arguments(source: Source, data: Any, code: dict[str, object], **plain: object) -> dict[str, str]:

@@ -19,7 +19,7 @@ from speedtune.sources.base import Transform
 from speedtune.sources.resolve import Opener
 from speedtune.store.record import Record
 from speedtune.system.paths import PathLike
-from speedtune.system.units import show_rate
+from speedtune.system.units import show_rate, whole
 
 
 class Best:
@@ -63,11 +63,17 @@ class Best:
         """Over your `DataLoader`, or a plain one, at the same batch size. None if that could not be measured."""
         return self._record.speedup
 
+    @property
+    def dataloader_kwargs(self) -> dict[str, Any] | None:
+        """For `DataLoader(dataset, **best.dataloader_kwargs)`: the best plain one that was measured, if any was."""
+        return self._record.dataloader_kwargs
+
     def loader(
         self,
         *,
         data: Any = None,
         transform: Transform | str | None = None,
+        batch_size: int | None = None,
         shuffle: bool | None = None,
         drop_last: bool | None = None,
         seed: int | None = None,
@@ -83,6 +89,7 @@ class Best:
         Args:
             data: Other data, such as the validation set. It gets the tuned transform unless it brings its own.
             transform: Another transform than the tuned one.
+            batch_size: Another than the tuned one, as for validation.
             shuffle: By default that of your `DataLoader`, or else true.
             drop_last: By default that of your `DataLoader`, or else false.
             seed: Fixes the order and the augmentation. By default it is drawn from torch.
@@ -101,7 +108,7 @@ class Best:
 
         Example:
             >>> train = best.loader()
-            >>> validation = best.loader(data="photos/val", transform=plain, shuffle=False, pad=False)
+            >>> validation = best.loader(data="photos/val", transform=plain, batch_size=256, shuffle=False, pad=False)
         """
         if self._record.stand_in:
             raise InputError(
@@ -123,6 +130,10 @@ class Best:
             transform = self._job.transform
         job = make_job(source, transform, self._job.device if device is None else device, self._job.cache)
         size = self.batch_size if data is None else source.loader_options.batch_size or self.batch_size
+        if batch_size is not None:
+            if source.loader_options.sets_own_batches:
+                raise InputError("Your DataLoader makes its own batches, so batch_size does not apply.")
+            size = whole("batch_size", batch_size, 1)
         job, config = self._first_usable(replace(job, max_disk=self._job.max_disk), size, prepare)
         if data is not None and source.is_stream:
             config = for_an_unchecked_stream(config, source)

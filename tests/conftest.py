@@ -3,6 +3,7 @@ import importlib.util
 import multiprocessing
 import os
 import shutil
+import signal
 import sys
 import uuid
 
@@ -71,7 +72,8 @@ def run(monkeypatch, capsys):
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["speedtune", *map(str, arguments)])
         with monkeypatch.context() as patch, pytest.raises(SystemExit) as stopped:
-            patch.setattr("signal.signal", lambda *arguments: None)
+            handle = signal.signal
+            patch.setattr("signal.signal", lambda number, handler: number == signal.SIGTERM or handle(number, handler))
             main()
         return stopped.value.code, *capsys.readouterr()
 

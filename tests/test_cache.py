@@ -6,7 +6,8 @@ import time
 import pytest
 
 from speedtune import Config, SpeedtuneError, UnsupportedError, make_loader
-from speedtune.cache.store import Cache, Writer
+from speedtune.cache.description import Writer
+from speedtune.cache.store import Cache
 
 
 def hold(cache, write=lambda folder, send: (folder / "x").write_text("whole"), expected_bytes=5):

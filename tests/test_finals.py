@@ -42,7 +42,7 @@ class MadeUpRunner:
     def job_setup(self, config, rate):
         return self.setup * (config.library == "other")
 
-    def measure(self, config, part="both"):
+    def measure(self, config, part="both", brief=False):
         if len(self.order) == self.runs:
             raise OutOfTime
         self.order.append(config)
@@ -69,7 +69,7 @@ def winner(rates, **goal):
 def test_rounds_alternate_the_baseline_has_the_winners_batch_size_and_no_figure_is_the_searchs():
     decision = decide(runner := MadeUpRunner({setting(32): 200}), searched={setting(32): 999})
     assert runner.order[:4] == [setting(32), baseline_at(32), baseline_at(32), setting(32)]
-    assert (decision.winner.rates, decision.baseline.rates) == ([200] * finals.ROUNDS, [100] * finals.ROUNDS)
+    assert (decision.winner.rates, decision.baseline.rates) == ([200] * 3, [100] * 3)
 
 
 def test_ties_go_to_the_baseline_then_to_the_smaller_batch_then_to_fewer_workers():
@@ -93,8 +93,9 @@ def test_an_open_duel_gets_more_rounds_and_a_clear_one_does_not():
     def rounds(rate):
         return {len(decide(MadeUpRunner({setting(): rate}, 0.1, seed)).winner.rates) for seed in range(30)}
 
-    assert rounds(110) == {finals.ROUNDS, 2 * finals.ROUNDS}
-    assert rounds(300) == {finals.ROUNDS}
+    assert rounds(110) >= {finals.ROUNDS, 2 * finals.ROUNDS}
+    assert rounds(300) == {finals.LEAST_ROUNDS}
+    assert len(decide(MadeUpRunner({setting(): 80}), searched={setting(): 200}).winner.rates) == finals.LEAST_ROUNDS
 
 
 @pytest.mark.parametrize(("gain", "least", "most"), [(1.0, 0, 0.05), (2.0, 0.98, 1)])

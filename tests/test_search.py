@@ -1,8 +1,10 @@
 """The search's logic, with made-up rates in place of trials."""
 
+import math
 from dataclasses import replace
 
 import optuna
+import pytest
 from torchvision import transforms as T
 
 from speedtune import Config
@@ -45,7 +47,10 @@ class MadeUpRunner:
     def job_setup(self, config, rate):
         return 0.0
 
-    checked_difference = admit
+    def best_possible(self, config):
+        return math.inf if config.layout == "decoded" else self.decoding_limit
+
+    checked_difference, decoding_limit = admit, math.inf
 
     def measure(self, config, floor, part):
         rate = self.rate(config)
@@ -109,15 +114,29 @@ def test_a_small_space_is_covered_and_the_search_ends(numbered):
     assert len(search(job, candidates, lambda config: 1, 50)) == 2 * 3 * 2 + 1  # layouts, queues and engines
 
 
-def test_a_clear_loser_is_stopped_early_but_never_a_probe(numbered):
+@pytest.mark.parametrize(("rate", "probes"), [(50, "complete"), (10, "pruned")])
+def test_a_clear_loser_is_stopped_early_and_a_probe_only_if_it_is_far_behind(numbered, rate, probes):
     job = job_for(numbered)
     candidates = candidates_for(job)
-    trials = search(job, candidates, lambda config: 100 if config in candidates.probes[1:2] else 10, 60)
-    at_that_size = [trial for trial in trials if trial.config.batch_size == candidates.baseline.batch_size]
-    assert {trial.state for trial in at_that_size if trial.config in candidates.probes} == {"complete"}
-    assert {trial.state for trial in at_that_size if trial.config not in (*candidates.probes, candidates.baseline)} == {
-        "pruned"
+    trials = search(job, candidates, lambda config: 100 if config == candidates.probes[0] else rate, 60)
+    later = [trial for trial in trials[2:] if trial.config.batch_size == candidates.baseline.batch_size]
+    assert {trial.state for trial in later if trial.config in candidates.probes} == {probes}
+    plain = {trial.config for trial in later if trial.state == "complete" and trial.config not in candidates.probes}
+    assert {(each.options["transform"], each.options["persistent"], each.num_workers) for each in plain} == {
+        ("sample", True, 4),
+        ("sample", True, 8),
     }
+
+
+@pytest.mark.parametrize(("limit", "is_skipped"), [(99, True), (101, False)])
+def test_settings_that_decoding_alone_keeps_from_winning_are_skipped(numbered, monkeypatch, limit, is_skipped):
+    monkeypatch.setattr(MadeUpRunner, "decoding_limit", limit)
+    job = job_for(numbered)
+    candidates = candidates_for(job)
+    trials = search(job, candidates, lambda config: 100 if config.layout == "decoded" else 20, 30)
+    others = {trial.config.layout for trial in trials if trial.config.options.get("transform") != "sample"}
+    assert (len(trials), others == {"decoded"}) == (30, is_skipped)
+    assert ("limits them to 99 samples/s" in str(candidates.reasons())) == is_skipped
 
 
 def test_the_sampler_keeps_away_from_what_fails(numbered):

@@ -160,7 +160,6 @@ def test_the_disk_budget_and_an_unknown_step_leave_libraries_out_with_the_reason
 
 
 def test_losers_large_copies_are_removed(numbered, monkeypatch):
-    monkeypatch.setattr(tuning, "_LARGE_COPY", 1)
     best = speedtune.tune(numbered, **{**SMALL, "libraries": "webdataset", "num_workers": 0})
     assert [entry.name.rsplit("-", 1)[0] for entry in Cache().entries()] == [f"webdataset-{best.config.layout}"]
 

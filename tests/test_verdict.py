@@ -15,6 +15,7 @@ from speedtune.cache.budget import CopyBudget
 from speedtune.cache.store import Cache
 from speedtune.loading.sampler import samples_in_an_epoch
 from speedtune.measure.neighbours import Neighbours
+from speedtune.measure.runner import TrialRunner
 from speedtune.report.summary import summary
 from speedtune.report.verdict import bottleneck, seconds_saved
 from speedtune.search import subset
@@ -87,6 +88,15 @@ def test_one_round_has_no_range_and_a_timeout_is_named_as_why_the_ceiling_is_mis
     assert "could not be timed alone in the timeout" in text
 
 
+def test_a_loader_that_is_noisy_or_waits_is_not_called_fine(record):
+    def said(rates, ceiling):
+        score = Score(record.baseline.config, rates)
+        return summary(replace(record, winner=score, baseline=score, ceiling=[ceiling]))
+
+    assert "inconclusive: the rate varied by 4" in (noisy := said([25.0, 40.0, 50.0, 55.0, 85.0], 108))
+    assert ["is fine" in text for text in (noisy, said([50.0] * 3, 108), said([50.0] * 3, 51))] == [False, False, True]
+
+
 def test_an_epoch_is_as_long_as_the_users_sampler_makes_it():
     def length(**options):
         return samples_in_an_epoch(open_source(torch.utils.data.DataLoader(Slow(), **options), Cache()))
@@ -117,14 +127,15 @@ def test_a_program_that_is_not_ours_is_noticed(monkeypatch):
 def test_when_the_model_is_the_bottleneck_the_loader_is_fine_and_nothing_is_converted_in_full(monkeypatch):
     monkeypatch.setattr(subset, "MOST_SAMPLES", 100)
     search = {**SMALL, "batch_size": 1, "num_workers": None, "step_time": 0.25, "cutoff_batches": 2}
+    converted, write = [], TrialRunner._convert
+    monkeypatch.setattr(TrialRunner, "_convert", lambda *given: converted.append(given[2].count) or write(*given))
     best = speedtune.tune("random:count=400,size=8", **search)
     assert "Your loader is fine" in str(best)
     assert bottleneck(best._record) == {"baseline": "model", "winner": "model"}
     assert list(best._record.breakdown) == ["read", "decode", "transform", "collate", "transfer"]
     best.loader().close()
-    copies = [entry.about for entry in Cache().entries() if entry.name.startswith("pack")]
-    assert copies
-    assert all(about.endswith(" 100 samples") for about in copies)
+    assert set(converted) == {100}
+    assert not [entry for entry in Cache().entries() if entry.name.startswith("pack")]
 
 
 class Slow(torch.utils.data.Dataset):
@@ -144,8 +155,10 @@ def test_a_slow_dataset_is_named_as_what_the_job_waits_on(ranks):
     assert bottleneck(record)["winner"] == "data"
     assert record.waiting["winner"] > 0.5
     assert max(record.breakdown, key=record.breakdown.get) == "dataset"
-    assert record.breakdown["dataset"] >= 0.02
+    assert record.breakdown["dataset"] >= 0.02 - 0.001  # less one tick of the profiler
     assert "over 3 epochs it loses" in summary(record)
+    assert "time.sleep(0.02)" in record.stages["baseline"][0]["name"]
+    assert "time.sleep(0.02) takes" in summary(record) and "Try next" in summary(record)
 
 
 @pytest.mark.slow

@@ -28,6 +28,8 @@ class CopyBudget:
         self._page_cache = PageCache()
         self.copies: dict[str, tuple[Copy, int, float]] = {}
         """Each copy used so far, by name, with its bytes and the seconds that it took."""
+        self.made: set[str] = set()
+        """Those of them that were not there before."""
 
     def release(self) -> None:
         self._held.close()
@@ -51,6 +53,7 @@ class CopyBudget:
             elif not copy.format.sequential and (entry is None or copy.job.scale > 1):
                 self._check_staging(copy)
             if entry is None:
+                self.made |= set() if copy.is_damaged or copy.is_begun else {copy.name}
                 convert(config, copy)
             try:
                 held = materialize(copy, may_write=False)

@@ -3,15 +3,15 @@
 import tempfile
 import time
 from collections.abc import Generator
-from contextlib import closing, nullcontext
+from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from speedtune.cache.description import Entry, Published, Send
 from speedtune.cache.manifest import Payload, checksums_of
-from speedtune.cache.store import Entry, Send
 from speedtune.cache.team import SharedWork, in_a_team
 from speedtune.config import Config
 from speedtune.engines.batchwise import shapes_of
@@ -22,6 +22,8 @@ from speedtune.libraries.checksums import DTYPE, Checksums, checksums_for, error
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Chunk, Folder, Format
 from speedtune.libraries.registry import get_library
+from speedtune.libraries.shared.joined import checksums_in, keys_in, locate, parts_of, places_in
+from speedtune.libraries.shared.pack import PackFormat
 from speedtune.libraries.shared.shards import ORDER, SHARD_BYTES
 from speedtune.system import deadline
 from speedtune.system.log import logger
@@ -61,11 +63,39 @@ class Copy:
         """A sequential format gets a second, unshuffled copy for `shuffle=False`, which keeps the source's order."""
         return self.format.sequential and self.for_shuffling
 
+    def _key(self, data: object) -> str:
+        applied = [step.key() for step in self.job.applied_once.ops] if self.layout == "decoded" else None
+        return key_of([data, applied, self.format.version, self._mixed, self.remote and str(self.job.cache)])[:16]
+
     @property
     def name(self) -> str:
-        applied = [step.key() for step in self.job.applied_once.ops] if self.layout == "decoded" else None
-        key = key_of([self.job.digest, applied, self.format.version, self._mixed, self.remote and str(self.job.cache)])
-        return f"{self.format.name}-{self.layout}-{key[:16]}"
+        """Under which it is written. It may be found inside another: see `entry`."""
+        return f"{self.format.name}-{self.layout}-{self._key(self.job.digest)}"
+
+    @property
+    def family(self) -> str:
+        source = self.job.source
+        is_clipped = source.files is not None and not source.files.scale_16_bit and self.job.survey.has_16_bit
+        place = source.remote or (source.location and str(source.location))
+        return self._key([self.format.name, self.layout, place, source.files is None, is_clipped, self.job.scale > 1])
+
+    @property
+    def keys(self) -> np.ndarray | None:
+        """Of its samples, if it can share those with other copies."""
+        return self.job.sample_keys if type(self.format) is PackFormat and not self.remote else None
+
+    def relatives(self) -> dict[str, Published]:
+        found = {} if self.remote else self.job.cache.relatives(f"{self.format.name}-{self.layout}-", self.family)
+        return {name: each for name, each in found.items() if name != self.name}
+
+    def is_mostly_outdated(self, relative: Published, parts: list[Path]) -> bool:
+        """Whether it was made of the same path, and over half of it is no longer there."""
+        assert self.keys is not None
+        stored = np.concatenate(list(map(keys_in, parts)))
+        is_little = 2 * np.isin(stored, self.keys).sum() < len(stored)
+        return bool(
+            is_little and relative.lineage.whole_of and relative.lineage.whole_of == self.job.readable.whole_of()
+        )
 
     @property
     def title(self) -> str:
@@ -77,11 +107,25 @@ class Copy:
 
     @property
     def entry(self) -> Entry | None:
-        return self.job.cache.entry(self.name, remote=self.remote)
+        """Its own, or one that holds all of its samples."""
+        if (own := self.job.cache.entry(self.name, remote=self.remote)) or self.keys is None or self.is_damaged:
+            return own
+        for name, relative in self.relatives().items():
+            with suppress(OSError, ValueError, IndexError):  # it has just been removed, or is damaged
+                parts = parts_of(self.job.cache.folder_of(name))
+                holds_all = not relative.damage and (locate(self.keys, parts).parts >= 0).all()
+                if holds_all and not self.is_mostly_outdated(relative, parts):
+                    return relative.entry(name)
+        return None
 
     @property
     def is_damaged(self) -> bool:
         return self.job.cache.is_damaged(self.name, remote=self.remote)
+
+    @property
+    def is_begun(self) -> bool:
+        """Whether a conversion is under way, or was killed."""
+        return self.job.cache.is_begun(self.name)
 
     @property
     def count(self) -> int:
@@ -118,6 +162,8 @@ class Copy:
 
     def checksums(self, folder: Folder) -> Checksums:
         with errors_as_damage():
+            if self.keys is not None and isinstance(folder, Path) and (places := places_in(folder, self.job)):
+                return Checksums(checksums_in(folder, places, self.job.readable.labels))
             expected = np.empty(self.count, DTYPE)
             expected[self.order] = np.frombuffer(checksums_of(folder).read_bytes(), DTYPE).reshape(self.count)
         return Checksums(expected)

@@ -1,17 +1,20 @@
 """The steps that read or copy a job's data. Everything else only asks the `Job` that they give back."""
 
 import pickle
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
 
+from speedtune.cache.addition import Addition
 from speedtune.cache.convert import Copy
+from speedtune.cache.description import Writer
 from speedtune.cache.held import HeldCopy
 from speedtune.cache.snapshot import Snapshot
-from speedtune.cache.store import Writer
+from speedtune.cache.team import in_a_team
 from speedtune.config import Config
-from speedtune.errors import SpeedtuneError, UnsupportedError
+from speedtune.errors import DamagedCopy, SpeedtuneError, UnsupportedError
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Library
 from speedtune.libraries.registry import refusal, refusal_in_any_layout
@@ -20,29 +23,48 @@ from speedtune.reuse.dry_run import Outline
 from speedtune.reuse.view import may_see_through, outline_of, view_from
 from speedtune.system import deadline, vision
 from speedtune.system.progress import Watch, progress
+from speedtune.system.units import show_bytes
 
 _LONGEST_LOOK = 3600.0
+_most_bytes: ContextVar[int | None] = ContextVar("most_bytes", default=None)
+
+
+@contextmanager
+def copies_within(limit: int | None) -> Iterator[None]:
+    """Within this, a local copy that would take more bytes is refused."""
+    token = _most_bytes.set(limit)
+    try:
+        yield
+    finally:
+        _most_bytes.reset(token)
 
 
 def materialize(copy: Copy | Snapshot, watch: Watch = progress, *, may_write: bool = True) -> HeldCopy:
     """The copy, written first if it is missing or damaged. Nothing else writes one."""
-    if isinstance(copy, Copy) and may_write and (shared := copy.shared()).work:
-        shared.work.help_until(lambda: shared.entry is not None)
-        with shared.work.leading():
-            return _held(shared, watch, may_write)
-    return _held(copy, watch, may_write)
-
-
-def _held(copy: Copy | Snapshot, watch: Watch, may_write: bool) -> HeldCopy:
-    writer = Writer(
-        partial(copy.write, watch=watch),
-        f"{copy.job.source.label}, {copy.count:,} samples",
-        copy.staged_bytes,
-        copy.resumable,
-        copy.payload,
-        partial(copy.read_back, watch=watch),
-    )
-    return copy.job.cache.hold(copy.name, writer, remote=copy.remote, may_write=may_write)
+    cache = copy.job.cache
+    if isinstance(copy, Snapshot):
+        write, read_back = partial(copy.write, watch=watch), partial(copy.read_back, watch=watch)
+        about = f"{copy.job.source.label}, {copy.count:,} samples"
+        return cache.hold(copy.name, Writer(write, about, 0, read_back=read_back) if may_write else None)
+    if not may_write:
+        return cache.hold(entry.name if (entry := copy.entry) else copy.name, None, remote=copy.remote)
+    with ExitStack() as holding:
+        if copy.entry is None and copy.keys is not None and not in_a_team():
+            holding.enter_context(cache.alone(f"family-{copy.family}"))  # folds that start together take turns
+        if entry := copy.entry:
+            with suppress(DamagedCopy):
+                return cache.hold(entry.name, None, remote=copy.remote)
+        addition = Addition.for_copy(copy, holding)
+        if (
+            not copy.remote
+            and (limit := _most_bytes.get()) is not None
+            and (needed := addition.new.expected_bytes) > limit
+        ):
+            raise UnsupportedError(f"The copy needs about {show_bytes(needed)}, and max_disk is {show_bytes(limit)}.")
+        if work := (shared := addition.new.shared()).work:
+            work.help_until(lambda: copy.entry is not None)
+            holding.enter_context(work.leading())
+        return cache.hold(copy.name, replace(addition, new=shared).writer(watch), remote=copy.remote)
 
 
 def surveyed(job: Job) -> Job:

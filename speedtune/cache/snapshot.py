@@ -15,9 +15,9 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
+from speedtune.cache.description import Entry, Send
 from speedtune.cache.held import Held
-from speedtune.cache.manifest import no_payload
-from speedtune.cache.store import Cache, Entry, Send
+from speedtune.cache.store import Cache
 from speedtune.errors import UnsupportedError, one_line
 from speedtune.identity.fingerprint import fingerprint
 from speedtune.identity.keys import key_of
@@ -43,9 +43,6 @@ class Snapshot:
     name: str
     count: int
     """In trials on a large dataset, it holds only a random part."""
-    remote = resumable = False
-    staged_bytes = 0
-    """Not known in advance, so the budget is checked as it is written."""
 
     @classmethod
     def of(cls, job: Job) -> "Snapshot":
@@ -70,8 +67,6 @@ class Snapshot:
 
     def write(self, folder: Path, send: Send, watch: Watch) -> None:
         self._write(folder)
-
-    payload = staticmethod(no_payload)
 
     def read_back(self, folder: Path, watch: Watch) -> None:
         with errors_as_damage():

@@ -8,15 +8,16 @@ import socket
 import time
 import uuid
 import warnings
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from speedtune.cache.description import Entry, Published, Writer
 from speedtune.cache.held import RESIZED, Held, HeldCopy, size_of
-from speedtune.cache.manifest import Manifest, Payload, damage_in, manifest_of, no_payload
+from speedtune.cache.manifest import damage_in, manifest_of
 from speedtune.cache.notes import arrays_in, note_of
 from speedtune.cache.remote import RemoteCopies
 from speedtune.errors import DamagedCopy, InputError, SpeedtuneError, UnsupportedError
@@ -30,43 +31,7 @@ from speedtune.system.units import show_bytes
 _COPY, _PARTIAL, _NOTE = ".speedtune-copy", ".speedtune-partial", ".speedtune-note"
 _SCRATCH, _LASTING = ".speedtune-scratch", ".speedtune-lasting"
 _ABOUT, _WRITTEN, _HOST = "about.json", "written", "host"
-
-Send = Callable[[Collection[str]], None]
-"""For a copy in a bucket: moves the files written so far there, but for those of these names."""
-
-
-@dataclass(frozen=True)
-class Entry:
-    name: str
-    about: str
-    size: int
-    seconds: float = 0.0
-    """What making it took."""
-
-
-@dataclass(frozen=True)
-class Writer:
-    """How a copy is made."""
-
-    write: Callable[[Path, Send], None]
-    """It is given an empty folder or, if `resumable`, the one that an interrupted call left."""
-    about: str
-    expected_bytes: int
-    resumable: bool = False
-    payload: Payload = no_payload
-    read_back: Callable[[Any], None] = lambda folder: None
-    """Raises `DamagedCopy` unless the finished folder holds what was written."""
-
-
-@dataclass(frozen=True)
-class _Published:
-    about: str
-    size: int
-    seconds: float
-    folder: str
-    """Differs each time that the copy is made. In a bucket it says where that lies."""
-    files: Manifest
-    damage: str = ""
+_USED, _REPLACED = "used", "replaced"
 
 
 class Cache:
@@ -89,26 +54,28 @@ class Cache:
     def entry(self, name: str, *, remote: bool = False) -> Entry | None:
         """The copy of this name, if it is there with all its bytes and not known to be damaged."""
         found = self._published(name, remote)
-        return Entry(name, found.about, found.size, found.seconds) if found and not found.damage else None
+        return found.entry(name) if found and not found.damage else None
 
     def is_damaged(self, name: str, *, remote: bool = False) -> bool:
         """As far as is known, without reading it."""
         return bool((found := self._published(name, remote)) and found.damage)
 
-    def _published(self, name: str, remote: bool) -> _Published | None:
+    def is_begun(self, name: str) -> bool:
+        return (self.root / (name + _PARTIAL)).exists()
+
+    def _published(self, name: str, remote: bool) -> Published | None:
         folder, bucket = self.root / (name + _COPY), self.bucket if remote else None
         try:
             facts = json.loads(bucket.about(name) if bucket else (folder / _ABOUT).read_bytes())
             if "files" not in facts:  # an earlier release made it, with no checksums
                 return None
-            files = {str(file): [*map(int, row[:3]), row[3]] for file, row in facts["files"].items()}
-            about, size, token = str(facts["about"]), int(facts["size"]), str(facts["folder"])
-            damage = facts.get("damage") or ("" if bucket or size == size_of(folder / "data") else RESIZED)
-            return _Published(about, size, float(facts["seconds"]), token, files, str(damage))
+            found = Published.from_json(facts)
+            is_resized = not (bucket or found.damage) and found.size != size_of(folder / "data")
+            return replace(found, damage=RESIZED) if is_resized else found
         except OSError:
             return None
         except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
-            return _Published("", 0, 0.0, "", {}, "its description cannot be read")
+            return Published("", 0, 0.0, "", {}, "its description cannot be read")
 
     def entries(self) -> list[Entry]:
         """Every copy in the bucket, or if there is none on the disk, and what killed conversions left behind."""
@@ -130,6 +97,31 @@ class Cache:
                     Entry(folder.stem, (folder / _ABOUT).read_text(errors="replace"), size_of(folder / "data"))
                 )
         return copies
+
+    def relatives(self, prefix: str, family: str) -> dict[str, Published]:
+        """The local copies of a family whose names begin like this, damaged ones too. The newest comes first."""
+        found = {path.stem: self._published(path.stem, False) for path in self.root.glob(f"{prefix}*{_COPY}")}
+        related = [(name, each) for name, each in found.items() if each and each.lineage.family == family]
+        return dict(sorted(related, key=lambda pair: -(pair[1].made or 0)))
+
+    def folder_of(self, name: str) -> Path:
+        """Of a local copy. It may go at any time, unless it is held."""
+        return self.root / (name + _COPY) / "data"
+
+    def last_used(self, name: str) -> float | None:
+        """When a loader or a search last opened or closed a local copy."""
+        with suppress(OSError):
+            return (self.root / (name + _COPY) / _USED).stat().st_mtime
+        return None
+
+    def retire_replaced(self, name: str) -> None:
+        """Remove the local copies that this one replaces: now, or when their last holder lets go."""
+        for old, token in entry.lineage.replaces.items() if (entry := self.entry(name)) else ():
+            if (found := self._published(old, False)) and found.folder == token:
+                self.retire_replaced(old)
+                with suppress(OSError, InputError):
+                    (self.root / (old + _COPY) / _REPLACED).touch()
+                    self.remove(old)
 
     def unfinished_folder(self, name: str) -> Path | S3Path:
         """One that all nodes see. It is listed as unfinished, and goes when the cache is cleared."""
@@ -164,38 +156,50 @@ class Cache:
                 if not is_anothers and self.remove(folder.stem):
                     (self.root / ".locks" / f"{folder.stem}.read").unlink()
 
-    def hold(self, name: str, writer: Writer, *, remote: bool = False, may_write: bool = True) -> HeldCopy:
+    def hold(self, name: str, writer: Writer | None, *, remote: bool = False) -> HeldCopy:
         """The copy of this name, which is first made if it is missing or damaged.
 
-        Raises `DamagedCopy` if it is damaged, and cannot or may not be made again.
+        Raises `DamagedCopy` if it is damaged, and there is no writer or that fails.
         """
         with ExitStack() as locks:
+            locks.callback(self._let_go, name, os.getpid())
             with suppress(OSError):  # nothing is removed from a cache that cannot be written
                 (reading := self._lock(name, "read")).acquire(shared=True)
                 locks.callback(reading.release)
             found = self._checked(name, remote)
             if not isinstance(found, HeldCopy):
-                found = self._make(name, writer, remote, found) if may_write else found or "it has been removed"
+                found = self._make(name, writer, remote, found) if writer else found or "it has been removed"
             if not isinstance(found, HeldCopy):
                 raise DamagedCopy(found)
+            self._note_use(name)
             found.release = locks.pop_all().close
             return found
+
+    def _note_use(self, name: str) -> None:
+        with suppress(OSError):
+            (self.root / (name + _COPY) / _USED).touch()
+
+    def _let_go(self, name: str, owner: int) -> None:
+        self._note_use(name)
+        with suppress(OSError):
+            if os.getpid() == owner and (self.root / (name + _COPY) / _REPLACED).exists():
+                self.remove(name)
 
     def _checked(self, name: str, remote: bool) -> HeldCopy | str | None:
         """The copy, or what is wrong with it, or None if there is none."""
         if (found := self._published(name, remote)) is None or found.damage:
             return found.damage if found else None
         bucket = self.bucket if remote else None
-        path = bucket.folder(name, found.folder) if bucket else self.root / (name + _COPY) / "data"
+        path = bucket.folder(name, found.folder) if bucket else self.folder_of(name)
         held = HeldCopy(path, found.size, found.files, partial(self._mark_damaged, name, remote, found))
         if damage := held.damage():
             held.mark_damaged(damage)
         return damage or held
 
-    def _mark_damaged(self, name: str, remote: bool, copy: _Published, reason: str) -> None:
+    def _mark_damaged(self, name: str, remote: bool, copy: Published, reason: str) -> None:
         with suppress(OSError, SpeedtuneError):
             if (now := self._published(name, remote)) and now.folder == copy.folder:  # else it has been made again
-                content = json.dumps(vars(copy) | {"damage": reason}).encode()
+                content = json.dumps(asdict(copy) | {"damage": reason}).encode()
                 if self.bucket and remote:
                     self.bucket.describe(name, content)
                 else:
@@ -261,7 +265,10 @@ class Cache:
                 bucket.discard(name, token)
             raise
         size = sum(each.size for each in bucket.folder(name, token).walk()) if bucket else size_of(data)
-        facts = json.dumps(vars(_Published(writer.about, size, time.monotonic() - began, token, files))).encode()
+        published = Published(
+            writer.about, size, time.monotonic() - began, token, files, "", time.time(), writer.lineage()
+        )
+        facts = json.dumps(asdict(published)).encode()
         if bucket:
             self._publish_in(bucket, name, token, facts)
         elif self.entry(name) is None:  # where locks do not reach, another node may have been quicker

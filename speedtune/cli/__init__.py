@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from speedtune.cli import cache, compare, dashboard, doctor, optimize, prepare, report, results, run
+from speedtune.cli import cache, compare, dashboard, doctor, optimize, prepare, profile, report, results, run
 from speedtune.errors import InputError, SpeedtuneError
 from speedtune.system.log import logger
 
@@ -20,9 +20,11 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command(context_settings=run.CONTEXT)(run.run)
+app.command()(profile.profile)
 app.command()(optimize.optimize)
 app.command()(results.best)
 app.command("list")(results.list_results)
+app.command()(results.forget)
 app.command()(prepare.prepare)
 app.command()(compare.compare)
 app.command()(report.report)

@@ -1,60 +1,119 @@
 """`speedtune cache`."""
 
-from typing import Annotated
+import time
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from speedtune.cli import flags
-from speedtune.errors import unknown
-from speedtune.system.units import show_bytes
+from speedtune.errors import InputError, unknown
+from speedtune.system.units import counted, show_bytes, show_seconds
+
+if TYPE_CHECKING:
+    from speedtune.cache.store import Cache
 
 app = typer.Typer(help="Show or clear the converted copies. A missing copy is made again when a loader needs it.")
 
+_DAY = 86_400
+
 
 @app.callback(invoke_without_command=True)
-def default(context: typer.Context) -> None:
+def default(
+    context: typer.Context,
+    cache_dir: flags.CacheDir = None,
+    storage: flags.Storage = None,
+    endpoint_url: flags.EndpointUrl = None,
+    json: flags.Json = False,
+) -> None:
+    given = {"cache_dir": cache_dir, "storage": storage, "json": json}
     if context.invoked_subcommand is None:
-        show()
+        show(cache_dir, storage, endpoint_url, json)
+    context.default_map = dict.fromkeys(("show", "clear"), given)
+
+
+def _copies(cache: "Cache", storage: str | None) -> list[dict[str, Any]]:
+    from speedtune.store.database import Store
+
+    records = Store(storage).results()
+    return [
+        {
+            "name": entry.name,
+            "bytes": entry.size,
+            "about": entry.about,
+            "made": entry.made,
+            "last_used": None if cache.bucket else cache.last_used(entry.name),
+            "results": list(
+                dict.fromkeys(each.study for each in records if each.uses_copy(entry.name, entry.lineage.family))
+            ),
+        }
+        for entry in cache.entries()
+    ]
+
+
+def _ago(when: float | None) -> str:
+    if when is None:
+        return ""
+    seconds = max(0.0, time.time() - when)
+    return f"{counted(int(seconds // _DAY), 'day') if seconds > 2 * _DAY else show_seconds(seconds)} ago"
 
 
 @app.command()
-def show(cache_dir: flags.CacheDir = None, endpoint_url: flags.EndpointUrl = None, json: flags.Json = False) -> None:
-    """List the copies and their sizes."""
+def show(
+    cache_dir: flags.CacheDir = None,
+    storage: flags.Storage = None,
+    endpoint_url: flags.EndpointUrl = None,
+    json: flags.Json = False,
+) -> None:
+    """List the copies, with their data, age, last use and the results that use them."""
     from speedtune.cache.store import Cache
     from speedtune.report.as_json import FORMAT_VERSION
     from speedtune.report.columns import table
 
-    cache = Cache(cache_dir)
-    entries = cache.entries()
+    copies = _copies(cache := Cache(cache_dir), storage)
     if json:
-        copies = [{"name": entry.name, "bytes": entry.size, "about": entry.about} for entry in entries]
-        flags.print_json({"format_version": FORMAT_VERSION, "cache": str(cache), "copies": copies})
-        return
-    print(f"{cache} holds {show_bytes(sum(entry.size for entry in entries))}.")
-    for line in table([(entry.name, show_bytes(entry.size), entry.about) for entry in entries], right=[1]):
+        return flags.print_json({"format_version": FORMAT_VERSION, "cache": str(cache), "copies": copies})
+    print(f"{cache} holds {show_bytes(sum(copy['bytes'] for copy in copies))}.")
+    rows = [
+        (
+            each["name"],
+            show_bytes(each["bytes"]),
+            each["about"],
+            _ago(each["made"]),
+            _ago(each["last_used"]),
+            "; ".join(each["results"]) or "none",
+        )
+        for each in copies
+    ]
+    for line in table([("Copy", "Size", "Data", "Made", "Last used", "Results"), *rows], right=[1]) if rows else ():
         print(line)
 
 
 @app.command()
 def clear(
     names: Annotated[list[str] | None, typer.Argument(help="Copies to remove. Default: all.")] = None,
+    unused: Annotated[bool, typer.Option("--unused", help="Only those that no stored result uses.")] = False,
     cache_dir: flags.CacheDir = None,
+    storage: flags.Storage = None,
     endpoint_url: flags.EndpointUrl = None,
+    json: flags.Json = False,
 ) -> None:
     """Remove copies, except those that a job on this machine holds. Results and downloaded datasets stay."""
     from speedtune.cache.store import Cache
+    from speedtune.report.as_json import FORMAT_VERSION
 
+    if names and unused:
+        raise InputError("Give names or --unused, not both.")
     cache = Cache(cache_dir)
     sizes = {entry.name: entry.size for entry in cache.entries()}
     for name in names or []:
         if name not in sizes:
             raise unknown("copy", name, sizes)
-    freed = 0
-    for name in names or sizes:
-        if cache.remove(name, remote=cache.bucket is not None):
-            freed += sizes[name]
-        else:
-            print(f"Kept {name}: it is in use.")
-    if not names:
+    wanted = [each["name"] for each in _copies(cache, storage) if not each["results"]] if unused else names or sizes
+    held = [name for name in wanted if not cache.remove(name, remote=cache.bucket is not None)]
+    removed = [name for name in wanted if name not in held]
+    if not (names or unused):
         cache.forget()
-    print(f"Freed {show_bytes(freed)}.")
+    freed = sum(sizes.get(name, 0) for name in removed)
+    if json:
+        return flags.print_json({"format_version": FORMAT_VERSION, "removed": removed, "in_use": held, "bytes": freed})
+    print(*(f"Kept {name}: it is in use." for name in held), f"Freed {show_bytes(freed)}.", sep="\n")

@@ -1,5 +1,6 @@
 """`speedtune doctor`."""
 
+from pathlib import Path
 from typing import Any
 
 from speedtune.cli import flags
@@ -11,20 +12,27 @@ from speedtune.system.units import show_bytes
 _SMALL_SHARED_MEMORY = 1 << 30
 
 
-def doctor(json: flags.Json = False) -> None:
+def doctor(
+    storage: flags.Storage = None,
+    cache_dir: flags.CacheDir = None,
+    endpoint_url: flags.EndpointUrl = None,
+    json: flags.Json = False,
+) -> None:
     """Show this machine's limits, and each library's version or the line that installs it."""
     from speedtune.cache.store import Cache
     from speedtune.report.as_json import FORMAT_VERSION
     from speedtune.report.columns import table
+    from speedtune.store.database import Store
 
-    cache, shared = Cache(), machine.shared_memory()
+    cache, shared = Cache(cache_dir), machine.shared_memory()
+    store = str(default_store()) if storage is None else Store(storage).name
     facts = {
         **machine.machine_identity(),
         "core_limits": machine.core_limits(),
         "memory_bytes": machine.memory_limit(),
         "shared_memory_free_bytes": shared and shared[1],
-        "store": str(default_store()),
-        "cache": str(cache.root),
+        "store": store,
+        "cache": str(cache),
         "cache_free_bytes": cache.free_bytes(),
     }
     libraries = _libraries()
@@ -43,8 +51,9 @@ def doctor(json: flags.Json = False) -> None:
         ("Memory", f"{show_bytes(machine.memory_limit())}, {show_bytes(machine.free_memory())} free"),
         ("Shared memory", f"{show_bytes(shared[1])} free{small}" if shared else "no /dev/shm"),
         ("Accelerator", facts["accelerator"] or "none"),
-        ("Store", f"{default_store()} ({machine.storage_kind(default_store())})"),
+        ("Store", store if "://" in store else f"{store} ({machine.storage_kind(Path(store))})"),
         ("Cache", f"{cache.root} ({machine.storage_kind(cache.root)}, {show_bytes(cache.free_bytes())} free)"),
+        *[("Copies", str(cache))] * bool(cache.bucket),
     ]
     states = [(name, state["problem"] or f"ok, {state['version']}") for name, state in libraries.items()]
     print("\n".join(["Machine", *table(rows), "", "Libraries", *table(states)]))

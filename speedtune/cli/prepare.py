@@ -7,7 +7,7 @@ from typer import Option
 
 from speedtune.cli import flags
 from speedtune.system.log import logger, printable
-from speedtune.system.units import show_bytes
+from speedtune.system.units import parse_bytes, show_bytes
 
 
 def prepare(
@@ -25,9 +25,12 @@ def prepare(
     config: Annotated[str | None, Option(metavar="FILE", help="A loader.json, in place of a stored result.")] = None,
     shuffle: Annotated[bool, Option(help="Shards for a loader with shuffle=False are a copy of their own.")] = True,
     model: flags.Model = None,
+    step: flags.Step = None,
     step_time: flags.StepTime = None,
+    device: Annotated[str | None, Option(help="Only a result for this kind of device.")] = None,
     ranks: flags.Ranks = None,
     batch_size: Annotated[int | None, Option(help="Only a result with this batch size.")] = None,
+    max_disk: flags.MaxDisk = None,
     storage: flags.Storage = None,
     cache_dir: flags.CacheDir = None,
     endpoint_url: flags.EndpointUrl = None,
@@ -40,17 +43,19 @@ def prepare(
     """
     given = dict(locals())
     data: dict[str, Any] = {key: given[key] for key in (*flags.DATA_KEYWORDS, "reuse", "transform", "cache_dir")}
-    lookup = {key: given[key] for key in ("model", "step_time", "ranks", "batch_size", "storage", "name")}
+    lookup = {
+        key: given[key] for key in ("model", "step", "step_time", "device", "ranks", "batch_size", "storage", "name")
+    }
     try:
         from speedtune.api import load_best, make_loader
-        from speedtune.cache.materialize import surveyed
+        from speedtune.cache.materialize import copies_within, surveyed
         from speedtune.cache.team import as_rank
         from speedtune.config import as_dict
         from speedtune.report.as_json import FORMAT_VERSION
         from speedtune.system.launch import task_and_tasks
 
         order: dict[str, Any] = {} if shuffle else {"shuffle": False}
-        with as_rank(*task_and_tasks()):
+        with as_rank(*task_and_tasks()), copies_within(None if max_disk is None else parse_bytes("max_disk", max_disk)):
             if config is None:
                 loader = load_best(dataset, **data, **lookup).loader(device="cpu", **order)
             else:

@@ -1,11 +1,12 @@
-"""`speedtune best` and `speedtune list`. Neither imports torch, unless it is given the user's code."""
+"""`speedtune best`, `list` and `forget`. None imports torch, unless it is given the user's code."""
 
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from speedtune.cli import flags
-from speedtune.system.log import logger
+from speedtune.errors import NotTunedError
+from speedtune.system.log import logger, printable
 from speedtune.system.machine import machine_identity
 from speedtune.system.units import show_rate
 from speedtune.system.user_code import is_spec
@@ -43,6 +44,7 @@ def best(
     cache_dir: flags.CacheDir = None,
     endpoint_url: flags.EndpointUrl = None,
     name: flags.Name = None,
+    study: Annotated[str | None, Option(metavar="NAME", help="The result of this study, as `list` names it.")] = None,
     json: flags.Json = False,
 ) -> None:
     """Show the newest stored result that matches. It never measures."""
@@ -52,6 +54,8 @@ def best(
     from speedtune.store.lookup import find, where_and_what
 
     store = Store(storage)
+    if study is not None:
+        return show(_result_of(study, store), store, json)
     given = {"model": model and model.lower(), "step_time": step_time, "ranks": ranks}
     wanted: dict[str, object] = {field: value for field, value in given.items() if value is not None}
     if dataset is not None:
@@ -69,22 +73,56 @@ def best(
     show(record, store, json)
 
 
+def _result_of(study: str, store: "Store") -> "Record":
+    from speedtune.search.history import read_history
+
+    history = read_history(store, study)
+    if history.record is None:
+        why = "is a comparison, which has no winner" if history.is_comparison else "has not finished"
+        raise NotTunedError(f"The study {history.name!r} {why}. `speedtune report --study` shows its trials.")
+    return history.record
+
+
 def list_results(storage: flags.Storage = None, json: flags.Json = False) -> None:
-    """List the stored results, newest first."""
+    """List the stored results and comparisons, newest first."""
     from speedtune.report.as_json import FORMAT_VERSION, as_json
     from speedtune.report.columns import table
+    from speedtune.search.history import comparisons
     from speedtune.store.database import Store
 
     store = Store(storage)
-    records = store.results()
+    records, compared = store.results(), comparisons(store)
     if json:
-        flags.print_json({"format_version": FORMAT_VERSION, "results": [as_json(each, store.url) for each in records]})
-    elif not records:
-        print(f"{store.name} holds no results.")
+        results = [as_json(each, store.url) for each in records]
+        return flags.print_json({"format_version": FORMAT_VERSION, "results": results, "comparisons": compared})
+    rows = [
+        (
+            each.created,
+            each.study,
+            show_rate(each.winner.rate),
+            f"{each.speedup:.2f}x" if each.speedup else "?",
+            str(each.winner.config),
+        )
+        for each in records
+    ]
+    rows += [(each["updated"], each["study"], "", "", f"a comparison ({each['status']})") for each in compared]
+    shown = [(when[:16].replace("T", " "), *rest) for when, *rest in sorted(rows, key=lambda row: row[0], reverse=True)]
+    lines = table([("Date (UTC)", "Study", "samples/s", "Gain", "Winner"), *shown], right=[2, 3], indent="")
+    print("\n".join(lines) if rows else f"{store.name} holds no results.")
+
+
+def forget(
+    studies: Annotated[list[str], Argument(metavar="STUDY...", help="As `speedtune list` names them.")],
+    storage: flags.Storage = None,
+    json: flags.Json = False,
+) -> None:
+    """Remove a study and its result. `speedtune cache clear --unused` then frees its copy."""
+    from speedtune.report.as_json import FORMAT_VERSION
+    from speedtune.search.history import forget_studies
+    from speedtune.store.database import Store
+
+    names = forget_studies(Store(storage), studies)
+    if json:
+        flags.print_json({"format_version": FORMAT_VERSION, "forgotten": names})
     else:
-        rows = [("Date (UTC)", "Study", "samples/s", "Gain", "Winner")]
-        for record in records:
-            gain = f"{record.speedup:.2f}x" if record.speedup else "?"
-            when = record.created[:16].replace("T", " ")
-            rows.append((when, record.study, show_rate(record.winner.rate), gain, str(record.winner.config)))
-        print("\n".join(table(rows, right=[2, 3], indent="")))
+        print(printable(f"Forgot {', '.join(map(repr, names))}."))

@@ -1,6 +1,7 @@
 """A digest of the user's objects that is the same in every process, and changes with their code or settings."""
 
 import bisect
+import dataclasses
 import dis
 import enum
 import functools
@@ -10,7 +11,8 @@ import random
 import sys
 import types
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from itertools import pairwise
 from typing import Any, Literal
 
@@ -25,9 +27,27 @@ _FRAMEWORKS = {"torch", "torchvision", "numpy", "PIL", "speedtune"}
 Detail = Literal["code", "data", "exact"]
 """'data' adds the sizes of files that are named. 'exact' adds paths and contents, and so does not survive a move."""
 
+_essentials_only = ContextVar("essentials_only", default=False)
+_READS_ALL = {"vars", "__dict__", "asdict", "items", "values", "DICT_MERGE", "DICT_UPDATE"}
+"""Code that names one of these may read any setting."""
+
 
 def fingerprint(value: object, detail: Detail = "code") -> str:
-    return key_of(_Walk(detail).describe(value))[: 32 if detail == "exact" else 10]
+    walk = _Walk(detail)
+    if _essentials_only.get():
+        walk.describe(value)
+        walk = _Walk(detail, walk.names)
+    return key_of(walk.describe(value))[: 32 if detail == "exact" else 10]
+
+
+@contextmanager
+def essentials_only() -> Iterator[None]:
+    """Within this, fingerprints leave out the epoch, and the settings in an `args` or a config that no code names."""
+    token = _essentials_only.set(True)
+    try:
+        yield
+    finally:
+        _essentials_only.reset(token)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -50,8 +70,11 @@ def name_of(value: object) -> str:
 
 
 class _Walk:
-    def __init__(self, detail: Detail) -> None:
-        self._detail = detail
+    def __init__(self, detail: Detail, named: set[str] | None = None) -> None:
+        """With `named`, which are the `names` of an earlier walk, it describes only the essentials."""
+        self._detail, self._named = detail, named
+        self.names: set[str] = set()
+        """All that the user's code, or a value of theirs, may use to look a setting up."""
         self._above: list[int] = []
         self._code: dict[object, str] = {}
         self.generators: dict[int, Any] = {}
@@ -77,7 +100,7 @@ class _Walk:
             self._above.pop()
 
     def _text(self, value: Any) -> object:
-        text = os.fsdecode(value)
+        self.names.add(text := os.fsdecode(value))
         if self._detail == "exact":
             return text
         shown = "<path>" if os.path.isabs(text) else text
@@ -100,7 +123,7 @@ class _Walk:
             return inner([value.func, value.args, value.keywords])
         if isinstance(value, types.MethodType):
             return inner([value.__func__, value.__self__])
-        if isinstance(value, type) or (isinstance(value, types.FunctionType) and _is_users(value)):
+        if isinstance(value, type) or (isinstance(value, types.FunctionType) and is_users(value)):
             if value not in self._code:
                 self._code[value] = key_of(self._class(value) if isinstance(value, type) else self._function(value))
             return self._code[value]
@@ -112,7 +135,16 @@ class _Walk:
             return type(value).__name__  # an optimiser's or a schedule's attributes change as it trains
         if exact and _package(type(value)) == "pandas":
             return hashlib.sha256(value.to_csv().encode()).hexdigest() if hasattr(value, "to_csv") else None
-        return [inner(type(value)), [[name, inner(part)] for name, part in sorted(_settings(value, exact).items())]]
+        settings = self._essential(value, settings_of(value, exact))
+        return [inner(type(value)), [[name, inner(part)] for name, part in sorted(settings.items())]]
+
+    def _essential(self, holder: object, settings: dict[str, Any]) -> dict[str, Any]:
+        if self._named is None:
+            return settings
+        if is_a_config(holder) and self._named.isdisjoint(_READS_ALL):
+            return {name: part for name, part in settings.items() if name in self._named}
+        has_epochs = hasattr(type(holder), "set_epoch")
+        return {name: part for name, part in settings.items() if not (has_epochs and name.lstrip("_") == "epoch")}
 
     def _content(self, array: Any) -> object:
         if str(getattr(array, "device", "cpu")) != "cpu" or getattr(array, "requires_grad", False):
@@ -128,16 +160,25 @@ class _Walk:
         members = [
             [name, self.describe(member)]
             for base in kind.__mro__
-            if _is_users(base)
+            if is_users(base)
             for name, member in sorted((name, _unwrapped(member)) for name, member in vars(base).items())
             if isinstance(member, types.FunctionType) or (not name.startswith("_") and isinstance(member, _PLAIN))
         ]
-        return [kind.__name__, members]
+        return [kind.__name__, [pair for pair in members if self._essential(kind, {str(pair[0]): None})]]
 
     def _function(self, function: types.FunctionType) -> object:
         """An installed package's function counts by its own code alone: what it refers to has no end."""
-        captured = () if _is_installed(function.__code__.co_filename) else _captured(function)
-        return [list(self._instructions(function.__code__)), *map(self.describe, captured)]
+        code, is_own = function.__code__, not is_installed(function.__code__.co_filename)
+        self.names |= names_in(code) if is_own else set()
+        return [
+            list(self._instructions(code)),
+            *(self._of_a_capture(part) for _, part in (captured(function) if is_own else ())),
+        ]
+
+    def _of_a_capture(self, value: Any) -> object:
+        if type(value) is dict and _essentials_only.get() and all(isinstance(key, str) for key in value):
+            value = types.SimpleNamespace(**value)
+        return self.describe(value)
 
     def _instructions(self, code: types.CodeType) -> Iterator[object]:
         """What the code does, without its file, line numbers or docstring."""
@@ -173,9 +214,9 @@ def _bulk(values: Any) -> int:
     return total
 
 
-def _settings(value: object, exact: bool) -> dict[str, object]:
+def settings_of(value: object, exact: bool) -> dict[str, object]:
     """Attributes, less those that are a library's own bookkeeping and change with its version or state."""
-    slots = [name for base in type(value).__mro__ if _is_users(base) for name in getattr(base, "__slots__", ())]
+    slots = [name for base in type(value).__mro__ if is_users(base) for name in getattr(base, "__slots__", ())]
     attributes = {name: getattr(value, name, None) for name in slots} | dict(getattr(value, "__dict__", {}))
     if _package(type(value)) in sys.stdlib_module_names and not _is_a_bag(value):
         return {}
@@ -185,7 +226,7 @@ def _settings(value: object, exact: bool) -> dict[str, object]:
             return name != "training"
         # Private containers and handles are taken for caches, which fill with use.
         fixed = isinstance(part, _PLAIN) or callable(part) or _is_array(part) or _is_generator(part)
-        return _is_users(type(value)) and (fixed or exact)
+        return is_users(type(value)) and (fixed or exact)
 
     return {name: part for name, part in attributes.items() if counts(name, part)}
 
@@ -207,32 +248,52 @@ def _package(value: object) -> str:
     return str(getattr(value, "__module__", None) or "").partition(".")[0]
 
 
-def _is_users(value: object) -> bool:
+def is_users(value: object) -> bool:
     name = _package(value)
     return name == "__main__" or not (name in _FRAMEWORKS or name in sys.stdlib_module_names)
 
 
-def _is_installed(file: str) -> bool:
+def is_installed(file: str) -> bool:
     return "site-packages" in file or "dist-packages" in file
 
 
-def _captured(function: types.FunctionType) -> Iterator[object]:
-    yield function.__defaults__
-    yield function.__kwdefaults__
-    for cell in function.__closure__ or ():
+def captured(function: types.FunctionType) -> Iterator[tuple[str, object]]:
+    """What it refers to outside itself, by name."""
+    yield "defaults", function.__defaults__
+    yield "defaults", function.__kwdefaults__
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # an empty cell
-            yield cell.cell_contents
+            yield name, cell.cell_contents
     used = {
         (name, attribute if _is_own_module(function.__globals__.get(name)) else "")
         for name, attribute in _global_names(function.__code__)
     }
     for name, attribute in sorted(used):
         found = function.__globals__.get(name)
-        yield vars(found).get(attribute) if attribute else found
+        yield attribute or name, vars(found).get(attribute) if attribute else found
+
+
+def names_in(code: types.CodeType) -> set[str]:
+    names = {*code.co_names, *(each.opname for each in dis.get_instructions(code))}
+    names |= {each for each in code.co_consts if isinstance(each, str)}
+    return names.union(*(names_in(inner) for inner in code.co_consts if isinstance(inner, types.CodeType)))
+
+
+def is_a_config(value: object) -> bool:
+    """An `args`, or a class or dataclass of the user's that has settings and no methods."""
+    kind = value if isinstance(value, type) else type(value)
+    generated = dataclasses.is_dataclass(kind)
+    methods = [
+        name
+        for base in kind.__mro__[:-1]
+        for name, member in vars(base).items()
+        if callable(_unwrapped(member)) and not (name == "__init__" or (generated and name.startswith("__")))
+    ]
+    return _is_a_bag(value) or (is_users(kind) and not methods)
 
 
 def _is_own_module(value: object) -> bool:
-    if not isinstance(value, types.ModuleType) or _is_installed(getattr(value, "__file__", None) or ""):
+    if not isinstance(value, types.ModuleType) or is_installed(getattr(value, "__file__", None) or ""):
         return False
     return value.__name__.partition(".")[0] not in _FRAMEWORKS | sys.stdlib_module_names
 

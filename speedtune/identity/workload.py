@@ -1,7 +1,7 @@
 """What a stored result applies to."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from speedtune.identity.keys import key_of
@@ -29,14 +29,17 @@ class Workload:
         job = {"data": self.data, "transform": self.transform, "model": self.model, "step_time": self.step_time}
         return job | {"machine": self.machine, "device": self.device, "ranks": self.ranks}
 
-    def differences(self, wanted: Mapping[str, Any]) -> list[str]:
-        """How this differs from the given fields. Fields left out match anything."""
-        return [line for name, value in wanted.items() for line in _compare(name, getattr(self, name), value)]
+    def has(self, wanted: Mapping[str, Any]) -> bool:
+        """Fields that are left out match anything."""
+        return all(getattr(self, name) == value for name, value in wanted.items())
 
 
-def _compare(name: str, stored: Any, wanted: Any) -> Iterator[str]:
-    if isinstance(stored, dict) and isinstance(wanted, dict):
-        for part in sorted(stored.keys() | wanted.keys()):
-            yield from _compare(f"{name} {part.replace('_', ' ')}", stored.get(part), wanted.get(part))
-    elif stored != wanted:
-        yield f"{name}: {stored} there, {wanted} here"
+@dataclass(frozen=True)
+class Likeness:
+    """What tells whether a result with another key applies, nearly applies, or how it differs."""
+
+    essentials: dict[str, Any] = field(default_factory=dict)
+    """The fields of the workload that hold fingerprints, without what cannot affect speed."""
+    code: str = ""
+    """Of the classes of an opaque dataset."""
+    settings: dict[str, dict[str, str]] = field(default_factory=dict)

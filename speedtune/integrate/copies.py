@@ -28,6 +28,7 @@ class Copied:
     outline: Outline | None
     """For a dataset that is seen through."""
     name: str
+    family: str
     size: int
     seconds: float
     is_new: bool
@@ -66,7 +67,7 @@ def make_copy(job: Job, collate: Any, index: Any, room: int, tolerance: float) -
         raise
     entry = copy.entry
     assert entry is not None
-    return Copied(config, outline, copy.name, entry.size, entry.seconds, is_new, difference)
+    return Copied(config, outline, copy.name, copy.family, entry.size, entry.seconds, is_new, difference)
 
 
 def _check_room(needed: int, room: int) -> None:

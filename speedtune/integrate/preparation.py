@@ -70,7 +70,7 @@ class Preparation:
         if self._files_changed and self._files_changed.done():
             has_changed, self._files_changed = self._files_changed.result(), None
             if has_changed:
-                self._forget_the_copy(remove=True)
+                self._forget_the_copy(remove=False)  # the next one adds to it
                 self._digest = None  # its files are listed anew
             elif self.copied:
                 self._ways[self.copied.config].is_withheld = False
@@ -187,6 +187,8 @@ class Preparation:
         if self.copied and self.copied.config != winner:
             self._forget_the_copy(remove=True)
             self.may_copy = False
+        elif self.copied:
+            self.job.cache.retire_replaced(self.copied.name)
         for route in [route for route in self._ways if route != winner and REUSE in route.options]:
             self._ways.pop(route).close()
             self._budget.claim_disk(self._owner, 0)

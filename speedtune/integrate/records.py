@@ -61,7 +61,7 @@ def look_up(job: Job, settings: Settings) -> Stored:
 def store_search(search: "Search", preparation: "Preparation", settings: Settings) -> None:
     from speedtune.report.dashboard import annotate
     from speedtune.search.history import read_history
-    from speedtune.search.outcome import reused_by
+    from speedtune.search.outcome import plain_batches, reused_by
     from speedtune.search.proposer import choices_in
     from speedtune.search.study_log import StudyLog, Trial, quiet_optuna
     from speedtune.search.tuning import about, study_title
@@ -118,6 +118,8 @@ def store_search(search: "Search", preparation: "Preparation", settings: Setting
             notes=[] if search.is_confirmed else [_UNCONFIRMED],
             own_baseline=True,
             in_a_job=True,
+            plain_batches=plain_batches(job),
+            copy_family=copied.family if copied else None,
             token=log.token,
             confirmed=search.is_confirmed,
             epoch_samples=len(job.source) or None,

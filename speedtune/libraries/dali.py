@@ -16,6 +16,7 @@ from speedtune.config import Config
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Knobs, Library, Reader, Task
 from speedtune.libraries.shared.batches import Batcher, Images
+from speedtune.libraries.shared.joined import JoinedPack, open_pack
 from speedtune.libraries.shared.pack import Pack, PackFormat
 from speedtune.pipeline.program import Instruction, Mirror, Rows, Scale, Window
 from speedtune.pipeline.stages import Stage
@@ -54,13 +55,13 @@ class DALI(Library):
         return False
 
     def open(self, job: Job, config: Config, copy: Path | None) -> Reader:
-        return _Reader(job, config, Pack(copy, job.checksums) if copy else None)
+        return _Reader(job, config, open_pack(copy, job) if copy else None)
 
 
 class _Reader(Reader):
     """Builds a pipeline each epoch, since DALI's file reader takes its order when it is built."""
 
-    def __init__(self, job: Job, config: Config, pack: Pack | None) -> None:
+    def __init__(self, job: Job, config: Config, pack: Pack | JoinedPack | None) -> None:
         self._job, self._config, self._pack = job, config, pack
         self._batcher = Batcher(job, config.layout, in_process=True) if job.engine_name else None
         self._stage = Stage("pil", "pil") if self._batcher else job.pipeline_for(config.layout).first
@@ -107,7 +108,7 @@ class _Reader(Reader):
             stored = [self._stored(self._pack, self._full(task.indices))] if self._pack else []
             yield stored + [self._full(values) for instruction in program for values in _arguments(instruction)]
 
-    def _stored(self, pack: Pack, indices: np.ndarray) -> Any:
+    def _stored(self, pack: Pack | JoinedPack, indices: np.ndarray) -> Any:
         items = pack.items(indices)
         if self._config.layout == "encoded":
             # DALI has its own idea of CMYK, palettes and 16 bits, so Pillow decodes those.

@@ -181,6 +181,11 @@ class Job(JobSpec):
         return self.readable.digest()
 
     @cached_property
+    def sample_keys(self) -> np.ndarray | None:
+        """None for a trial's sample, whose copy stands alone."""
+        return self.readable.sample_keys() if self.scale == 1 else None
+
+    @cached_property
     def _split(self) -> tuple[Stage, Pipeline]:
         if self.transforms_pairs or self.source.images is None:
             return Stage(self.pipeline.first.takes, self.pipeline.first.takes), self.pipeline

@@ -47,6 +47,8 @@ class CheckedCopy:
         try:
             self.held = materialize(self.copy, may_write=may_write)
             self.job = self.copy.job.updated(checksums=self.copy.checksums(self.held.path))
+            if may_write and self._may_bypass and (entry := self.copy.entry):  # a job's, and not a search's
+                self.job.cache.retire_replaced(entry.name)
             self._kept = kept_downloads(self.job, str(self.held.path)) if self._keeps_downloads else None
         except DamagedCopy as error:
             self.bypass(str(error))

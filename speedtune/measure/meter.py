@@ -16,6 +16,8 @@ from speedtune.errors import InputError
 _STRETCH_CUTOFFS = 5
 _STRETCH_STEPS = 3
 _LEAST_CYCLES = 3
+_HIGHER_FLOOR = 1.4
+"""From half of the cutoff on, when the rate is better known."""
 
 
 @dataclass(frozen=True)
@@ -201,7 +203,8 @@ class Meter:
         return self.bound.reached(seconds, window.batches) and spans_a_burst and not may_stretch
 
     def _is_losing(self, seconds: float, window: _Window) -> bool:
-        return self.bound.reached(seconds, window.batches, 0.25) and window.samples < self.floor * seconds
+        floor = self.floor * (_HIGHER_FLOOR if self.bound.reached(seconds, window.batches, 0.5) else 1)
+        return self.bound.reached(seconds, window.batches, 0.25) and window.samples < floor * seconds
 
     def _gap_between_epochs(self) -> float:
         """Jump to the epoch's last batch, and time the way from there to the next epoch's first."""

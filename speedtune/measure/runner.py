@@ -4,6 +4,7 @@ Imports and compilation cost far more than a trial. So one process imports torch
 process a library imports and compiles that library; and from that, each trial is forked, and killed when it is done.
 """
 
+import math
 import os
 import time
 import uuid
@@ -24,18 +25,19 @@ from speedtune.libraries.registry import engine_of, get_library, pixel_route
 from speedtune.libraries.torch import is_per_sample
 from speedtune.loading.footprint import known_sample_bytes, why_too_big
 from speedtune.measure.limits import Limits
-from speedtune.measure.meter import Reading
+from speedtune.measure.meter import Bound, Reading
 from speedtune.measure.process import entry
 from speedtune.measure.process.client import Fault, Host
 from speedtune.measure.process.setup import Packed, pack
 from speedtune.measure.process.tree import Gauge, Usage
 from speedtune.measure.splitting import Pass
+from speedtune.measure.stage_time import StageTime
 from speedtune.measure.tables import TrialTables
 from speedtune.measure.training import Training
 from speedtune.reuse.findings import REUSE
 from speedtune.system import deadline
 from speedtune.system.launch import rank_and_world
-from speedtune.system.machine import cpus_of_ranks
+from speedtune.system.machine import cpus_of_ranks, node_cores
 from speedtune.system.progress import progress, sign_of_life
 from speedtune.system.units import show_bytes
 
@@ -43,6 +45,9 @@ SETUP_SECONDS = 600.0
 """The allowance for an import, a compilation or a stretch of conversion, which `hang_timeout` does not cover."""
 _PROJECTION_SECONDS = 3.0
 _BREAKDOWN_SECONDS = 0.5
+_FASTER_DECODER = 2.0
+"""Allows for a library that decodes only the part of an image that a crop keeps."""
+_BRIEF_SECONDS = 1.0
 
 T = TypeVar("T")
 
@@ -58,7 +63,7 @@ class EngineRefused(UnsupportedError):
 def pack_setup(job: Job, training: Training, ranks: int = 1) -> Packed:
     served = job.at("decoded") if job.is_frozen else job
     if served.source.images:
-        _ = served.digest, served.decoded_sizes, served.output_sizes  # once, not in every trial
+        _ = served.digest, served.sample_keys, served.decoded_sizes, served.output_sizes  # once, not in every trial
     try:
         setup = entry.Setup(job, training.portable(), cpus=cpus_of_ranks(ranks))
         if ranks > 1 and rank_and_world()[1] == 1 and "OMP_NUM_THREADS" not in os.environ:
@@ -184,12 +189,22 @@ class TrialRunner:
         return self._differences[key]
 
     def measure(
-        self, config: Config, floor: float = 0.0, ranks: int | None = None, part: entry.Part = "both"
+        self,
+        config: Config,
+        floor: float = 0.0,
+        ranks: int | None = None,
+        part: entry.Part = "both",
+        brief: bool = False,
     ) -> tuple[Reading, Usage]:
-        """Raises `Fault` if the trial fails, hangs or crashes."""
-        return self._again_if_damaged(config, lambda: self._measure(config, floor, ranks, part))
+        """`brief` halves the cutoff, down to a second. Raises `Fault` if the trial fails, hangs or crashes."""
+        bound = self._limits.bound
+        if brief:
+            bound = replace(bound, seconds=max(bound.seconds / 2, min(bound.seconds, _BRIEF_SECONDS)))
+        return self._again_if_damaged(config, lambda: self._measure(config, bound, floor, ranks, part))
 
-    def _measure(self, config: Config, floor: float, ranks: int | None, part: entry.Part) -> tuple[Reading, Usage]:
+    def _measure(
+        self, config: Config, bound: Bound, floor: float, ranks: int | None, part: entry.Part
+    ) -> tuple[Reading, Usage]:
         self._count += 1
         host = self._warm_host(config)
         table = self.tables.table_for(config, host)
@@ -210,7 +225,7 @@ class TrialRunner:
                 if most is not None or gauge.is_due:
                     watch()
 
-            arguments = config, self._limits.bound, floor, self._count, ranks or self._ranks, cold, part, table
+            arguments = config, bound, floor, self._count, ranks or self._ranks, cold, part, table
             tick = 0.5 if most is None else 0.15
             reading = trial.call(
                 entry.measure, *arguments, timeout=self._limits.hang_timeout, on_tick=on_tick, tick=tick
@@ -218,12 +233,31 @@ class TrialRunner:
             self.loading_seconds += reading.seconds
             return reading, watch()
 
-    def break_down(self, plain: Config) -> dict[str, float]:
-        """Where a sample's time goes in the user's own pipeline. Raises `Fault` like a trial."""
-        self.budget.stage(plain)
-        seconds = min(_BREAKDOWN_SECONDS, self._limits.bound.seconds)
-        with self._first_host().fork() as trial:
-            return trial.call(entry.break_down, plain, seconds, timeout=self._limits.hang_timeout)
+    def break_down(self, config: Config, *, is_plain: bool) -> list[StageTime]:
+        """Where a sample's time goes in the user's own pipeline, or else in this setting's. Empty if that fails."""
+        seconds, timeout = min(_BREAKDOWN_SECONDS, self._limits.bound.seconds), self._limits.hang_timeout
+        with suppress(Fault, deadline.OutOfTime), deadline.limited(deadline.left() / 5):
+            host = self._first_host() if is_plain else self._warm_host(config)
+            table = self.tables.table_for(config, host)
+            self.budget.stage(config)
+            with host.fork() as trial:
+                if is_plain:
+                    return trial.call(entry.break_down, config, seconds, timeout=timeout)
+                return trial.call(entry.break_down_a_setting, config, seconds, table, timeout=timeout)
+        return []
+
+    def best_possible(self, config: Config) -> float:
+        """A rate that the setting cannot reach, going by the work that it must do for each sample."""
+        if config.layout == "decoded" or REUSE in config.options or config.options.get("run_on") == "gpu":
+            return math.inf
+        has_files = self._job.source.files or (self._job.is_frozen and self._job.at("encoded").source.files)
+        return _FASTER_DECODER * node_cores() / self._decoding if has_files and self._decoding else math.inf
+
+    @cached_property
+    def _decoding(self) -> float:
+        with suppress(Fault), self._first_host().fork() as trial:
+            return trial.call(entry.time_decoding, timeout=self._limits.hang_timeout)
+        return 0.0
 
     def checked_difference(self, config: Config) -> float | None:
         """What `admit` found, with no work done."""
@@ -325,7 +359,8 @@ class TrialRunner:
             with host.fork() as writer, progress(copy.title, count) as advance:
                 writer.call(entry.convert, config, timeout=SETUP_SECONDS, on_beat=on_beat)
         except BaseException as error:
-            self._job.cache.remove(copy.name)
+            if copy.name in self.budget.made:
+                self._job.cache.remove(copy.name)
             if isinstance(error, deadline.OutOfTime):
                 self._too_slow.add(copy.name)
             if isinstance(error, Fault) and error.bad_input:

@@ -5,18 +5,33 @@ import zlib
 from collections.abc import Iterable, Sequence
 from html import escape
 from itertools import accumulate
+from statistics import fmean
 from typing import Any
 
+from speedtune.measure.stage_time import StageTime
 from speedtune.report.cells import PLAIN, Cell, by_library
+from speedtune.report.stages import show_milliseconds
 from speedtune.search.history import Entry
 from speedtune.store.record import Record
 from speedtune.system.units import show_rate
 
 Figure = dict[str, Any]
 
-_PALETTE = ("#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9", "#7b3fa0", "#8c6d31", "#b5bd22")
+_PALETTE = (
+    "#0072b2",
+    "#e69f00",
+    "#009e73",
+    "#d55e00",
+    "#cc79a7",
+    "#56b4e9",
+    "#7b3fa0",
+    "#8c6d31",
+    "#b5bd22",
+    "#17415f",
+)
 _GRAY, _GRID = "#6b7280", "#e5e7eb"
 _RATE = "samples/s"
+_MOST_STAGES = 8
 
 
 class Charts:
@@ -52,10 +67,15 @@ class Charts:
             "marker": {"color": [self._colours[cell.library] for cell in cells], "size": 7},
             **_hover(cells),
         }
+        is_searched = all(len(cell.rates) == 1 for cell in cells)
         labels = [f"{escape(name)}  <b>{show_rate(cell.rate)}</b> " for name, cell in zip(groups, best, strict=True)]
         names = {"tickvals": list(places.values()), "ticktext": labels, "showgrid": False, "zeroline": False}
         figure = _figure(
-            "Libraries: the best setting as a bar, every setting as a dot", [bars, dots], _axis(_RATE), names
+            "Libraries: the best setting as a bar, every setting as a dot"
+            + (" (single trials)" if is_searched else ""),
+            [bars, dots],
+            _axis(_RATE),
+            names,
         )
         figure["layout"] |= {"showlegend": False, "height": 130 + 36 * len(groups)}
         return figure
@@ -110,6 +130,50 @@ class Charts:
             **style,
             **_hover(cells),
         }
+
+
+def finals(record: Record) -> Figure:
+    """The measurements that the summary quotes."""
+    scores = {"baseline": record.baseline} if record.baseline and record.baseline.config != record.winner.config else {}
+    rates = {name: score.rates for name, score in (scores | {"winner": record.winner}).items()}
+    rates = ({"the step alone": record.ceiling} if record.ceiling else {}) | rates
+    means, places = list(map(fmean, rates.values())), list(range(len(rates)))
+    colours = [_PALETTE[0] if name == "winner" else _GRAY for name in rates]
+    bars = {"type": "bar", "orientation": "h", "y": places, "x": means, "marker": {"color": colours, "opacity": 0.35}}
+    rounds = [(rate, place) for place, own in enumerate(rates.values()) for rate in own]
+    dots = {
+        "type": "scatter",
+        "mode": "markers",
+        "x": [rate for rate, _ in rounds],
+        "y": [place for _, place in rounds],
+    }
+    labels = [f"{name}  <b>{show_rate(mean)}</b> " for name, mean in zip(rates, means, strict=True)]
+    names = {"tickvals": places, "ticktext": labels, "showgrid": False, "zeroline": False}
+    traces: list[Figure] = [
+        bars | {"hoverinfo": "x"},
+        dots | {"hoverinfo": "x", "marker": {"color": "#111827", "size": 6}},
+    ]
+    figure = _figure("The finals: the mean as a bar, each round as a dot", traces, _axis(_RATE), names)
+    figure["layout"] |= {"showlegend": False, "height": 130 + 36 * len(rates)}
+    return figure
+
+
+def stages(side: str, times: Sequence[StageTime]) -> Figure:
+    shown = times[:_MOST_STAGES][::-1]
+    bars = {
+        "type": "bar",
+        "orientation": "h",
+        "y": list(range(len(shown))),
+        "x": [1000 * each["seconds"] for each in shown],
+        "marker": {"color": [_PALETTE[2 if each["fixed"] else 1] for each in shown]},
+        "hovertext": [f"{escape(each['name'])}<br>{show_milliseconds(each['seconds'])}" for each in shown],
+        "hoverinfo": "text",
+    }
+    labels = [f"{escape(each['name'][:32])}{' (fixed)' * each['fixed']} " for each in shown]
+    names = {"tickvals": bars["y"], "ticktext": labels, "showgrid": False, "zeroline": False}
+    figure = _figure(f"A sample with the {side}", [bars], _axis("ms on one core"), names)
+    figure["layout"]["height"] = 300
+    return figure
 
 
 def _jitter(cell: Cell) -> float:

@@ -7,7 +7,7 @@ import plotly.io
 import plotly.offline
 
 from speedtune.report.cells import by_run, cells_of
-from speedtune.report.charts import Charts, Figure
+from speedtune.report.charts import Charts, Figure, finals, stages
 from speedtune.report.comparison import comparison_sections, grid_section
 from speedtune.report.html import section_html, text_html
 from speedtune.report.summary import STAND_IN, Section, sections
@@ -43,6 +43,9 @@ def page(history: History) -> str:
             charts.memory(cells),
             *([] if history.is_comparison else [charts.progress(entries, history.record)]),
         ]
+        return grid(figures)
+
+    def grid(figures: list[Figure]) -> str:
         return f'<div class="charts">{"".join(_chart(figure, next(numbers)) for figure in figures)}</div>'
 
     if history.is_comparison:
@@ -51,7 +54,10 @@ def page(history: History) -> str:
     else:
         parts = sections(history.record) if history.record else _unfinished(history)
         ahead = next((place + 1 for place, each in enumerate(parts) if each.title == "Verdict"), len(parts))
-        body = [*map(section_html, parts[:ahead]), drawn(""), *map(section_html, parts[ahead:])]
+        record, result = history.record, ""
+        if record:
+            result = grid([finals(record), *(stages(side, times) for side, times in record.stages.items() if times)])
+        body = [*map(section_html, parts[:ahead]), result, drawn(""), *map(section_html, parts[ahead:])]
     title = text_html(history.name)
     return (
         f'<!doctype html>\n<html lang="en"><head><meta charset="utf-8"><title>speedtune: {title}</title>'
@@ -76,7 +82,9 @@ def _state(history: History) -> list[Section]:
             Section(lines=["This study has not finished, so nothing here is confirmed. The same command resumes it."])
         ]
     return (
-        [] if history.entries else [Section(lines=["This study's trials have been deleted, so there are no charts."])]
+        []
+        if history.entries
+        else [Section(lines=["This study's trials have been deleted, so their charts are missing."])]
     )
 
 

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 
 from speedtune.report.columns import table
 from speedtune.report.reuse import reuse_rows
+from speedtune.report.stages import show_milliseconds, stage_rows, total
 from speedtune.report.verdict import verdict_rows, winner_rows
 from speedtune.store.record import Record, Score
 from speedtune.system.log import printable
 from speedtune.system.units import counted, show_bytes, show_rate, show_seconds
 
+_STAGES = 6
 STAND_IN = (
     "STAND-IN DATA: these figures are for generated pixels of the same shape and count, not for the real dataset."
 )
@@ -44,11 +46,13 @@ def sections(record: Record) -> list[Section]:
         _job(record),
         Section(rows=winner_rows(record)),
         Section("Verdict", verdict_rows(record)),
+        *_stages(record),
         Section("Your Dataset", reuse_rows(record)),
         _libraries(record),
         Section("Best at each batch size tried (in one trial)", list(map(_score, record.by_batch_size)), right=[0]),
         Section("Left out", list(record.left_out.items())),
         Section("Notes", lines=record.notes),
+        _without_speedtune(record),
         _usage(record),
     ]
     return [section for section in every if section.rows or section.lines]
@@ -69,6 +73,23 @@ def _job(record: Record) -> Section:
         ("Study", f"{record.study}: {counted(sum(record.trials.values()), 'trial')} ({ends}){ending}"),
     ]
     return Section(rows=rows)
+
+
+def _stages(record: Record) -> list[Section]:
+    parts = []
+    for side, stages in record.stages.items():
+        legend = " (fixed: the same in every epoch)" * (side == "baseline" and any(each["fixed"] for each in stages))
+        title = f"With the {side}, a sample takes {show_milliseconds(total(stages))} on one core{legend}"
+        parts.append(Section(title, stage_rows(stages, _STAGES), right=[0, 1]))
+    return parts
+
+
+def _without_speedtune(record: Record) -> Section:
+    if not (plain := record.best_plain) or not (kwargs := record.dataloader_kwargs):
+        return Section()
+    arguments = ", ".join(f"{name}={value}" for name, value in kwargs.items())
+    title = f"With no dependency, the best plain DataLoader that was measured gives {show_rate(plain.rate)} samples/s:"
+    return Section(title, lines=[f"DataLoader(dataset, {arguments})"], is_code=True)
 
 
 def _score(score: Score) -> tuple[str, str]:

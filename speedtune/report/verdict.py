@@ -4,6 +4,7 @@ import math
 import statistics
 
 from speedtune.report.reuse import Row, kept_on_disk
+from speedtune.report.stages import advice, total
 from speedtune.search.finals import beats
 from speedtune.store.record import Record, Score
 from speedtune.system.units import counted, show_bytes, show_rate, show_seconds
@@ -28,7 +29,12 @@ def winner_rows(record: Record) -> list[Row]:
         rows.append(("Gain", f"none found before the timeout, over {_whose(record)}"))
     elif baseline.config == winner.config:
         how = f"finishes {counted(record.epochs, 'epoch')} sooner than" if record.epochs else "beat"
-        rows.append(("Gain", f"none: nothing {how} {_whose(record)} by more than the noise. Your loader is fine."))
+        text = f"none: nothing {how} {_whose(record)} by more than the noise."
+        if record.is_noisy:
+            text = f"inconclusive: the rate varied by {record.spread:.0%} between rounds, which could hide a gain."
+        elif bottleneck(record)["winner"] != "data":
+            text += " Your loader is fine."
+        rows.append(("Gain", text))
     else:
         ratios = winner.ratios(baseline)
         gain = f"{record.speedup:.2f}x the baseline"
@@ -36,7 +42,7 @@ def winner_rows(record: Record) -> list[Row]:
             gain += f" ({min(ratios):.2f}x to {max(ratios):.2f}x between rounds)"
         why = "it starts sooner" if record.baseline_may_win else "the baseline is outside the settings that you chose"
         if _is_noise(record):
-            gain += f", which is within the noise; {why}"
+            gain += f", which is {'inconclusive and ' * record.is_noisy}within the noise; {why}"
         elif winner.rate <= baseline.rate:
             gain += f"; {why}"
         rows += [
@@ -61,7 +67,8 @@ def verdict_rows(record: Record) -> list[Row]:
     library = f", {show_seconds(record.library_seconds)} to import and compile" if record.library_seconds >= 1 else ""
     return [
         *_waits_on(record),
-        *_sample(record),
+        *_next_thing(record),
+        *([] if record.stages else _sample(record)),
         *_epoch(record),
         *([] if record.in_a_job else [("Start", start + library)]),
         *_copy(record),
@@ -146,12 +153,30 @@ def _waits_on(record: Record) -> list[Row]:
     return [("Waits on", text), ("", alone + ("" if record.in_a_job else ", on one batch replayed"))]
 
 
+def _next_thing(record: Record) -> list[Row]:
+    """Where the winner still waits for data, or no step says whether it does."""
+    stages = record.stages.get("winner") or (record.stages.get("baseline") if _runs_their_pipeline(record) else None)
+    if not stages or not total(stages) or (_has_step(record) and bottleneck(record)["winner"] != "data"):
+        return []
+    slowest, cores = stages[0], record.workload.machine["cores"]
+    text = f"{slowest['name']} takes {slowest['seconds'] / total(stages):.0%} of the winner's time for a sample"
+    rows = [("Slowest", text), ("Try next", advice(slowest))]
+    if record.ceiling and (needed := math.ceil(total(stages) * statistics.fmean(record.ceiling))) > cores:
+        rows.append(("", f"Or use about {needed} workers, on as many cores unless they mostly wait; here are {cores}"))
+    return rows
+
+
+def _runs_their_pipeline(record: Record) -> bool:
+    return record.pixel_difference is None and "reuse" not in record.winner.config.options
+
+
 def _sample(record: Record) -> list[Row]:
-    if not (total := sum(record.breakdown.values())):
+    """For a result of an earlier release, which has no stages."""
+    if not (whole := sum(record.breakdown.values())):
         return []
     names = {"dataset": "your Dataset (read, decode and its own transform)"}
-    parts = ", ".join(f"{names.get(part, part)} {seconds / total:.0%}" for part, seconds in record.breakdown.items())
-    return [("A sample", f"takes {1000 * total:.3g} ms on one core in the baseline's pipeline:"), ("", parts)]
+    parts = ", ".join(f"{names.get(part, part)} {seconds / whole:.0%}" for part, seconds in record.breakdown.items())
+    return [("A sample", f"takes {1000 * whole:.3g} ms on one core in the baseline's pipeline:"), ("", parts)]
 
 
 def _epoch(record: Record) -> list[Row]:

@@ -64,7 +64,7 @@ def _measure(runner: TrialRunner, config: Config, floor: float, part: Part) -> t
         details["epoch_pause_s"] = round(reading.pause, 3)
     if reading.flag:
         details["flag"] = reading.flag
-    state, reason = ("pruned", "stopped early: far behind the best") if reading.pruned else ("complete", None)
+    state, reason = ("pruned", "stopped early: behind the best") if reading.pruned else ("complete", None)
     rate = float(f"{reading.rate:.6g}")  # the dashboard shows every digit
     return Trial(
         config, state, rate, reason, reading.startup, runner.job_setup(config, rate) + reading.startup

@@ -39,6 +39,8 @@ class Candidates:
     """By library and layout; no layout stands for all."""
     barred_workers: dict[int, str]
     """The worker counts that would change the samples, and how."""
+    skipped: str = ""
+    """Why the settings that decode every image were not all tried."""
 
     def baseline_at(self, batch_size: int) -> Config:
         return replace(self.baseline, batch_size=batch_size)
@@ -64,10 +66,14 @@ class Candidates:
         layouts: dict[tuple[str, str], list[str | None]] = {}
         for (library, layout), reason in self.left_out.items():
             layouts.setdefault((library, reason), []).append(layout)
-        return {
-            library if None in some else f"{library} ({', '.join(map(str, some))})": reason
-            for (library, reason), some in layouts.items()
-        } | {counted(count, "worker"): reason for count, reason in self.barred_workers.items()}
+        return (
+            {
+                library if None in some else f"{library} ({', '.join(map(str, some))})": reason
+                for (library, reason), some in layouts.items()
+            }
+            | {counted(count, "worker"): reason for count, reason in self.barred_workers.items()}
+            | ({"encoded and source": self.skipped} if self.skipped else {})
+        )
 
 
 def enumerate_candidates(job: Job, space: Space, cores: int, barred_workers: Mapping[int, str] = {}) -> Candidates:

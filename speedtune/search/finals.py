@@ -14,6 +14,8 @@ from speedtune.system.deadline import OutOfTime
 
 ROUNDS = 5
 """Of the duel. One that is still open then gets as many again."""
+LEAST_ROUNDS = 3
+"""A duel that is decided by then ends there."""
 
 _LEADERS = 5
 _IN_REACH = 0.7
@@ -90,6 +92,8 @@ def duel(
     merits: dict[Config, list[float]] = {challenger: [], baseline: []}
     with suppress(OutOfTime):
         for number in range(2 * ROUNDS):
+            if LEAST_ROUNDS <= number < ROUNDS and is_decided(*merits.values()):
+                break
             if number == ROUNDS and not (may_extend and _is_open(*merits.values())):
                 break
             found = {}
@@ -104,6 +108,14 @@ def duel(
                 merits[config].append(merit)
             after_round(number)
     return merits
+
+
+def is_decided(challenger: Sequence[float], baseline: Sequence[float] | None = None) -> bool:
+    """Whether the rounds so far are enough: one side is far ahead in each, or the challenger is ahead in none."""
+    if len(challenger) < min(ROUNDS, LEAST_ROUNDS):
+        return False
+    gains = _gains(challenger, baseline or challenger)
+    return len(gains) >= ROUNDS or min(gains) >= _PLAIN_GAIN or max(gains) <= _LEAST_GAIN
 
 
 def _is_open(challenger: Sequence[float], baseline: Sequence[float] | None = None) -> bool:

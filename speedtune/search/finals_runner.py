@@ -84,7 +84,7 @@ class FinalsRunner:
         runs = max(_LEAST_HEAT_RUNS, round(_HEAT_RUNS_A_TRIAL * len(self._trials)))
         self._warn_if_long("heats", runs)
         for_the_duel = 3 * finals.ROUNDS * usual_seconds(self._trials)
-        with deadline.limited(deadline.left() - for_the_duel), self._measuring("Heats", runs) as measure:
+        with deadline.limited(deadline.left() - for_the_duel), self._measuring("Heats", runs, brief=True) as measure:
             return finals.heats(entered, measure, runs)
 
     def _duel(self, challenger: Config) -> Decision | None:
@@ -93,7 +93,7 @@ class FinalsRunner:
         def time_the_step(number: int) -> None:
             if self._has_step and number in _CEILING_ROUNDS:
                 with suppress(Fault):
-                    ceiling.append(self._runner.measure(challenger, part="step")[0].rate)
+                    ceiling.append(self._runner.measure(challenger, part="step", brief=True)[0].rate)
 
         self._readings.clear()
         may_lose = self._goal.may_win(baseline)
@@ -104,7 +104,7 @@ class FinalsRunner:
         if not merits:
             return None
         readings = {config: self._readings[config][: len(each)] for config, each in merits.items()}
-        confirmed = len(merits[challenger]) >= finals.ROUNDS
+        confirmed = finals.is_decided(*merits.values())
         waiting = {
             config: statistics.median(each.waiting for each in found) for config, found in readings.items() if found
         }
@@ -134,7 +134,7 @@ class FinalsRunner:
             )
 
     @contextmanager
-    def _measuring(self, title: str, total: int) -> Iterator[finals.Measure]:
+    def _measuring(self, title: str, total: int, *, brief: bool = False) -> Iterator[finals.Measure]:
         done = 0
 
         def measure(config: Config) -> float | None:
@@ -143,7 +143,7 @@ class FinalsRunner:
             done += 1
             if config not in self._failed and not self._runner.why_too_big(config) and self._admit(config):
                 try:
-                    self._readings[config].append(reading := self._runner.measure(config)[0])
+                    self._readings[config].append(reading := self._runner.measure(config, brief=brief)[0])
                     return self._merit(config, reading)
                 except Fault as fault:
                     logger.info(f"Dropped from the finals: {config}: {fault}")

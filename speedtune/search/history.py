@@ -1,5 +1,6 @@
 """A stored study, read back for a report."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,8 +51,7 @@ def read_history(store: Store, name: str | None = None, *, token: str | None = N
     if not store.has_studies():
         raise NotTunedError(f"There are no studies in {store.name}. Run `speedtune optimize` first.")
     with quiet_optuna(), store.studies(create=False) as storage:
-        studies = [study for study in storage.get_all_studies() if "token" in study.user_attrs.get(OURS, {})]
-        studies.sort(key=lambda study: study.user_attrs[OURS]["updated"], reverse=True)
+        studies = _ours(storage)
         if token is None and name is not None:
             token = _token_of(name, studies, store)
         found = next((study for study in studies if token in (None, study.user_attrs[OURS]["token"])), None)
@@ -64,6 +64,39 @@ def read_history(store: Store, name: str | None = None, *, token: str | None = N
         trials = optuna.load_study(study_name=found.study_name, storage=storage).get_trials(deepcopy=False)
     entries = [Entry(stored.number, trial_of(stored), stored.user_attrs) for stored in trials if counts(stored)]
     return History(found.study_name, found.user_attrs, entries, record)
+
+
+def _ours(storage: optuna.storages.BaseStorage) -> list[Any]:
+    """The latest first."""
+    studies = [study for study in storage.get_all_studies() if "token" in study.user_attrs.get(OURS, {})]
+    return sorted(studies, key=lambda study: study.user_attrs[OURS]["updated"], reverse=True)
+
+
+def comparisons(store: Store) -> list[dict[str, Any]]:
+    if not store.has_studies():
+        return []
+    with quiet_optuna(), store.studies(create=False) as storage:
+        found = [(study.study_name, study.user_attrs) for study in _ours(storage) if "comparison" in study.user_attrs]
+    return [
+        {"study": name, "dataset": facts["dataset"], "updated": facts[OURS]["updated"], "status": facts[OURS]["status"]}
+        for name, facts in found
+    ]
+
+
+def forget_studies(store: Store, names: Sequence[str]) -> list[str]:
+    """With their results, and only if all are known. Gives their full names."""
+    if not store.has_studies():
+        raise InputError(f"There are no studies in {store.name}.")
+    with quiet_optuna(), store.studies(create=False) as storage:
+        studies = _ours(storage)
+        known = {record.token: record.study for record in store.each_result()}
+        known |= {study.user_attrs[OURS]["token"]: study.study_name for study in studies}
+        tokens = list(dict.fromkeys(_token_of(name, studies, store) for name in names))
+        for token in tokens:
+            store.forget(token)
+            for study in (each for each in studies if each.user_attrs[OURS]["token"] == token):
+                optuna.delete_study(study_name=study.study_name, storage=storage)
+    return [known[token] for token in tokens]
 
 
 def _token_of(name: str, studies: list[Any], store: Store) -> str:

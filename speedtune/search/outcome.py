@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Hashable
+from dataclasses import asdict
 from datetime import UTC, datetime
 
 from speedtune.cache.budget import CopyBudget
@@ -21,7 +22,7 @@ from speedtune.search.request import Request
 from speedtune.search.study_log import StudyLog, Trial
 from speedtune.store.record import Cost, Record, Reused, Score
 
-_UNSTEADY_SPREAD = 0.15
+_PLAIN_LEAD = 1.05
 _BUSY_CORES, _BUSY_SHARE = 0.25, 0.1
 _UNCONFIRMED = "The timeout cut the finals short, so this result is unconfirmed, and its figures may be too high."
 
@@ -82,17 +83,51 @@ def record_of(
             if score and score.config in decision.waiting
         },
         max_disk=job.max_disk,
+        plain=_better_plain(trials, baseline),
+        plain_batches=plain_batches(job),
+        copy_family=copy.family if copy else None,
+        search_key=request.search_key,
+        likeness=asdict(request.likeness),
         reuse=_reused(job, winner.config, runner) if _tells_of_reuse(request.job, winner.config) else None,
     )
 
 
+def plain_batches(job: Job) -> str:
+    options = job.loader_options
+    return "none" if not options.batched else "batch_size" if options.batch_sampler is None else "batch_sampler"
+
+
+def _better_plain(trials: list[Trial], baseline: Score | None) -> Score | None:
+    """At the baseline's batch size. One trial must be well ahead to count against the finals."""
+    if baseline is None:
+        return None
+
+    def is_plain(config: Config) -> bool:
+        same = ("library", "layout", "batch_size")
+        is_alike = all(getattr(config, name) == getattr(baseline.config, name) for name in same)
+        free = ("persistent", "pin_memory")
+        rest = (
+            {name: value for name, value in each.options.items() if name not in free}
+            for each in (config, baseline.config)
+        )
+        return is_alike and next(rest) == next(rest)
+
+    rates = {
+        trial.config: trial.rate
+        for trial in trials
+        if trial.state == "complete" and trial.rate and is_plain(trial.config)
+    }
+    least = _PLAIN_LEAD * max(baseline.rate, rates.get(baseline.config, 0.0))
+    best = max(rates, key=rates.__getitem__, default=None)
+    return Score(best, [rates[best]]) if best and rates[best] > least else None
+
+
 def unsteadiness(record: Record) -> str | None:
     """Why the result is less sure than usual."""
-    spread = max(score.spread for score in (record.winner, record.baseline) if score)
     if record.other_load >= max(_BUSY_CORES, _BUSY_SHARE * record.workload.machine["cores"]):
         cause = f"other programs used {record.other_load:.1f} of the {record.workload.machine['cores']} cores"
-    elif spread >= _UNSTEADY_SPREAD:
-        cause = f"the rate varied by {spread:.0%} between rounds, as it does under other load"
+    elif record.is_noisy:
+        cause = f"the rate varied by {record.spread:.0%} between rounds, as it does under other load"
     else:
         return None
     return f"This result may be unsteady: {cause}. On a quiet machine, tune again with fresh=True (--fresh)."

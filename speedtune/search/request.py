@@ -2,15 +2,17 @@
 
 import warnings
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 
 from speedtune.errors import InputError
 from speedtune.identity.keys import key_of
-from speedtune.identity.workload import Workload
+from speedtune.identity.workload import Likeness, Workload
 from speedtune.libraries.job import Job
 from speedtune.measure.limits import Limits
 from speedtune.measure.training import Training
+from speedtune.search.likeness import likeness_of
 from speedtune.search.space import Space
 from speedtune.sources.base import SORTED
 from speedtune.store.database import Store
@@ -47,25 +49,43 @@ class Request:
         return usable_cores(ranks=self.workload.ranks)
 
     @property
+    def _choices(self) -> list[object]:
+        options = self.job.loader_options
+        baseline = [options.num_workers, options.prefetch, options.persistent, options.pin_memory]
+        choices = [self.space.key(), self.limits.key(), self.seed, self.name, self.epochs]
+        return [*choices, *["no reuse"] * (self.job.source.is_opaque and not self.job.source.allows_reuse), baseline]
+
+    @property
     def study_key(self) -> str:
         """Without `trials` and `timeout`, so that asking for more goes on with the same study."""
-        loader_options = self.job.loader_options
-        baseline = [
-            loader_options.num_workers,
-            loader_options.prefetch,
-            loader_options.persistent,
-            loader_options.pin_memory,
-        ]
-        choices = [self.space.key(), self.limits.key(), self.seed, self.name, self.epochs]
-        choices += ["no reuse"] * (self.job.source.is_opaque and not self.job.source.allows_reuse)
-        return key_of([self.workload.key, *choices, baseline])
+        return key_of([self.workload.key, *self._choices])
 
     @property
     def key(self) -> str:
         return key_of([self.study_key, self.trials, self.timeout])
 
+    @property
+    def search_key(self) -> str:
+        """Without the workload, and without the name, which may be a fold's."""
+        return key_of([*replace(self, name=None)._choices, self.trials, self.timeout])
+
+    @cached_property
+    def likeness(self) -> Likeness:
+        return likeness_of(self.job, self.training)
+
+    def alike_searches(self, store: Store) -> list[Record]:
+        """With the same arguments, for any workload."""
+        key = self.search_key
+        return [] if self.fresh else [record for record in store.each_result() if record.search_key == key]
+
     def stored_result(self, store: Store) -> Record | None:
-        return None if self.fresh else next(store.each_result(request_key=self.key), None)
+        if exact := None if self.fresh else next(store.each_result(request_key=self.key), None):
+            return exact
+        wanted, same_name = (
+            self.workload.to_json(),
+            (each for each in self.alike_searches(store) if each.name == self.name),
+        )
+        return next((record for record in same_name if record.has_the_essentials(wanted, self.likeness)), None)
 
 
 def ranks_of(given: object) -> int:

@@ -13,8 +13,8 @@ BYTES_FOR_FOUR_CORES = 1_000_000_000
 _PILOT = 200
 
 
-def sampled(job: Job, largest_batch: int) -> Job:
-    """The job itself where its data is small enough."""
+def sampled(job: Job, largest_batch: int, share: float = 1.0) -> Job:
+    """The job itself where its data is small enough. Otherwise `share` makes the sample smaller still."""
     bound = SampleBound(MOST_SAMPLES, BYTES_FOR_FOUR_CORES * min(8, max(1, node_cores() // 4)), largest_batch)
     if job.source.is_opaque:
         return replace(job, sample_bound=bound, full_count=len(job.source))
@@ -23,8 +23,7 @@ def sampled(job: Job, largest_batch: int) -> Job:
         return job
     pilot = surveyed(job.part(source.some(_PILOT)))
     count = bound.count_for(len(source), float(pilot.bytes_in("decoded").mean()))
-    return (
-        job
-        if count == len(source)
-        else replace(job, source=source.sample(count), surveyed=None, full_count=len(source))
-    )
+    if count == len(source):
+        return job
+    sample = source.sample(max(min(count, largest_batch), int(share * count)))
+    return replace(job, source=sample, surveyed=None, full_count=len(source))

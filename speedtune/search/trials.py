@@ -16,9 +16,10 @@ from speedtune.search.study_log import StudyLog, Trial, usual_seconds
 from speedtune.system import deadline
 from speedtune.system.log import logger
 from speedtune.system.progress import progress
+from speedtune.system.units import show_rate
 
-_CLEAR_LOSER = 0.6
-"""A trial below this share of the best at its batch size is stopped early."""
+_CLEAR_LOSER, _LOSING_PROBE = 0.6, 0.3
+"""A trial below this share of the best at its batch size is stopped early. A probe's setting is only a guess."""
 _SHARE_FOR_FINALS, _RUNS_FOR_FINALS = 0.35, 40
 """Under a timeout, the search leaves them whichever of these is less."""
 _SHARE_FOR_A_START = 2 / 3
@@ -52,7 +53,7 @@ class Search:
                     reserved = min(share, _RUNS_FOR_FINALS * usual_seconds(trials)) if self._has_an_answer else 0.0
                     with deadline.limited(deadline.left() - reserved):
                         advance(len(trials))
-                        if self._starts_in_time(proposal[0]):
+                        if not self._cannot_win(*proposal) and self._starts_in_time(proposal[0]):
                             trial = self._try(*proposal)
                             logger.info(f"Trial {len(trials)}/{total}: {outcome(trial)}")
         except deadline.OutOfTime:
@@ -71,6 +72,27 @@ class Search:
     @property
     def _has_an_answer(self) -> bool:
         return any(trial.rate and self._goal.may_win(trial.config) for trial in self._log.trials)
+
+    def _cannot_win(self, config: Config, origin: str) -> bool:
+        """If so, it is left out before its copy is made. With `epochs`, a slow setting may win by its quick start."""
+        if origin in ("baseline", "plain") or self._goal.samples is not None:
+            return False
+        best = max((trial.rate or 0.0 for trial in self._log.trials if self._goal.may_win(trial.config)), default=0.0)
+        if not best or self._runner.best_possible(config) >= best:
+            return False
+        kept = {replace(each, batch_size=size) for each in self._plain_ones() for size in self._sizes} - {config}
+        self._untried = [each for each in self._untried if each in kept or self._runner.best_possible(each) >= best]
+        self._candidates.skipped = (
+            f"decoding every image limits them to {show_rate(self._runner.best_possible(config))} samples/s, "
+            f"and a trial had reached {show_rate(best)}"
+        )
+        return True
+
+    def _plain_ones(self) -> list[Config]:
+        """The likeliest improvements on the baseline for those who want no dependency."""
+        baseline = self._candidates.baseline
+        staying = replace(baseline, options={**baseline.options, "persistent": True})
+        return [staying, replace(staying, num_workers=2 * baseline.num_workers)]
 
     def _starts_in_time(self, config: Config) -> bool:
         try:
@@ -115,6 +137,9 @@ class Search:
         for size in self._sizes:
             if (config := replace(leader, batch_size=size)) in self._untried:
                 yield config, "probe"
+        size = max(trials, key=self._merit).config.batch_size
+        plain = (replace(config, batch_size=size) for config in self._plain_ones())
+        yield from ((config, "plain") for config in plain if config in self._untried)
         while self._untried:
             yield self._proposer.ask(self._untried), "sampler"
 
@@ -145,7 +170,8 @@ class Search:
             for trial in self._log.trials
             if trial.config.batch_size == config.batch_size and self._goal.may_win(trial.config)
         ]
-        floor = 0.0 if origin in ("baseline", "probe") else _CLEAR_LOSER * max(rivals, default=0.0)
+        share = {"baseline": 0.0, "plain": 0.0, "probe": _LOSING_PROBE}.get(origin, _CLEAR_LOSER)
+        floor = share * max(rivals, default=0.0)
         trial = attempt(self._runner, self._log, config, origin, floor=floor)
         self._untried.remove(config)
         if not trial.rate:

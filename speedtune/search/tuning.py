@@ -6,6 +6,7 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
 from speedtune.cache.budget import CopyBudget
 from speedtune.cache.materialize import frozen, seen_through, surveyed
@@ -16,14 +17,18 @@ from speedtune.libraries.torch import Torch
 from speedtune.loading.build import check_batchable, runnable
 from speedtune.loading.probing import probed
 from speedtune.loading.sampler import samples_in_an_epoch
+from speedtune.measure.breakdown import by_kind
 from speedtune.measure.cpu_lock import cpu_lock
 from speedtune.measure.neighbours import Neighbours
 from speedtune.measure.process.client import Fault
-from speedtune.measure.runner import TrialRunner, pack_setup
+from speedtune.measure.runner import TrialRunner, pack_setup, runs_as_it_is
+from speedtune.measure.stage_time import StageTime
 from speedtune.pipeline.default import describe
+from speedtune.reuse.findings import REUSE
 from speedtune.search.candidates import Candidates, enumerate_candidates
 from speedtune.search.finals_runner import FinalsRunner
 from speedtune.search.goal import Goal
+from speedtune.search.near import confirm, near_result
 from speedtune.search.outcome import record_of, unsteadiness
 from speedtune.search.proposer import choices_in
 from speedtune.search.request import Request
@@ -41,13 +46,14 @@ from speedtune.system.units import counted
 
 _EARLIER_WINNERS = 3
 _SCALING_ROUNDS = 3
+_SAMPLE_FOR_A_CHECK = 0.2
+"""Of the sample that a search would convert of a large dataset."""
 _LEAST_HANG_TIMEOUT = 5.0
-_LARGE_COPY = 100_000_000
 
 
-def job_for_trials(job: Job, space: Space, ranks: int) -> Job:
+def job_for_trials(job: Job, space: Space, ranks: int, share: float = 1.0) -> Job:
     """Cut down to a sample if it is large, and with all that the search will ask about it."""
-    shrink = partial(sampled, largest_batch=2 * ranks * max(space.batch_size))
+    shrink = partial(sampled, largest_batch=2 * ranks * max(space.batch_size), share=share)
     job = shrink(runnable(job))
     if job.scale > 1:
         logger.info(f"Measuring on a sample of {len(job.source):,} of the {job.full_count:,} samples")
@@ -56,8 +62,14 @@ def job_for_trials(job: Job, space: Space, ranks: int) -> Job:
 
 
 def search_and_store(request: Request, store: Store) -> Record:
+    record = (near := near_result(request, store)) and _tune(request, store, near)
+    return record or cast(Record, _tune(request, store, None))
+
+
+def _tune(request: Request, store: Store, near: Record | None) -> Record | None:
+    """With `near`, it only checks that winner, and may give nothing."""
     space, cores, ranks = request.space, request.cores, request.workload.ranks
-    job = job_for_trials(request.job, space, ranks)
+    job = job_for_trials(request.job, space, ranks, _SAMPLE_FOR_A_CHECK if near else 1.0)
     if job.may_reuse and "source" in space.layouts and Torch.name in (space.libraries or [Torch.name]):
         pack_setup(job, request.training, ranks)  # a job that cannot reach the trials is refused before the probe
         job = probed(job, request.limits.hang_timeout)
@@ -76,31 +88,54 @@ def search_and_store(request: Request, store: Store) -> Record:
             choices = choices_in([candidates.baseline, *candidates.settings]) | {"layout": list(LAYOUTS)}
             title = study_title(job, request.name, request.workload.model, request.workload.step_time, ranks)
             log = StudyLog(storage, request.study_key, title, choices, fresh=request.fresh, about=about(job))
-            earlier = _earlier_winners(request, store)
-            if earlier and not log.trials:
-                logger.info(f"Starting the new study {log.name!r} from the winners of {len(earlier)} earlier")
-            record = _search(request, job, candidates, runner, log, earlier)
-            store.add(record)
-            log.note("winner", str(record.winner.config))
-            log.set_status("finished", seconds=record.timing["tuning"])
-    remove_losers(runner.budget, store)
+            began, set_up = time.monotonic(), runner.setup_seconds
+            if near:
+                record = None if log.trials else _check(near, request, job, candidates, runner, log)
+            else:
+                earlier = _earlier_winners(request, store)
+                if earlier and not log.trials:
+                    logger.info(f"Starting the new study {log.name!r} from the winners of {len(earlier)} earlier")
+                record = _search(request, job, candidates, runner, log, earlier)
+            if record:
+                usable = 0.0 if record.sample else runner.converted.get(record.copy or "", 0.0)
+                timing = {
+                    "search": time.monotonic() - began,
+                    "loading": runner.loading_seconds,
+                    "setup": runner.setup_seconds - set_up,
+                    "tuning": log.seconds_with(time.monotonic() - request.began - usable),
+                }
+                store.add(record := replace(record, timing=timing))
+                log.note("winner", str(record.winner.config))
+                log.set_status("finished", seconds=timing["tuning"])
+    if record or job.scale > 1:
+        remove_losers(runner.budget, store)
     return record
+
+
+def _check(
+    near: Record, request: Request, job: Job, candidates: Candidates, runner: TrialRunner, log: StudyLog
+) -> Record | None:
+    if (decision := confirm(near, request, candidates, runner, log)) is None:
+        return None
+    record = record_of(request, job, candidates, runner, log, decision)
+    note = f"A short check confirmed the winner of {near.study!r}. For a search of its own: fresh=True (--fresh)."
+    record = replace(record, near=near.study, left_out={}, notes=[*record.notes, note])
+    return _with_stages(record, job, runner, runner.break_down(candidates.baseline, is_plain=True))
 
 
 def _search(
     request: Request, job: Job, candidates: Candidates, runner: TrialRunner, log: StudyLog, earlier: list[Config]
 ) -> Record:
-    began, set_up, workload = time.monotonic(), runner.setup_seconds, request.workload
-    goal = Goal(
-        request.space.honours, request.epochs and request.epochs * (samples_in_an_epoch(request.job.source) or 0)
+    workload, samples = (
+        request.workload,
+        request.epochs and request.epochs * (samples_in_an_epoch(request.job.source) or 0),
     )
+    goal = Goal(request.space.honours, samples)
     during_search, search = Neighbours(), Search(candidates, runner, log, request.seed, goal)
     search.run(request.trials, earlier)
     other_load, during_finals = during_search.cores(), Neighbours()
-    breakdown = {}
-    with suppress(Fault, deadline.OutOfTime), deadline.limited(deadline.left() / 5):
-        if any(trial.rate and candidates.is_baseline(trial.config) for trial in log.trials):
-            breakdown = runner.break_down(candidates.baseline)
+    has_run = any(trial.rate and candidates.is_baseline(trial.config) for trial in log.trials)
+    stages = runner.break_down(candidates.baseline, is_plain=True) if has_run else []
     has_step = bool(workload.model or workload.step_time)
     decision = FinalsRunner(candidates, runner, log.trials, goal, search.admit, has_step).decide()
     if decision is None:
@@ -108,22 +143,20 @@ def _search(
         log.set_status("abandoned")
         raise _nothing_ran(log.trials, candidates)
     scaling = _scaling(decision.winner.config, runner, workload.ranks) if workload.ranks > 1 else []
-    record = record_of(request, job, candidates, runner, log, decision)
-    usable = 0.0 if record.sample else runner.converted.get(record.copy or "", 0.0)
-    timing = {
-        "search": time.monotonic() - began,
-        "loading": runner.loading_seconds,
-        "setup": runner.setup_seconds - set_up,
-        "tuning": log.seconds_with(time.monotonic() - request.began - usable),
-    }
+    record = _with_stages(record_of(request, job, candidates, runner, log, decision), job, runner, stages)
     other_load = max(other_load, during_finals.cores())
-    record = replace(
-        record, scaling=scaling, breakdown=breakdown, timing=timing, other_load=other_load, timed_out=search.timed_out
-    )
+    record = replace(record, scaling=scaling, other_load=other_load, timed_out=search.timed_out)
     if warning := unsteadiness(record):
         logger.warning(warning)
         record.notes.append(warning)
     return record
+
+
+def _with_stages(record: Record, job: Job, runner: TrialRunner, baseline: list[StageTime]) -> Record:
+    winner = record.winner.config
+    is_plain = REUSE not in winner.options and runs_as_it_is(job, winner)
+    stages = {"baseline": baseline, "winner": [] if is_plain else runner.break_down(winner, is_plain=False)}
+    return replace(record, stages=stages, breakdown=by_kind(job, baseline) if baseline else {})
 
 
 def study_title(job: Job, name: str | None, model: str | None, step_time: float | None, ranks: int) -> str:
@@ -175,8 +208,9 @@ def _scaling(winner: Config, runner: TrialRunner, ranks: int) -> list[float]:
 
 
 def remove_losers(budget: CopyBudget, store: Store) -> None:
+    """Only among the copies that this search made."""
     winners = {record.copy for record in store.results() if not record.sample}
-    for name, (copy, size, _) in budget.copies.items():
+    for name, (copy, _, _) in budget.copies.items():
         # Another machine may be training from a full copy in a bucket, and no lock says so.
-        if size >= _LARGE_COPY and name not in winners and (copy.job.scale > 1 or not copy.remote):
+        if name in budget.made - winners and (copy.job.scale > 1 or not copy.remote):
             copy.remove()

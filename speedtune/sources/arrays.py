@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 from PIL import Image
+from xxhash import xxh3_64_intdigest
 
 from speedtune.cache.store import Cache
 from speedtune.sources.base import Form, ImageSource, Survey
@@ -53,6 +54,11 @@ class ArraySource(ImageSource):
         for start in range(0, len(self), 256):
             digest.update(np.ascontiguousarray(self._images[self._rows[start : start + 256]]).data)
         return digest.hexdigest()
+
+    def sample_keys(self) -> np.ndarray:
+        seed = xxh3_64_intdigest(np.array(self._images.shape[1:], np.int64).data)
+        rows = (np.ascontiguousarray(self._images[row]).data for row in self._rows.tolist())
+        return np.fromiter((xxh3_64_intdigest(row, seed) for row in rows), np.uint64)
 
     def sample(self, count: int) -> Self:
         """With pixels of its own, so that trials are not sent the rest."""

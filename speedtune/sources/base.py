@@ -96,6 +96,8 @@ class Source(ABC):
     label: str = ""
     """What the user called it."""
     location: Path | None = None
+    origin: str = ""
+    """The path that it was opened from, if it holds all that is there."""
     remote: str | None = None
     """Its URL, if it is in a bucket."""
     classes: Sequence[str] = ()
@@ -227,6 +229,14 @@ class ReadableSource(Source):
     @abstractmethod
     def digest(self) -> str:
         """This source's part of a copy's key, which notices one changed sample or label."""
+
+    def sample_keys(self) -> np.ndarray | None:
+        """A uint64 a sample. Among sources of one location, equal keys mean equal images."""
+        return None
+
+    def whole_of(self) -> str:
+        """The path of which it holds all samples, if there is one."""
+        return self.origin
 
     @abstractmethod
     def take(self, indices: np.ndarray) -> Self:

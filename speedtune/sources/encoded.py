@@ -41,6 +41,9 @@ class EncodedSource(ImageSource):
     def stamps(self) -> np.ndarray:
         """A uint64 a sample, which changes with its place or its bytes."""
 
+    def sample_keys(self) -> np.ndarray:
+        return self.stamps()
+
     def load(self, index: int) -> Image.Image:
         try:
             return open_rgb(io.BytesIO(self.read(np.array([index]))[0]), self.scale_16_bit)

@@ -90,6 +90,15 @@ class FileSource(NamedSource):
     def local_files(self) -> list[str]:
         return list(map(self.path, range(len(self))))
 
+    def whole_of(self) -> str:
+        """A `Dataset` may hold any part of its folder."""
+        if self.origin or self.unpacked_from is None:
+            return self.origin
+        endings = {os.path.splitext(self._name(index))[1] for index in range(len(self))}
+        names = (name for _, _, names in os.walk(os.fsencode(self.location)) for name in names)
+        is_all = sum(os.path.splitext(name)[1] in endings for name in names) == len(np.unique(self._index[:, 0]))
+        return str(self.location) if is_all else ""
+
     def has_changed(self) -> bool:
         for part in np.array_split(self._index, len(self) // _CHUNK + 1):
             for start, end, size, version in part[:, :4].tolist():

@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from speedtune.cache.description import Send, Writer
 from speedtune.cache.manifest import all_payload
-from speedtune.cache.store import Cache, Send, Writer
+from speedtune.cache.store import Cache
 from speedtune.errors import InputError, unknown
 from speedtune.sources.files import FileSource
 from speedtune.sources.folder import open_folder

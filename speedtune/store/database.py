@@ -63,6 +63,16 @@ class Store:
         with self._connect(create=True) as connection:
             connection.execute(results.insert().values(row))
 
+    def forget(self, token: str) -> int:
+        """Remove the results of one study. Gives how many there were."""
+        if not self.results():
+            return 0
+        with self._connect() as connection:
+            rows = connection.execute(sa.select(results.c.id, results.c.record)).all()
+            own = [number for number, record in rows if record.get("token") == token]
+            connection.execute(results.delete().where(results.c.id.in_(own)))
+        return len(own)
+
     @contextmanager
     def turn(self, study_key: str) -> Iterator[None]:
         """One machine at a time works on a study."""
@@ -137,7 +147,11 @@ class Store:
             if isinstance(error, SpeedtuneError) or (cause is error and not (os_errors and isinstance(error, OSError))):
                 raise
             if getattr(cause, "sqlite_errorname", "") in ("SQLITE_NOTADB", "SQLITE_CORRUPT"):
-                raise InputError(f"{self.name} is not a speedtune store: {cause}.") from None
+                raise InputError(
+                    f"{self.name} is damaged, or is not a speedtune store: {cause}. To go on, move it aside or give "
+                    "another --storage, and tune again. Your data, the copies and any loader.json are not affected. "
+                    "The sqlite3 shell's .recover may save its results."
+                ) from None
             if getattr(cause, "sqlite_errorname", "") == "SQLITE_FULL":
                 raise SpeedtuneError(
                     f"The disk that holds {self.name} is full. What was stored before is whole. "

@@ -1,14 +1,17 @@
 """A finished search, as it is stored. It stands on its own, since the dashboard can delete the study behind it."""
 
 import statistics
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypedDict
 
 from speedtune.config import Config, as_dict
 from speedtune.errors import InputError
-from speedtune.identity.workload import Workload
+from speedtune.identity.workload import Likeness, Workload
+from speedtune.measure.stage_time import StageTime
 
 FORMAT_VERSION = 1
+_NOISY_SPREAD = 0.15
 
 
 class Cost(TypedDict):
@@ -127,6 +130,19 @@ class Record:
     reuse: Reused | None = None
     """None unless the dataset is the user's own, and its work may be reused."""
     max_disk: int | None = None
+    stages: dict[str, list[StageTime]] = field(default_factory=dict)
+    """For 'baseline' and 'winner'. The winner has none where it runs the same pipeline."""
+    plain: Score | None = None
+    """A plain `DataLoader` that was faster than the baseline."""
+    plain_batches: str = "batch_size"
+    """Or 'batch_sampler', or 'none' for `batch_size=None`."""
+    copy_family: str | None = None
+    search_key: str = ""
+    """Of the search's arguments, without the workload."""
+    likeness: dict[str, Any] = field(default_factory=dict)
+    """As `Likeness` has it."""
+    near: str | None = None
+    """Where a short check stood in for a search: the study whose winner it confirmed."""
     in_a_job: bool = False
     """Whether its trials were windows of a job's own steps."""
     device: str | None = None
@@ -138,14 +154,61 @@ class Record:
             return self
         if self.baseline is None:
             return None
+        stages = {"baseline": self.stages.get("baseline", [])}
         note = "The winner reuses your Dataset's work, so this is the baseline. tune(reuse=False) tries other settings."
         own = {"first_batch": self.baseline_first_batch, "waiting": {}, "by_library": [], "by_batch_size": []}
-        unused = {"reuse": None, "copy": None, "copy_bytes": 0, "copy_seconds": 0.0, "pixel_difference": None}
-        return replace(self, winner=self.baseline, notes=[*self.notes, note], **own, **unused)  # type: ignore[arg-type]
+        unused = {
+            "reuse": None,
+            "copy": None,
+            "copy_family": None,
+            "copy_bytes": 0,
+            "copy_seconds": 0.0,
+            "pixel_difference": None,
+        }
+        return replace(self, winner=self.baseline, notes=[*self.notes, note], stages=stages, **own, **unused)  # type: ignore[arg-type]
 
     @property
     def speedup(self) -> float | None:
         return self.winner.rate / self.baseline.rate if self.baseline else None
+
+    @property
+    def spread(self) -> float:
+        return max(score.spread for score in (self.winner, self.baseline) if score)
+
+    @property
+    def is_noisy(self) -> bool:
+        return self.spread >= _NOISY_SPREAD
+
+    @property
+    def best_plain(self) -> Score | None:
+        return self.plain or self.baseline
+
+    @property
+    def dataloader_kwargs(self) -> dict[str, Any] | None:
+        if self.best_plain is None:
+            return None
+        config, sizes = self.best_plain.config, {"batch_sampler": {}, "none": {"batch_size": None}}
+        kwargs: dict[str, Any] = {**sizes.get(self.plain_batches, {"batch_size": config.batch_size})}
+        kwargs["num_workers"] = config.num_workers
+        if config.num_workers:
+            kwargs |= {
+                "prefetch_factor": config.prefetch,
+                "persistent_workers": config.options.get("persistent", False),
+            }
+        return kwargs | ({"pin_memory": True} if config.options.get("pin_memory") else {})
+
+    def essentials_against(self, wanted: Mapping[str, Any], other: Likeness) -> tuple[Workload, dict[str, Any]]:
+        """Its workload and the wanted fields, both without what cannot affect speed if both sides know that."""
+        if not (self.likeness and other.essentials):
+            return self.workload, dict(wanted)
+        fields = {name: other.essentials.get(name, value) for name, value in wanted.items()}
+        return replace(self.workload, **self.likeness["essentials"]), fields
+
+    def has_the_essentials(self, wanted: Mapping[str, Any], other: Likeness) -> bool:
+        return Workload.has(*self.essentials_against(wanted, other))
+
+    def uses_copy(self, name: str, family: str) -> bool:
+        return name == self.copy or (bool(family) and family == self.copy_family)
 
     def to_json(self) -> dict[str, Any]:
         return {"version": FORMAT_VERSION, **{name: _plain(value) for name, value in vars(self).items()}}
@@ -157,7 +220,7 @@ class Record:
         # A later release may add fields within a format, and share its store with this one.
         values = {each.name: stored[each.name] for each in fields(cls) if each.name in stored}
         values["workload"] = Workload(**values["workload"])
-        for name in ("winner", "baseline"):
+        for name in values.keys() & {"winner", "baseline", "plain"}:
             values[name] = values[name] and _score(values[name])
         for name in ("by_library", "by_batch_size"):
             values[name] = list(map(_score, values[name]))

@@ -17,7 +17,7 @@ from speedtune.engines.undecoded import Undecoded
 from speedtune.errors import one_line
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Folder, Task
-from speedtune.libraries.shared.pack import Pack
+from speedtune.libraries.shared.joined import open_pack
 from speedtune.pipeline.stages import Stage, ToFloat
 from speedtune.reuse.inputs import user_namespaces
 from speedtune.samples.collate import as_lists, collate_fields, collate_with_images
@@ -149,7 +149,7 @@ def per_batch(job: Job, layout: str | None, copy: Folder | None, *, in_process: 
         return lambda task: source.batch(task.indices)
     batcher = Batcher(job, layout, in_process=in_process)
     if copy is not None:
-        pack = Pack(copy, job.checksums)
+        pack = open_pack(copy, job)
         return lambda task: batcher(task, pack.items(task.indices), pack.labels[task.indices])
     if records := source.records:
         return lambda task: batcher(task, records.read(task.indices), records.labels[task.indices])

@@ -56,7 +56,7 @@ class PackFormat(Format):
         np.savez(folder / "index.npz", offsets=np.cumsum(np.insert(lengths, 0, 0)), shapes=shapes, labels=labels)
 
     def read(self, folder: Folder, job: Job, layout: str) -> Iterator[Chunk]:
-        offsets, _, labels = _index(folder)
+        offsets, _, labels = index_of(folder)
         with (folder / "samples.bin").open("rb") as file:
             for indices in runs_of(np.diff(offsets)):
                 yield Chunk(
@@ -74,14 +74,14 @@ def runs_of(lengths: np.ndarray) -> list[np.ndarray]:
     return np.split(np.arange(len(lengths)), np.flatnonzero(np.diff(np.cumsum(lengths) // _RUN_BYTES)) + 1)
 
 
-def _index(folder: Folder) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def index_of(folder: Folder) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     with np.load(io.BytesIO((folder / "index.npz").read_bytes())) as index:
         return index["offsets"], index["shapes"], index["labels"]
 
 
 class Pack:
     def __init__(self, folder: Folder, checksums: Checksums | None) -> None:
-        self._offsets, self._shapes, self.labels = _index(folder)
+        self._offsets, self._shapes, self.labels = index_of(folder)
         self._file: Any = folder / "samples.bin"
         self._checksums, self._mapped, self._array = checksums, None, None
         if isinstance(self._file, Path):

@@ -4,7 +4,7 @@ import gc
 import pickle
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -26,7 +26,7 @@ from speedtune.loading.device import map_tensors
 from speedtune.loading.loader import LONGEST_TRIAL_EPOCH
 from speedtune.loading.sampler import can_seek, take_rank
 from speedtune.measure import filling
-from speedtune.measure.breakdown import breakdown
+from speedtune.measure.breakdown import breakdown, decoding_seconds, loader_breakdown
 from speedtune.measure.ceiling import Replay
 from speedtune.measure.equivalence import checked_difference, pixel_difference, swap_difference
 from speedtune.measure.meter import Bound, Meter, Reading
@@ -35,6 +35,7 @@ from speedtune.measure.process.settings import ProcessSettings
 from speedtune.measure.process.setup import Place, mapped_buffers, place_tensors
 from speedtune.measure.ranks import RankGroup, rank_gpus, wait_for_device
 from speedtune.measure.splitting import Pass, probe
+from speedtune.measure.stage_time import StageTime
 from speedtune.measure.training import Step, Training
 from speedtune.reuse.findings import REUSE, TrialTable
 from speedtune.system.launch import in_a_group
@@ -193,8 +194,17 @@ def measure(
         return meter.read()
 
 
-def break_down(beat: Beat, plain: Config, seconds: float) -> dict[str, float]:
-    return breakdown(_in_a_trial().job, plain, seconds, beat)
+def break_down(beat: Beat, plain: Config, seconds: float) -> list[StageTime]:
+    return breakdown(_in_a_trial().job, plain.batch_size, seconds, beat).stages
+
+
+def break_down_a_setting(beat: Beat, config: Config, seconds: float, table: TrialTable | None) -> list[StageTime]:
+    job, alone = _in_a_trial().job.updated(trial_table=table), replace(config, num_workers=0)
+    return loader_breakdown(build_loader(job, alone, seed=0, prepare=False, for_timing=True), seconds, beat)
+
+
+def time_decoding(beat: Beat) -> float:
+    return decoding_seconds(_setup.job.at("encoded"))
 
 
 def read_stream(beat: Beat, workers: int, seed: int, known: int | None) -> Pass:

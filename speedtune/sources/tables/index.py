@@ -12,7 +12,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from speedtune.cache.store import Cache, Writer
+from speedtune.cache.description import Writer
+from speedtune.cache.store import Cache
 from speedtune.errors import InputError
 from speedtune.identity.keys import key_of
 from speedtune.samples.records import FORMAT_VERSION, pack

@@ -1,0 +1,154 @@
+"""Folds share one copy, and a changed file costs no more than itself."""
+
+import os
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from helpers import SMALL, assert_one_epoch, config_for, numbers_of
+from torch.utils.data import Subset, TensorDataset
+from torchvision import transforms as T
+from torchvision.datasets import ImageFolder
+
+import speedtune
+from speedtune import make_loader
+from speedtune.cache import convert
+from speedtune.cache.store import Cache
+from speedtune.testing.pictures import COUNT, label_of
+
+PACK = config_for("torch", num_workers=0, layout="decoded")
+
+
+@pytest.fixture
+def folder(numbered, tmp_path):
+    return shutil.copytree(numbered, tmp_path / "data")
+
+
+@pytest.fixture
+def written(monkeypatch):
+    """The samples that conversions have read."""
+    counts, read = [], convert.Copy.from_the_source
+    monkeypatch.setattr(
+        convert.Copy, "from_the_source", lambda self, some: counts.append(len(some)) or read(self, some)
+    )
+    return counts
+
+
+def on_disk():
+    return sum({file.stat().st_ino: file.stat().st_size for file in Cache().root.rglob("samples.bin")}.values())
+
+
+def read(data, config=PACK, **keywords):
+    with make_loader(data, config, shuffle=False, **keywords) as loader:
+        batches = list(loader)
+    return numbers_of(batches), [label for _, labels in batches for label in labels.tolist()]
+
+
+@pytest.mark.parametrize(
+    ("library", "layout"),
+    [("torch", "decoded"), ("torchdata", "encoded"), pytest.param("dali", "decoded", marks=pytest.mark.slow)],
+)
+def test_five_folds_and_their_validation_sets_make_one_copy(numbered, written, library, layout):
+    parent, order = ImageFolder(numbered, T.ToTensor()), np.random.default_rng(0).permutation(COUNT)
+    for fold in np.array_split(order, 5):
+        for rows in (np.setdiff1d(order, fold).tolist(), fold.tolist()):
+            assert read(Subset(parent, rows), config_for(library, layout=layout)) == (rows, list(map(label_of, rows)))
+    (entry,) = Cache().entries()
+    assert sum(written) <= COUNT + 1
+    assert entry.size < 1.2 * on_disk()
+    assert_one_epoch(make_loader(numbered, config_for(library, layout=layout), prepare=False))
+
+
+def test_folds_of_arrays_share_a_copy_too(written):
+    parent = TensorDataset(torch.randint(256, (20, 3, 4, 4), dtype=torch.uint8), torch.arange(20))
+    for rows in (list(range(15)), list(range(19, 4, -1))):
+        images, labels = map(torch.cat, zip(*make_loader(Subset(parent, rows), PACK, shuffle=False), strict=True))
+        assert labels.tolist() == rows and torch.equal(images, parent.tensors[0][rows])
+    assert (sum(written), len(Cache().entries())) == (20, 1)
+
+
+def test_added_removed_touched_and_moved_files_cost_only_themselves(folder, written):
+    read(folder)
+    size, expected = on_disk(), list(range(COUNT))
+    shutil.copy(folder / "class0/005.jpg", folder / "class4/999.jpg")
+    assert read(folder)[0] == (expected := [*expected, 5])
+    (folder / "class0/000.jpg").unlink()
+    assert read(folder)[0] == (expected := expected[1:])
+    shutil.copy(folder / "class0/007.jpg", folder / "class0/001.jpg")
+    assert read(folder)[0] == [7, *expected[1:]]
+    (folder / "a new first class").mkdir()
+    assert read(folder)[1][0] == 1
+    assert written == [COUNT, 1, 1]
+    assert (on_disk(), len(Cache().entries())) == (size // COUNT * (COUNT + 2), 1)
+
+
+def test_a_copy_that_is_mostly_outdated_is_written_anew(folder):
+    read(folder)
+    size = on_disk()
+    for path in sorted(folder.glob("*/*"))[:60]:
+        os.utime(path, ns=(1, 1))
+    read(folder)
+    assert (on_disk(), len(Cache().entries())) == (size, 1)
+
+
+@pytest.mark.parametrize("library", ["torch", "webdataset"])
+@pytest.mark.parametrize("given", [lambda folder: folder, lambda folder: ImageFolder(folder, T.ToTensor())])
+def test_a_superseded_copy_goes_when_its_last_loader_closes(folder, library, given):
+    config = config_for(library, layout="decoded")
+    with make_loader(given(folder), config) as old:
+        shutil.copy(folder / "class0/005.jpg", folder / "class4/999.jpg")
+        make_loader(given(folder), config).close()
+        assert len(Cache().entries()) == 2
+        assert_one_epoch(old)
+    assert [entry.about.rpartition(", ")[2] for entry in Cache().entries()] == [f"{COUNT + 1} samples"]
+
+
+def test_folds_in_another_format_do_not_supersede_each_other(numbered):
+    for rows in (range(80), range(20, COUNT)):
+        dataset = ImageFolder(numbered, T.ToTensor())
+        dataset.samples = [dataset.samples[row] for row in rows]
+        make_loader(dataset, config_for("webdataset")).close()
+    assert len(Cache().entries()) == 2
+
+
+def test_files_of_another_folder_with_the_same_names_sizes_and_times_are_not_taken(tmp_path):
+    from PIL import Image
+
+    for level, count in ((0, 3), (255, 2)):
+        (root := tmp_path / str(level) / "class").mkdir(parents=True)
+        for number in range(count):
+            Image.new("RGB", (4, 4), (level,) * 3).save(root / f"{number}.bmp")
+            os.utime(root / f"{number}.bmp", ns=(0, 0))
+        ((images, _),) = make_loader(root.parent, PACK)
+        assert images.unique().tolist() == [level / 255]
+
+
+def test_damage_in_a_shared_part_is_noticed_and_not_taken_over(folder):
+    read(folder)
+    shutil.copy(folder / "class0/005.jpg", folder / "class4/999.jpg")
+    expected = read(folder)
+    (part,) = Cache().root.glob("*/data/parts/*/data/samples.bin")
+    part.write_bytes(bytes(part.stat().st_size))
+    with pytest.warns(UserWarning, match="damaged"):
+        assert read(folder) == read(folder) == expected
+    assert not list(Cache().root.glob("*/data/parts"))
+
+
+def test_without_hard_links_it_writes_everything(folder, written, monkeypatch):
+    def refuse(*paths):
+        raise PermissionError
+
+    read(folder)
+    monkeypatch.setattr(os, "link", refuse)
+    shutil.copy(folder / "class0/005.jpg", folder / "class4/999.jpg")
+    assert read(folder)[0][-1] == 5
+    assert (sum(written), len(Cache().entries())) == (2 * COUNT + 1, 1)
+
+
+@pytest.mark.slow
+def test_a_search_removes_the_losing_copies_that_it_made_and_no_other(numbered):
+    make_loader(numbered, config_for("webdataset", layout="encoded")).close()
+    (before,) = Cache().entries()
+    best = speedtune.tune(numbered, **{**SMALL, "libraries": "torch,webdataset", "num_workers": 0, "trials": 6})
+    assert {entry.name for entry in Cache().entries()} == {before.name, best._record.copy} - {None}
