@@ -14,7 +14,7 @@ from speedtune.measure.breakdown import Breakdown, breakdown
 from speedtune.measure.drift import Round, slowdowns, speed_factor
 from speedtune.measure.stage_time import StageTime
 from speedtune.measure.stages import without_its_number
-from speedtune.report.stages import advice, show_milliseconds, stage_rows, total
+from speedtune.report.stages import advice, show_time, stage_rows, total
 from speedtune.report.summary import STAND_IN, Section, as_text
 from speedtune.sources.base import Transform
 from speedtune.sources.resolve import open_source
@@ -51,15 +51,14 @@ class Profile:
     def __str__(self) -> str:
         stages, cores = self._found.stages, usable_cores(ranks=1)
         seconds, fixed = total(stages), total([each for each in stages if each["fixed"]])
-        title = f"{self._label}: a sample takes {show_milliseconds(seconds)} on one core"
+        title = f"{self._label}: a sample takes {show_time(seconds)} on one core"
         lines = [f"At most {show_rate(cores / seconds)} samples/s with a worker on each of {counted(cores, 'core')}."]
         if fixed >= _WORTH_KEEPING * seconds:
             lines.append(
                 f"{fixed / seconds:.0%} is fixed: the same in every epoch. `speedtune run` and tune() do it once."
             )
-        if (first := next(each for each in stages if not each["fixed"]))["seconds"] >= _WORTH_KEEPING * (
-            seconds - fixed
-        ):
+        first = next(each for each in stages if not each["fixed"])
+        if first["seconds"] >= _WORTH_NAMING * seconds:
             lines.append(f"The slowest stage that is not fixed is {first['name']}. {advice(first)}.")
         marked = [Section(lines=[STAND_IN])] * self._is_a_stand_in
         return as_text([*marked, Section(title, stage_rows(stages), right=[0, 1]), Section(lines=lines)])

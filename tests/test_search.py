@@ -121,8 +121,8 @@ def test_a_clear_loser_is_stopped_early_and_a_probe_only_if_it_is_far_behind(num
     trials = search(job, candidates, lambda config: 100 if config == candidates.probes[0] else rate, 60)
     later = [trial for trial in trials[2:] if trial.config.batch_size == candidates.baseline.batch_size]
     assert {trial.state for trial in later if trial.config in candidates.probes} == {probes}
-    plain = {trial.config for trial in later if trial.state == "complete" and trial.config not in candidates.probes}
-    assert {(each.options["transform"], each.options["persistent"], each.num_workers) for each in plain} == {
+    others = {trial.config for trial in later if trial.state == "complete" and trial.config not in candidates.probes}
+    assert {(each.options["transform"], each.options["persistent"], each.num_workers) for each in others} == {
         ("sample", True, 4),
         ("sample", True, 8),
     }

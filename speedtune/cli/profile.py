@@ -41,7 +41,7 @@ def profile(
         raise InputError("--max-slowdown needs --against, with a file from `speedtune profile --save FILE`.")
     allowed = _share(max_slowdown or _USUAL_SLOWDOWN)
     from speedtune.profiling import as_json, change, load_profile, profiler_for
-    from speedtune.report.stages import show_milliseconds
+    from speedtune.report.stages import show_time
 
     keywords = {"classes": classes, "split": split, "data_dir": data_dir, "columns": columns, "collate_fn": collate_fn}
     earlier = None if against is None else load_profile(against)
@@ -54,7 +54,7 @@ def profile(
         facts = {"slowdown": slowdown, "too_slow": slowdown > allowed, "grew_most": stage}
         verdict = f"\n\nA sample takes {1 + slowdown:.2f}x as long as in {against}, and {1 + allowed:.2f}x is allowed."
         if slowdown > allowed:
-            verdict += f" Too slow: {stage} grew most, from {show_milliseconds(before)} to {show_milliseconds(after)}."
+            verdict += f" Too slow: {stage} grew most, from {show_time(before)} to {show_time(after)}."
     if save is not None and not facts.get("too_slow"):
         write_whole(save, dumps(as_json(found), indent=2) + "\n")
     if json:

@@ -53,7 +53,7 @@ def timed_round(work: Callable[[], tuple[int, float]]) -> Round:
     before, own, after = map(_timed, (_fixed_work, lambda: outcome.append(work()), _fixed_work))
     (samples, overhead), (wall, cpu) = outcome[0], before + after
     working = min(own) - overhead
-    return Round(samples, working, max(0.0, own[0] - overhead - working * wall / cpu), cpu)
+    return Round(samples, *map(float, (working, max(0.0, own[0] - overhead - working * wall / cpu), cpu)))
 
 
 def slowdowns(now: Sequence[Round], then: Sequence[Round]) -> list[float]:

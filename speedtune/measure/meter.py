@@ -16,7 +16,7 @@ from speedtune.errors import InputError
 _STRETCH_CUTOFFS = 5
 _STRETCH_STEPS = 3
 _LEAST_CYCLES = 3
-_HIGHER_FLOOR = 1.4
+_HIGHER_FLOOR = 1.6
 """From half of the cutoff on, when the rate is better known."""
 
 

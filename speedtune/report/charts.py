@@ -10,7 +10,7 @@ from typing import Any
 
 from speedtune.measure.stage_time import StageTime
 from speedtune.report.cells import PLAIN, Cell, by_library
-from speedtune.report.stages import show_milliseconds
+from speedtune.report.stages import show_time
 from speedtune.search.history import Entry
 from speedtune.store.record import Record
 from speedtune.system.units import show_rate
@@ -166,7 +166,7 @@ def stages(side: str, times: Sequence[StageTime]) -> Figure:
         "y": list(range(len(shown))),
         "x": [1000 * each["seconds"] for each in shown],
         "marker": {"color": [_PALETTE[2 if each["fixed"] else 1] for each in shown]},
-        "hovertext": [f"{escape(each['name'])}<br>{show_milliseconds(each['seconds'])}" for each in shown],
+        "hovertext": [f"{escape(each['name'])}<br>{show_time(each['seconds'])}" for each in shown],
         "hoverinfo": "text",
     }
     labels = [f"{escape(each['name'][:32])}{' (fixed)' * each['fixed']} " for each in shown]

@@ -19,15 +19,15 @@ def total(stages: Sequence[StageTime]) -> float:
     return sum(stage["seconds"] for stage in stages)
 
 
-def show_milliseconds(seconds: float) -> str:
-    return f"{1000 * seconds:,.{3 if seconds < 1e-4 else 2 if seconds < 0.1 else 0}f} ms"
+def show_time(seconds: float) -> str:
+    return f"{1e6 * seconds:.1f} µs" if seconds < 1e-4 else f"{1000 * seconds:,.{2 if seconds < 0.1 else 0}f} ms"
 
 
 def stage_rows(stages: Sequence[StageTime], most: int = _MOST_ROWS) -> list[tuple[str, str, str, str]]:
     whole, rest = total(stages) or 1.0, stages[most:]
     others = StageTime(name=f"{len(rest)} more", kind="", seconds=total(rest), fixed=all(s["fixed"] for s in rest))
     return [
-        (show_milliseconds(each["seconds"]), f"{each['seconds'] / whole:.0%}", "fixed" * each["fixed"], each["name"])
+        (show_time(each["seconds"]), f"{each['seconds'] / whole:.0%}", "fixed" * each["fixed"], each["name"])
         for each in (stages if len(rest) < 2 else [*stages[:most], others])
     ]
 

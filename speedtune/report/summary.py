@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 from speedtune.report.columns import table
 from speedtune.report.reuse import reuse_rows
-from speedtune.report.stages import show_milliseconds, stage_rows, total
+from speedtune.report.stages import show_time, stage_rows, total
 from speedtune.report.verdict import verdict_rows, winner_rows
 from speedtune.store.record import Record, Score
 from speedtune.system.log import printable
 from speedtune.system.units import counted, show_bytes, show_rate, show_seconds
 
-_STAGES = 6
+_STAGES, _LEAST_SHOWN = 6, 0.005
 STAND_IN = (
     "STAND-IN DATA: these figures are for generated pixels of the same shape and count, not for the real dataset."
 )
@@ -79,8 +79,9 @@ def _stages(record: Record) -> list[Section]:
     parts = []
     for side, stages in record.stages.items():
         legend = " (fixed: the same in every epoch)" * (side == "baseline" and any(each["fixed"] for each in stages))
-        title = f"With the {side}, a sample takes {show_milliseconds(total(stages))} on one core{legend}"
-        parts.append(Section(title, stage_rows(stages, _STAGES), right=[0, 1]))
+        title = f"With the {side}, a sample takes {show_time(total(stages))} on one core{legend}"
+        shown = [each for each in stages if each["seconds"] >= _LEAST_SHOWN * total(stages)]
+        parts.append(Section(title, stage_rows(shown if len(shown) <= _STAGES else stages, _STAGES), right=[0, 1]))
     return parts
 
 

@@ -19,7 +19,9 @@ from speedtune.system.progress import progress
 from speedtune.system.units import show_rate
 
 _CLEAR_LOSER, _LOSING_PROBE = 0.6, 0.3
-"""A trial below this share of the best at its batch size is stopped early. A probe's setting is only a guess."""
+"""A trial below this share of the best is stopped early. A probe's setting is only a guess."""
+_HOPELESS = 0.4
+"""The sampler leaves a library and layout whose every trial is below this share of the best."""
 _SHARE_FOR_FINALS, _RUNS_FOR_FINALS = 0.35, 40
 """Under a timeout, the search leaves them whichever of these is less."""
 _SHARE_FOR_A_START = 2 / 3
@@ -141,7 +143,16 @@ class Search:
         plain = (replace(config, batch_size=size) for config in self._plain_ones())
         yield from ((config, "plain") for config in plain if config in self._untried)
         while self._untried:
-            yield self._proposer.ask(self._untried), "sampler"
+            yield self._proposer.ask(self._promising() or self._untried), "sampler"
+
+    def _promising(self) -> list[Config]:
+        """The untried settings, but for those of a library and layout that have been far behind in every trial."""
+        bests: dict[object, float] = {}
+        for trial in (trial for trial in self._log.trials if not self._candidates.is_baseline(trial.config)):
+            group = trial.config.library, trial.config.layout
+            bests[group] = max(bests.get(group, 0.0), self._merit(trial))
+        least = _HOPELESS * max(bests.values(), default=0.0)
+        return [config for config in self._untried if bests.get((config.library, config.layout), least) >= least]
 
     def _until_one_fits(self, config: Config, *, is_baseline: bool) -> Iterator[Config]:
         """The setting, and for as long as memory runs out, the same at each smaller batch size."""
@@ -165,13 +176,9 @@ class Search:
         return self._goal.merit(trial.rate, trial.setup)
 
     def _try(self, config: Config, origin: str) -> Trial:
-        rivals = [
-            self._merit(trial)
-            for trial in self._log.trials
-            if trial.config.batch_size == config.batch_size and self._goal.may_win(trial.config)
-        ]
-        share = {"baseline": 0.0, "plain": 0.0, "probe": _LOSING_PROBE}.get(origin, _CLEAR_LOSER)
-        floor = share * max(rivals, default=0.0)
+        may_count = self._candidates.is_baseline if origin == "plain" else self._goal.may_win
+        best = max((self._merit(trial) for trial in self._log.trials if may_count(trial.config)), default=0.0)
+        floor = best * {"baseline": 0.0, "probe": _LOSING_PROBE}.get(origin, _CLEAR_LOSER)
         trial = attempt(self._runner, self._log, config, origin, floor=floor)
         self._untried.remove(config)
         if not trial.rate:
