@@ -1,7 +1,7 @@
 """Every distinct setting that can run for a job, and the reason for each that cannot."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain, product
 
 from speedtune.config import LAYOUTS, Config
@@ -39,8 +39,9 @@ class Candidates:
     """By library and layout; no layout stands for all."""
     barred_workers: dict[int, str]
     """The worker counts that would change the samples, and how."""
-    skipped: str = ""
-    """Why the settings that decode every image were not all tried."""
+    is_seen_through: bool = False
+    skipped: dict[str, str] = field(default_factory=dict)
+    """The kinds of setting that could not have won, and why."""
 
     def baseline_at(self, batch_size: int) -> Config:
         return replace(self.baseline, batch_size=batch_size)
@@ -72,7 +73,7 @@ class Candidates:
                 for (library, reason), some in layouts.items()
             }
             | {counted(count, "worker"): reason for count, reason in self.barred_workers.items()}
-            | ({"encoded and source": self.skipped} if self.skipped else {})
+            | self.skipped
         )
 
 
@@ -86,6 +87,7 @@ def enumerate_candidates(job: Job, space: Space, cores: int, barred_workers: Map
     candidates = Candidates(
         [], plain_loader(job, batch_size, usual if usual not in barred else 0 if 1 in barred else 1), [], {}, {}
     )
+    candidates.is_seen_through = job.is_seen_through
     candidates.barred_workers = {
         count: barred[count] for count in sorted(barred) if count in (*space.num_workers, usual)
     }

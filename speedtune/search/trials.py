@@ -7,6 +7,7 @@ from dataclasses import replace
 from speedtune.config import Config
 from speedtune.errors import UnsupportedError
 from speedtune.measure.runner import EngineRefused, TrialRunner
+from speedtune.reuse.findings import REUSE
 from speedtune.search.attempt import attempt, outcome
 from speedtune.search.candidates import Candidates
 from speedtune.search.goal import Goal
@@ -76,25 +77,34 @@ class Search:
         return any(trial.rate and self._goal.may_win(trial.config) for trial in self._log.trials)
 
     def _cannot_win(self, config: Config, origin: str) -> bool:
-        """If so, it is left out before its copy is made. With `epochs`, a slow setting may win by its quick start."""
-        if origin in ("baseline", "plain") or self._goal.samples is not None:
+        """If so, it is dropped before its copy is made. With `epochs`, a slow setting may win by its quick start."""
+        rivals = [trial for trial in self._log.trials if trial.rate and self._goal.may_win(trial.config)]
+        if origin in ("baseline", "plain") or self._goal.samples is not None or not rivals:
             return False
-        best = max((trial.rate or 0.0 for trial in self._log.trials if self._goal.may_win(trial.config)), default=0.0)
-        if not best or self._runner.best_possible(config) >= best:
+        leader, candidates = max(rivals, key=self._merit), self._candidates
+        best, limit = leader.rate or 0.0, self._runner.best_possible
+        if REUSE in config.options and candidates.is_seen_through and leader.config.layout == "decoded":
+            self._untried = [each for each in self._untried if REUSE not in each.options]
+            candidates.skipped["reuse"] = "it does the same work on pixels as the decoded copy, and runs your code too"
+        elif limit(config) < best:
+            kept = {replace(each, batch_size=size) for each in self._plain_ones() for size in self._sizes} - {config}
+            self._untried = [each for each in self._untried if each in kept or limit(each) >= best]
+            candidates.skipped["encoded and source"] = (
+                f"decoding every image limits them to {show_rate(limit(config))} samples/s, "
+                f"and a trial had reached {show_rate(best)}"
+            )
+        else:
             return False
-        kept = {replace(each, batch_size=size) for each in self._plain_ones() for size in self._sizes} - {config}
-        self._untried = [each for each in self._untried if each in kept or self._runner.best_possible(each) >= best]
-        self._candidates.skipped = (
-            f"decoding every image limits them to {show_rate(self._runner.best_possible(config))} samples/s, "
-            f"and a trial had reached {show_rate(best)}"
-        )
         return True
 
     def _plain_ones(self) -> list[Config]:
-        """The likeliest improvements on the baseline for those who want no dependency."""
-        baseline = self._candidates.baseline
-        staying = replace(baseline, options={**baseline.options, "persistent": True})
-        return [staying, replace(staying, num_workers=2 * baseline.num_workers)]
+        """The likeliest improvements on the baseline, for those who want no dependency."""
+        plain = self._candidates.baseline
+        plain = (
+            replace(plain, options={**plain.options, "persistent": True}) if "persistent" in plain.options else plain
+        )
+        more = max(2, 2 * plain.num_workers)
+        return [plain, replace(plain, num_workers=more, prefetch=plain.prefetch or 2)]
 
     def _starts_in_time(self, config: Config) -> bool:
         try:
