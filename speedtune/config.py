@@ -11,6 +11,8 @@ from speedtune.system.paths import PathLike, user_path, write_whole
 from speedtune.system.units import counted, whole
 
 LAYOUTS = ("source", "encoded", "decoded")
+REUSE = "reuse"
+"""The option that names the means of reuse."""
 
 FORMAT_VERSION = 1
 

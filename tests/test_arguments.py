@@ -117,7 +117,7 @@ def stuck(samples):
 @pytest.mark.parametrize("library", LIBRARIES)
 def test_a_timeout_ends_the_wait_for_a_worker(numbered, library, warm_host):
     own = DataLoader(ImageFolder(numbered, T.ToTensor()), 8, num_workers=2, timeout=0.3, collate_fn=stuck)
-    if library == "dali":
+    if library in ("dali", "spdl"):
         with pytest.raises(UnsupportedError, match="your DataLoader's timeout"):
             make_loader(own, config_for(library))
         return

@@ -18,10 +18,10 @@ from torchvision import transforms as T
 from speedtune import UnsupportedError, make_loader
 from speedtune.cache.materialize import surveyed
 from speedtune.cache.store import Cache
-from speedtune.loading.build import make_job
+from speedtune.loading.build import build_loader, make_job
 from speedtune.search.candidates import enumerate_candidates
 from speedtune.search.space import load_space
-from speedtune.sources.resolve import Opener
+from speedtune.sources.resolve import Opener, open_source
 from speedtune.system import s3
 from speedtune.system.s3 import S3Path
 from speedtune.testing import LibraryContract
@@ -88,16 +88,17 @@ def test_an_epoch_downloads_each_byte_once_in_few_requests(numbered, bucket, dow
     assert len(downloads) == 5 * 3 + 1
 
 
-def test_a_rank_downloads_only_its_share(numbered, bucket, downloads, monkeypatch):
+def test_a_rank_downloads_only_the_blocks_of_its_share(numbered, bucket, downloads, monkeypatch):
     loader = make_loader(numbered, blocks(), cache_dir=bucket)
     for name, value in {"is_initialized": True, "get_world_size": 4, "get_rank": 1}.items():
         monkeypatch.setattr(torch.distributed, name, lambda value=value: value)
     assert len(numbers_of(loader)) == 26
-    assert sum(downloads) == 26 * PICTURE
+    assert 26 * PICTURE <= sum(downloads) <= (26 + 2 * 7) * PICTURE  # at each end, it shares a block with another rank
 
 
 def test_each_lap_of_a_trial_downloads_again(numbered, bucket, downloads):
-    with make_loader(numbered, blocks(), cache_dir=bucket) as loader:
+    job = make_job(open_source(numbered, cache := Cache(bucket)), None, None, cache)
+    with build_loader(job, blocks(), for_timing=True) as loader:
         reader = loader.readers.take()
         tasks = replace(loader._plan(), count=10 * 96, sample=COUNT).tasks(0, reader.streams)
         assert len(list(reader.epoch(tasks))) == 120
@@ -123,7 +124,7 @@ def test_only_a_few_blocks_are_held_however_slow_the_step(bucket, downloads):
 
 def test_a_dropped_connection_is_retried_and_then_fails_loudly(numbered, bucket, proxy, monkeypatch):
     monkeypatch.setattr(s3, "_PATIENCE_SECONDS", 1.5)
-    with make_loader(numbered, blocks(), cache_dir=bucket) as loader:
+    with make_loader(numbered, blocks(), cache_dir=bucket, max_disk=0) as loader:
         proxy.cuts, proxy.cut_after = 3, 2500
         assert_one_epoch(loader)
         assert proxy.cuts == 0

@@ -79,15 +79,15 @@ def test_every_library_completes_a_trial_and_best_and_list_find_the_result_witho
     for name in library_names():
         require(name)
     dataset = "random:count=60,size=32"
-    tuned = command("optimize", "--dataset", dataset, "--batch-size", 8, "--trials", 8, "--cutoff", 0.05, "--json")
+    tuned = command("optimize", "--dataset", dataset, "--batch-size", 8, "--trials", 11, "--cutoff", 0.05, "--json")
     assert tuned.returncode == 0, tuned.stderr
     result = json.loads(tuned.stdout)
     assert {"format_version", "library", "batch_size", "num_workers", "prefetch", "layout", "speedup"} <= result.keys()
     assert (result["stand_in"], result["left_out"]) == (False, {})
     (study,) = studies(result["storage"])
     assert study.study_name == result["study"]
-    assert {trial.params["library"] for trial in study.trials if trial.state.name == "COMPLETE"} == set(library_names())
-    assert "Trial 8/8" in tuned.stderr
+    assert {trial.params["library"] for trial in study.trials if trial.value} == set(library_names())
+    assert "Trial 11/11" in tuned.stderr
     assert "\x1b" not in tuned.stderr
 
     outputs = []

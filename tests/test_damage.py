@@ -49,7 +49,9 @@ def assert_right(noise, batches):
 
 
 def files_of(home):
-    return sorted((path for path in home.glob("cache/*.speedtune-copy/**/*") if path.is_file()), key=os.path.getsize)
+    """The empty one only marks the copy's last use."""
+    files = (path for path in home.glob("cache/*.speedtune-copy/**/*") if path.is_file() and path.name != "used")
+    return sorted(files, key=os.path.getsize)
 
 
 def flip(path):

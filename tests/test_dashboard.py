@@ -1,5 +1,6 @@
 """Both dashboards, in a real browser."""
 
+import shutil
 import socket
 import subprocess
 from contextlib import contextmanager
@@ -67,3 +68,13 @@ def test_it_shows_the_winners_note_the_metric_and_the_library_plot(store, page):
         page.goto(f"{study_url}/note")
         for text in ("The confirmed winner", str(winner), "speedtune.load_best(", "<b>mine</b>"):
             expect(shown).to_contain_text(text, timeout=30_000)
+
+
+def test_deleting_a_study_succeeds_says_so_and_leaves_its_result(store, page, tmp_path):
+    store = shutil.copy(store, tmp_path)
+    with serving(BIN / "speedtune", "dashboard", "--storage", store) as url:
+        page.goto(url)
+        page.get_by_label("delete study").click()
+        page.get_by_role("button", name="Yes").click()
+        expect(page.locator("body")).to_contain_text("Success to delete", timeout=30_000)
+    assert (studies(store), len(Store(store).results())) == ([], 1)

@@ -37,7 +37,8 @@ def test_a_trial_goes_over_its_sample_for_as_long_as_the_whole_epoch(streams):
 
 
 @pytest.mark.slow
-def test_tuning_converts_a_sample_and_prepare_the_rest(numbered, small_bound):
+def test_tuning_converts_a_sample_and_prepare_the_rest(numbered, small_bound, monkeypatch):
+    monkeypatch.setattr(convert.Copy, "remove", lambda copy: True)
     best = speedtune.tune(numbered, **{**SMALL, "libraries": "webdataset"})
     assert {entry.about.rpartition(", ")[2] for entry in Cache().entries()} == {"30 samples"}
     assert "warm: the data fits in memory, on a sample of 30" in str(best)

@@ -104,7 +104,8 @@ def test_a_dropped_connection_is_retried_and_then_fails_loudly(numbered, bucket,
     monkeypatch.setattr("speedtune.system.s3._PATIENCE_SECONDS", 1.5)
 
     def build():
-        return make_loader(numbered, config_for(library, num_workers=1, layout="decoded"), cache_dir=f"{bucket}/cache")
+        config = config_for(library, num_workers=1, layout="decoded")
+        return make_loader(numbered, config, cache_dir=f"{bucket}/cache", max_disk=0)
 
     loader, doomed = build(), build()
     proxy.cuts, proxy.cut_after = 3, 2500
@@ -212,7 +213,7 @@ def test_a_running_loader_takes_up_renewed_credentials(numbered, bucket, proxy, 
     monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
     renew()
     config = config_for(library, layout="encoded", num_workers=1)
-    with make_loader(numbered, config, cache_dir=f"{bucket}/cache") as loader:
+    with make_loader(numbered, config, cache_dir=f"{bucket}/cache", max_disk=0) as loader:
         assert_one_epoch(loader)
         renewed = renew()
         assert_one_epoch(loader)

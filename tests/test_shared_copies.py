@@ -47,7 +47,8 @@ def read(data, config=PACK, **keywords):
 
 @pytest.mark.parametrize(
     ("library", "layout"),
-    [("torch", "decoded"), ("torchdata", "encoded"), pytest.param("dali", "decoded", marks=pytest.mark.slow)],
+    [("torch", "decoded"), ("torchdata", "encoded")]
+    + [pytest.param(name, "decoded", marks=pytest.mark.slow) for name in ("dali", "ffcv", "deeplake", "litdata")],
 )
 def test_five_folds_and_their_validation_sets_make_one_copy(numbered, written, library, layout):
     parent, order = ImageFolder(numbered, T.ToTensor()), np.random.default_rng(0).permutation(COUNT)
@@ -56,7 +57,7 @@ def test_five_folds_and_their_validation_sets_make_one_copy(numbered, written, l
             assert read(Subset(parent, rows), config_for(library, layout=layout)) == (rows, list(map(label_of, rows)))
     (entry,) = Cache().entries()
     assert sum(written) <= COUNT + 1
-    assert entry.size < 1.2 * on_disk()
+    assert not on_disk() or entry.size < 1.2 * on_disk()
     assert_one_epoch(make_loader(numbered, config_for(library, layout=layout), prepare=False))
 
 
@@ -152,3 +153,16 @@ def test_a_search_removes_the_losing_copies_that_it_made_and_no_other(numbered):
     (before,) = Cache().entries()
     best = speedtune.tune(numbered, **{**SMALL, "libraries": "torch,webdataset", "num_workers": 0, "trials": 6})
     assert {entry.name for entry in Cache().entries()} == {before.name, best._record.copy} - {None}
+
+
+@pytest.mark.slow
+def test_a_search_on_a_fold_converts_its_parent_for_a_format_that_cannot_be_added_to(numbered):
+    parent, search = (
+        ImageFolder(numbered, T.ToTensor()),
+        {**SMALL, "libraries": "deeplake", "num_workers": 0, "trials": 2},
+    )
+    config_for("deeplake")
+    best = speedtune.tune(Subset(parent, range(20, COUNT)), **search)
+    assert numbers_of(best.loader(shuffle=False)) == list(range(20, COUNT))
+    assert numbers_of(best.loader(data=Subset(parent, range(20)), shuffle=False)) == list(range(20))
+    assert [entry.about.rpartition(", ")[2] for entry in Cache().entries()] == [f"{COUNT} samples"]

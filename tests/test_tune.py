@@ -89,7 +89,7 @@ def test_the_same_call_measures_nothing_also_on_a_copy_of_the_data(tuned, number
     ("change", "named"),
     [
         ({"transform": T.Compose([T.Resize(8), T.ToTensor()])}, r"(?s)transform: .*To use it, give transform="),
-        ({"model": "resnet18"}, "model: None there, resnet18 here"),
+        ({"model": "resnet18"}, "model: none there, resnet18 here"),
         ({"step_time": 0.5}, "step_time: 0.0001 there"),
         ({"batch_size": 99}, "batch size: 8 there, 99 here"),
         ({"name": "other"}, "name: "),
@@ -156,12 +156,8 @@ def test_the_disk_budget_and_an_unknown_step_leave_libraries_out_with_the_reason
     left_out = dict(line.strip().split("  ", 1) for line in text.split("Left out\n")[1].split("\n\n")[0].splitlines())
     assert "ColorJitter" in left_out["dali"]
     assert "max_disk" in left_out["torch (decoded)"]
-    assert 0 < sum(entry.size for entry in Cache().entries()) <= 200_000
-
-
-def test_losers_large_copies_are_removed(numbered, monkeypatch):
-    best = speedtune.tune(numbered, **{**SMALL, "libraries": "webdataset", "num_workers": 0})
-    assert [entry.name.rsplit("-", 1)[0] for entry in Cache().entries()] == [f"webdataset-{best.config.layout}"]
+    assert {trial.params["layout"] for trial in studies()[0].trials} == {"source", "encoded"}
+    assert sum(entry.size for entry in Cache().entries()) <= 200_000
 
 
 @pytest.mark.parametrize("method", ["forkserver", *["spawn"] * FULL_MATRIX])

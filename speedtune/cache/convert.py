@@ -40,7 +40,7 @@ _LONG_CHUNKS = 60
 """From here on, the time is estimated first."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Copy:
     """Says which copy a setting reads, and how it is written. `materialize` makes it."""
 
@@ -51,12 +51,23 @@ class Copy:
     for_shuffling: bool = True
     remote: bool = False
     work: SharedWork | None = None
+    rows: np.ndarray | None = None
+    """Where it is the copy of a `Subset`'s whole dataset: the subset's samples in it."""
 
     @classmethod
     def of(cls, job: Job, config: Config, for_shuffling: bool = True) -> "Copy":
         library = get_library(config.library)
         remote = job.cache.bucket is not None and library.reads_s3
-        return cls(job.at(config.layout), library.format_for(config), str(config.layout), for_shuffling, remote)
+        copy = cls(job.at(config.layout), library.format_for(config), str(config.layout), for_shuffling, remote)
+        if job.parent and copy.may_be_a_parents:
+            parent = job.parent[0].updated(device=job.device, engine_name=job.engine_name)
+            return copy if library.refusal(parent, copy.layout) else replace(copy, job=parent, rows=job.parent[1])
+        return copy
+
+    @property
+    def may_be_a_parents(self) -> bool:
+        """A local pack shares its samples in a finer way. Shards would give a subset another order."""
+        return not self.format.sequential and (self.remote or type(self.format) is not PackFormat)
 
     @property
     def _mixed(self) -> bool:

@@ -7,6 +7,8 @@ from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from speedtune.cache.addition import Addition
 from speedtune.cache.convert import Copy
 from speedtune.cache.description import Writer
@@ -14,13 +16,14 @@ from speedtune.cache.held import HeldCopy
 from speedtune.cache.snapshot import Snapshot
 from speedtune.cache.team import in_a_team
 from speedtune.config import Config
-from speedtune.errors import DamagedCopy, SpeedtuneError, UnsupportedError
+from speedtune.errors import DamagedCopy, InputError, SpeedtuneError, UnsupportedError
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Library
 from speedtune.libraries.registry import refusal, refusal_in_any_layout
 from speedtune.libraries.shared.workers import in_a_worker
 from speedtune.reuse.dry_run import Outline
 from speedtune.reuse.view import may_see_through, outline_of, view_from
+from speedtune.sources.dataset.recognise import parent_of
 from speedtune.system import deadline, vision
 from speedtune.system.progress import Watch, progress
 from speedtune.system.units import show_bytes
@@ -108,6 +111,20 @@ def on_a_view(job: Job, outline: Outline) -> Job:
     return replace(job, source=source, transform=transform, full_count=None, sample_bound=None, findings=None)
 
 
+def with_its_parent(job: Job, copy: Copy | None = None) -> Job:
+    """For a surveyed `Subset` that is half of its dataset or more, or whose dataset has such a copy already."""
+    if job.parent or job.scale > 1 or (found := parent_of(job.source)) is None:
+        return job
+    (source, rows), relatives = found, copy.relatives().values() if copy else ()
+    if 2 * len(rows) < len(source) and not any(each.lineage.whole_of for each in relatives):
+        return job
+    with suppress(InputError):  # an image that the subset leaves out may be bad
+        parent = surveyed(replace(job, source=source, surveyed=None))
+        if np.array_equal(parent.output_sizes, job.output_sizes) and parent.applied_once == job.applied_once:
+            return job.updated(parent=(parent, rows))
+    return job
+
+
 def ready_for(job: Job, library: Library, config: Config, *, prepare: bool = True) -> Job:
     """With all that it takes to tell whether the library can serve it with this setting."""
     images = job.source.images
@@ -119,7 +136,10 @@ def ready_for(job: Job, library: Library, config: Config, *, prepare: bool = Tru
         if not prepare and Snapshot.of(job).entry is None:
             raise no_copy(job, config)
         return frozen(job)
-    return surveyed(job if in_place or refusal_in_any_layout(library, job) else seen_through(job))
+    if in_place or refusal_in_any_layout(library, job):
+        return surveyed(job)
+    job, config = surveyed(seen_through(job)), replace(config, layout=config.layout or library.layouts_for(job)[0])
+    return with_its_parent(job, copy) if job.source.images and (copy := Copy.of(job, config)).may_be_a_parents else job
 
 
 def no_copy(job: Job, config: Config) -> SpeedtuneError:

@@ -22,6 +22,25 @@ class _QuietHandler(WSGIRequestHandler):
         pass
 
 
+def _with_bodies(app: Any) -> Any:
+    """optuna-dashboard 0.21's page parses every answer as JSON, and so takes its server's 204 for a failure."""
+
+    def answer(environment: dict[str, Any], start: Any) -> Any:
+        is_empty = False
+
+        def begin(status: str, headers: list[tuple[str, str]], *rest: Any) -> Any:
+            nonlocal is_empty
+            is_empty = status.startswith("204")
+            return (
+                start("200 OK", [("Content-Type", "application/json")]) if is_empty else start(status, headers, *rest)
+            )
+
+        body = app(environment, begin)
+        return [b"{}"] if is_empty else body
+
+    return answer
+
+
 def dashboard(
     storage: flags.Storage = None,
     port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = 8080,
@@ -36,7 +55,7 @@ def dashboard(
         raise InputError(f"There are no studies in {store.name}. Run `speedtune optimize` first.")
     with store.studies(create=False) as studies:
         try:
-            server = make_server(_HOST, port, optuna_dashboard.wsgi(studies), _Server, _QuietHandler)
+            server = make_server(_HOST, port, _with_bodies(optuna_dashboard.wsgi(studies)), _Server, _QuietHandler)
         except OSError as error:
             raise SpeedtuneError(
                 f"Cannot listen on port {port}: {error.strerror}. Choose another with --port."

@@ -14,7 +14,7 @@ import torch
 from torch.utils.data._utils import worker
 
 from speedtune.cache.materialize import surveyed
-from speedtune.config import Config
+from speedtune.config import REUSE, Config
 from speedtune.engines.registry import load_engine
 from speedtune.errors import SpeedtuneError, UnsupportedError, one_line
 from speedtune.integrate.pools import Order
@@ -26,7 +26,7 @@ from speedtune.libraries.torch import Torch, plain_loader
 from speedtune.loading.probing import probe, with_findings
 from speedtune.measure.equivalence import pixel_difference, swap_difference
 from speedtune.reuse.draws import Draws, all_generators
-from speedtune.reuse.findings import REUSE, TrialTable
+from speedtune.reuse.findings import TrialTable
 from speedtune.reuse.inputs import Inputs, Surveyor
 from speedtune.reuse.proof import Chance
 from speedtune.reuse.values import same

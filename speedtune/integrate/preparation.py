@@ -9,7 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from speedtune.cache.store import Cache
-from speedtune.config import Config
+from speedtune.config import REUSE, Config
 from speedtune.engines.registry import load_engine
 from speedtune.errors import SpeedtuneError, one_line
 from speedtune.integrate.background import Waiting, forked, on_a_thread, threaded
@@ -20,7 +20,6 @@ from speedtune.integrate.records import Stored, look_up
 from speedtune.integrate.ways import Way, route_of
 from speedtune.libraries.job import Job
 from speedtune.libraries.registry import engine_of
-from speedtune.reuse.findings import REUSE
 from speedtune.reuse.view import has_changed_files
 from speedtune.sources.dataset.recognise import unpack
 from speedtune.sources.options import LoaderOptions, options_of

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
-from speedtune.config import LAYOUTS, Config
+from speedtune.config import LAYOUTS, REUSE, Config
 from speedtune.errors import SpeedtuneError
 from speedtune.identity.keys import key_of
 from speedtune.identity.workload import Workload
@@ -17,7 +17,6 @@ from speedtune.libraries.job import Job
 from speedtune.libraries.registry import library_names, usable_versions
 from speedtune.libraries.torch import plain_loader
 from speedtune.pipeline.default import describe
-from speedtune.reuse.findings import REUSE
 from speedtune.system.launch import ranks_on_this_node
 
 if TYPE_CHECKING:

@@ -4,10 +4,9 @@ import time
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
-from speedtune.config import Config
+from speedtune.config import REUSE, Config
 from speedtune.integrate.background import Waiting
 from speedtune.integrate.windows import Window
-from speedtune.reuse.findings import REUSE
 
 if TYPE_CHECKING:
     from speedtune.integrate.preparation import Preparation

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils.data import _DatasetKind
 
-from speedtune.config import Config
+from speedtune.config import REUSE, Config
 from speedtune.errors import DamagedCopy
 from speedtune.integrate.pools import Order
 from speedtune.libraries.job import Job
@@ -20,7 +20,6 @@ from speedtune.libraries.torch import is_per_sample
 from speedtune.loading.copies import CheckedCopy
 from speedtune.loading.device import finished, pending_batch
 from speedtune.loading.sampler import as_indices
-from speedtune.reuse.findings import REUSE
 from speedtune.system.seeding import seeded
 from speedtune.system.spot_checks import Alarm
 

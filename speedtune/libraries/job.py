@@ -38,6 +38,8 @@ class Job(JobSpec):
     surveyed: Survey | None = None
     frozen: "Job | str | None" = None
     """For an opaque dataset: the job on its snapshot or on a view of its images, or why none could be made."""
+    parent: "tuple[Job, np.ndarray] | None" = None
+    """For a `Subset` whose copies may be those of its whole dataset: the job on that, and the subset's rows."""
     engine_name: str | None = None
     """As the setting names it."""
     findings: Findings | None = None
@@ -141,7 +143,8 @@ class Job(JobSpec):
 
     def part(self, indices: np.ndarray) -> "Job":
         """The same job on some of its samples, with the same steps applied at conversion if those are settled."""
-        part = replace(self, source=self.readable.take(indices), surveyed=self.surveyed and self.surveyed.take(indices))
+        surveyed = self.surveyed and self.surveyed.take(indices)
+        part = replace(self, source=self.readable.take(indices), surveyed=surveyed, parent=None)
         vars(part).update({"_split": self._split} if self.surveyed else {})
         return part
 

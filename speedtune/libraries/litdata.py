@@ -23,12 +23,14 @@ from speedtune.libraries.shared.shards import ReadShard, ShardFormat, ShardSampl
 from speedtune.libraries.shared.workers import KNOBS, PoolReader, pool_knobs
 
 _INDEX = "index.json"
+_NEVER_FULL = 1 << 30
+"""So that each writer makes one chunk, and all have the same settings."""
 
 
-def _writer(folder: Path, number: int, count: int) -> Any:
+def _writer(folder: Path, number: int) -> Any:
     from litdata.streaming.writer import BinaryWriter
 
-    writer = BinaryWriter(str(folder), chunk_size=count)
+    writer = BinaryWriter(str(folder), chunk_size=_NEVER_FULL)
     writer._rank = number  # which names its files, and would otherwise be the launcher's
     return writer
 
@@ -42,10 +44,10 @@ class _Chunks(ShardFormat):
     def write(self, folder: Path, job: Job, layout: str, chunks: Iterator[Chunk]) -> None:
         super().write(folder, job, layout, chunks)
         if not (folder / _INDEX).exists():
-            _writer(folder, 0, 1)._merge_no_wait()
+            _writer(folder, 0)._merge_no_wait()
 
     def write_shard(self, folder: Path, number: int, records: list[ShardSample]) -> None:
-        writer = _writer(folder, number, len(records))
+        writer = _writer(folder, number)
         for place, record in enumerate(records):
             writer.add_item(place, raw_bytes(record.item))
         writer.done()

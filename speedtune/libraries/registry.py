@@ -7,12 +7,12 @@ from importlib import metadata
 
 from packaging.specifiers import SpecifierSet
 
-from speedtune.config import Config, Option
+from speedtune.config import REUSE, Config, Option
 from speedtune.engines.registry import get_engine
 from speedtune.errors import InputError, UnsupportedError, one_line, unknown
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Knobs, Library
-from speedtune.reuse.findings import FIXED, MEANS, REUSE, TRANSFORMS
+from speedtune.reuse.findings import FIXED, MEANS, TRANSFORMS
 
 ENTRY_POINTS = "speedtune.libraries"
 ENGINE = "engine"

@@ -1,11 +1,10 @@
 """SPDL: an asynchronous pipeline whose stage makes batches in threads, or in a pool of processes."""
 
 import multiprocessing
-import queue
 from collections.abc import AsyncIterator, Generator, Sequence
-from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -65,12 +64,13 @@ class _Made(NamedTuple):
 
 
 class _Pipeline(Reader):
-    """One pipeline serves every epoch, fed from a queue, since stopping one takes a tenth of a second."""
+    """One pipeline serves every epoch, since stopping one takes a tenth of a second."""
 
     def __init__(self, work: Work, pool: Executor, config: Config, blocks: Blocks | None) -> None:
         self._work, self._pool, self._blocks, self.streams = work, pool, blocks, blocks.streams if blocks else None
         self._depth = config.num_workers * config.prefetch
-        self._tasks = queue.SimpleQueue[Any]()
+        self._next: Future[Any] = Future()
+        """Gives a task and the next future. A thread that waited on a queue would keep Python from exiting."""
         self._pipeline: Any = None
 
     def _start(self) -> None:
@@ -78,10 +78,14 @@ class _Pipeline(Reader):
 
         from spdl.pipeline import PipelineBuilder
 
-        work, pool, tasks = self._work, self._pool, self._tasks
+        work, pool, upcoming = self._work, self._pool, self._next
 
         async def source() -> AsyncIterator[Any]:
-            while (task := await asyncio.to_thread(tasks.get)) is not None:
+            nonlocal upcoming
+            while True:
+                task, upcoming = await asyncio.shield(asyncio.wrap_future(upcoming))
+                if task is None:
+                    return
                 yield task
 
         async def make(task: Any) -> _Made:
@@ -96,21 +100,26 @@ class _Pipeline(Reader):
         self._pipeline = builder.add_sink(max(2, self._depth)).build(num_threads=1, max_failures=0)
         self._pipeline.start()
 
+    def _put(self, task: Any) -> None:
+        current, self._next = self._next, Future()
+        with suppress(RuntimeError):  # the pipeline's loop has closed
+            current.set_result((task, self._next))
+
     def epoch(self, tasks: Sequence[Task]) -> Generator[Any, None, None]:
         if tasks and self._pipeline is None:  # one that is stopped at once leaves coroutines that were never awaited
             self._start()
         with closing(inputs_for(tasks, self._blocks)) as waiting:
             for task in islice(waiting, self._depth):
-                self._tasks.put(task)
+                self._put(task)
             for _ in tasks:
                 if (made := self._pipeline.get_item()).error:
                     raise made.error
                 for task in islice(waiting, 1):
-                    self._tasks.put(task)
+                    self._put(task)
                 yield made.batch
 
     def close(self) -> None:
-        self._tasks.put(None)
+        self._put(None)
         if self._pipeline is not None:
             self._pipeline.stop()
         for process in list((getattr(self._pool, "_processes", None) or {}).values()):

@@ -10,7 +10,7 @@ import torch
 from speedtune.cache.convert import Copy
 from speedtune.cache.materialize import no_copy, ready_for
 from speedtune.cache.store import Cache
-from speedtune.config import Config
+from speedtune.config import REUSE, Config
 from speedtune.engines.boxes import joint
 from speedtune.engines.registry import FALLBACK, load_engine
 from speedtune.engines.verification import verify
@@ -25,7 +25,6 @@ from speedtune.loading.plan import Plan
 from speedtune.loading.probing import probed
 from speedtune.loading.readers import Readers
 from speedtune.pipeline.default import DefaultPipeline, default_transform
-from speedtune.reuse.findings import REUSE
 from speedtune.sources.base import SORTED, Source, Transform
 from speedtune.system import vision
 from speedtune.system.log import logger

@@ -153,6 +153,8 @@ class CopyReader(Reader):
 
     def epoch(self, tasks: Sequence[Task]) -> Generator[Any, None, None]:
         done, has_failed = 0, False
+        if (rows := self._copy.copy.rows) is not None:
+            tasks = [task._replace(indices=rows[task.indices]) for task in tasks]
         while done < len(tasks):
             if self._is_outdated() or not self._is_open:
                 self.close()

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from speedtune.config import Config
+from speedtune.config import REUSE, Config
 from speedtune.engines.batchwise import run_python
 from speedtune.engines.boxes import on_canvas
 from speedtune.engines.deferred.batches import settle
@@ -32,7 +32,7 @@ from speedtune.loading.probing import first_tasks
 from speedtune.pipeline.readers import with_augmentations
 from speedtune.pipeline.readers.torchvision import flatten
 from speedtune.pipeline.stages import Python, Stage
-from speedtune.reuse.findings import READS, REUSE, TrialTable
+from speedtune.reuse.findings import READS, TrialTable
 from speedtune.reuse.inputs import user_namespaces
 from speedtune.reuse.stream import first_samples
 from speedtune.samples.records import pack

@@ -17,7 +17,7 @@ from typing import TypeVar
 
 from speedtune.cache.budget import CopyBudget
 from speedtune.cache.convert import Copy
-from speedtune.config import Config
+from speedtune.config import REUSE, Config
 from speedtune.errors import InputError, SpeedtuneError, UnsupportedError, one_line
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Folder
@@ -34,7 +34,6 @@ from speedtune.measure.splitting import Pass
 from speedtune.measure.stage_time import StageTime
 from speedtune.measure.tables import TrialTables
 from speedtune.measure.training import Training
-from speedtune.reuse.findings import REUSE
 from speedtune.system import deadline
 from speedtune.system.launch import rank_and_world
 from speedtune.system.machine import cpus_of_ranks, node_cores
@@ -64,6 +63,8 @@ def pack_setup(job: Job, training: Training, ranks: int = 1) -> Packed:
     served = job.at("decoded") if job.is_frozen else job
     if served.source.images:
         _ = served.digest, served.sample_keys, served.decoded_sizes, served.output_sizes  # once, not in every trial
+    if job.parent:
+        _ = job.parent[0].digest, job.parent[0].decoded_sizes
     try:
         setup = entry.Setup(job, training.portable(), cpus=cpus_of_ranks(ranks))
         if ranks > 1 and rank_and_world()[1] == 1 and "OMP_NUM_THREADS" not in os.environ:
@@ -317,7 +318,7 @@ class TrialRunner:
         path = self._copy_path(config)
         if config.layout not in warm:
             with _closed_on_error(host), self._starting((config.library, config.layout)):
-                host.call(entry.warm, config.library, config.layout, path, timeout=SETUP_SECONDS)
+                host.call(entry.warm, config, path, timeout=SETUP_SECONDS)
             warm.add(str(config.layout))
         return host
 

@@ -4,14 +4,14 @@ import time
 import uuid
 from contextlib import ExitStack
 
-from speedtune.config import Config
+from speedtune.config import REUSE, Config
 from speedtune.libraries.job import Job
 from speedtune.loading.sampler import samples_in_an_epoch
 from speedtune.measure.filling import Filled
 from speedtune.measure.limits import Limits
 from speedtune.measure.process import entry
 from speedtune.measure.process.client import Host
-from speedtune.reuse.findings import READS, REUSE, TRANSFORMS, TrialTable
+from speedtune.reuse.findings import READS, TRANSFORMS, TrialTable
 from speedtune.system import deadline
 
 _CUTOFFS_TO_FILL, _CUTOFFS_FOR_A_STREAM = 10, 20

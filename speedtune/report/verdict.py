@@ -3,6 +3,7 @@
 import math
 import statistics
 
+from speedtune.config import REUSE
 from speedtune.report.reuse import Row, kept_on_disk
 from speedtune.report.stages import advice, total
 from speedtune.search.finals import beats
@@ -31,7 +32,8 @@ def winner_rows(record: Record) -> list[Row]:
         how = f"finishes {counted(record.epochs, 'epoch')} sooner than" if record.epochs else "beat"
         text = f"none: nothing {how} {_whose(record)} by more than the noise."
         if record.is_noisy:
-            text = f"inconclusive: the rate varied by {record.spread:.0%} between rounds, which could hide a gain."
+            text = f"inconclusive: the rate varied by {record.spread:.0%} between rounds, which could hide a gain"
+            text += f" over {_whose(record)}."
         elif bottleneck(record)["winner"] != "data":
             text += " Your loader is fine."
         rows.append(("Gain", text))
@@ -167,7 +169,7 @@ def _next_thing(record: Record) -> list[Row]:
 
 
 def _runs_their_pipeline(record: Record) -> bool:
-    return record.pixel_difference is None and "reuse" not in record.winner.config.options
+    return record.pixel_difference is None and REUSE not in record.winner.config.options
 
 
 def _sample(record: Record) -> list[Row]:

@@ -8,9 +8,8 @@ import numpy as np
 
 from speedtune.reuse.cut import Cut
 
-REUSE = "reuse"
-"""The option that names the means. Each includes those after it."""
 FIXED, READS, TRANSFORMS = MEANS = "fixed", "reads", "transforms"
+"""Each includes those after it."""
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from itertools import chain, product
 
-from speedtune.config import LAYOUTS, Config
+from speedtune.config import LAYOUTS, REUSE, Config
 from speedtune.engines.registry import FALLBACK
 from speedtune.errors import InputError, UnsupportedError
 from speedtune.libraries.job import Job
@@ -23,7 +23,6 @@ from speedtune.libraries.registry import (
 )
 from speedtune.libraries.shared.workers import usual_workers
 from speedtune.libraries.torch import plain_loader
-from speedtune.reuse.findings import REUSE
 from speedtune.search.space import Space
 from speedtune.system.log import logger
 from speedtune.system.units import counted

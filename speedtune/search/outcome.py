@@ -7,14 +7,14 @@ from dataclasses import asdict
 from datetime import UTC, datetime
 
 from speedtune.cache.budget import CopyBudget
-from speedtune.config import Config
+from speedtune.config import REUSE, Config
 from speedtune.errors import without_secrets
 from speedtune.libraries.job import Job
 from speedtune.libraries.registry import library_names, usable_versions
 from speedtune.loading.sampler import samples_in_an_epoch
 from speedtune.measure.runner import TrialRunner, runs_as_it_is
 from speedtune.pipeline.default import describe
-from speedtune.reuse.findings import REUSE, Findings
+from speedtune.reuse.findings import Findings
 from speedtune.search.candidates import Candidates
 from speedtune.search.finals_runner import Decision
 from speedtune.search.memory import too_large_a_batch

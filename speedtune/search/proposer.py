@@ -12,8 +12,7 @@ from typing import Any
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 
-from speedtune.config import Config
-from speedtune.reuse.findings import REUSE
+from speedtune.config import REUSE, Config
 
 ORDERED = ("batch_size", "num_workers", "prefetch")
 _WEIGHTS = {"library": 8.0, "layout": 8.0, REUSE: 4.0}

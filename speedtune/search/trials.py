@@ -4,10 +4,9 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from speedtune.config import Config
+from speedtune.config import REUSE, Config
 from speedtune.errors import UnsupportedError
 from speedtune.measure.runner import EngineRefused, TrialRunner
-from speedtune.reuse.findings import REUSE
 from speedtune.search.attempt import attempt, outcome
 from speedtune.search.candidates import Candidates
 from speedtune.search.goal import Goal

@@ -9,8 +9,8 @@ from functools import partial
 from typing import cast
 
 from speedtune.cache.budget import CopyBudget
-from speedtune.cache.materialize import frozen, seen_through, surveyed
-from speedtune.config import LAYOUTS, Config
+from speedtune.cache.materialize import frozen, seen_through, surveyed, with_its_parent
+from speedtune.config import LAYOUTS, REUSE, Config
 from speedtune.errors import SpeedtuneError
 from speedtune.libraries.job import Job
 from speedtune.libraries.torch import Torch
@@ -24,7 +24,6 @@ from speedtune.measure.process.client import Fault
 from speedtune.measure.runner import TrialRunner, pack_setup, runs_as_it_is
 from speedtune.measure.stage_time import StageTime
 from speedtune.pipeline.default import describe
-from speedtune.reuse.findings import REUSE
 from speedtune.search.candidates import Candidates, enumerate_candidates
 from speedtune.search.finals_runner import FinalsRunner
 from speedtune.search.goal import Goal
@@ -58,7 +57,7 @@ def job_for_trials(job: Job, space: Space, ranks: int, share: float = 1.0) -> Jo
     if job.scale > 1:
         logger.info(f"Measuring on a sample of {len(job.source):,} of the {job.full_count:,} samples")
     check_batchable(job := surveyed(job), max(space.batch_size))
-    return job if space.layouts == ("source",) else seen_through(frozen(job), shrink)
+    return job if space.layouts == ("source",) else with_its_parent(seen_through(frozen(job), shrink))
 
 
 def search_and_store(request: Request, store: Store) -> Record:

@@ -92,7 +92,7 @@ class FileSource(NamedSource):
 
     def whole_of(self) -> str:
         """A `Dataset` may hold any part of its folder."""
-        if self.origin or self.unpacked_from is None:
+        if self.origin:
             return self.origin
         endings = {os.path.splitext(self._name(index))[1] for index in range(len(self))}
         names = (name for _, _, names in os.walk(os.fsencode(self.location)) for name in names)

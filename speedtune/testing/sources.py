@@ -79,9 +79,11 @@ class SourceContract:
         assert source.images or source.records
 
     def test_a_copy_of_it_gives_the_same_batches(self, opened: Open, tmp_path: Path) -> None:
+        """A source with chunks is shuffled by those, and so is compared in its own order."""
+
         def epoch(layout: str) -> list[object]:
             config = Config(library="torch", layout=layout, batch_size=1, num_workers=0)
-            with make_loader(opened(), config, cache_dir=tmp_path, seed=0) as loader:
+            with make_loader(opened(), config, cache_dir=tmp_path, seed=0, shuffle=opened().chunks() is None) as loader:
                 return list(loader)
 
         in_place = epoch("source")

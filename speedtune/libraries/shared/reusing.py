@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from speedtune.cache.held import Held
-from speedtune.config import Config
+from speedtune.config import REUSE, Config
 from speedtune.engines.compiled import CompiledEngine
 from speedtune.engines.deferred.batches import collate_deferred, settle_tensors
 from speedtune.engines.deferred.renderer import Renderer
@@ -24,7 +24,7 @@ from speedtune.libraries.protocol import Reader, Task
 from speedtune.libraries.shared import slots
 from speedtune.libraries.shared.batches import as_pending, collated, per_sample, transformed
 from speedtune.libraries.shared.workers import PoolReader, usual_workers
-from speedtune.reuse.findings import REUSE, TRANSFORMS, TrialTable
+from speedtune.reuse.findings import TRANSFORMS, TrialTable
 from speedtune.reuse.keeper import Mismatch
 from speedtune.reuse.reuser import Reuser
 from speedtune.reuse.table import Table

@@ -186,6 +186,9 @@ def in_a_worker(job: Job, work: Callable[[], bytes], seconds: float) -> bytes:
     try:
         return next(results)
     except BaseException:
+        if results._worker_pids_set:  # or torch would raise an error of its own about the kill, in place of this one
+            torch.utils.data._utils.signal_handling._remove_worker_pids(id(results))
+            results._worker_pids_set = False
         for worker in results._workers:  # which may hang
             worker.kill()
         raise

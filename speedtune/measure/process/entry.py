@@ -14,7 +14,7 @@ import torch
 
 from speedtune.cache.convert import Copy
 from speedtune.cache.materialize import materialize
-from speedtune.config import Config
+from speedtune.config import REUSE, Config
 from speedtune.engines import registry as engines
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Folder, Task
@@ -37,7 +37,7 @@ from speedtune.measure.ranks import RankGroup, rank_gpus, wait_for_device
 from speedtune.measure.splitting import Pass, probe
 from speedtune.measure.stage_time import StageTime
 from speedtune.measure.training import Step, Training
-from speedtune.reuse.findings import REUSE, TrialTable
+from speedtune.reuse.findings import TrialTable
 from speedtune.system.launch import in_a_group
 from speedtune.system.page_cache import Cold, evict
 from speedtune.system.progress import Advance
@@ -103,8 +103,9 @@ def convert(beat: Beat, config: Config) -> None:
     materialize(Copy.of(_setup.job, config), watch).release()
 
 
-def warm(beat: Beat, library: str, layout: str, copy: Folder | None) -> None:
-    get_library(library).warm(_setup.job.at(layout), layout, copy)
+def warm(beat: Beat, config: Config, copy: Folder | None) -> None:
+    job = _setup.job if copy is None else Copy.of(_setup.job, config).job
+    get_library(config.library).warm(job, str(config.layout), copy)
     gc.freeze()
 
 

@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
 from speedtune.errors import InputError
+from speedtune.samples.schema import LABELLED
 from speedtune.sources.arrays import ArraySource
 from speedtune.sources.base import ImageSource, Source
 from speedtune.sources.dataset.opaque import OpaqueSource, StreamSource, TensorSource
@@ -51,13 +52,27 @@ def reopened(source: Source, loader_options: LoaderOptions) -> Source:
     return unpack(source.own_dataset, loader_options).updated(**kept, opened_in=source.opened_in)
 
 
+def parent_of(source: Source) -> tuple[Source, np.ndarray] | None:
+    """For a `Subset` of a stock dataset: all of that, and the subset's rows in it."""
+    if source.images is None or source.schema != LABELLED or not reads_as(source.own_dataset, Subset):
+        return None
+    inner, rows = _inside_subsets(source.own_dataset)
+    parent = unpack(inner, LoaderOptions()).updated(loader_options=source.loader_options, label=source.label)
+    return (parent, rows.astype(np.int64) % len(inner)) if parent.images and len(rows) == len(source) else None
+
+
+def _inside_subsets(dataset: Any) -> tuple[Any, np.ndarray]:
+    rows = np.arange(len(dataset))
+    while reads_as(dataset, Subset):
+        dataset, rows = dataset.dataset, np.asarray(dataset.indices)[rows]
+    return dataset, rows
+
+
 def _indexed(dataset: Any, loader_options: LoaderOptions) -> Source:
     name = type(dataset).__name__
     if len(dataset) == 0:
         raise InputError(f"The {name} has no samples.")
-    inner, rows = dataset, np.arange(len(dataset))
-    while reads_as(inner, Subset):
-        inner, rows = inner.dataset, np.asarray(inner.indices)[rows]
+    inner, rows = _inside_subsets(dataset)
     source: Source
     found = format_of_dataset(inner)
     try:
