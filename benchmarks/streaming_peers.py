@@ -1,7 +1,7 @@
 """A tuned loader beside LitData and SPDL pipelines that are written as their own docs do, on a disk and from MinIO.
 
 All crop photos at random to 224, flip and normalise them. From MinIO, each side starts a first epoch with nothing on
-the disk.
+the disk. SPDL needs FFmpeg's libraries.
 """
 
 import argparse
@@ -115,7 +115,7 @@ def main() -> int:
     samples, count = dataset.samples, len(dataset)
     search = {"libraries": STREAMING, "batch_size": BATCH, "trials": arguments.trials, "cutoff": 1, "seed": 0}
     with tempfile.TemporaryDirectory() as folder, servers.minio() as port:
-        os.environ.update(servers.aws_variables(port), SPEEDTUNE_HOME=folder)
+        os.environ.update(servers.aws_variables(port), SPEEDTUNE_HOME=folder, AWS_ALLOW_HTTP="true")
         os.environ.update(DATA_OPTIMIZER_CACHE_FOLDER=f"{folder}/a", DATA_OPTIMIZER_DATA_CACHE_FOLDER=f"{folder}/b")
         client = boto3.client("s3", config=botocore.config.Config(max_pool_connections=DOWNLOADS))
         client.create_bucket(Bucket="bench")

@@ -14,10 +14,9 @@ import numpy as np
 from speedtune.config import Config
 from speedtune.engines.registry import SEARCHED
 from speedtune.errors import DamagedCopy
-from speedtune.libraries.checksums import errors_as_damage
 from speedtune.libraries.job import Job
-from speedtune.libraries.protocol import Chunk, Format, Knobs, Library, Reader, Streams, Task
-from speedtune.libraries.shared.batches import Batcher, shaped
+from speedtune.libraries.protocol import Chunk, Format, Knobs, Library, Reader, Streams
+from speedtune.libraries.shared.batches import from_a_copy
 from speedtune.libraries.shared.pack import raw_bytes
 from speedtune.libraries.shared.shards import ReadShard, ShardFormat, ShardSample, buffer_samples, written_shards
 from speedtune.libraries.shared.workers import KNOBS, PoolReader, pool_knobs
@@ -117,17 +116,8 @@ class LitData(Library):
 
     def open(self, job: Job, config: Config, copy: Path | None) -> Reader:
         assert copy is not None
-        stored, batcher = _Items(copy), Batcher(job, config.layout, in_process=not config.num_workers)
-
-        def fetch(task: Task) -> Any:
-            labels = job.readable.labels[task.indices]
-            with errors_as_damage():
-                items = stored.read(task.indices)
-                if job.checksums:
-                    job.checksums.check(task.indices, items, labels)
-            return batcher(task, shaped(job, config.layout, task.indices, items), labels)
-
-        reader = PoolReader(fetch, job, config)
+        stored = _Items(copy)
+        reader = PoolReader(from_a_copy(job, config, stored.read), job, config)
         if self.format_for(config).sequential:
             reader.streams = Streams(stored.shards, max(1, config.num_workers), buffer_samples(job, config.layout))
         return reader

@@ -10,10 +10,9 @@ import numpy as np
 
 from speedtune.config import Config
 from speedtune.engines.registry import SEARCHED
-from speedtune.libraries.checksums import errors_as_damage
 from speedtune.libraries.job import Job
-from speedtune.libraries.protocol import Chunk, Folder, Format, Knobs, Library, Reader, Task
-from speedtune.libraries.shared.batches import Batcher, shaped
+from speedtune.libraries.protocol import Chunk, Folder, Format, Knobs, Library, Reader
+from speedtune.libraries.shared.batches import from_a_copy
 from speedtune.libraries.shared.pack import checked, raw_bytes, runs_of
 from speedtune.libraries.shared.workers import KNOBS, PoolReader, pool_knobs
 from speedtune.system.tensorstore import INSTALL, Array, TensorStoreProcess
@@ -94,17 +93,8 @@ def _as_a_failed_write(write: Any, *arguments: Any) -> None:
 
 class _Reader(PoolReader):
     def __init__(self, job: Job, config: Config, samples: _Samples) -> None:
-        self._samples, batcher = samples, Batcher(job, config.layout, in_process=not config.num_workers)
-
-        def fetch(task: Task) -> Any:
-            labels = job.readable.labels[task.indices]
-            with errors_as_damage():
-                items = samples.read(task.indices)
-                if job.checksums:
-                    job.checksums.check(task.indices, items, labels)
-            return batcher(task, shaped(job, config.layout, task.indices, items), labels)
-
-        super().__init__(fetch, job, config)
+        self._samples = samples
+        super().__init__(from_a_copy(job, config, samples.read), job, config)
 
     def close(self) -> None:
         super().close()

@@ -20,7 +20,7 @@ from speedtune.store.record import Record, Score
 from speedtune.system import deadline
 from speedtune.system.log import logger
 
-SECONDS = 14.0
+SECONDS = 13.0
 """No round begins that would end later than this, which leaves time for what follows within 20 s."""
 _ROUNDS = 3
 _COUNTS, _SIZES = 1.5, 1.25

@@ -9,12 +9,14 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate, default_convert
 
+from speedtune.config import Config
 from speedtune.engines.boxes import moved, transform_pairs
 from speedtune.engines.deferred.batches import Unconverted, collate_deferred, settle_tensors
 from speedtune.engines.deferred.recording import RecordingEngine
 from speedtune.engines.protocol import Engine
 from speedtune.engines.undecoded import Undecoded
 from speedtune.errors import one_line
+from speedtune.libraries.checksums import errors_as_damage
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Folder, Task
 from speedtune.libraries.shared.joined import open_pack
@@ -111,6 +113,21 @@ class Batcher:
                 return job.collate(list(source.join(images, labels)))
         batch, to_float = engine.run(self._pipeline, pixels, task.seed, finish=self._finish, stack=source.stacks)
         return Images(batch, labels, to_float)
+
+
+def from_a_copy(job: Job, config: Config, read: Callable[[np.ndarray], Any]) -> Fetch:
+    """For a library whose `read` gives some samples' bytes. Those are checked at every read."""
+    batcher = Batcher(job, config.layout, in_process=not config.num_workers)
+
+    def fetch(task: Task) -> Any:
+        labels = job.readable.labels[task.indices]
+        with errors_as_damage():
+            items = read(task.indices)
+            if job.checksums:
+                job.checksums.check(task.indices, items, labels)
+        return batcher(task, shaped(job, config.layout, task.indices, items), labels)
+
+    return fetch
 
 
 def shaped(job: Job, layout: str | None, indices: np.ndarray, items: Any) -> Any:
