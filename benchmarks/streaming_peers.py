@@ -32,6 +32,7 @@ from torchvision.transforms import v2
 
 import speedtune
 
+litdata.streaming.downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True  # it has no setting for a server without TLS
 BATCH, WORKERS, DOWNLOADS = 32, 2, 16
 _SCALE, _SHIFT = (torch.tensor(each).view(3, 1, 1) for each in ([1 / 255 / std for std in STD], MEAN))
 _SHIFT /= -torch.tensor(STD).view(3, 1, 1)
@@ -115,7 +116,8 @@ def main() -> int:
     samples, count = dataset.samples, len(dataset)
     search = {"libraries": STREAMING, "batch_size": BATCH, "trials": arguments.trials, "cutoff": 1, "seed": 0}
     with tempfile.TemporaryDirectory() as folder, servers.minio() as port:
-        os.environ.update(servers.aws_variables(port), SPEEDTUNE_HOME=folder, AWS_ALLOW_HTTP="true")
+        os.environ.update(servers.aws_variables(port), SPEEDTUNE_HOME=folder)
+        # litdata.optimize empties these two folders, which by default are /tmp/chunks and /tmp/data.
         os.environ.update(DATA_OPTIMIZER_CACHE_FOLDER=f"{folder}/a", DATA_OPTIMIZER_DATA_CACHE_FOLDER=f"{folder}/b")
         client = boto3.client("s3", config=botocore.config.Config(max_pool_connections=DOWNLOADS))
         client.create_bucket(Bucket="bench")

@@ -11,7 +11,7 @@ from typing import Any
 from speedtune.best import Best
 from speedtune.cache.store import Cache
 from speedtune.config import Config, load_config
-from speedtune.errors import InputError, SpeedtuneError, full_disk_explained
+from speedtune.errors import InputError, NotTunedError, SpeedtuneError, full_disk_explained
 from speedtune.identity.workload import Workload
 from speedtune.libraries.job import Job
 from speedtune.libraries.registry import library_names, usable_versions
@@ -21,7 +21,7 @@ from speedtune.loading.loader import Loader
 from speedtune.loading.sampler import samples_in_an_epoch
 from speedtune.measure.limits import Limits
 from speedtune.measure.training import Training
-from speedtune.search.likeness import likeness_of, workload_fields
+from speedtune.search.likeness import likeness_of, nearest, workload_fields
 from speedtune.search.request import Request, check_job, check_step_time, ranks_of, space_for
 from speedtune.search.space import load_space
 from speedtune.sources.base import Source, Transform
@@ -221,6 +221,7 @@ def load_best(
     storage: PathLike | None = None,
     cache_dir: PathLike | None = None,
     name: str | None = None,
+    near: bool = False,
 ) -> Best:
     """The newest stored result for this job on this kind of machine. It never measures or downloads.
 
@@ -230,6 +231,7 @@ def load_best(
         model: Narrows the search, as do `step`, `step_time`, `device` and `name`. Left out, each matches any result.
         batch_size: Likewise, except that a `DataLoader` asks for its own.
         reuse: If false, a result whose winner keeps nothing of your own `Dataset`, or else another's baseline.
+        near: If there is none, take that of nearly this job, such as another fold. Its pixels and speed go unchecked.
 
     Returns:
         The result, as `tune` returned it.
@@ -253,9 +255,19 @@ def load_best(
     if device is None:
         del wanted["device"]
     size = job.loader_options.batch_size if batch_size is None else whole("batch_size", batch_size, 1)
-    record = find(
-        store, wanted, batch_size=size, name=name, reuse=opener.reuse, likeness=lambda: likeness_of(job, training)
-    )
+    likeness = functools.cache(lambda: likeness_of(job, training))
+    try:
+        record = find(store, wanted, batch_size=size, name=name, reuse=opener.reuse, likeness=likeness)
+    except NotTunedError:
+        stored = store.results() if near and not job.source.is_stream else []
+        usable = filter(None, stored if opener.reuse else map(Record.without_reuse, stored))
+        fitting = (
+            each for each in usable if size in (None, each.winner.config.batch_size) and name in (None, each.name)
+        )
+        if (found := nearest(fitting, wanted, likeness)) is None:
+            raise
+        record = found
+        logger.info(f"Using the result of {record.study!r}, which is for nearly this job.")
     _warn_if_stale(record, ())
     if device is None:
         job = job.updated(device=stored_device(record.device or record.workload.device))

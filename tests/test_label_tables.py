@@ -1,6 +1,7 @@
 """A table of file names and labels beside a folder."""
 
 import json
+import re
 
 import pytest
 from helpers import assert_one_epoch, config_for, numbers_of
@@ -17,6 +18,7 @@ AS_PEOPLE_SAVE_IT = {
     "capitals": str.upper,
     "empty rows": lambda text: "\n" + text.replace("\n", "\n\n,\n", 3) + "\n\n",
     "spaces and quotes": lambda text: "\n".join('"{}", {} '.format(*line.split(",")) for line in text.split("\n")),
+    "exponents": lambda text: re.sub(r",(\d)", r",\1.00E+00", text),
     "no endings": lambda text: text.replace(".jpg", ""),
     "paths": lambda text: text.replace("img_", "images\\img_"),
     "an index": lambda text: "\n".join(f"{place or ''},{line}" for place, line in enumerate(text.split("\n"))),
@@ -52,6 +54,7 @@ def test_it_gives_the_same_samples_however_it_was_saved(table, numbered, way):
         (lambda text: text + "\nimg_999.jpg,1", r"train\.csv, row 104: .*img_999\.jpg is not in"),
         (lambda text: text + "\nimg_1.jpg,", "row 104: its label is missing"),
         (lambda text: text + "\nimg_1.jpg,n/a", "row 104: .*'n/a' is not a number"),
+        (lambda text: re.sub(r",\d", ",", text), "column label .* is empty"),
         (lambda text: "", "train.csv"),
     ],
 )

@@ -49,6 +49,7 @@ def test_tuning_converts_a_sample_and_prepare_the_rest(numbered, small_bound, mo
     assert json.loads(prepared.stdout)["copy_bytes"] == pytest.approx(best._record.copy_bytes, rel=0.35), (
         prepared.stderr
     )
+    assert command("cache", "clear", "--unused").returncode == 0
     assert_one_epoch(best.loader(prepare=False))
 
 

@@ -99,6 +99,7 @@ def test_five_folds_take_one_search_and_one_copy(numbered, monkeypatch):
     assert (results[0].config.layout, len(Cache().entries())) == ("decoded", 1)
     with pytest.raises(NotTunedError):
         speedtune.load_best(fold(0, crop=224))
+    assert speedtune.load_best(fold(0, crop=224), near=True)._record == results[0]._record
     assert "A short check confirmed" in str(speedtune.tune(fold(0, crop=224), **search))
     assert speedtune.tune(fold(0, crop=216), **search, fresh=True)._record.near is None
 

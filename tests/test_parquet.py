@@ -1,5 +1,8 @@
 """Parquet, Arrow and saved Hugging Face datasets as sources."""
 
+import io
+import os
+
 import numpy as np
 import pyarrow
 import pyarrow.feather
@@ -7,6 +10,7 @@ import pyarrow.parquet
 import pytest
 import torch
 from helpers import LIBRARIES, assert_one_epoch, config_for
+from PIL import Image
 from tabular import assert_captioned, columns_of, in_order, write_parquet
 
 from speedtune import InputError, make_loader
@@ -117,3 +121,25 @@ def test_a_file_that_changes_is_indexed_again(numbered, tmp_path):
     make_loader(path, config := config_for("torch", layout="decoded")).close()
     write_parquet(path, numbered, label=[4] * COUNT)
     assert {label for _, labels in make_loader(path, config) for label in labels.tolist()} == {4}
+
+
+def test_files_with_one_name_size_and_time_in_two_folders_are_told_apart(tmp_path):
+    for label, folder in enumerate("ab"):
+        Image.new("RGB", (4, 4), (255 * label,) * 3).save(image := io.BytesIO(), "BMP")
+        (path := tmp_path / folder / "part-0.parquet").parent.mkdir()
+        table = pyarrow.table({"image": [image.getvalue()] * 3, "label": [label] * 3})
+        pyarrow.parquet.write_table(table, path, compression=None, write_statistics=False)
+        os.utime(path, ns=(0, 0))
+    data, config = f"{tmp_path}/{{a,b}}/part-0.parquet", config_for("torch", layout="decoded")
+    make_loader(data, config).close()
+    for label in (0, 1):
+        assert [images.unique().tolist() for images, _ in make_loader(data, config, classes=[label])] == [[label]]
+
+
+def test_one_splits_copy_does_not_supersede_anothers(numbered, tmp_path):
+    path, config = write_parquet(tmp_path / "hub", numbered), config_for("webdataset")
+    for number, split in enumerate(("train", "test")):
+        (path / f"{number}.parquet").rename(path / f"{split}-0.parquet")
+    for prepare in (True, False):
+        for split in ("train", "test"):
+            make_loader(path, config, split=split, prepare=prepare).close()

@@ -88,7 +88,7 @@ class Copy:
         source = self.job.source
         is_clipped = source.files is not None and not source.files.scale_16_bit and self.job.survey.has_16_bit
         place = source.remote or (source.location and str(source.location))
-        return self._key([self.format.name, self.layout, place, source.files is None, is_clipped, self.job.scale > 1])
+        return self._key([self.format.name, self.layout, place, source.files is None, is_clipped])
 
     @property
     def keys(self) -> np.ndarray | None:

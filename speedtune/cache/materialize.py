@@ -65,7 +65,7 @@ def materialize(copy: Copy | Snapshot, watch: Watch = progress, *, may_write: bo
         ):
             raise UnsupportedError(f"The copy needs about {show_bytes(needed)}, and max_disk is {show_bytes(limit)}.")
         if work := (shared := addition.new.shared()).work:
-            work.help_until(lambda: copy.entry is not None)
+            work.help_until(lambda: cache.entry(copy.name, remote=copy.remote) is not None)
             holding.enter_context(work.leading())
         return cache.hold(copy.name, replace(addition, new=shared).writer(watch), remote=copy.remote)
 

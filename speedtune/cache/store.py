@@ -121,7 +121,7 @@ class Cache:
                 self.retire_replaced(old)
                 with suppress(OSError, InputError):
                     (self.root / (old + _COPY) / _REPLACED).touch()
-                    self.remove(old)
+                    self.remove(old, only_if_sure=True)
 
     def unfinished_folder(self, name: str) -> Path | S3Path:
         """One that all nodes see. It is listed as unfinished, and goes when the cache is cleared."""
@@ -183,7 +183,7 @@ class Cache:
         self._note_use(name)
         with suppress(OSError):
             if os.getpid() == owner and (self.root / (name + _COPY) / _REPLACED).exists():
-                self.remove(name)
+                self.remove(name, only_if_sure=True)
 
     def _checked(self, name: str, remote: bool) -> HeldCopy | str | None:
         """The copy, or what is wrong with it, or None if there is none."""
@@ -284,12 +284,14 @@ class Cache:
         if earlier and earlier.folder not in ("", token):
             bucket.discard(name, earlier.folder)
 
-    def remove(self, name: str, *, remote: bool = False) -> bool:
-        """False if a loader or a conversion on this machine holds the copy."""
+    def remove(self, name: str, *, remote: bool = False, only_if_sure: bool = False) -> bool:
+        """False if something on this machine holds the copy. With `only_if_sure`, also if locks miss other nodes."""
         lock = self._lock(name, "read")
         if not lock.acquire(wait=False):
             return False
         try:
+            if only_if_sure and lock.scope:
+                return False
             if self.bucket and remote:
                 self.bucket.remove(name)
             (self.root / (name + _COPY) / _ABOUT).unlink(missing_ok=True)

@@ -18,7 +18,6 @@ from typing import Any
 from speedtune.cache.notes import arrays_in, note_of
 from speedtune.cache.store import Cache
 from speedtune.errors import SpeedtuneError
-from speedtune.system.launch import ranks_on_this_node
 from speedtune.system.log import logger
 from speedtune.system.machine import usable_cores
 from speedtune.system.parallel import in_order
@@ -66,7 +65,11 @@ class SharedWork:
     @property
     def cores(self) -> int | None:
         """For `in_order`."""
-        return usable_cores(ranks=ranks_on_this_node(self._ranks)) if self.is_shared else None
+        if not self.is_shared:
+            return None
+        from speedtune.system.launch import ranks_on_this_node  # which imports torch
+
+        return usable_cores(ranks=ranks_on_this_node(self._ranks))
 
     def help_until(self, is_done: Callable[[], bool]) -> None:
         """On every rank but 0: make its share, and wait for rank 0. If that is silent, it returns all the same."""

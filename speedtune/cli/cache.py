@@ -42,9 +42,7 @@ def _copies(cache: "Cache", storage: str | None) -> list[dict[str, Any]]:
             "about": entry.about,
             "made": entry.made,
             "last_used": None if cache.bucket else cache.last_used(entry.name),
-            "results": list(
-                dict.fromkeys(each.study for each in records if each.uses_copy(entry.name, entry.lineage.family))
-            ),
+            "results": list(dict.fromkeys(each.study for each in records if each.uses_copy(entry))),
         }
         for entry in cache.entries()
     ]

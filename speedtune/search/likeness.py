@@ -1,14 +1,22 @@
 """A job's workload, and what tells how like another job it is."""
 
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
+from speedtune.identity.differences import names_of
 from speedtune.identity.fingerprint import essentials_only, fingerprint
 from speedtune.identity.settings import named_settings
-from speedtune.identity.workload import Likeness
+from speedtune.identity.workload import Likeness, Workload
 from speedtune.libraries.job import Job
 from speedtune.measure.training import Training
 from speedtune.reuse.parts import parts_of
 from speedtune.store.lookup import where_and_what
+from speedtune.store.record import Record
+
+_COUNTS, _SIZES = 1.5, 1.25
+"""By how many times the number of samples, and their mean size, may differ in a near match."""
+_STATISTICS = ("count", "bytes", "largest", "classes", "code", "shards", "data_version")
 
 
 def workload_fields(job: Job, training: Training, ranks: int) -> dict[str, Any]:
@@ -37,3 +45,27 @@ def likeness_of(job: Job, training: Training) -> Likeness:
             for name, value in settings.items()
         },
     )
+
+
+def nearest(records: Iterable[Record], wanted: Mapping[str, Any], likeness: Callable[[], Likeness]) -> Record | None:
+    """The first that a whole search has found for nearly this job. Fields that are left out match anything."""
+    searched = (each for each in records if each.likeness and each.confirmed and each.near is None)
+    return next(
+        (each for each in searched if _is_near(each.workload, wanted) and each.likeness["code"] == likeness().code),
+        None,
+    )
+
+
+def _is_near(stored: Workload, wanted: Mapping[str, Any]) -> bool:
+    if not stored.has({name: value for name, value in wanted.items() if name not in ("data", "transform", "model")}):
+        return False
+    both = stored, replace(stored, **wanted)
+    steps = [names_of([*each.transform, each.model or ""]) for each in both]
+    rest = [{name: value for name, value in each.data.items() if name not in _STATISTICS} for each in both]
+    counts = [each.data["count"] or 1 for each in both]
+    sizes = [each.data.get("bytes", count) / count for each, count in zip(both, counts, strict=True)]
+    return steps[0] == steps[1] and rest[0] == rest[1] and within(_COUNTS, *counts) and within(_SIZES, *sizes)
+
+
+def within(times: float, *values: float) -> bool:
+    return max(values) <= times * min(values)

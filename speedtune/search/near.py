@@ -3,16 +3,16 @@
 import statistics
 import time
 from contextlib import suppress
-from typing import Any
 
 from speedtune.config import Config
 from speedtune.errors import UnsupportedError
-from speedtune.identity.differences import explained, names_of
+from speedtune.identity.differences import explained
 from speedtune.measure.meter import Reading
 from speedtune.measure.process.client import Fault
 from speedtune.measure.runner import TrialRunner
 from speedtune.search.candidates import Candidates
 from speedtune.search.finals_runner import Decision
+from speedtune.search.likeness import nearest, within
 from speedtune.search.request import Request
 from speedtune.search.study_log import StudyLog, Trial
 from speedtune.store.database import Store
@@ -23,33 +23,15 @@ from speedtune.system.log import logger
 SECONDS = 13.0
 """No round begins that would end later than this, which leaves time for what follows within 20 s."""
 _ROUNDS = 3
-_COUNTS, _SIZES = 1.5, 1.25
-"""By how many times the number of samples, and their mean size, may differ."""
-_STATISTICS = ("count", "bytes", "largest", "classes", "code", "shards", "data_version")
 _LEAST_OF_THE_GAIN = 0.6
 _RATES = 2.0
 
 
 def near_result(request: Request, store: Store) -> Record | None:
     """The newest that a whole search has found. A stream's worker counts would have to be checked again."""
-    searched = (each for each in request.alike_searches(store) if each.confirmed and each.near is None)
-    return None if request.job.source.is_stream else next((each for each in searched if _is_near(each, request)), None)
-
-
-def _is_near(record: Record, request: Request) -> bool:
-    one, other = record.workload, request.workload
-    if not one.has({name: getattr(other, name) for name in ("machine", "step_time", "device", "ranks")}):
-        return False
-    steps = [names_of([*each.transform, each.model or ""]) for each in (one, other)]
-    rest = [{name: value for name, value in each.data.items() if name not in _STATISTICS} for each in (one, other)]
-    counts = [each.data["count"] or 1 for each in (one, other)]
-    sizes = [each.data.get("bytes", count) / count for each, count in zip((one, other), counts, strict=True)]
-    is_alike = steps[0] == steps[1] and rest[0] == rest[1] and record.likeness["code"] == request.likeness.code
-    return is_alike and _within(_COUNTS, *counts) and _within(_SIZES, *sizes)
-
-
-def _within(times: float, one: Any, other: Any) -> bool:
-    return max(one, other) <= times * min(one, other)
+    if request.job.source.is_stream:
+        return None
+    return nearest(request.alike_searches(store), request.workload.to_json(), lambda: request.likeness)
 
 
 def confirm(
@@ -98,4 +80,4 @@ def _holds(near: Record, winner: Score, baseline: Score) -> bool:
     """At another rate than before, the work has changed, and another setting may suit it."""
     gain, earlier = statistics.median(winner.ratios(baseline)), near.speedup or 1.0
     has_its_gain = gain >= _LEAST_OF_THE_GAIN * earlier and (gain > 1 or earlier <= 1)
-    return has_its_gain and _within(_RATES, winner.rate, near.winner.rate)
+    return has_its_gain and within(_RATES, winner.rate, near.winner.rate)

@@ -97,7 +97,7 @@ class Source(ABC):
     """What the user called it."""
     location: Path | None = None
     origin: str = ""
-    """The path that it was opened from, if it holds all that is there."""
+    """The path and keywords that it was opened with, if it holds all that is there."""
     remote: str | None = None
     """Its URL, if it is in a bucket."""
     classes: Sequence[str] = ()

@@ -63,6 +63,7 @@ class NamedSource(EncodedSource):
 class FileSource(NamedSource):
     format = "files"
     location: Path
+    is_of_an_image_folder = False
 
     def __init__(self, root: Path, samples: Iterable[tuple[str, int]], *, scale_16_bit: bool) -> None:
         """`samples` holds each file's label and its path, which is relative to `root` or absolute."""
@@ -91,13 +92,14 @@ class FileSource(NamedSource):
         return list(map(self.path, range(len(self))))
 
     def whole_of(self) -> str:
-        """A `Dataset` may hold any part of its folder."""
-        if self.origin:
+        """An `ImageFolder` may hold any part of its folder."""
+        if self.origin or not self.is_of_an_image_folder:
             return self.origin
-        endings = {os.path.splitext(self._name(index))[1] for index in range(len(self))}
+        own = set(map(self._name, range(len(self))))
+        endings = {os.path.splitext(name)[1] for name in own}
         names = (name for _, _, names in os.walk(os.fsencode(self.location)) for name in names)
-        is_all = sum(os.path.splitext(name)[1] in endings for name in names) == len(np.unique(self._index[:, 0]))
-        return str(self.location) if is_all else ""
+        images = islice((name for name in names if os.path.splitext(name)[1] in endings), len(own) + 1)
+        return str(self.location) if len(list(images)) == len(own) == len(self) else ""
 
     def has_changed(self) -> bool:
         for part in np.array_split(self._index, len(self) // _CHUNK + 1):

@@ -102,7 +102,8 @@ class Opener:
         if isinstance(self.data, str | os.PathLike):
             source = _open_named(self.data, self._wanted, self.cache, may_download)
             source.loader_options = loader_options
-            source.origin = "" if self.classes is not None or is_named(self.data) else os.fspath(self.data)
+            if self.classes is None and not is_named(self.data):
+                source.origin = " ".join(map(str, filter(None, [self.data, self.split, self.columns, self.data_dir])))
         elif isinstance(self.data, Source):
             source = self.data.updated(loader_options=loader_options)
         else:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypedDict
 
+from speedtune.cache.description import Entry
 from speedtune.config import Config, as_dict
 from speedtune.errors import InputError
 from speedtune.identity.workload import Likeness, Workload
@@ -207,8 +208,11 @@ class Record:
     def has_the_essentials(self, wanted: Mapping[str, Any], other: Likeness) -> bool:
         return Workload.has(*self.essentials_against(wanted, other))
 
-    def uses_copy(self, name: str, family: str) -> bool:
-        return name == self.copy or (bool(family) and family == self.copy_family)
+    def uses_copy(self, entry: Entry) -> bool:
+        """What is no library's copy, such as kept work or an index, goes by the name of its data."""
+        if entry.lineage.family:
+            return entry.name == self.copy or entry.lineage.family == self.copy_family
+        return entry.name == self.copy or entry.about.startswith((f"{self.dataset}:", f"{self.dataset},"))
 
     def to_json(self) -> dict[str, Any]:
         return {"version": FORMAT_VERSION, **{name: _plain(value) for name, value in vars(self).items()}}

@@ -113,6 +113,7 @@ def _images(dataset: Any, rows: np.ndarray) -> ImageSource:
         labels = _labels([label for _, label in samples])
         paths = (os.path.abspath(path) for path, _ in samples)
         source = FileSource(user_path(dataset.root), zip(paths, labels.tolist(), strict=True), scale_16_bit=False)
+        source.is_of_an_image_folder = True
     elif reads_as(dataset, datasets.CIFAR10):
         source = ArraySource(_pixels(dataset.data, 3), _labels(dataset.targets)[: len(dataset)]).take(rows)
     elif reads_as(dataset, datasets.MNIST) or (reads_as(dataset, datasets.QMNIST) and dataset.compat):

@@ -39,7 +39,7 @@ def to_bytes(kind: Kind, cell: Any) -> bytes:
     return json.dumps(cell).encode()
 
 
-def whole(number: int) -> int:
+def whole(number: Any) -> Any:
     if abs(number) >= 2**63:
         raise ValueError(f"{number} is too large")
     return number

@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from speedtune.sources.folder import is_image, is_junk
 from speedtune.sources.format import DataFormat, Wanted
 from speedtune.sources.inspection import LISTED
 from speedtune.sources.tables.cells import whole
-from speedtune.sources.tables.columns import Choice, Column, Kind, choose, find_column
+from speedtune.sources.tables.columns import LABELS, Choice, Column, Kind, choose, find_column
 from speedtune.sources.tables.fields import TableFields, record_of
 from speedtune.sources.tables.files import Place, contents, files_at, has_ending
 from speedtune.sources.tables.problems import note_on_bad_rows
@@ -121,7 +122,11 @@ def _kind(cells: Sequence[Any]) -> Kind:
         return "json"
     numbers = [str(cell) for cell in cells if _LIKE_A_NUMBER.fullmatch(str(cell))]
     if 2 * len(numbers) > len(cells):
-        return "integer" if all(re.fullmatch(r"[-+]?\d+(\.0*)?", each) for each in numbers) else "number"
+        return (
+            "integer"
+            if all("," not in each and Decimal(each) == Decimal(each).to_integral() for each in numbers)
+            else "number"
+        )
     return "url" if cells and all(str(cell).startswith(("http://", "https://")) for cell in cells) else "text"
 
 
@@ -133,6 +138,8 @@ class _Table:
             cells = [row[place] for row in self._rows if row[place] is not None]
             if place and cells and not name:
                 raise InputError(f"Column {place + 1} of {path} has no name. {_HEADER_FIRST}.")
+            if name.lower() in LABELS and not cells:
+                raise InputError(f"The column {name} of {path} is empty. For images with no labels, remove it.")
             if not (name and cells):  # such as the index that pandas writes
                 continue
             kind, some = _kind(cells), cells[:: len(cells) // _LOOKED_AT + 1]
@@ -188,7 +195,7 @@ class _Table:
         if column.kind in ("integer", "number"):
             if not _LIKE_A_NUMBER.fullmatch(text := str(cell)) or "," in text:
                 raise ValueError(f"{cell!r} is not a number{', or has a decimal comma' * (',' in text)}")
-            return whole(int(text.partition(".")[0])) if column.kind == "integer" else float(text)
+            return int(whole(Decimal(text))) if column.kind == "integer" else float(text)
         return json.loads(json.dumps(cell)) if column.kind == "json" else str(cell)
 
 

@@ -126,7 +126,11 @@ class TableSource(ReadableSource):
         return np.arange(count)
 
     def stamps(self) -> np.ndarray:
-        each = np.array([stamp_of(file.place.name, file.size, file.version) for file in self.table.files])
+        folder = self.table.files[0].place.parent  # files elsewhere may have the same names
+        names = (file.place.name if str(file.place.parent) == str(folder) else str(file) for file in self.table.files)
+        each = np.array(
+            [stamp_of(name, file.size, file.version) for name, file in zip(names, self.table.files, strict=True)]
+        )
         files = self._chunks[self._places(slice(None))[0], 0]
         if "offsets" in self._per_row:
             return (each[files] + self._per_row["offsets"]).astype(np.uint64)
