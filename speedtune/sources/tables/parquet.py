@@ -19,7 +19,6 @@ from speedtune.sources.format import DataFormat, Wanted
 from speedtune.sources.tables.cells import numeric, whole
 from speedtune.sources.tables.columns import Column, Kind
 from speedtune.sources.tables.files import DataFile, Place, contents, files_at, has_ending, holds_only
-from speedtune.sources.tables.source import open_table
 from speedtune.sources.tables.table import Row, Table, TableChunk, damage, parsed
 from speedtune.system.config_files import parse_json
 
@@ -235,6 +234,8 @@ class ArrowFiles(DataFormat):
         return holds_only(path, _is_a_table) or _SAVED_SPLITS in contents(path)[0]
 
     def open(self, path: Place, wanted: Wanted, cache: Cache) -> Source:
+        from speedtune.sources.tables.source import open_table  # which imports torch
+
         (names, folders), split = contents(path), wanted.split
         if _SAVED_SPLITS in names:
             if (split := split or "train") not in folders:

@@ -232,10 +232,6 @@ class TableRecords(TableSource, RecordSource):
         return self._items(indices)
 
 
-def is_an_image(dtype: str, shape: Sequence[int]) -> bool:
-    return dtype == "uint8" and (len(shape) == 2 or (len(shape) == 3 and not {1, 3}.isdisjoint(shape[::2])))
-
-
 def _as_image(pixels: np.ndarray) -> np.ndarray:
     """As height x width x channels."""
     return np.atleast_3d(pixels) if pixels.ndim == 2 or pixels.shape[2] in (1, 3) else pixels.transpose(1, 2, 0)

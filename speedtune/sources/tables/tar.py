@@ -20,7 +20,6 @@ from speedtune.sources.format import DataFormat, Wanted
 from speedtune.sources.tables.cells import from_bytes
 from speedtune.sources.tables.columns import CAPTIONS, Column, Kind
 from speedtune.sources.tables.files import DataFile, Place, files_at, has_ending, holds_only
-from speedtune.sources.tables.source import open_table
 from speedtune.sources.tables.table import Member, Row, Table, TableChunk, damage, parsed
 
 _COMPRESSED: dict[str, Callable[..., Any]] = {"gz": gzip.open, "tgz": gzip.open, "xz": lzma.open, "bz2": bz2.open}
@@ -220,4 +219,6 @@ class Shards(DataFormat):
         return holds_only(path, _is_shard)
 
     def open(self, path: Place, wanted: Wanted, cache: Cache) -> Source:
+        from speedtune.sources.tables.source import open_table  # which imports torch
+
         return open_table(ShardTable(path, files_at(path, _is_shard, "shard")), wanted, cache)

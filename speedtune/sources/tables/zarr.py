@@ -16,7 +16,6 @@ from speedtune.sources.tables.cells import numeric, whole
 from speedtune.sources.tables.chunks import HELD_BYTES
 from speedtune.sources.tables.columns import CHOOSE, Column, Kind
 from speedtune.sources.tables.files import DataFile, Place, all_files, contents
-from speedtune.sources.tables.source import is_an_image, open_table
 from speedtune.sources.tables.table import Row, Table, TableChunk, damage, parsed
 from speedtune.system.config_files import parse_json
 from speedtune.system.tensorstore import Array, TensorStoreProcess
@@ -106,10 +105,14 @@ class ArrayTable(Table):
         yield from (parsed(columns, row, _cell) for row in zip(*slabs, strict=True))
 
 
+def _is_an_image(dtype: str, shape: Sequence[int]) -> bool:
+    return dtype == "uint8" and (len(shape) == 2 or (len(shape) == 3 and not {1, 3}.isdisjoint(shape[::2])))
+
+
 def _kind(found: _Found) -> Kind:
     if len(found.shape) == 1 and np.dtype(found.dtype).kind != "c":
         return "integer" if np.dtype(found.dtype).kind in "iu" else "number"
-    return "pixels" if is_an_image(found.dtype, found.shape[1:]) else "array"
+    return "pixels" if _is_an_image(found.dtype, found.shape[1:]) else "array"
 
 
 def _cell(column: Column, cell: Any) -> Any:
@@ -129,6 +132,8 @@ class Arrays(DataFormat):
         return may_be_n5 and bool(files or folders) and next(_arrays(path), None) is not None
 
     def open(self, path: Place, wanted: Wanted, cache: Cache) -> Source:
+        from speedtune.sources.tables.source import open_table  # which imports torch
+
         groups = {name.partition("/")[0] for name, _ in _arrays(path) if "/" in name}
         is_named = any("/" in name for name in wanted.columns or ())
         if split := wanted.split or ("train" if "train" in groups and not is_named else None):
