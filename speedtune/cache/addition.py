@@ -48,7 +48,7 @@ class Addition:
                     parts |= {(part / KEYS).stat().st_ino: part for part in own}
                     bases.append(name)
         if not 0 < len(parts) < _MOST_PARTS:
-            return cls(copy, copy, bases=bases)
+            return cls(copy, copy)
         missing = np.flatnonzero(locate(keys, list(parts.values())).parts < 0)
         job = copy.job.part(missing if len(missing) else np.zeros(1, np.int64))  # no pack is empty
         return cls(copy, replace(copy, job=job.updated(full_count=None)), list(parts.values()), bases)
@@ -83,7 +83,7 @@ class Addition:
         replaces = {
             name: each.folder
             for name, each in copy.relatives().items()
-            if (name in self.bases and self.parts) or each.damage or (whole_of and each.lineage.whole_of == whole_of)
+            if name in self.bases or each.damage or (whole_of and each.lineage.whole_of == whole_of)
         }
         return Lineage(copy.family, whole_of, replaces)
 

@@ -52,9 +52,10 @@ def materialize(copy: Copy | Snapshot, watch: Watch = progress, *, may_write: bo
     if not may_write:
         return cache.hold(entry.name if (entry := copy.entry) else copy.name, None, remote=copy.remote)
     with ExitStack() as holding:
-        if copy.entry is None and copy.keys is not None and not in_a_team():
+        if (entry := copy.entry) is None and copy.keys is not None and not in_a_team():
             holding.enter_context(cache.alone(f"family-{copy.family}"))  # folds that start together take turns
-        if entry := copy.entry:
+            entry = copy.entry
+        if entry:
             with suppress(DamagedCopy):
                 return cache.hold(entry.name, None, remote=copy.remote)
         addition = Addition.for_copy(copy, holding)
