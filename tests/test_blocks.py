@@ -11,7 +11,7 @@ import pytest
 import torch
 from helpers import FULL_MATRIX, assert_one_epoch, config_for, numbers_of
 from samples import write_coco
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, Subset
 from torchvision import datasets
 from torchvision import transforms as T
 
@@ -86,6 +86,17 @@ def test_an_epoch_downloads_each_byte_once_in_few_requests(numbered, bucket, dow
         assert_one_epoch(loader)
     assert sum(downloads) == COUNT * PICTURE
     assert len(downloads) == 5 * 3 + 1
+
+
+@pytest.mark.parametrize(("library", "reads"), [("torchdata", "blocks"), ("litdata", "chunks")])
+def test_folds_stream_one_copy(numbered, bucket, library, reads):
+    parent = datasets.ImageFolder(numbered, T.ToTensor())
+    config = config_for(library, layout="decoded", num_workers=1, options={"reads": reads})
+    for rows in (range(20, COUNT), range(70)):
+        with make_loader(Subset(parent, rows), config, cache_dir=bucket, shuffle=True) as loader:
+            assert sorted(numbers_of(loader)) == list(rows)
+    assert len(loader.readers.copy.job.source) == COUNT
+    assert len({entry.name for place in (bucket, None) for entry in Cache(place).entries()}) == 1
 
 
 def test_a_rank_downloads_only_the_blocks_of_its_share(numbered, bucket, downloads, monkeypatch):

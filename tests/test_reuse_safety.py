@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import multiprocessing
 import os
 import random
@@ -18,6 +19,7 @@ from torch.utils.data import default_collate
 from torchvision import transforms as T
 
 from speedtune.cache.store import Cache
+from speedtune.reuse.draws import Draws
 
 pytestmark = pytest.mark.slow
 
@@ -56,6 +58,16 @@ def test_a_draw_that_only_one_index_makes(draw, tail):
 
     pair = Pair(lambda: Long(sample))
     pair.assert_keeps(most=8)
+
+
+def test_a_draw_that_takes_numpys_spare_normal_and_so_moves_no_bits():
+    draws = Draws([generator := np.random.RandomState(0)])
+    states = []
+    for _ in range(4):
+        states.append(draws.state())
+        assert draws.state() == states[-1]
+        generator.normal()
+    assert all(one != other for one, other in itertools.combinations(states, 2))
 
 
 @pytest.mark.parametrize(

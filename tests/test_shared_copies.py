@@ -61,6 +61,40 @@ def test_five_folds_and_their_validation_sets_make_one_copy(numbered, written, l
     assert_one_epoch(make_loader(numbered, config_for(library, layout=layout), prepare=False))
 
 
+@pytest.fixture
+def small_shards(monkeypatch):
+    monkeypatch.setattr("speedtune.libraries.shared.shards._MOST_SAMPLES", 10)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_shuffled_folds_read_the_shards_of_their_dataset(numbered, small_shards, workers):
+    parent, config = ImageFolder(numbered, T.ToTensor()), config_for("webdataset", num_workers=workers)
+    for rows in (list(range(COUNT - 1, 20, -1)), [*range(70), 3, 3]):
+        with make_loader(Subset(parent, rows), config, shuffle=True) as loader:
+            batches = list(loader)
+        assert sorted(numbers_of(batches)) == sorted(rows) != numbers_of(batches)
+        assert torch.cat([labels for _, labels in batches]).tolist() == list(map(label_of, numbers_of(batches)))
+    assert [entry.about.rpartition(", ")[2] for entry in Cache().entries()] == [f"{COUNT} samples"]
+
+
+@pytest.mark.parametrize("had_its_own", [False, True])
+def test_a_fold_resumes_on_the_shards_that_its_state_had(numbered, small_shards, monkeypatch, had_its_own):
+    fold, config = Subset(ImageFolder(numbered, T.ToTensor()), range(20, COUNT)), config_for("webdataset", 8, 0)
+    with monkeypatch.context() as patch:
+        if had_its_own:  # as in version 0.1
+            patch.setattr("speedtune.cache.materialize.parent_of", lambda source: None)
+        with make_loader(fold, config, shuffle=True) as first:
+            next(batches := iter(first))
+            state, rest = first.state_dict(), numbers_of(batches)
+    with make_loader(fold, config, shuffle=True) as second:
+        second.load_state_dict(state)
+        assert numbers_of(second) == rest
+    if not had_its_own:
+        monkeypatch.setattr("speedtune.cache.materialize.parent_of", lambda source: None)
+        with pytest.raises(speedtune.InputError, match="other shards"):
+            make_loader(fold, config, shuffle=True).load_state_dict(state)
+
+
 def test_folds_of_arrays_share_a_copy_too(written):
     parent = TensorDataset(torch.randint(256, (20, 3, 4, 4), dtype=torch.uint8), torch.arange(20))
     for rows in (list(range(15)), list(range(19, 4, -1))):

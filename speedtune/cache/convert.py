@@ -60,14 +60,18 @@ class Copy:
         remote = job.cache.bucket is not None and library.reads_s3
         copy = cls(job.at(config.layout), library.format_for(config), str(config.layout), for_shuffling, remote)
         if job.parent and copy.may_be_a_parents:
+            if copy.format.sequential and (job.own_shards or 2 * len(job.parent[1]) < len(job.parent[0].source)):
+                return copy  # shards are read through, with the samples that the subset leaves out
             parent = job.parent[0].updated(device=job.device, engine_name=job.engine_name)
             return copy if library.refusal(parent, copy.layout) else replace(copy, job=parent, rows=job.parent[1])
         return copy
 
     @property
     def may_be_a_parents(self) -> bool:
-        """A local pack shares its samples in a finer way. Shards would give a subset another order."""
-        return not self.format.sequential and (self.remote or type(self.format) is not PackFormat)
+        """A local pack shares its samples in a finer way. Shards cannot follow a subset's own order."""
+        if self.format.sequential:
+            return self.for_shuffling
+        return self.remote or type(self.format) is not PackFormat
 
     @property
     def _mixed(self) -> bool:
@@ -211,14 +215,10 @@ class Copy:
             self.format.write(Path(scratch), pilot.job, self.layout, iter([chunk]))
         both = time.perf_counter() - began
         seconds = max(both / node_cores(), both - reading) * left / len(rows)
-        where = (
-            self.job.cache
-            if self.remote
-            else f"{self.job.cache.root}, which has {show_bytes(self.job.cache.free_bytes())} free"
-        )
-        logger.info(
-            f"The copy will take about {show_seconds(seconds)}, and {show_bytes(self.expected_bytes)} in {where}"
-        )
+        cache, upload = self.job.cache, " besides the upload" * self.remote
+        where = cache if self.remote else f"{cache.root}, which has {show_bytes(cache.free_bytes())} free"
+        size = show_bytes(self.expected_bytes)
+        logger.info(f"The copy will take about {show_seconds(seconds)}{upload}, and {size} in {where}")
 
     @property
     def _chunk_size(self) -> int:

@@ -7,6 +7,9 @@ from typing import Any
 
 from speedtune.cache.manifest import Manifest, Payload, no_payload
 
+ABOUT = "about.json"
+"""The file beside a local copy that holds its `Published`."""
+
 Send = Callable[[Collection[str]], None]
 """For a copy in a bucket: moves the files written so far there, but for those of these names."""
 

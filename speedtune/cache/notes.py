@@ -1,10 +1,19 @@
-"""Arrays that can be computed again, such as images' sizes, as bytes with a checksum."""
+"""Arrays that can be computed again, such as images' sizes, kept wherever the cache can be written."""
 
 import io
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from xxhash import xxh3_64_digest
 
+from speedtune.errors import InputError
+from speedtune.system.paths import replace_whole
+from speedtune.system.s3 import S3Path
+
+_NOTE = ".speedtune-note"
 _CHECKSUM_BYTES = 8
 
 
@@ -24,3 +33,33 @@ def arrays_in(note: bytes) -> dict[str, Any] | None:
         return None
     with np.load(io.BytesIO(content)) as saved:
         return dict(saved)
+
+
+@dataclass(frozen=True)
+class Notes:
+    root: Path
+    bucket: S3Path | None
+
+    def keep(self, name: str, /, **arrays: Any) -> None:
+        self._write(name, note := note_of(arrays))
+        if self.bucket is not None:
+            with suppress(InputError):
+                (self.bucket / (name + _NOTE)).write_bytes(note)
+
+    def _write(self, name: str, note: bytes) -> None:
+        with suppress(OSError):
+            self.root.mkdir(parents=True, exist_ok=True)
+            replace_whole(self.root / (name + _NOTE), note)
+
+    def recall(self, name: str, *, fresh: bool = False) -> dict[str, Any] | None:
+        """None if it is missing or damaged. With `fresh`, a bucket's note replaces the local one."""
+        if self.bucket is not None and (fresh or not os.path.exists(self.root / (name + _NOTE))):
+            with suppress(InputError):
+                self._write(name, (self.bucket / (name + _NOTE)).read_bytes())
+        with suppress(OSError):
+            return arrays_in((self.root / (name + _NOTE)).read_bytes())
+        return None
+
+    def clear(self) -> None:
+        for path in self.root.glob("*" + _NOTE):
+            path.unlink(missing_ok=True)

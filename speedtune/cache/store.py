@@ -5,33 +5,28 @@ import os
 import re
 import shutil
 import socket
-import time
-import uuid
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-from speedtune.cache.description import Entry, Published, Writer
+from speedtune.cache.description import ABOUT, Entry, Published, Writer
+from speedtune.cache.draft import Draft
 from speedtune.cache.held import RESIZED, Held, HeldCopy, size_of
-from speedtune.cache.manifest import damage_in, manifest_of
-from speedtune.cache.notes import arrays_in, note_of
+from speedtune.cache.notes import Notes
 from speedtune.cache.remote import RemoteCopies
 from speedtune.errors import DamagedCopy, InputError, SpeedtuneError, UnsupportedError
 from speedtune.system.locks import Lock
 from speedtune.system.log import logger
 from speedtune.system.paths import PathLike, default_cache, nearest_existing, replace_whole, user_path
 from speedtune.system.s3 import S3Path, is_s3
-from speedtune.system.units import show_bytes
 
 # The cache may be a folder that holds other things, so all that is ours carries one of these endings.
-_COPY, _PARTIAL, _NOTE = ".speedtune-copy", ".speedtune-partial", ".speedtune-note"
+_COPY, _PARTIAL = ".speedtune-copy", ".speedtune-partial"
 _SCRATCH, _LASTING = ".speedtune-scratch", ".speedtune-lasting"
-_ABOUT, _WRITTEN, _HOST = "about.json", "written", "host"
-_USED, _REPLACED = "used", "replaced"
+_HOST, _USED, _REPLACED = "host", "used", "replaced"
 
 
 class Cache:
@@ -44,6 +39,7 @@ class Cache:
         self.root = default_cache() if root is None or self.bucket else user_path(root)
         if not nearest_existing(self.root).is_dir():
             raise InputError(f"cache_dir must be a folder, and {nearest_existing(self.root)} is a file.")
+        self.notes = Notes(self.root, self.bucket.root if self.bucket else None)
 
     def __str__(self) -> str:
         return str(self.bucket.root if self.bucket else self.root)
@@ -66,7 +62,7 @@ class Cache:
     def _published(self, name: str, remote: bool) -> Published | None:
         folder, bucket = self.root / (name + _COPY), self.bucket if remote else None
         try:
-            facts = json.loads(bucket.about(name) if bucket else (folder / _ABOUT).read_bytes())
+            facts = json.loads(bucket.about(name) if bucket else (folder / ABOUT).read_bytes())
             if "files" not in facts:  # an earlier release made it, with no checksums
                 return None
             found = Published.from_json(facts)
@@ -94,7 +90,7 @@ class Cache:
         for folder in sorted(path for ending in (_SCRATCH, _LASTING) for path in self.root.glob("*" + ending)):
             with suppress(OSError):
                 copies.append(
-                    Entry(folder.stem, (folder / _ABOUT).read_text(errors="replace"), size_of(folder / "data"))
+                    Entry(folder.stem, (folder / ABOUT).read_text(errors="replace"), size_of(folder / "data"))
                 )
         return copies
 
@@ -142,7 +138,7 @@ class Cache:
                 self._remove_unheld_scratch()  # that of killed processes
                 (reading := self._lock(name, "read")).acquire(shared=True)
                 (folder / "data").mkdir(parents=True, exist_ok=True)
-                (folder / _ABOUT).write_text(about)
+                (folder / ABOUT).write_text(about)
                 if reading.scope:
                     (folder / _HOST).write_text(socket.gethostname())
         except OSError as error:
@@ -203,7 +199,7 @@ class Cache:
                 if self.bucket and remote:
                     self.bucket.describe(name, content)
                 else:
-                    replace_whole(self.root / (name + _COPY) / _ABOUT, content)
+                    replace_whole(self.root / (name + _COPY) / ABOUT, content)
 
     def _make(self, name: str, writer: Writer, remote: bool, damage: str | None) -> HeldCopy | str:
         if damage:
@@ -222,67 +218,9 @@ class Cache:
         return self._checked(name, remote) or "it was removed as soon as it was made"
 
     def _write(self, name: str, writer: Writer, remote: bool, unfinished: Path) -> None:
-        for leftover in [self.root / (name + _COPY), *[unfinished] * (not writer.resumable)]:
-            shutil.rmtree(leftover, ignore_errors=True)
-        if writer.expected_bytes - size_of(unfinished) > self.free_bytes():
-            raise UnsupportedError(
-                f"The copy needs about {show_bytes(writer.expected_bytes)}, and {self.root} has "
-                f"{show_bytes(self.free_bytes())} free. Free some disk, or choose another cache_dir."
-            )
-        is_resumed, keep = unfinished.exists(), False
-        try:
-            return self._write_and_publish(name, writer, self.bucket if remote else None, unfinished)
-        except DamagedCopy as error:
-            if not is_resumed:
-                raise OSError(f"what was read back is not what was written ({error})") from None
-        except BaseException as error:
-            keep = writer.resumable and not isinstance(error, OSError)  # a full disk gets its space back
-            raise
-        finally:
-            if not keep:
-                shutil.rmtree(unfinished, ignore_errors=True)
-        return self._write(name, writer, remote, unfinished)
-
-    def _write_and_publish(self, name: str, writer: Writer, bucket: RemoteCopies | None, unfinished: Path) -> None:
-        began, data = time.monotonic(), unfinished / "data"
-        data.mkdir(parents=True, exist_ok=True)
-        token, send = bucket.sender(name, unfinished) if bucket else (uuid.uuid4().hex, lambda but: None)
-        files = None
-        with suppress(OSError, ValueError):
-            files = json.loads((unfinished / _WRITTEN).read_bytes())
-        if files is None:
-            writer.write(data, send)
-            files = manifest_of(data, writer.payload)
-            replace_whole(unfinished / _WRITTEN, json.dumps(files).encode())  # what is left may be a long upload
-        send(())
-        folder = bucket.folder(name, token) if bucket else data
-        try:
-            if damage := damage_in(folder, files):
-                raise DamagedCopy(damage)
-            writer.read_back(folder)
-        except DamagedCopy:
-            if bucket:
-                bucket.discard(name, token)
-            raise
-        size = sum(each.size for each in bucket.folder(name, token).walk()) if bucket else size_of(data)
-        published = Published(
-            writer.about, size, time.monotonic() - began, token, files, "", time.time(), writer.lineage()
-        )
-        facts = json.dumps(asdict(published)).encode()
-        if bucket:
-            self._publish_in(bucket, name, token, facts)
-        elif self.entry(name) is None:  # where locks do not reach, another node may have been quicker
-            (unfinished / _ABOUT).write_bytes(facts)
-            (unfinished / _WRITTEN).unlink()
-            unfinished.rename(self.root / (name + _COPY))
-
-    def _publish_in(self, bucket: RemoteCopies, name: str, token: str, facts: bytes) -> None:
-        earlier = self._published(name, remote=True)
-        if earlier and not earlier.damage:  # another machine was quicker, and may be reading its own
-            return bucket.discard(name, token) if earlier.folder != token else None
-        bucket.describe(name, facts)
-        if earlier and earlier.folder not in ("", token):
-            bucket.discard(name, earlier.folder)
+        shutil.rmtree(folder := self.root / (name + _COPY), ignore_errors=True)
+        target = self.bucket if remote and self.bucket else folder
+        Draft(name, writer, unfinished, target, partial(self._published, name, remote)).publish()
 
     def remove(self, name: str, *, remote: bool = False, only_if_sure: bool = False) -> bool:
         """False if something on this machine holds the copy. With `only_if_sure`, also if locks miss other nodes."""
@@ -294,7 +232,7 @@ class Cache:
                 return False
             if self.bucket and remote:
                 self.bucket.remove(name)
-            (self.root / (name + _COPY) / _ABOUT).unlink(missing_ok=True)
+            (self.root / (name + _COPY) / ABOUT).unlink(missing_ok=True)
             for ending in (_COPY, _PARTIAL, _SCRATCH, _LASTING):
                 with suppress(FileNotFoundError):
                     shutil.rmtree(self.root / (name + ending))
@@ -309,31 +247,6 @@ class Cache:
             with suppress(OSError):
                 held.enter_context(self._lock(name, "work"))
             yield
-
-    def keep_arrays(self, name: str, **arrays: Any) -> None:
-        """Keep a result that can be computed again, wherever the cache can be written."""
-        self._keep(name, note := note_of(arrays))
-        if self.bucket:
-            with suppress(InputError):
-                (self.bucket.root / (name + _NOTE)).write_bytes(note)
-
-    def _keep(self, name: str, note: bytes) -> None:
-        with suppress(OSError):
-            self.root.mkdir(parents=True, exist_ok=True)
-            replace_whole(self.root / (name + _NOTE), note)
-
-    def recall_arrays(self, name: str, *, fresh: bool = False) -> dict[str, Any] | None:
-        """With `fresh`, a bucket's note replaces the local one."""
-        if self.bucket and (fresh or not os.path.exists(self.root / (name + _NOTE))):
-            with suppress(InputError):
-                self._keep(name, (self.bucket.root / (name + _NOTE)).read_bytes())
-        with suppress(OSError):
-            return arrays_in((self.root / (name + _NOTE)).read_bytes())
-        return None
-
-    def forget(self) -> None:
-        for path in self.root.glob("*" + _NOTE):
-            path.unlink(missing_ok=True)
 
     def _lock(self, name: str, purpose: str) -> Lock:
         if not re.fullmatch(r"[\w.-]+", name):

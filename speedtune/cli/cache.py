@@ -110,7 +110,7 @@ def clear(
     held = [name for name in wanted if not cache.remove(name, remote=cache.bucket is not None)]
     removed = [name for name in wanted if name not in held]
     if not (names or unused):
-        cache.forget()
+        cache.notes.clear()
     freed = sum(sizes.get(name, 0) for name in removed)
     if json:
         return flags.print_json({"format_version": FORMAT_VERSION, "removed": removed, "in_use": held, "bytes": freed})

@@ -40,6 +40,8 @@ class Job(JobSpec):
     """For an opaque dataset: the job on its snapshot or on a view of its images, or why none could be made."""
     parent: "tuple[Job, np.ndarray] | None" = None
     """For a `Subset` whose copies may be those of its whole dataset: the job on that, and the subset's rows."""
+    own_shards: bool = False
+    """Whether it must not read its parent's shards, which give another order than a loaded state had."""
     engine_name: str | None = None
     """As the setting names it."""
     findings: Findings | None = None

@@ -49,6 +49,12 @@ class Streams(NamedTuple):
     buffer: int
     """Samples that a lane can hold for shuffling."""
 
+    def of_a_subset(self, rows: np.ndarray) -> "Streams":
+        """With positions in `rows` in place of the samples' numbers."""
+        places = np.argsort(np.concatenate(self.shards))[rows]
+        order, ends = np.argsort(places, kind="stable"), np.cumsum(list(map(len, self.shards)))
+        return self._replace(shards=np.split(order, np.searchsorted(places[order], ends[:-1])))
+
 
 class Format(ABC):
     name: ClassVar[str]

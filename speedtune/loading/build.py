@@ -20,10 +20,11 @@ from speedtune.libraries.registry import engine_of, load_library, normalize_conf
 from speedtune.libraries.shared.reusing import Reuse
 from speedtune.loading.copies import CheckedCopy
 from speedtune.loading.device import device_name
-from speedtune.loading.loader import Loader, StreamLoader
+from speedtune.loading.loader import Loader
 from speedtune.loading.plan import Plan
 from speedtune.loading.probing import probed
 from speedtune.loading.readers import Readers
+from speedtune.loading.stream_loader import StreamLoader
 from speedtune.pipeline.default import DefaultPipeline, default_transform
 from speedtune.sources.base import SORTED, Source, Transform
 from speedtune.system import vision

@@ -140,7 +140,8 @@ class CopyReader(Reader):
     def __init__(self, copy: CheckedCopy, library: Library, config: Config) -> None:
         self._copy, self._library, self._config = copy, library, config
         self._open()
-        self.streams = self._reader.streams
+        streams, rows = self._reader.streams, copy.copy.rows
+        self.streams = streams.of_a_subset(rows) if streams and rows is not None else streams
 
     def _open(self) -> None:
         self._reader = self._copy.open(self._library, self._config)

@@ -2,14 +2,11 @@
 
 import warnings
 import weakref
-from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
-from itertools import islice
 from typing import Any
 
-import numpy as np
 import torch
 
 from speedtune.config import Config, as_dict
@@ -26,7 +23,7 @@ from speedtune.loading.parts import part_of, unchangeable
 from speedtune.loading.plan import Plan
 from speedtune.loading.readers import Readers
 from speedtune.loading.sampler import SamplerPlan, order_digest, restore_sampler, sampler_state, set_sampler_epoch
-from speedtune.loading.state import STATE_VERSION, Position, read_state
+from speedtune.loading.state import PARENTS_SHARDS, STATE_VERSION, Position, read_state
 from speedtune.loading.stats import Stats, Tally
 from speedtune.sources.dataset.recognise import reopened
 from speedtune.sources.options import LoaderOptions, arguments_of_a_loader
@@ -110,7 +107,7 @@ class Loader:
             torch.distributed.get_world_size() > 1
             and self._job.loader_options.given
             and self._job.loader_options.order is None
-            and not isinstance(self, StreamLoader)
+            and not self._job.source.is_stream
         ):
             warnings.warn(_SPLITTING, stacklevel=1)
         # Ranks must shuffle alike for their shares to be disjoint, and unseeded ones have drawn different seeds.
@@ -143,7 +140,7 @@ class Loader:
         elif self.readers.watch and self.readers.watch.is_outdated():
             self._follow(self._job.updated(frozen=None), self.config)
         elif self.readers.has_stale_ops():
-            self._switch_to(self.config, must=False)
+            self._switch_to(self._job, self.config, must=False)
         iterator, self._has_begun = self._pass(), True
         self.readers.passes.add(iterator)
         return iterator
@@ -274,6 +271,7 @@ class Loader:
             "sampler": position.sampler or sampler_state(self._job.loader_options.order),
             "order": position.order,
             **self._shape(),
+            **({PARENTS_SHARDS: True} if self.readers.has_parents_shards else {}),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -293,16 +291,19 @@ class Loader:
         for name, here in self._shape().items():
             if position.batch and state[name] != here:
                 raise InputError(f"The state is from mid-epoch with {name}={state[name]}; this loader has {here}.")
-        if config != self.config:
-            self._switch_to(config, must=bool(position.batch))
+        if config != self.config or (PARENTS_SHARDS in state) != self.readers.has_parents_shards:
+            job = self._job.updated(own_shards=PARENTS_SHARDS not in state)
+            self._switch_to(job, config, must=bool(position.batch))
+        if position.batch and PARENTS_SHARDS in state and not self.readers.has_parents_shards:
+            raise InputError("The state is from mid-epoch on a Subset, and this loader reads other shards.")
         self._base_plan, self._seeded = replace(self._base_plan, seed=seed), True
         self._next, self._latest = position if position.batch else Position(position.epoch), None
         self._knows_its_epoch = True
         restore_sampler(self._job.loader_options.order, position.sampler or [])
 
-    def _switch_to(self, config: Config, *, must: bool) -> None:
+    def _switch_to(self, job: Job, config: Config, *, must: bool) -> None:
         try:
-            readers = self._open_readers(self._job, config)
+            readers = self._open_readers(job, config)
             if must and _is_sequential(config) != _is_sequential(readers.config):
                 readers.close()
                 raise UnsupportedError(f"Here that becomes {readers.config}, which shuffles in another way.")
@@ -354,38 +355,3 @@ class Loader:
 
 def _is_sequential(config: Config) -> bool:
     return get_library(config.library).format_for(config).sequential
-
-
-class StreamLoader(Loader):
-    """For an `IterableDataset`, which has its own order, and splits itself among ranks or does not."""
-
-    def __len__(self) -> int:
-        """Raises `TypeError` for a dataset with no length, as `DataLoader` does."""
-        plan = self._with(self._changes.of_the_loader() or self._job.loader_options, self._base_plan)
-        return replace(plan, count=len(self.dataset)).batches
-
-    def _batches(self, reader: Reader, plan: Plan, position: Position) -> Generator[tuple[Any, int], None, None]:
-        """A state from an epoch's last batch cannot say that it is the last. That shows once the rest is skipped."""
-        skipped = position.batch
-        yield from self._from_the_stream(reader, plan, position)
-        if skipped and position.batch == skipped:
-            vars(position).update(vars(self._begin_an_epoch()))
-            yield from self._from_the_stream(reader, plan, position)
-
-    def _from_the_stream(self, reader: Reader, plan: Plan, position: Position) -> Iterator[tuple[Any, int]]:
-        seed = int(np.random.default_rng([plan.seed, position.epoch, plan.rank]).integers(2**62))
-        with closing(reader.epoch([Task(np.zeros(0, np.int64), seed)])) as stream:
-            kept = (
-                each
-                for each in self._tally.timed("load", stream)
-                if not plan.drop_last or each.samples == plan.batch_size
-            )
-            counts: deque[int] = deque()
-
-            def pending() -> Iterator[Any]:
-                for batch, samples in islice(kept, position.batch, None):
-                    counts.append(samples)
-                    yield batch if isinstance(batch, PendingBatch) else PendingBatch(batch)
-
-            for batch in deliver(pending(), self._job.device, self._job.engine, pin=self._job.pins_for_the_user):
-                yield batch, counts.popleft()

@@ -42,6 +42,10 @@ class Readers:
         self.closed, self._is_replaced, self._taken = False, False, 0
         self.passes: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
 
+    @property
+    def has_parents_shards(self) -> bool:
+        return bool(self.copy and self.copy.format.sequential and self.copy.rows is not None)
+
     def _translation(self) -> Pipeline | None:
         return self.served.engine.translate(self.served.pipeline) if self.served.source.images else None
 

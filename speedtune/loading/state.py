@@ -9,6 +9,8 @@ from speedtune.errors import InputError
 from speedtune.system.units import whole
 
 STATE_VERSION = 1
+PARENTS_SHARDS = "parents_shards"
+"""A state has this key only where a `Subset` reads the shards of its whole dataset."""
 _NOT_A_STATE = "This is not the state of a speedtune loader, or it is from a newer speedtune."
 
 
@@ -25,7 +27,7 @@ class Position:
 
 def read_state(state: Any, keys: Collection[str]) -> tuple[Position, Config, int]:
     """Its position, setting and seed."""
-    if not isinstance(state, Mapping) or state.get("version") != STATE_VERSION or set(keys) - state.keys():
+    if not isinstance(state, Mapping) or state.get("version") != STATE_VERSION or set(keys) - {PARENTS_SHARDS, *state}:
         raise InputError(_NOT_A_STATE)
     epoch, batch, seed = (whole(f"The state's {name}", state[name], 0) for name in ("epoch", "batch", "seed"))
     try:

@@ -1,5 +1,6 @@
 """Whether some code has drawn a random number."""
 
+import ctypes
 import gc
 import random
 from collections.abc import Callable, Sequence
@@ -14,6 +15,8 @@ from speedtune.system.patches import Hook, Hooks
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator, torch.Generator)
 _STATE_GETTERS = ("random:getstate", "numpy.random:get_state", "torch:get_rng_state", "torch.random:get_rng_state")
 """Code that takes a state may draw and then put it back, so that counts as a draw."""
+_MT19937_BYTES = 4 * (624 + 1)
+"""Its key and its position."""
 
 
 def _state(generator: Any) -> object:
@@ -24,6 +27,21 @@ def _state(generator: Any) -> object:
     is_legacy = isinstance(generator, np.random.RandomState)
     state = generator.get_state(legacy=False) if is_legacy else getattr(generator, "bit_generator", generator).state
     return [part.tobytes() if isinstance(part, np.ndarray) else part for part in _parts(state)]
+
+
+class _LegacyState:
+    """NumPy takes 40 µs to give a `RandomState`'s state. Unless that holds a spare normal, any draw moves its bits."""
+
+    def __init__(self, generator: Any) -> None:
+        self._generator, self._bits, self._known = generator, b"", object()
+
+    def __call__(self) -> object:
+        if type(source := self._generator._bit_generator) is not np.random.MT19937:
+            return _state(self._generator)
+        if (bits := ctypes.string_at(source.ctypes.state_address, _MT19937_BYTES)) != self._bits:
+            *_, has_a_spare, spare = self._generator.get_state()
+            self._bits, self._known = b"" if has_a_spare else bits, (bits, has_a_spare, spare)
+        return self._known
 
 
 def _setter(generator: Any) -> Callable[[], object]:
@@ -65,9 +83,13 @@ class Draws:
 
     def watch(self, generators: Sequence[Any]) -> None:
         self._generators = list({id(each): each for each in (*_global_ones(), *generators)}.values())
+        self._states = [
+            _LegacyState(each) if type(each) is np.random.RandomState else partial(_state, each)
+            for each in self._generators
+        ]
 
     def state(self) -> object:
-        return self._unseen, list(map(_state, self._generators))
+        return self._unseen, [state() for state in self._states]
 
     def snapshot(self) -> Callable[[], None]:
         """A function that puts all generators back to where they are now."""

@@ -106,7 +106,9 @@ class Tracer:
             traced.turns |= {each: (node, start) for start, each in enumerate(turns)}
             block[block.index(node) : block.index(node) + 1] = turns
             return True
-        if seen.callee and depth:
+        if (
+            seen.callee and depth and seen.callee[0].__module__ != "random"
+        ):  # which only checks its arguments, and draws
             with suppress(CannotCut):
                 traced.callees[node] = Traced(seen.callee[0])
                 return True

@@ -147,12 +147,12 @@ class Coco(DataFormat):
 def _open_annotations(path: Path, images: Path | None, cache: Cache) -> CocoSource:
     status = path.stat()
     name = f"coco-{key_of([str(path), status.st_size, status.st_mtime_ns])[:24]}.npz"
-    if status.st_size > _WORTH_KEEPING and (saved := cache.recall_arrays(name)):
+    if status.st_size > _WORTH_KEEPING and (saved := cache.notes.recall(name)):
         annotations = Annotations(**saved)
     else:
         annotations = _tabulate(read_json(path, _MOST_BYTES, _USED_KEYS.__contains__), str(path))
         if status.st_size > _WORTH_KEEPING:
-            cache.keep_arrays(name, **annotations._asdict())
+            cache.notes.keep(name, **annotations._asdict())
     return CocoSource(_image_folder(path, images, annotations), annotations, scale_16_bit=True)
 
 

@@ -62,14 +62,14 @@ class DeepLakeSource(EncodedSource):
 
     def _weigh(self, cache: Cache) -> np.ndarray:
         name = f"lake-{key_of([self._version, len(self)])[:24]}.npz"
-        if saved := cache.recall_arrays(name):
+        if saved := cache.notes.recall(name):
             return saved["sizes"]
         sizes = np.zeros(len(self), np.int64)
         with progress("Indexing the Deep Lake dataset", len(self), quiet_below=500) as advance:
             for start in range(0, len(self), _BLOCK):
                 sizes[start : start + _BLOCK] = list(map(len, self.read(self._rows[start : start + _BLOCK])))
                 advance(min(len(self), start + _BLOCK))
-        cache.keep_arrays(name, sizes=sizes)
+        cache.notes.keep(name, sizes=sizes)
         return sizes
 
     @property

@@ -40,17 +40,17 @@ def inspect_images(source: "EncodedSource", cache: Cache) -> np.ndarray:
     rules = [_VERSION, ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS]
     name = f"images-{key_of([source.remote or str(source.location), rules])[:24]}.npz"
     work, done = None, ""
-    if in_a_team() and len(todo := _known(source, cache.recall_arrays(name))[1]) > _CHUNK:
+    if in_a_team() and len(todo := _known(source, cache.notes.recall(name))[1]) > _CHUNK:
         chunks, done = _in_chunks(todo), f"checked-{xxh3_64_hexdigest(source.stamps()[todo].tobytes())}"
         work = SharedWork(cache, done, len(chunks), lambda number: {"rows": _inspect_chunk(source, chunks[number])})
-        work.help_until(lambda: cache.recall_arrays(done) is not None)
+        work.help_until(lambda: cache.notes.recall(done) is not None)
     with work.leading() if work else nullcontext(), cache.alone(name):  # else each of a node's ranks would read all
-        table, left = _known(source, saved := cache.recall_arrays(name, fresh=work is not None))
+        table, left = _known(source, saved := cache.notes.recall(name, fresh=work is not None))
         if len(left):
             table[left] = _inspect_all(source, left, work if work and np.array_equal(left, todo) else None)
             _remember(cache, name, saved, source.stamps()[left], table[left])
         if work:
-            cache.keep_arrays(done)
+            cache.notes.keep(done)
     return table
 
 
@@ -69,7 +69,7 @@ def _remember(cache: Cache, name: str, saved: dict[str, Any] | None, stamps: np.
     if (good := rows[:, 0] > 0).any():
         saved = saved or {"stamps": stamps[:0], "rows": rows[:0]}
         known, order = np.unique(np.concatenate([saved["stamps"], stamps[good]]), return_index=True)
-        cache.keep_arrays(name, stamps=known, rows=np.concatenate([saved["rows"], rows[good]])[order])
+        cache.notes.keep(name, stamps=known, rows=np.concatenate([saved["rows"], rows[good]])[order])
 
 
 def _in_chunks(indices: np.ndarray) -> list[np.ndarray]:

@@ -1,5 +1,6 @@
 """torch's `DataLoader` as the worker pool of the libraries that use it."""
 
+import gc
 import multiprocessing
 import os
 import sys
@@ -202,10 +203,13 @@ def _any_worker_count() -> warnings.catch_warnings:
 
 
 class _Batches(Dataset[Any]):
-    def __init__(self, fetch: Fetch, slots: Slots) -> None:
-        self._fetch, self._slots = fetch, slots
+    def __init__(self, fetch: Fetch, slots: Slots, *, freezes: bool) -> None:
+        self._fetch, self._slots, self._freezes = fetch, slots, freezes
 
     def __getitem__(self, lent: tuple[Task, int | None]) -> Any:
+        if self._freezes:  # else a worker's first full collection copies every page of its parent that holds an object
+            self._freezes = False
+            gc.freeze()
         return made_in_a_slot(partial(self._fetch, lent[0]), self._slots, lent[1])
 
 
@@ -227,7 +231,8 @@ class PoolReader(Reader):
         has_slots = config.num_workers and job.start_method == START_METHOD and not (is_pinned or as_a_plain_loader)
         self._slots = Slots(config.num_workers * config.prefetch + WITH_THE_CALLER if has_slots else 0)
         self._tasks = _Lending(self._slots)
-        self._loader = data_loader(_Batches(fetch, self._slots), job, config, sampler=self._tasks)
+        batches = _Batches(fetch, self._slots, freezes=bool(config.num_workers) and not as_a_plain_loader)
+        self._loader = data_loader(batches, job, config, sampler=self._tasks)
         self._iterator: Iterator[Any] | None = None
 
     def epoch(self, tasks: Sequence[Task]) -> Generator[Any, None, None]:

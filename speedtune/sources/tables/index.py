@@ -72,8 +72,8 @@ def index_of(table: Table, choice: Choice, cache: Cache) -> Index:
     key = key_of([_VERSION, FORMAT_VERSION, files, [astuple(column) for column in choice.columns]])[:24]
     if choice.image is None or choice.is_labelled or not choice.others:
         with cache.alone(name := f"table-{key}.npz"):
-            if (saved := cache.recall_arrays(name)) is None:
-                cache.keep_arrays(name, **(saved := _scan(table, choice, None)))
+            if (saved := cache.notes.recall(name)) is None:
+                cache.notes.keep(name, **(saved := _scan(table, choice, None)))
         return _index(saved)
 
     def write(folder: Path, send: object) -> None:
