@@ -13,13 +13,13 @@ setup:
 test:
 	@bash scripts/setup.sh test
 	@$(BIN)/python -m compileall -q speedtune storage
-	GLIBC_TUNABLES=glibc.malloc.hugetlb=1 $(BIN)/pytest -n 2 --dist loadscope --no-loadscope-reorder $(ARGS)
+	GLIBC_TUNABLES=glibc.malloc.hugetlb=1 $(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 quick:
 	@$(MAKE) --no-print-directory test ARGS='-m "not slow" $(ARGS)'
 
 matrix:
-	@FULL_MATRIX=1 $(MAKE) --no-print-directory test ARGS='tests/test_conformance.py tests/test_blocks.py tests/test_random_datasets.py tests/test_tune.py tests/test_s3.py tests/test_run_differential.py tests/test_fuzz.py $(ARGS)'
+	@FULL_MATRIX=1 $(MAKE) --no-print-directory test
 
 test-lowest test-newest: setup
 	bash scripts/check-versions.sh $(@:test-%=%) $(ARGS)

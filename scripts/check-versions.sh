@@ -24,4 +24,4 @@ fi
 .venv/bin/uv pip freeze -q --python "$place" | grep -iE '^(torch|torchvision|numpy|numba|pillow|optuna)==' | xargs echo "$("$place/bin/python" -V),"
 
 # Tests of what is not installed are skipped.
-env -u CI BASE_INSTALL=1 GLIBC_TUNABLES=glibc.malloc.hugetlb=1 "$place/bin/pytest" -n 2 --dist loadscope -rfE "$@"
+env -u CI BASE_INSTALL=1 GLIBC_TUNABLES=glibc.malloc.hugetlb=1 "$place/bin/pytest" -n 2 --dist loadgroup --no-loadscope-reorder -rfE "$@"

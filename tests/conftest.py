@@ -2,6 +2,7 @@ import gc
 import importlib.util
 import multiprocessing
 import os
+import re
 import shutil
 import signal
 import sys
@@ -12,7 +13,7 @@ os.environ.update(HF_HUB_OFFLINE="1", NO_ALBUMENTATIONS_UPDATE="1")
 
 import pytest
 import servers
-from helpers import needs
+from helpers import FULL_MATRIX, needs
 from searching import full_finals, new_interpreter, short_searches, warm_host  # noqa: F401
 
 from speedtune.cli import main
@@ -21,14 +22,8 @@ from speedtune.testing.pictures import write_numbered
 multiprocessing.set_start_method("fork", force=True)  # which the tests' plain loaders need, from Python 3.14 on
 gc.set_threshold(100_000)  # a quarter of the imports' time goes to collections otherwise
 
-FORKING = (
-    "fixed_part",
-    "random_datasets",
-    "remembered_reads",
-    "reuse_safety",
-    "see_through",
-    "run_differential",
-    "run_safety",
+FORKING = tuple(
+    f"test_{name}" for name in ("run_", "reuse_", "fixed_part", "random_datasets", "remembered_reads", "see_through")
 )
 
 NEED_MORE_THAN_THE_BASE = (
@@ -39,9 +34,21 @@ NEED_MORE_THAN_THE_BASE = (
 collect_ignore = [f"test_{name}.py" for name in NEED_MORE_THAN_THE_BASE if os.environ.get("BASE_INSTALL")]
 
 
-def pytest_collection_modifyitems(items):
-    """Those that fork most run first: a fork takes twice as long once the optional libraries are loaded."""
-    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in FORKING)
+def turn_of(item):
+    """Forks take three times as long once Deep Lake is loaded, and longer with each library. So those come last."""
+    if item.get_closest_marker("last") or re.search(r"lake|ffcv", item.nodeid, re.IGNORECASE):
+        return 2
+    return int(not item.path.stem.startswith(FORKING))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    if left := [item for item in items if item.get_closest_marker("matrix") and not FULL_MATRIX]:
+        config.hook.pytest_deselected(items=left)
+        items[:] = [item for item in items if not item.get_closest_marker("matrix")]
+    items.sort(key=turn_of)
+    for item in items:  # which keeps together the tests that share a fixture
+        item.add_marker(pytest.mark.xdist_group(f"{item.parent.name}-{turn_of(item)}"))
 
 
 @pytest.fixture(autouse=True)
@@ -96,7 +103,7 @@ def page():
         browser.close()
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def minio():
     needs(importlib.util.find_spec("boto3") and servers.minio_program(), "boto3 and minio are needed")
     with servers.minio() as port:

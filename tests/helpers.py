@@ -1,6 +1,7 @@
 """Datasets that misbehave on purpose, and ways to run and inspect speedtune."""
 
 import ctypes
+import itertools
 import os
 import signal
 import subprocess
@@ -22,7 +23,7 @@ BIN = Path(sys.executable).parent
 RELEASED = Path(__file__).parent / "released"
 EXAMPLES = Path(__file__).parent.parent / "examples"
 FULL_MATRIX = bool(os.environ.get("FULL_MATRIX"))
-"""Every test of the conformance suite on every variant of every library: `make matrix`."""
+"""Every case of every check, on every variant of every library: `make matrix`."""
 SMALL = {"libraries": "torch", "batch_size": 8, "num_workers": [0, 1], "prefetch": 2, "cutoff": 0.05, "trials": 3}
 """A search that takes a few seconds."""
 
@@ -50,21 +51,36 @@ class Numbers(torch.utils.data.Dataset):
         return torch.full((4,), float(index)), index % 3
 
 
-LIBRARIES = [
-    name if name == "torch" else pytest.param(name, marks=pytest.mark.slow)
-    for name in (
-        "torch",
-        "torchdata",
-        "webdataset",
-        "deeplake",
-        "squirrel",
-        "ffcv",
-        "dali",
-        "litdata",
-        "spdl",
-        "tensorstore",
-    )
-]
+def libraries(*names, in_the_matrix=()):
+    """As a test's cases. By default all."""
+    return [
+        pytest.param(
+            name, marks=[pytest.mark.slow] * (name != "torch") + [pytest.mark.matrix] * (name in in_the_matrix)
+        )
+        for name in names or _NAMES
+    ]
+
+
+_NAMES = ("torch", "torchdata", "webdataset", "deeplake", "squirrel", "ffcv", "dali", "litdata", "spdl", "tensorstore")
+LIBRARIES = libraries()
+MOST_LIBRARIES = libraries(in_the_matrix=["tensorstore"])
+"""For checks of code that all share. Each of TensorStore's workers takes a second to start."""
+
+
+def further(*values):
+    """A case that only `make matrix` runs."""
+    return pytest.param(*values, marks=pytest.mark.matrix)
+
+
+def paired(these, those):
+    """Cases for two arguments: each value at least once, and in `make matrix` every pair."""
+    chosen = {(turn % len(these), turn % len(those)) for turn in range(max(len(these), len(those)))}
+    cases = []
+    for pair in itertools.product(range(len(these)), range(len(those))):
+        parts = [each if hasattr(each, "marks") else pytest.param(each) for each in (these[pair[0]], those[pair[1]])]
+        marks = [*parts[0].marks, *parts[1].marks, *[pytest.mark.matrix] * (pair not in chosen)]
+        cases.append(pytest.param(*parts[0].values, *parts[1].values, marks=marks))
+    return cases
 
 
 def config_for(library, batch_size=8, num_workers=2, **more):

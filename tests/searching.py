@@ -15,6 +15,7 @@ from speedtune.system.launch import without_rank_variables
 
 _START_HOST = runner.start_host
 _PYTHONPATH = os.environ.get("PYTHONPATH", "")
+_IMPORTED = ("torchvision.transforms.v2", "helpers", "webdataset", "torchdata.nodes")
 _USUAL = {
     f"{module}.{name}": getattr(importlib.import_module(module), name) for module in CHANGES for name in CHANGES[module]
 }
@@ -23,6 +24,7 @@ _USUAL = {
 @cache
 def _warm_host():
     host = _START_HOST()
+    host.call(lambda beat: [__import__(name) and None for name in _IMPORTED], timeout=runner.SETUP_SECONDS)
     if importlib.util.find_spec("numba"):  # which a bare GPU machine may lack
         host.call(entry.load_engine, "compiled", timeout=runner.SETUP_SECONDS)
     return host

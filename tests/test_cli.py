@@ -75,6 +75,7 @@ def test_cache_shows_and_clears_only_what_is_ours_and_free(run, numbered, home):
 
 
 @pytest.mark.slow
+@pytest.mark.last
 def test_every_library_completes_a_trial_and_best_and_list_find_the_result_without_torch(full_finals):
     for name in library_names():
         require(name)

@@ -80,6 +80,15 @@ class TestSPDL(Strictly):
 class TestTensorStore(Strictly):
     library = "tensorstore"
 
+    def variants(self):
+        """Each of its workers takes a second to start."""
+        every = super().variants()
+        return (
+            every
+            if FULL_MATRIX
+            else {"encoded-n5": every["store=n5"] | {"layout": "encoded"}, "decoded-zarr": every["decoded-compiled"]}
+        )
+
 
 class TestCompiledEngine(EngineContract):
     name = "compiled"

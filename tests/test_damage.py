@@ -13,7 +13,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from helpers import LIBRARIES, SMALL, Numbers, config_for, studies
+from helpers import LIBRARIES, MOST_LIBRARIES, SMALL, Numbers, config_for, paired, studies
 from PIL import Image
 from reusing import Own, Pair, assert_equal, slow, write_pictures
 from torchvision import transforms as T
@@ -67,7 +67,7 @@ def cut(path):
     os.truncate(path, path.stat().st_size // 300)
 
 
-@pytest.mark.parametrize("library", LIBRARIES)
+@pytest.mark.parametrize("library", MOST_LIBRARIES)
 def test_flipped_bytes_are_named_and_bypassed_and_then_the_copy_is_made_again(noise, home, library):
     with build(noise, library) as loader:
         unbroken = [assert_right(noise, loader) for _ in range(2)]
@@ -78,8 +78,7 @@ def test_flipped_bytes_are_named_and_bypassed_and_then_the_copy_is_made_again(no
         assert_right(noise, loader)
 
 
-@pytest.mark.parametrize("damage", [cut, flip, os.unlink])
-@pytest.mark.parametrize("library", LIBRARIES)
+@pytest.mark.parametrize(("library", "damage"), paired(LIBRARIES, [flip, cut, os.unlink]))
 def test_damage_in_the_middle_of_an_epoch_changes_no_sample(noise, home, library, damage):
     with build(noise, library, workers=2 * (damage is flip)) as loader, pytest.warns(UserWarning, match="is damaged"):
         assert_right(noise, loader)

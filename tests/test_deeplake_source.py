@@ -1,7 +1,7 @@
 """Deep Lake datasets as sources, and tuning on a library's own format."""
 
 import pytest
-from helpers import SMALL, assert_one_epoch, config_for, numbers_of, snapshot, studies
+from helpers import SMALL, assert_one_epoch, config_for, further, numbers_of, snapshot, studies
 from samples import labelled_files, write_lake, write_shards
 
 import speedtune
@@ -36,7 +36,7 @@ def test_a_changed_deep_lake_dataset_is_not_served_from_an_old_copy(numbered, tm
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("library", ["webdataset", "deeplake"])
+@pytest.mark.parametrize("library", [further("webdataset"), "deeplake"])
 def test_tuning_tries_a_librarys_own_format_in_place(numbered, tmp_path, library):
     data = (write_shards if library == "webdataset" else write_lake)(tmp_path / "data", numbered)
     best = speedtune.tune(data, **{**SMALL, "libraries": library, "num_workers": 1, "trials": 4})

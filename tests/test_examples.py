@@ -7,7 +7,7 @@ import sys
 
 import numpy as np
 import pytest
-from helpers import command, versions_of
+from helpers import command, further, versions_of
 from PIL import Image
 from samples import write_coco, write_lake, write_shards
 
@@ -71,7 +71,9 @@ def test_coco_detection(examples, run_here, tmp_path):
     assert re.search(r"(\d) images, \1 boxes: loss \d", output)
 
 
-@pytest.mark.parametrize("write", [lambda to, folder: shutil.copytree(folder, to), write_shards, write_lake])
+@pytest.mark.parametrize(
+    "write", [lambda to, folder: shutil.copytree(folder, to), further(write_shards), further(write_lake)]
+)
 @versions_of("folder_to_training.py")
 def test_folder_to_training(examples, run_here, numbered, tmp_path, write):
     output = run_here(

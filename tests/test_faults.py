@@ -140,6 +140,7 @@ def test_two_searches_take_turns():
     assert events == ["first", "second"]
 
 
+@pytest.mark.last
 def test_a_script_may_end_in_mid_epoch_in_any_library(numbered):
     for name in library_names():
         require(name)

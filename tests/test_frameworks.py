@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import config_for, numbers_of
+from helpers import config_for, further, numbers_of
 from switching import Rows, Sentences, plainly, seed_all, trained
 from torch.utils.data import DataLoader
 
@@ -53,7 +53,7 @@ def test_accelerate_resumes_in_mid_epoch(numbered, tmp_path):
     assert numbers_of(resumed) == numbers_of(batches)
 
 
-@pytest.mark.parametrize(("made_from", "workers"), [("loader", 2), ("loader", 0), ("dataset", 1)])
+@pytest.mark.parametrize(("made_from", "workers"), [("loader", 2), further("loader", 0), ("dataset", 1)])
 def test_the_trainer_of_transformers_resumes_in_mid_epoch(tmp_path, made_from, workers):
     def loader():
         own = DataLoader(Sentences(), 4, shuffle=True)

@@ -5,8 +5,8 @@ from argparse import Namespace
 
 import pytest
 import torch
-from helpers import SMALL, Numbers, studies
-from torch.utils.data import Subset
+from helpers import SMALL, Numbers, further, studies
+from torch.utils.data import DataLoader, Subset
 from torchvision import transforms as T
 from torchvision.datasets import ImageFolder
 
@@ -81,7 +81,8 @@ def origins():
 
 
 @pytest.mark.slow
-def test_five_folds_take_one_search_and_one_copy(numbered, monkeypatch):
+@pytest.mark.parametrize("folds", [2, further(5)])
+def test_folds_take_one_search_and_one_copy(numbered, monkeypatch, folds):
     monkeypatch.setattr("speedtune.search.near._holds", lambda *scores: True)  # whatever the other tests' load
 
     def fold(number, crop=200):
@@ -90,9 +91,9 @@ def test_five_folds_take_one_search_and_one_copy(numbered, monkeypatch):
 
     # The baseline has other workers, and so may not win.
     search = {**SMALL, "num_workers": 1, "trials": 2, "cutoff": 0.2}
-    results = [speedtune.tune(fold(number), **search, name=f"fold {number}") for number in range(5)]
-    assert [each._record.near for each in results] == [None, *["fold 0 #1"] * 4]
-    assert origins()[1:] == [{"check"}] * 4
+    results = [speedtune.tune(fold(number), **search, name=f"fold {number}") for number in range(folds)]
+    assert [each._record.near for each in results] == [None, *["fold 0 #1"] * (folds - 1)]
+    assert origins()[1:] == [{"check"}] * (folds - 1)
     for number, best in enumerate(results):
         with best.loader() as loader:
             assert sum(len(labels) for _, labels in loader) == len(fold(number))
@@ -118,10 +119,14 @@ class Sleeping(torch.utils.data.Dataset):
 
 @pytest.mark.slow
 def test_a_check_that_finds_other_speeds_is_followed_by_a_search(capsys):
-    search = {**ONCE, "reuse": False}
-    speedtune.tune(Sleeping(40, 0.01), **search)
-    assert speedtune.tune(Sleeping(41, 0.01), **search)._record.near
-    assert speedtune.tune(Sleeping(400, 0.01), **search)._record.near is None
-    assert "does not confirm" not in capsys.readouterr().err
-    assert speedtune.tune(Sleeping(40, 0.04), **search)._record.near is None
+    def near(count, seconds):
+        loader = DataLoader(Sleeping(count, seconds), 2)
+        return speedtune.tune(loader, **{**ONCE, "batch_size": 2}, reuse=False)._record.near
+
+    near(40, 0.02)
+    assert near(41, 0.02)
+    assert near(400, 0.02) is None
+    said = capsys.readouterr().err
+    assert ("does not confirm" in said, said.count("40 there, 41 here")) == (False, 1)
+    assert near(40, 0.08) is None
     assert "does not confirm" in capsys.readouterr().err

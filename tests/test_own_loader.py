@@ -8,7 +8,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from helpers import SMALL, Numbers, config_for, numbers_of, studies
+from helpers import SMALL, Numbers, config_for, numbers_of, paired, studies
 from torch.utils import data
 from torch.utils.data import DataLoader
 from torchvision import transforms as T
@@ -68,8 +68,10 @@ KEPT = {
 }
 
 
-@pytest.mark.parametrize(("library", "workers"), [("torch", 0), ("torch", 2), ("torchdata", 2)])
-@pytest.mark.parametrize("kind", KEPT)
+@pytest.mark.parametrize(
+    ("kind", "library", "workers"),
+    paired(list(KEPT), [pytest.param(*each) for each in [("torch", 0), ("torch", 2), ("torchdata", 2)]]),
+)
 def test_the_replacement_gives_what_their_loader_gives(numbered, kind, library, workers):
     own = KEPT[kind](numbered)
     size = own.batch_size or getattr(own.batch_sampler, "batch_size", 1)

@@ -4,7 +4,7 @@ import importlib.util
 import random
 
 import pytest
-from helpers import FULL_MATRIX
+from helpers import further
 from reusing import Pair
 
 TEMPLATE = """
@@ -102,7 +102,7 @@ def made(seed, folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("first", range(0, 600 if FULL_MATRIX else 30, 15))
+@pytest.mark.parametrize("first", [0, *map(further, range(15, 600, 15))])
 def test_each_gives_what_its_own_code_gives(first, tmp_path):
     kept = 0
     for seed in range(first, first + 15):

@@ -48,6 +48,7 @@ def assert_split_once(one, other):
     assert {*one, *other} == set(range(COUNT))
 
 
+@pytest.mark.last
 def test_shares_are_disjoint_and_steps_equal_in_every_library(numbered, tmp_path):
     for name in library_names():
         require(name)

@@ -11,7 +11,7 @@ import warnings
 
 import pytest
 import torch
-from helpers import FULL_MATRIX
+from helpers import paired
 from switching import Rows, plainly, seed_all, switching
 from torch.utils import data
 from torch.utils.data import DataLoader, get_worker_info
@@ -251,15 +251,9 @@ LEFT_ALONE = {
         n for _, numbers in DataLoader(Rows(), 4, num_workers=2, in_order=False) for n in numbers.tolist()
     ),
 }
-EITHER = list(WITH_AND_WITHOUT_WORKERS)[:13]
-"""Each runs with or without workers, and in `make matrix` both ways."""
 CASES = [
-    *(
-        (name, workers)
-        for name in (*WITH_AND_WITHOUT_WORKERS, *LEFT_ALONE)
-        for workers in (0, 2)
-        if FULL_MATRIX or name not in EITHER or EITHER.index(name) % 2 * 2 == workers
-    ),
+    *paired(list(WITH_AND_WITHOUT_WORKERS), [2, 0]),
+    *((name, workers) for name in LEFT_ALONE for workers in (0, 2)),
     *((name, 2) for name in WITH_WORKERS),
 ]
 

@@ -11,7 +11,18 @@ from types import SimpleNamespace
 
 import pytest
 import servers
-from helpers import FULL_MATRIX, LIBRARIES, SMALL, assert_one_epoch, command, config_for, numbers_of, studies
+from helpers import (
+    FULL_MATRIX,
+    MOST_LIBRARIES,
+    SMALL,
+    assert_one_epoch,
+    command,
+    config_for,
+    libraries,
+    numbers_of,
+    paired,
+    studies,
+)
 from samples import write_lake, write_shards
 from servers import SECRET, upload
 
@@ -28,7 +39,7 @@ STREAMING = ["torch", "torchdata", "webdataset", "deeplake"]
 ALSO_STREAMING = ["spdl", "tensorstore"]
 
 
-@pytest.mark.parametrize("library", LIBRARIES)
+@pytest.mark.parametrize("library", MOST_LIBRARIES)
 def test_every_library_serves_a_folder_in_a_bucket(numbered, bucket, library):
     url = upload(numbered, f"{bucket}/mes données+1/train")
     with make_loader(url, config_for(library)) as loader:
@@ -36,8 +47,7 @@ def test_every_library_serves_a_folder_in_a_bucket(numbered, bucket, library):
         assert (loader.config.layout == "source") == (library in ("torch", "torchdata", "spdl"))
 
 
-@pytest.mark.parametrize("layout", ["encoded", "decoded"])
-@pytest.mark.parametrize("library", STREAMING + ALSO_STREAMING)
+@pytest.mark.parametrize(("library", "layout"), paired(STREAMING + ALSO_STREAMING, ["encoded", "decoded"]))
 def test_a_copy_in_the_bucket_is_streamed_and_serves_another_machine(
     numbered, bucket, library, layout, monkeypatch, tmp_path
 ):
@@ -129,7 +139,7 @@ def test_a_long_run_of_passing_faults_is_waited_out_with_pauses_that_differ(buck
     assert (len(set(pauses)), 45 < sum(pauses) < 300) == (25, True)
 
 
-@pytest.mark.parametrize("library", STREAMING)
+@pytest.mark.parametrize("library", libraries(*STREAMING, in_the_matrix=["torchdata"]))
 def test_a_server_that_refuses_everything_for_a_while_does_not_end_an_epoch(numbered, bucket, proxy, library):
     config = config_for(library, num_workers=1, layout="decoded")
     with make_loader(numbered, config, cache_dir=f"{bucket}/cache") as loader, warnings.catch_warnings(action="error"):
@@ -138,7 +148,7 @@ def test_a_server_that_refuses_everything_for_a_while_does_not_end_an_epoch(numb
         assert_one_epoch(loader)
 
 
-@pytest.mark.parametrize("library", STREAMING)
+@pytest.mark.parametrize("library", libraries(*STREAMING, in_the_matrix=["torchdata"]))
 def test_a_damaged_copy_in_a_bucket_is_bypassed_and_replaced(numbered, bucket, library):
     def objects():
         return sorted(S3Path.reach(f"{bucket}/cache").walk(), key=lambda each: each.size)
@@ -194,7 +204,7 @@ def test_a_dropped_upload_is_retried_and_a_failed_one_leaves_no_copy(numbered, b
         assert_one_epoch(loader)
 
 
-@pytest.mark.parametrize("library", STREAMING)
+@pytest.mark.parametrize("library", libraries(*STREAMING, in_the_matrix=["torchdata"]))
 def test_a_running_loader_takes_up_renewed_credentials(numbered, bucket, proxy, library, monkeypatch, tmp_path):
     import boto3
 
@@ -254,6 +264,7 @@ def test_a_wrong_key_bucket_or_endpoint_is_named(bucket, monkeypatch, point_at):
             assert f"127.0.0.1:{port}" in error()
 
 
+@pytest.mark.last
 def test_no_trial_gains_from_what_an_earlier_one_downloaded(numbered, bucket, proxy, monkeypatch):
     from speedtune.measure.runner import TrialRunner
 
@@ -274,6 +285,7 @@ def test_no_trial_gains_from_what_an_earlier_one_downloaded(numbered, bucket, pr
     assert len(downloads) > 5
 
 
+@pytest.mark.last
 def test_the_command_reaches_every_library_by_one_flag_and_keeps_no_secret(numbered, bucket, home, minio, tmp_path):
     config_for("deeplake"), config_for("squirrel")
     (tmp_path / "credentials").write_text(

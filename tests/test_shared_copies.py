@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from helpers import SMALL, assert_one_epoch, config_for, numbers_of
+from helpers import SMALL, assert_one_epoch, config_for, further, numbers_of
 from torch.utils.data import Subset, TensorDataset
 from torchvision import transforms as T
 from torchvision.datasets import ImageFolder
@@ -48,7 +48,8 @@ def read(data, config=PACK, **keywords):
 @pytest.mark.parametrize(
     ("library", "layout"),
     [("torch", "decoded"), ("torchdata", "encoded")]
-    + [pytest.param(name, "decoded", marks=pytest.mark.slow) for name in ("dali", "ffcv", "deeplake", "litdata")],
+    + [pytest.param(name, "decoded", marks=pytest.mark.slow) for name in ("dali", "ffcv")]
+    + [further(name, "decoded") for name in ("deeplake", "litdata")],
 )
 def test_five_folds_and_their_validation_sets_make_one_copy(numbered, written, library, layout):
     parent, order = ImageFolder(numbered, T.ToTensor()), np.random.default_rng(0).permutation(COUNT)
@@ -190,6 +191,7 @@ def test_a_search_removes_the_losing_copies_that_it_made_and_no_other(numbered):
 
 
 @pytest.mark.slow
+@pytest.mark.last
 def test_a_search_on_a_fold_converts_its_parent_for_a_format_that_cannot_be_added_to(numbered):
     parent, search = (
         ImageFolder(numbered, T.ToTensor()),

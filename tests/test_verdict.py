@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import RELEASED, SMALL, studies
+from helpers import RELEASED, SMALL, further, studies
 
 import speedtune
 from speedtune.cache.budget import CopyBudget
@@ -148,7 +148,7 @@ class Slow(torch.utils.data.Dataset):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [1, further(2)])
 def test_a_slow_dataset_is_named_as_what_the_job_waits_on(ranks):
     search = {**SMALL, "num_workers": 0, "trials": 1, "step_time": 0.001, "epochs": 3, "ranks": ranks}
     record = speedtune.tune(Slow(), transform=lambda values: values + 1, **search)._record

@@ -40,6 +40,7 @@ def explained(stored: Workload, wanted: Mapping[str, Any], there: Settings, here
 def _of_parts(field: str, there: dict[str, Any], here: dict[str, Any], named: list[str]) -> Iterator[str]:
     differing = [part for part in sorted(there.keys() | here.keys()) if there.get(part) != here.get(part)]
     if {"count", "kind"} & set(differing):  # the rest follows from those
+        named = [line for line in named if line != f"count {there.get('count')} there, {here.get('count')} here"]
         differing = [part for part in differing if part not in ("bytes", "largest") and (part != "code" or named)]
     for part in differing:
         if part == "code":
