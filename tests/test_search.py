@@ -52,7 +52,7 @@ class MadeUpRunner:
 
     checked_difference, decoding_limit = admit, math.inf
 
-    def measure(self, config, floor, part):
+    def measure(self, config, floor, part, brief):
         rate = self.rate(config)
         return Reading(rate, 0, 0, pruned=rate < floor), Usage()
 

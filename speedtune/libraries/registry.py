@@ -1,5 +1,6 @@
 """Which libraries there are, whether each can be used, and what a setting means for it."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
@@ -71,10 +72,16 @@ def get_library(name: str) -> Library:
 def installed_version(library: Library) -> str | None:
     for name in library.distributions:
         try:
-            return metadata.version(name)
+            return _version(name, tuple(sys.path))
         except metadata.PackageNotFoundError:
             continue
     return None
+
+
+@cache
+def _version(distribution: str, path: tuple[str, ...]) -> str:
+    """Looking takes 4 ms, and a search asks hundreds of times."""
+    return metadata.version(distribution)
 
 
 def usable_versions(names: Sequence[str]) -> dict[str, str]:

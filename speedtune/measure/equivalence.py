@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -48,6 +48,14 @@ _BOX_PIXELS = 1.01
 """torchvision itself rounds a centre crop's padding one way for an image, and another for its boxes."""
 
 
+class OfTheSteps(NamedTuple):
+    """How an engine's work differs from that of the user's steps, whichever library reads the images."""
+
+    difference: float = 0.0
+    magnifies: bool = False
+    """Whether a step makes much of a small difference, so that single images may differ by more."""
+
+
 def telling_sample(job: Job) -> np.ndarray:
     """The extremes of size and shape, a few files that are not plain JPEGs, and others at random."""
     chosen = []
@@ -60,12 +68,14 @@ def telling_sample(job: Job) -> np.ndarray:
     return np.array(list(dict.fromkeys(chosen))[:_SAMPLES])
 
 
-def pixel_difference(library: Library, job: Job, config: Config, folder: Folder | None, tolerance: float) -> float:
+def pixel_difference(
+    library: Library, job: Job, config: Config, folder: Folder | None, tolerance: float, steps: OfTheSteps | None = None
+) -> float:
     """The mean absolute difference, of 255, with the same random choices on both sides. Raises if it is too large."""
     job, indices, size = _bare(job).updated(engine_name=engine_of(config)), telling_sample(job), config.batch_size
     tasks = [Task(indices[start : start + size], seed=start) for start in range(0, len(indices), size)]
     differences: list[float] = []
-    of_the_steps, magnifies = _recorded_difference(job, indices, tolerance) if _is_translated(job) else (0.0, False)
+    of_the_steps, magnifies = steps or steps_difference(job, config, tolerance)
     with closing(library.open(job, config, folder)) as reader, closing(reader.epoch(tasks)) as batches:
         pending = (pending_batch(batch, task, job) for task, batch in zip(tasks, batches, strict=True))
         delivered = deliver(pending, job.device if job.collate is None else "cpu", job.engine)
@@ -74,10 +84,12 @@ def pixel_difference(library: Library, job: Job, config: Config, folder: Folder 
     return max(of_the_steps, _within(tolerance, differences, only_the_mean=magnifies))
 
 
-def checked_difference(library: Library, copy: CheckedCopy, config: Config, tolerance: float) -> float:
+def checked_difference(
+    library: Library, copy: CheckedCopy, config: Config, tolerance: float, steps: OfTheSteps | None = None
+) -> float:
     """The same for a copy, whose damage is not to be taken for the library's doing."""
     try:
-        return pixel_difference(library, copy.job, config, copy.held.path if copy.held else None, tolerance)
+        return pixel_difference(library, copy.job, config, copy.held.path if copy.held else None, tolerance, steps)
     except DamagedCopy as error:
         copy.bypass(str(error))
         raise
@@ -87,8 +99,11 @@ def _is_translated(job: Job) -> bool:
     return job.engine.augments and bool(job.source.images and job.pipeline.rest) and not job.transforms_pairs
 
 
-def _recorded_difference(job: Job, indices: np.ndarray, tolerance: float) -> tuple[float, bool]:
-    """The user's steps with the engine doing their work, against the same steps left alone; and `magnifies`."""
+def steps_difference(job: Job, config: Config, tolerance: float) -> OfTheSteps:
+    """The user's steps with the setting's engine doing their work, against the same steps left alone."""
+    job, indices = _bare(job).updated(engine_name=engine_of(config)), telling_sample(job)
+    if not _is_translated(job):
+        return OfTheSteps()
     verify(job.engine.translate(job.pipeline))
     source, engine, differences = job.images, RecordingEngine(user_namespaces([])), list[float]()
     engine.renderer.check.share, steps = math.inf, Python(tuple(flatten(job.transform)))
@@ -101,7 +116,7 @@ def _recorded_difference(job: Job, indices: np.ndarray, tolerance: float) -> tup
             raise UnsupportedError(str(engine.renderer.alarm))
         differences += _differences(map_leaves(_alone, ours), map_leaves(_alone, theirs), job)
     magnifies = engine.renderer.magnifies
-    return _within(tolerance, differences, only_the_mean=magnifies), magnifies
+    return OfTheSteps(_within(tolerance, differences, only_the_mean=magnifies), magnifies)
 
 
 def swap_difference(job: Job, config: Config, tolerance: float) -> float:

@@ -200,7 +200,9 @@ class Meter:
         may_stretch = is_short and window.waited > seconds / 2 and seconds < self._limit / 2
         # Downloads arrive in bursts, about as far apart as the first was from the start.
         spans_a_burst = window.batches >= self.reserve or seconds >= 2 * self._startup
-        return self.bound.reached(seconds, window.batches) and spans_a_burst and not may_stretch
+        # Half a window will do, where the rest would run into the epoch's end and all would be timed again.
+        is_last = not (self.bound.batches or is_short) and self._position + self._cycle >= (self._length or math.inf)
+        return self.bound.reached(seconds, window.batches, 0.5 if is_last else 1) and spans_a_burst and not may_stretch
 
     def _is_losing(self, seconds: float, window: _Window) -> bool:
         floor = self.floor * (_HIGHER_FLOOR if self.bound.reached(seconds, window.batches, 0.5) else 1)

@@ -24,6 +24,7 @@ from speedtune.libraries.protocol import Folder
 from speedtune.libraries.registry import engine_of, get_library, pixel_route
 from speedtune.libraries.torch import is_per_sample
 from speedtune.loading.footprint import known_sample_bytes, why_too_big
+from speedtune.measure.equivalence import OfTheSteps
 from speedtune.measure.limits import Limits
 from speedtune.measure.meter import Bound, Reading
 from speedtune.measure.process import entry
@@ -113,6 +114,7 @@ class TrialRunner:
         self._root: Host | None = None
         self._hosts: dict[str, tuple[Host, set[str]]] = {}
         self._differences: dict[object, float] = {}
+        self._of_the_steps: dict[object, OfTheSteps | None] = {}
         self._count = 0
         self._too_slow: set[str] = set()
         self._starts: dict[object, float] = defaultdict(float)
@@ -181,10 +183,12 @@ class TrialRunner:
             return None
         if (key := pixel_route(config)) not in self._differences:
             small = replace(config, num_workers=min(config.num_workers, 1), prefetch=1)
-            arguments = small, self._limits.tolerance
+            engine = engine_of(config), self._job.at(config.layout) is self._job
+            arguments = small, self._limits.tolerance, self._of_the_steps.get(engine)
             try:
                 with host.fork() as trial:
-                    self._differences[key] = trial.call(entry.check, *arguments, timeout=self._limits.hang_timeout)
+                    found = trial.call(entry.check, *arguments, timeout=self._limits.hang_timeout)
+                self._differences[key], self._of_the_steps[engine] = found
             except Fault as fault:
                 raise EngineRefused(str(fault)) from None
         return self._differences[key]

@@ -22,6 +22,7 @@ def attempt(
     floor: float = 0.0,
     run: str | None = None,
     part: Part = "both",
+    brief: bool = False,
 ) -> Trial:
     """The setting has been admitted."""
     began, too_big = time.monotonic(), runner.why_too_big(config)
@@ -31,7 +32,7 @@ def attempt(
         if too_big:
             trial = Trial(config, "pruned", reason=f"not started: {too_big}")
         else:
-            trial, details = _measure(runner, config, floor, part)
+            trial, details = _measure(runner, config, floor, part, brief)
     except OverBudget as fault:
         trial = Trial(config, "pruned", reason=f"{OVER_BUDGET}: {fault}")
     except Fault as fault:
@@ -51,8 +52,10 @@ def outcome(trial: Trial) -> str:
     return f"{trial.config}: {trial.state}: {trial.reason}"
 
 
-def _measure(runner: TrialRunner, config: Config, floor: float, part: Part) -> tuple[Trial, dict[str, object]]:
-    reading, usage = runner.measure(config, floor, part=part)
+def _measure(
+    runner: TrialRunner, config: Config, floor: float, part: Part, brief: bool
+) -> tuple[Trial, dict[str, object]]:
+    reading, usage = runner.measure(config, floor, part=part, brief=brief)
     details: dict[str, object] = {
         "waiting_percent": round(100 * reading.waiting, 1),
         "memory_mb": round(usage.memory / 1e6),

@@ -1,8 +1,9 @@
 """Run the finals in trials, within the time that is left."""
 
+import math
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
@@ -25,6 +26,8 @@ _HEAT_RUNS_A_TRIAL = 0.6
 _LEAST_HEAT_RUNS = 6
 _CEILING_ROUNDS = range(0, finals.ROUNDS, 2)
 _LONG_SECONDS = 120
+_FAR_BEHIND = 0.5
+"""A baseline below this share of the challenger in the search gets brief runs."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +87,7 @@ class FinalsRunner:
         runs = max(_LEAST_HEAT_RUNS, round(_HEAT_RUNS_A_TRIAL * len(self._trials)))
         self._warn_if_long("heats", runs)
         for_the_duel = 3 * finals.ROUNDS * usual_seconds(self._trials)
-        with deadline.limited(deadline.left() - for_the_duel), self._measuring("Heats", runs, brief=True) as measure:
+        with deadline.limited(deadline.left() - for_the_duel), self._measuring("Heats", runs, entered) as measure:
             return finals.heats(entered, measure, runs)
 
     def _duel(self, challenger: Config) -> Decision | None:
@@ -99,7 +102,9 @@ class FinalsRunner:
         may_lose = self._goal.may_win(baseline)
         runs = finals.ROUNDS * len({challenger, baseline})
         self._warn_if_long("finals", runs + self._has_step * len(_CEILING_ROUNDS))
-        with self._measuring("Finals", runs) as measure:
+        rates = {trial.config: trial.rate for trial in self._trials if trial.rate}
+        is_far_behind = rates.get(baseline, math.inf) < _FAR_BEHIND * rates.get(challenger, 0.0)
+        with self._measuring("Finals", runs, [baseline] * is_far_behind) as measure:
             merits = finals.duel(challenger, baseline, measure, may_extend=may_lose, after_round=time_the_step)
         if not merits:
             return None
@@ -134,7 +139,7 @@ class FinalsRunner:
             )
 
     @contextmanager
-    def _measuring(self, title: str, total: int, *, brief: bool = False) -> Iterator[finals.Measure]:
+    def _measuring(self, title: str, total: int, brief: Collection[Config]) -> Iterator[finals.Measure]:
         done = 0
 
         def measure(config: Config) -> float | None:
@@ -143,7 +148,7 @@ class FinalsRunner:
             done += 1
             if config not in self._failed and not self._runner.why_too_big(config) and self._admit(config):
                 try:
-                    self._readings[config].append(reading := self._runner.measure(config, brief=brief)[0])
+                    self._readings[config].append(reading := self._runner.measure(config, brief=config in brief)[0])
                     return self._merit(config, reading)
                 except Fault as fault:
                     logger.info(f"Dropped from the finals: {config}: {fault}")

@@ -188,7 +188,8 @@ class Search:
         may_count = self._candidates.is_baseline if origin == "plain" else self._goal.may_win
         best = max((self._merit(trial) for trial in self._log.trials if may_count(trial.config)), default=0.0)
         floor = best * {"baseline": 0.0, "probe": _LOSING_PROBE}.get(origin, _CLEAR_LOSER)
-        trial = attempt(self._runner, self._log, config, origin, floor=floor)
+        brief = origin == "plain" and best < _HOPELESS * max(map(self._merit, self._log.trials))
+        trial = attempt(self._runner, self._log, config, origin, floor=floor, brief=brief)
         self._untried.remove(config)
         if not trial.rate:
             self._drop_what_cannot_fit()

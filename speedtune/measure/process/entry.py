@@ -28,7 +28,13 @@ from speedtune.loading.sampler import can_seek, take_rank
 from speedtune.measure import filling
 from speedtune.measure.breakdown import breakdown, decoding_seconds, loader_breakdown
 from speedtune.measure.ceiling import Replay
-from speedtune.measure.equivalence import checked_difference, pixel_difference, swap_difference
+from speedtune.measure.equivalence import (
+    OfTheSteps,
+    checked_difference,
+    pixel_difference,
+    steps_difference,
+    swap_difference,
+)
 from speedtune.measure.meter import Bound, Meter, Reading
 from speedtune.measure.process.host import Beat
 from speedtune.measure.process.settings import ProcessSettings
@@ -109,14 +115,16 @@ def warm(beat: Beat, config: Config, copy: Folder | None) -> None:
     gc.freeze()
 
 
-def check(beat: Beat, config: Config, tolerance: float) -> float:
+def check(beat: Beat, config: Config, tolerance: float, steps: OfTheSteps | None) -> tuple[float, OfTheSteps | None]:
+    """`steps` is what an earlier check with the same engine gave."""
     job, library = _in_a_trial().job, get_library(config.library)
     if REUSE in config.options:
-        return swap_difference(job, config, tolerance)
+        return swap_difference(job, config, tolerance), steps
+    steps = steps or steps_difference(job.at(config.layout), config, tolerance)
     if config.layout == "source":
-        return pixel_difference(library, job, config, None, tolerance)
+        return pixel_difference(library, job, config, None, tolerance, steps), steps
     copy = CheckedCopy(Copy.of(job, config), may_write=False, may_bypass=False)
-    return checked_difference(library, copy, config, tolerance)
+    return checked_difference(library, copy, config, tolerance, steps), steps
 
 
 def fill(beat: Beat, config: Config, empty: TrialTable, budget: int, seconds: float) -> filling.Filled:
