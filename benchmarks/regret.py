@@ -79,7 +79,7 @@ def near_the_best(recording: Recording) -> float:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("recordings", nargs="*", default=["cifar10", "photos", "remote"])
-    parser.add_argument("--seeds", type=int, default=100)
+    parser.add_argument("--seeds", type=int, default=400)
     parser.add_argument("--trials", type=int, default=50)
     parser.add_argument("--peers", action=argparse.BooleanOptionalAction, default=True)
     arguments, missed = parser.parse_args(), []

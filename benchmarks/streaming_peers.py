@@ -13,6 +13,8 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -34,6 +36,7 @@ import speedtune
 
 litdata.streaming.downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True  # it has no setting for a server without TLS
 BATCH, WORKERS, DOWNLOADS = 32, 2, 16
+PEERS = "LitData", "SPDL"
 _SCALE, _SHIFT = (torch.tensor(each).view(3, 1, 1) for each in ([1 / 255 / std for std in STD], MEAN))
 _SHIFT /= -torch.tensor(STD).view(3, 1, 1)
 
@@ -43,22 +46,27 @@ def as_a_sample(pair: tuple[str, int]) -> dict[str, Any]:
     return {"image": Image.open(pair[0]), "label": pair[1]}
 
 
+_MOVES = v2.RandomResizedCrop(224), v2.RandomHorizontalFlip()
+_TO_FLOAT = v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD, inplace=True)
+LITDATA_STEPS = (
+    v2.Compose([v2.ToImage(), v2.RGB(), *_MOVES, *_TO_FLOAT]),
+    v2.Compose([v2.ToPILImage(), v2.RGB(), *_MOVES, v2.ToImage(), *_TO_FLOAT]),
+)
+"""It decodes to tensors. Which of these is faster depends on the processor."""
+
+
 class Photos(litdata.StreamingDataset):
-    steps = v2.Compose(
-        [
-            *(v2.ToImage(), v2.RGB(), v2.RandomResizedCrop(224), v2.RandomHorizontalFlip()),
-            *(v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD, inplace=True)),
-        ]
-    )
+    steps: Any
 
     def __getitem__(self, index: Any) -> Any:
         sample = super().__getitem__(index)
         return self.steps(sample["image"]), sample["label"]
 
 
-def with_litdata(place: str, cache: Path | None = None) -> Iterable[Any]:
+def with_litdata(steps: Any, place: str, cache: Path | None = None) -> Iterable[Any]:
     options = {"cache_dir": str(cache), "storage_options": {"endpoint_url": os.environ["AWS_ENDPOINT_URL"]}}
     dataset = Photos(place, shuffle=True, **(options if cache else {}))
+    dataset.steps = steps
     return litdata.StreamingDataLoader(dataset, batch_size=BATCH, num_workers=WORKERS)
 
 
@@ -99,11 +107,25 @@ def epoch_rate(batches: Callable[[], Iterable[Any]], count: int, before: Callabl
     return count / (time.perf_counter() - began)
 
 
-def compare(place: str, runs: dict[str, Callable[[], float]], config: object, rounds: int) -> list[str]:
-    rates = alternate(runs, rounds)
-    leads = {peer: ratio(rates["ours"], rates[peer]) for peer in ("LitData", "SPDL")}
-    row(place, config, f"{statistics.median(rates['ours']):,.0f}", *(shown for _, shown in leads.values()))
-    return [f"Behind {peer}: {place}" for peer, (lead, _) in leads.items() if lead < 1]
+def compare(place: str, runs: dict[str, Callable[[], float]], rounds: int) -> list[str]:
+    rates, behind = alternate(runs, rounds), []
+    for side in [side for side in runs if side not in PEERS]:
+        leads = {peer: ratio(rates[side], rates[peer]) for peer in PEERS}
+        row(place, side, f"{statistics.median(rates[side]):,.0f}", *(shown for _, shown in leads.values()))
+        behind += [f"Behind {peer}: {side}, from {place}" for peer, (lead, _) in leads.items() if lead < 1]
+    return behind
+
+
+@contextmanager
+def our_sides(dataset: Any, **search: Any) -> Iterator[dict[str, Callable[[], Any]]]:
+    """The winner, and the same setting on JPEGs, which it then decodes in every epoch as the peers do."""
+    best = speedtune.tune(dataset, **search)
+    on_jpegs = replace(best.config, layout="encoded")
+    with (
+        best.loader() as winner,
+        speedtune.make_loader(dataset, on_jpegs, cache_dir=search.get("cache_dir")) as encoded,
+    ):
+        yield {str(on_jpegs): lambda: encoded, str(best.config): lambda: winner}
 
 
 def main() -> int:
@@ -130,24 +152,23 @@ def main() -> int:
             key = f"photos/{Path(pair[0]).relative_to(arguments.photos)}"
             return client.get_object(Bucket="bench", Key=key)["Body"].read(), pair[1]
 
-        row("From", "Winner", "Samples/s", "Over LitData", "Over SPDL")
-        best = speedtune.tune(dataset, **search)
-        with best.loader() as ours:
-            runs = {"ours": lambda: ours, "LitData": partial(with_litdata, chunks), "SPDL": partial(with_spdl, samples)}
+        steps = max(LITDATA_STEPS, key=lambda each: epoch_rate(partial(with_litdata, each, chunks), count))
+        row("From", "speedtune", "Samples/s", "Over LitData", "Over SPDL")
+        with our_sides(dataset, **search) as ours:
+            runs = {**ours, "LitData": partial(with_litdata, steps, chunks), "SPDL": partial(with_spdl, samples)}
             timed = {side: partial(epoch_rate, run, count) for side, run in runs.items()}
-            behind += compare("the disk", timed, best.config, arguments.rounds)
+            behind += compare("the disk", timed, arguments.rounds)
 
         def empty_the_caches() -> None:
             forget_downloads()
             shutil.rmtree(cache, ignore_errors=True)
             cache.mkdir()
 
-        best = speedtune.tune(dataset, cache_dir=BUCKET, **search)
-        with best.loader() as ours:
-            runs = {"ours": lambda: ours, "LitData": partial(with_litdata, "s3://bench/litdata", cache)}
+        with our_sides(dataset, cache_dir=BUCKET, **search) as ours:
+            runs = {**ours, "LitData": partial(with_litdata, steps, "s3://bench/litdata", cache)}
             runs["SPDL"] = partial(with_spdl, samples, download)
             timed = {side: partial(epoch_rate, run, count, empty_the_caches) for side, run in runs.items()}
-            behind += compare("MinIO, a first epoch", timed, best.config, arguments.rounds)
+            behind += compare("MinIO, a first epoch", timed, arguments.rounds)
     print("\n".join(behind) or "Level with or ahead of each.")
     return int(bool(behind))
 
