@@ -43,6 +43,7 @@ def main() -> None:
             variables = os.environ | {PHOTOS: arguments.photos, "SPEEDTUNE_HOME": home}
             for each in json.loads(subprocess.check_output([*command, *flags], env=variables))["formats"]:
                 formats[each["name"]].append(each)
+                print(each, file=sys.stderr, flush=True)
     print("| Format | Size | Arrays written a second | Range |")
     for name, rounds in formats.items():
         rates = [each["samples"] / each["seconds"] for each in rounds]
