@@ -160,13 +160,17 @@ def test_a_search_makes_a_damaged_copy_again_and_loses_no_trial(noise, home, cap
     assert capsys.readouterr().err.count("is damaged") == 2
 
 
-def test_a_mapping_that_is_cut_turns_into_zeros_and_any_other_bus_error_still_ends_the_process(tmp_path):
-    script = """
-import mmap, os, sys
+@pytest.mark.parametrize("theirs", ["", "signal.signal(signal.SIGBUS, signal.SIG_DFL)", "faulthandler.enable()"])
+def test_a_mapping_that_is_cut_turns_into_zeros_and_any_other_bus_error_still_ends_the_process(tmp_path, theirs):
+    """Also if a library sets a handler later. Python's faulthandler passes a fault back to the one before it: ours."""
+    script = f"""
+import faulthandler, mmap, signal
 from speedtune.system.mapping import FileMap, survive_cuts
 files = [open(name, "w+b", buffering=0) for name in "ab"]
 [file.write(b"x" * 20_000) for file in files]
 ours, theirs = FileMap(files[0].fileno(), 0), mmap.mmap(files[1].fileno(), 0)
+survive_cuts()
+{theirs}
 survive_cuts()
 [file.truncate(0) for file in files]
 print(ours[15_000], ours.is_zeroed, flush=True)
@@ -174,6 +178,7 @@ theirs[15_000]
 """
     ended = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, timeout=60)
     assert (ended.stdout, ended.returncode) == ("0 True\n", -signal.SIGBUS)
+    assert ended.stderr.count("Bus error") == ("faulthandler" in theirs)
 
 
 class Arrays(Own):

@@ -6,8 +6,8 @@ mapping then turns into zeros. So whoever reads one must ask, afterwards, whethe
 
 import ctypes
 import mmap
-import os
 import signal
+import threading
 import weakref
 from typing import Any
 
@@ -17,10 +17,10 @@ _MAP_FIXED = 0x10
 _SIGACTION_BYTES = 256
 _Handler = ctypes.CFUNCTYPE(None, ctypes.c_int)
 
-_libc = ctypes.CDLL(None)
+_libc = ctypes.PyDLL(None)  # which keeps the GIL: these calls are short, and getting it back is not
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
 _earlier_handler = ctypes.create_string_buffer(_SIGACTION_BYTES)
-_handled_in: int | None = None
+_handling = threading.Lock()
 _guarded: "weakref.WeakValueDictionary[int, FileMap]" = weakref.WeakValueDictionary()
 
 
@@ -48,24 +48,25 @@ class FileMap(mmap.mmap):
 
 
 def survive_cuts() -> None:
-    """Call it before reading a `FileMap`. A `DataLoader`'s workers set a handler of their own when they start."""
-    global _handled_in
-    if _handled_in != os.getpid():
-        _handled_in, earlier = os.getpid(), ctypes.create_string_buffer(_SIGACTION_BYTES)
-        _libc.sigaction(signal.SIGBUS, None, earlier)
-        if ctypes.c_void_p.from_buffer(earlier).value != ctypes.cast(_on_bus_error, ctypes.c_void_p).value:
-            _earlier_handler.raw = earlier.raw
-            _libc.signal(signal.SIGBUS, _on_bus_error)
+    """Call it before each read of a `FileMap`: a `DataLoader`'s workers, Deep Lake and SPDL set their own handlers."""
+    current = ctypes.create_string_buffer(_SIGACTION_BYTES)
+    _libc.sigaction(signal.SIGBUS, None, current)
+    if ctypes.c_void_p.from_buffer(current).value != _OUR_HANDLER:
+        _earlier_handler.raw = current.raw
+        _libc.signal(signal.SIGBUS, _on_bus_error)
 
 
 @_Handler
 def _on_bus_error(number: int) -> None:
     """The read is repeated when this returns. A fault that is not ours then reaches the earlier handler."""
-    global _handled_in
-    maps = [reference() for reference in _guarded.valuerefs()]
-    cut = [each for each in maps if each is not None and not (each.is_zeroed or each.closed) and each._is_cut()]
-    for each in cut:
-        each._zero()
-    if not cut:
-        _libc.sigaction(signal.SIGBUS, _earlier_handler, None)
-        _handled_in = None
+    with _handling:  # another thread may be in the middle of zeroing the same mapping
+        maps = [reference() for reference in _guarded.valuerefs()]
+        cut = [each for each in maps if each is not None and not (each.is_zeroed or each.closed) and each._is_cut()]
+        for each in cut:
+            each._zero()
+        if not cut:
+            _libc.sigaction(signal.SIGBUS, _earlier_handler, None)
+            _earlier_handler.raw = bytes(_SIGACTION_BYTES)  # the default, in case that one passes the fault back
+
+
+_OUR_HANDLER = ctypes.cast(_on_bus_error, ctypes.c_void_p).value
