@@ -22,7 +22,7 @@ import json, os, sys, time
 import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
-class Slow(torch.utils.data.Dataset):
+class Slow:
     def __len__(self):
         return 240
 
@@ -185,3 +185,20 @@ def test_a_job_that_does_not_wait_is_left_alone_until_it_does(tmp_path, capsys, 
     assert "nothing to tune" in quiet
     assert "Searching again" in slowed
     assert "with torch (source)" in tuned
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_persistent_workers_are_suggested_only_to_a_loader_without_them(persistent, capsys):
+    class Slow:
+        def __len__(self):
+            return 1
+
+        def __getitem__(self, index):
+            time.sleep(0.2)
+            return index
+
+    with speedtune.enable(watch=True):
+        list(DataLoader(Slow(), num_workers=1, persistent_workers=persistent))
+    said = capsys.readouterr().err
+    assert "starting each epoch" in said
+    assert ("persistent_workers=True may help" in said) != persistent

@@ -2,6 +2,7 @@
 
 import pytest
 
+from speedtune.integrate.savings import Savings
 from speedtune.integrate.windows import Meter, Step, Window
 
 
@@ -45,3 +46,15 @@ def test_a_setting_wins_by_its_rate_or_by_leaving_the_waiting_to_another_rank():
     own = Window(100, 0.5, 0.5)
     assert [each.beats(own) for each in (Window(103, 0.5, 0.5), Window(110, 0.5, 0.5))] == [False, True]
     assert [each.beats(own) for each in (Window(100, 0.1, 0.9), Window(80, 0.1, 0.9))] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("away", "lost"), [([0.01, 0.01], 0), ([0.01, 600, 0.01], 3), ([0.51, 0.01, 0.51], 1), ([5.01] * 4, 18)]
+)
+def test_the_time_saved_pays_for_steps_that_a_search_slowed_and_little_for_a_checkpoint(away, lost):
+    before, savings = Window(10, 0.03, 0.01), Savings()
+    for seconds in away:
+        savings.add(Step(10, 0.03, seconds), before, is_tuned=False, is_searching=True)
+    for _ in range(100):
+        savings.add(Step(10, 0.0, 0.015), before, is_tuned=True, is_searching=False)
+    assert savings.seconds(before, Window(10, 0.0, 0.015)) == pytest.approx(2.5 - lost)

@@ -47,13 +47,11 @@ def _rows(tuner: Tuner, is_watching: bool) -> list[tuple[str, str]]:
         after = overall
     else:
         rows = [("Before", str(before)), ("After", f"{after}, with {setting}")]
-    if before and tuner.tuned_samples:
-        # Workers can take cores from the step.
-        slower = max(0.0, after.worked_a_sample - before.worked_a_sample) * tuner.tuned_samples if setting else 0.0
-        saved = tuner.saved - stats.stages["tuning"] - slower
+    if before and tuner.savings.tuned_samples:
+        saved = tuner.savings.seconds(before, after if setting else None) - stats.stages["tuning"]
         rows.append(("Saved" if saved >= 0 else "Lost", f"about {show_seconds(abs(saved))}, with tuning paid for"))
     stage = _STAGES[max(_STAGES, key=stats.stages.__getitem__)]
-    if setting or not tuner.workers:
+    if setting or not tuner.workers or tuner.has_persistent_workers:
         stage = stage.partition(";")[0]
     rest = f", and then {stage}" if after.waiting >= WAITS else ""
     return [*rows, ("Slowest", stage if after.waiting > 0.5 else f"the training step{rest}")]

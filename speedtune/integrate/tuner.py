@@ -16,6 +16,7 @@ from speedtune.integrate.limits import most_workers, why_not_tuned
 from speedtune.integrate.messages import say
 from speedtune.integrate.monitor import monitor
 from speedtune.integrate.passes import Pass, Tally
+from speedtune.integrate.savings import Savings
 from speedtune.integrate.search import Search
 from speedtune.integrate.windows import Meter, Step, Window
 from speedtune.system.signals import is_from_a_handler
@@ -45,8 +46,8 @@ class Tuner:
         """One that has yet to be stored."""
         self.before: Window | None = None
         self.after: Window | None = None
-        self.tally, self.saved, self.tuned_samples = Tally(), 0.0, 0
-        self.longest_wait, self.last_delivery, self.workers = 0.0, 0.0, 0
+        self.tally, self.savings = Tally(), Savings()
+        self.longest_wait, self.last_delivery, self.workers, self.has_persistent_workers = 0.0, 0.0, 0, False
         self._meter, self._steps = Meter(), monitor(self)
         self._looked, self._needs_a_look = 0.0, False
         self._refused: list[int] = []
@@ -70,7 +71,7 @@ class Tuner:
         return self.preparation.way_for(setting) if setting and self.preparation else None
 
     def begin_pass(self, current: Pass) -> None:
-        self._passes += 1
+        self._passes, self.has_persistent_workers = self._passes + 1, current.arguments.persistent_workers
         if self.may_change and not current.is_continued:
             self._note_the_dataset(current)
         if self.preparation and self.preparation.fits(current):
@@ -98,10 +99,11 @@ class Tuner:
         if current.setting is None:
             self.longest_wait = max(self.longest_wait, step.waited)
         elif self.before and preparation:
-            self.saved += step.samples * self.before.waited_a_sample - step.waited
-            self.tuned_samples += step.samples
             preparation.used()
         is_disturbed = (preparation and preparation.is_busy) or background.is_running()
+        if self.before:
+            is_searching = bool(is_disturbed or self.search)
+            self.savings.add(step, self.before, is_tuned=current.setting is not None, is_searching=is_searching)
         if current.setting == self.setting and not is_disturbed:
             self._meter.add(step, current.workers, current.depth, current.length)
         else:
