@@ -95,6 +95,8 @@ def test_an_open_duel_gets_more_rounds_and_a_clear_one_does_not():
 
     assert rounds(110) >= {finals.ROUNDS, 2 * finals.ROUNDS}
     assert rounds(300) == {finals.LEAST_ROUNDS}
+    assert rounds(800) == {finals.LEAST_ROUNDS - 1}
+    assert decide(MadeUpRunner({setting(): 800})).confirmed
     assert len(decide(MadeUpRunner({setting(): 80}), searched={setting(): 200}).winner.rates) == finals.LEAST_ROUNDS
 
 

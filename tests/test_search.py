@@ -50,11 +50,11 @@ class MadeUpRunner:
     def best_possible(self, config):
         return math.inf if config.layout == "decoded" else self.decoding_limit
 
-    checked_difference, decoding_limit = admit, math.inf
+    checked_difference, decoding_limit, cores = admit, math.inf, 0
 
     def measure(self, config, floor, part, brief):
         rate = self.rate(config)
-        return Reading(rate, 0, 0, pruned=rate < floor), Usage()
+        return Reading(rate, 0, 0, pruned=rate < floor), Usage(cores=self.cores)
 
 
 def search(job, candidates, rate, trials):
@@ -137,6 +137,27 @@ def test_settings_that_decoding_alone_keeps_from_winning_are_skipped(numbered, m
     others = {trial.config.layout for trial in trials if trial.config.options.get("transform") != "sample"}
     assert (len(trials), others == {"decoded"}) == (30, is_skipped)
     assert ("limits them to 99 samples/s" in str(candidates.reasons())) == is_skipped
+
+
+@pytest.mark.parametrize(("busy", "rate", "is_skipped"), [(1, 45, True), (1, 55, False), (0.5, 45, False)])
+def test_one_trial_that_decodes_on_all_cores_speaks_for_the_other_libraries(
+    numbered, monkeypatch, busy, rate, is_skipped
+):
+    monkeypatch.setattr(MadeUpRunner, "cores", busy * machine.node_cores())
+    job = job_for(numbered)
+    candidates = candidates_for(job)
+    trials = search(job, candidates, lambda config: 100 if config.layout == "decoded" else rate, 30)
+    decoding = [each for each in trials if each.config.layout != "decoded" and "engine" in each.config.options]
+    assert (len(trials), len(decoding) == 1) == (30, is_skipped)
+    assert ("limits them to 90 samples/s" in str(candidates.reasons())) == is_skipped
+
+
+@pytest.mark.parametrize(("busy", "workers"), [(1, {4}), (0.5, {4, 8})])
+def test_a_plain_loader_that_uses_all_cores_is_not_tried_with_more_workers(numbered, monkeypatch, busy, workers):
+    monkeypatch.setattr(MadeUpRunner, "cores", busy * machine.node_cores())
+    job = job_for(numbered)
+    trials = search(job, candidates_for(job), lambda config: 100 if config.layout == "decoded" else 20, 20)
+    assert {each.config.num_workers for each in trials if each.config.options.get("transform") == "sample"} == workers
 
 
 def test_the_sampler_keeps_away_from_what_fails(numbered):

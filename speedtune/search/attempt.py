@@ -69,6 +69,5 @@ def _measure(
         details["flag"] = reading.flag
     state, reason = ("pruned", "stopped early: behind the best") if reading.pruned else ("complete", None)
     rate = float(f"{reading.rate:.6g}")  # the dashboard shows every digit
-    return Trial(
-        config, state, rate, reason, reading.startup, runner.job_setup(config, rate) + reading.startup
-    ), details
+    setup = runner.job_setup(config, rate) + reading.startup
+    return Trial(config, state, rate, reason, reading.startup, setup, cores=usage.cores), details

@@ -15,7 +15,7 @@ from speedtune.system.deadline import OutOfTime
 ROUNDS = 5
 """Of the duel. One that is still open then gets as many again."""
 LEAST_ROUNDS = 3
-"""A duel that is decided by then ends there."""
+"""A duel that is decided by then ends there, and one with a large gain a round sooner."""
 
 _LEADERS = 5
 _IN_REACH = 0.7
@@ -24,7 +24,7 @@ _BEHIND_ERRORS = 1.3
 _TIE = math.log(1.02)
 _LEAST_GAIN = math.log(1.03)
 _LIKELY_GAIN = math.log(1.1)
-_PLAIN_GAIN = math.log(1.5)
+_PLAIN_GAIN, _LARGE_GAIN = math.log(1.5), math.log(4)
 _T_LIMITS = {2: 15.9, 3: 4.85, 4: 3.48, 5: 3.0, 6: 2.76, 7: 2.61, 8: 2.52, 9: 2.45, 10: 2.4}
 """Student's t by the number of rounds, at 2%, one-sided. Two looks then stay under 5% together."""
 
@@ -92,7 +92,7 @@ def duel(
     merits: dict[Config, list[float]] = {challenger: [], baseline: []}
     with suppress(OutOfTime):
         for number in range(2 * ROUNDS):
-            if LEAST_ROUNDS <= number < ROUNDS and is_decided(*merits.values()):
+            if number < ROUNDS and is_decided(*merits.values()):
                 break
             if number == ROUNDS and not (may_extend and _is_open(*merits.values())):
                 break
@@ -112,9 +112,9 @@ def duel(
 
 def is_decided(challenger: Sequence[float], baseline: Sequence[float] | None = None) -> bool:
     """Whether the rounds so far are enough: one side is far ahead in each, or the challenger is ahead in none."""
-    if len(challenger) < min(ROUNDS, LEAST_ROUNDS):
-        return False
     gains = _gains(challenger, baseline or challenger)
+    if len(gains) < min(ROUNDS, LEAST_ROUNDS):
+        return len(gains) == LEAST_ROUNDS - 1 and min(gains) >= _LARGE_GAIN
     return len(gains) >= ROUNDS or min(gains) >= _PLAIN_GAIN or max(gains) <= _LEAST_GAIN
 
 

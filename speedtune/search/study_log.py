@@ -38,6 +38,8 @@ class Trial:
     """The trial's own."""
     run: str | None = None
     """The part of a comparison that it belongs to."""
+    cores: float = 0.0
+    """How many it kept busy, on average."""
 
 
 def usual_seconds(trials: Sequence[Trial]) -> float:
@@ -162,4 +164,5 @@ def trial_of(stored: FrozenTrial) -> Trial:
     state = {TrialState.COMPLETE: "complete", TrialState.PRUNED: "pruned"}.get(stored.state, "failed")
     times = attributes.get("startup_s", 0.0), attributes.get("job_setup_s", 0.0)
     seconds = stored.duration.total_seconds() if stored.duration else 0.0
-    return Trial(config, state, stored.value, attributes.get("reason"), *times, seconds, run)
+    cores = attributes.get("cores_used", 0.0)
+    return Trial(config, state, stored.value, attributes.get("reason"), *times, seconds, run, cores)

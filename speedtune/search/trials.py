@@ -3,9 +3,11 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from speedtune.config import REUSE, Config
 from speedtune.errors import UnsupportedError
+from speedtune.libraries.registry import engine_of
 from speedtune.measure.runner import EngineRefused, TrialRunner
 from speedtune.search.attempt import attempt, outcome
 from speedtune.search.candidates import Candidates
@@ -15,6 +17,7 @@ from speedtune.search.proposer import Proposer, nearest, parameters
 from speedtune.search.study_log import StudyLog, Trial, usual_seconds
 from speedtune.system import deadline
 from speedtune.system.log import logger
+from speedtune.system.machine import node_cores
 from speedtune.system.progress import progress
 from speedtune.system.units import show_rate
 
@@ -22,6 +25,10 @@ _CLEAR_LOSER, _LOSING_PROBE = 0.6, 0.3
 """A trial below this share of the best is stopped early. A probe's setting is only a guess."""
 _HOPELESS = 0.4
 """The sampler leaves a library and layout whose every trial is below this share of the best."""
+_BUSY = 0.8
+"""A trial that used this share of the cores, its start included, was limited by them."""
+_BETTER_LIBRARY = 2.0
+"""The most that another library can gain on such a trial, where both decode and augment with the same code."""
 _SHARE_FOR_FINALS, _RUNS_FOR_FINALS = 0.35, 40
 """Under a timeout, the search leaves them whichever of these is less."""
 _SHARE_FOR_A_START = 2 / 3
@@ -81,7 +88,7 @@ class Search:
         if origin in ("baseline", "plain") or self._goal.samples is not None or not rivals:
             return False
         leader, candidates = max(rivals, key=self._merit), self._candidates
-        best, limit = leader.rate or 0.0, self._runner.best_possible
+        best, limit = leader.rate or 0.0, partial(self._best_possible, self._decoding_limit(leader.config))
         if REUSE in config.options and candidates.is_seen_through and leader.config.layout == "decoded":
             self._untried = [each for each in self._untried if REUSE not in each.options]
             candidates.skipped["reuse"] = "it does the same work on pixels as the decoded copy, and runs your code too"
@@ -96,12 +103,26 @@ class Search:
             return False
         return True
 
+    def _best_possible(self, measured: float, config: Config) -> float:
+        return min(self._runner.best_possible(config), measured if _decodes_for_an_engine(config) else math.inf)
+
+    def _decoding_limit(self, leader: Config) -> float:
+        """From the trials that decoded in every epoch, once one with the leader's engine has run out of cores."""
+        trials = [trial for trial in self._log.trials if trial.rate and _decodes_for_an_engine(trial.config)]
+        has_run_out = any(_is_busy(trial) and engine_of(trial.config) == engine_of(leader) for trial in trials)
+        if leader.layout != "decoded" or not has_run_out:
+            return math.inf
+        return _BETTER_LIBRARY * max(trial.rate or 0.0 for trial in trials)
+
     def _plain_ones(self) -> list[Config]:
         """The likeliest improvements on the baseline, for those who want no dependency."""
         plain = self._candidates.baseline
         plain = (
             replace(plain, options={**plain.options, "persistent": True}) if "persistent" in plain.options else plain
         )
+        baselines = [trial for trial in self._log.trials if self._candidates.is_baseline(trial.config)]
+        if plain.num_workers and any(map(_is_busy, baselines)):
+            return [plain]
         more = max(2, 2 * plain.num_workers)
         return [plain, replace(plain, num_workers=more, prefetch=plain.prefetch or 2)]
 
@@ -195,3 +216,12 @@ class Search:
             self._drop_what_cannot_fit()
         self._proposer.tell(config, self._merit(trial))
         return trial
+
+
+def _is_busy(trial: Trial) -> bool:
+    return trial.cores >= _BUSY * node_cores()
+
+
+def _decodes_for_an_engine(config: Config) -> bool:
+    is_on_a_gpu = config.options.get("run_on") == "gpu"
+    return bool(engine_of(config)) and not (config.layout == "decoded" or REUSE in config.options or is_on_a_gpu)
