@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import SMALL, assert_one_epoch, config_for, further, numbers_of
+from PIL import Image
 from torch.utils.data import Subset, TensorDataset
 from torchvision import transforms as T
 from torchvision.datasets import ImageFolder
@@ -119,6 +120,27 @@ def test_added_removed_touched_and_moved_files_cost_only_themselves(folder, writ
     assert (on_disk(), len(Cache().entries())) == (size // COUNT * (COUNT + 2), 1)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["decoded", "encoded"])
+@pytest.mark.parametrize(
+    "transform", [None, T.Compose([T.Lambda(lambda image: image), T.ToTensor()])], ids=["own", "user"]
+)
+def test_changed_files_cost_ffcv_only_themselves_too(folder, written, layout, transform):
+    def assert_as_the_folder():
+        config = config_for("ffcv", layout=layout)
+        assert read(folder, config, transform=transform) == read(folder, config_for("torch", 8, 0, layout="source"))
+
+    assert_as_the_folder()
+    Image.open(folder / "class0/005.jpg").save(folder / "class2/999.png")
+    assert_as_the_folder()
+    (folder / "class0/000.jpg").unlink()
+    shutil.copy(folder / "class0/007.jpg", folder / "class0/001.jpg")
+    assert_as_the_folder()
+    (folder / "a new first class").mkdir()
+    assert_as_the_folder()
+    assert (written, len(Cache().entries())) == ([COUNT, 1, 1], 1)
+
+
 def test_a_copy_that_is_mostly_outdated_is_written_anew(folder):
     read(folder)
     size = on_disk()
@@ -149,8 +171,6 @@ def test_folds_in_another_format_do_not_supersede_each_other(numbered):
 
 
 def test_files_of_another_folder_with_the_same_names_sizes_and_times_are_not_taken(tmp_path):
-    from PIL import Image
-
     for level, count in ((0, 3), (255, 2)):
         (root := tmp_path / str(level) / "class").mkdir(parents=True)
         for number in range(count):
@@ -160,15 +180,28 @@ def test_files_of_another_folder_with_the_same_names_sizes_and_times_are_not_tak
         assert images.unique().tolist() == [level / 255]
 
 
-def test_damage_in_a_shared_part_is_noticed_and_not_taken_over(folder):
-    read(folder)
+@pytest.mark.parametrize("library", ["torch", pytest.param("ffcv", marks=pytest.mark.slow)])
+def test_damage_in_a_shared_part_is_noticed_and_not_taken_over(folder, library):
+    read(folder, config := config_for(library, num_workers=0, layout="decoded"))
     shutil.copy(folder / "class0/005.jpg", folder / "class4/999.jpg")
-    expected = read(folder)
-    (part,) = Cache().root.glob("*/data/parts/*/data/samples.bin")
+    expected = read(folder, config)
+    (part,) = Cache().root.glob("*/data/parts/*/data/samples.*")
     part.write_bytes(bytes(part.stat().st_size))
     with pytest.warns(UserWarning, match="damaged"):
-        assert read(folder) == read(folder) == expected
+        assert read(folder, config) == read(folder, config) == expected
     assert not list(Cache().root.glob("*/data/parts"))
+
+
+def test_the_smallest_of_many_parts_is_watched_too(folder):
+    for added in range(6):
+        for number in range(6 - added):
+            shutil.copy(folder / "class0/005.jpg", folder / f"class4/9{added}{number}.jpg")
+        expected = read(folder)[0]
+    with make_loader(folder, PACK, shuffle=False) as loader, pytest.warns(UserWarning, match="damaged"):
+        list(loader)
+        first = next(epoch := iter(loader))
+        os.truncate(min(Cache().root.rglob("samples.bin"), key=os.path.getsize), 0)
+        assert numbers_of([first, *epoch]) == expected
 
 
 def test_without_hard_links_it_writes_everything(folder, written, monkeypatch):

@@ -50,7 +50,7 @@ class Addition:
         if not 0 < len(parts) < _MOST_PARTS:
             return cls(copy, copy)
         missing = np.flatnonzero(locate(keys, list(parts.values())).parts < 0)
-        job = copy.job.part(missing if len(missing) else np.zeros(1, np.int64))  # no pack is empty
+        job = copy.job.part(missing if len(missing) else np.zeros(1, np.int64))  # no copy is empty
         return cls(copy, replace(copy, job=job.updated(full_count=None)), list(parts.values()), bases)
 
     def writer(self, watch: Watch) -> Writer:

@@ -22,8 +22,7 @@ from speedtune.libraries.checksums import DTYPE, Checksums, checksums_for, error
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Chunk, Folder, Format
 from speedtune.libraries.registry import get_library
-from speedtune.libraries.shared.joined import checksums_in, keys_in, locate, parts_of, places_in
-from speedtune.libraries.shared.pack import PackFormat
+from speedtune.libraries.shared.joined import Joinable, keys_in, locate, parts_of
 from speedtune.libraries.shared.shards import ORDER, SHARD_BYTES
 from speedtune.system import deadline
 from speedtune.system.log import logger
@@ -68,10 +67,16 @@ class Copy:
 
     @property
     def may_be_a_parents(self) -> bool:
-        """A local pack shares its samples in a finer way. Shards cannot follow a subset's own order."""
+        """A joinable copy shares its samples in a finer way. Shards cannot follow a subset's own order."""
         if self.format.sequential:
             return self.for_shuffling
-        return self.remote or type(self.format) is not PackFormat
+        return self._joinable is None
+
+    @property
+    def _joinable(self) -> Joinable | None:
+        """A plug-in's subclass of such a format has its own reader, which knows of no parts."""
+        is_ours = Joinable in type(self.format).__bases__
+        return self.format if isinstance(self.format, Joinable) and is_ours and not self.remote else None
 
     @property
     def _mixed(self) -> bool:
@@ -97,7 +102,7 @@ class Copy:
     @property
     def keys(self) -> np.ndarray | None:
         """Of its samples, if it can share those with other copies."""
-        return self.job.sample_keys if type(self.format) is PackFormat and not self.remote else None
+        return self.job.sample_keys if self._joinable else None
 
     def relatives(self) -> dict[str, Published]:
         found = {} if self.remote else self.job.cache.relatives(f"{self.format.name}-{self.layout}-", self.family)
@@ -177,8 +182,9 @@ class Copy:
 
     def checksums(self, folder: Folder) -> Checksums:
         with errors_as_damage():
-            if self.keys is not None and isinstance(folder, Path) and (places := places_in(folder, self.job)):
-                return Checksums(checksums_in(folder, places, self.job.readable.labels))
+            joinable = self._joinable
+            if joinable and isinstance(folder, Path) and (places := joinable.places_in(folder, self.job)):
+                return Checksums(joinable.checksums_in(folder, places, self.job))
             expected = np.empty(self.count, DTYPE)
             expected[self.order] = np.frombuffer(checksums_of(folder).read_bytes(), DTYPE).reshape(self.count)
         return Checksums(expected)

@@ -10,6 +10,8 @@ from speedtune.cache.manifest import Manifest, damage_in
 
 RESIZED = "its size has changed"
 _WATCHED = 4
+_SAMPLES = "samples."
+"""How the name of each part's mapped file begins."""
 
 
 class Held:
@@ -32,19 +34,20 @@ class HeldCopy(Held):
         super().__init__(path, lambda: None)
         self._size, self._manifest, self.mark_damaged = size, manifest, mark_damaged
         self._stamps: dict[str, Any] = {}
-        self._largest: list[str] = []
+        self._mapped: set[str] = set()
 
     def damage(self) -> str | None:
         """What is wrong with its files, their payload aside. Changes count from this call."""
         self._stamps = _stamps(self._files())
-        self._largest = sorted(self._stamps, key=lambda file: self._stamps[file][0])[-_WATCHED:]
+        files = sorted(self._stamps, key=lambda file: self._stamps[file][0])
+        self._mapped = {*files[-_WATCHED:], *(file for file in files if os.path.basename(file).startswith(_SAMPLES))}
         if isinstance(self.path, Path) and sum(stamp[0] for stamp in self._stamps.values()) != self._size:
             return RESIZED
         return damage_in(self.path, self._manifest)
 
     def has_changed(self) -> bool:
-        """Quick enough for every batch. It looks only at the largest files, which are the ones that get mapped."""
-        return any(_stamp(file) != self._stamps[file] for file in self._largest)
+        """Quick enough for every batch. It looks only at the files that may be mapped: the largest, and each part's."""
+        return any(_stamp(file) != self._stamps[file] for file in self._mapped)
 
     def is_untouched(self) -> bool:
         """By all its files. In a bucket, that is never known."""

@@ -16,8 +16,7 @@ from speedtune.config import Config
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Knobs, Library, Reader, Task
 from speedtune.libraries.shared.batches import Batcher, Images
-from speedtune.libraries.shared.joined import JoinedPack, open_pack
-from speedtune.libraries.shared.pack import Pack, PackFormat
+from speedtune.libraries.shared.pack import JoinedPack, Pack, PackFormat, open_pack
 from speedtune.pipeline.program import Instruction, Mirror, Rows, Scale, Window
 from speedtune.pipeline.stages import Stage
 

@@ -79,7 +79,7 @@ def breakdown(
 def loader_breakdown(loader: Loader, seconds: float, beat: Callable[[], object]) -> list[StageTime]:
     """What a library does in threads or processes of its own is one stage."""
     batches, profiler = chain.from_iterable(loader for _ in count()), Profiler()
-    rest = Label("dataset", f"the rest of the loader ({loader.config.library})")
+    rest = Label("loader", f"the rest of the loader ({loader.config.library})")
     next(batches)
     before, until = loader.stats().samples, time.monotonic() + seconds
     with profiler.running():

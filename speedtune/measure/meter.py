@@ -204,9 +204,10 @@ class Meter:
         is_last = not (self.bound.batches or is_short) and self._position + self._cycle >= (self._length or math.inf)
         return self.bound.reached(seconds, window.batches, 0.5 if is_last else 1) and spans_a_burst and not may_stretch
 
-    def _is_losing(self, seconds: float, window: _Window) -> bool:
-        floor = self.floor * (_HIGHER_FLOOR if self.bound.reached(seconds, window.batches, 0.5) else 1)
-        return self.bound.reached(seconds, window.batches, 0.25) and window.samples < floor * seconds
+    def _is_losing(self, seconds: float, window: _Window, earlier: float = 0.0) -> bool:
+        """`earlier` are seconds before the window that count towards the cutoff."""
+        floor = self.floor * (_HIGHER_FLOOR if self.bound.reached(seconds + earlier, window.batches, 0.5) else 1)
+        return self.bound.reached(seconds + earlier, window.batches, 0.25) and window.samples < floor * seconds
 
     def _gap_between_epochs(self) -> float:
         """Jump to the epoch's last batch, and time the way from there to the next epoch's first."""
@@ -244,10 +245,10 @@ class Meter:
             if not self._position:
                 raise InputError("a second epoch gave no batch: the dataset or sampler can be read only once")
             seconds = self.clock() - began
-            # Time spent in the first epoch counts for up to half of the cutoff.
-            if self.bound.reached(seconds + min(spent, seconds), window.batches):
+            earlier = min(spent, seconds)  # time in the first epoch counts for up to half of the cutoff
+            if self.bound.reached(seconds + earlier, window.batches):
                 break
-            window.pruned = self._is_losing(seconds, window)
+            window.pruned = self._is_losing(seconds, window, earlier)
         seconds = self._now() - began
         flag = "the window ended in mid-epoch" if window.cut_short else None
         return Reading(window.samples / seconds, startup, window.waited / seconds, pruned=window.pruned, flag=flag)

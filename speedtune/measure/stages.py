@@ -14,7 +14,7 @@ from speedtune.reuse.inputs import is_users
 from speedtune.system.patches import Hooks
 
 T = TypeVar("T")
-Kind = Literal["read", "decode", "dataset", "transform", "engine", "collate", "transfer"]
+Kind = Literal["read", "decode", "dataset", "transform", "engine", "loader", "collate", "transfer"]
 
 
 class Label(NamedTuple):

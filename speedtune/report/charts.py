@@ -171,6 +171,7 @@ def stages(side: str, times: Sequence[StageTime]) -> Figure:
     }
     labels = [f"{escape(each['name'][:32])}{' (fixed)' * each['fixed']} " for each in shown]
     names = {"tickvals": bars["y"], "ticktext": labels, "showgrid": False, "zeroline": False}
+    names["range"] = [len(shown) - _MOST_STAGES - 0.5, len(shown) - 0.5]  # so that a lone bar is no thicker
     figure = _figure(f"A sample with the {side}", [bars], _axis("ms on one core"), names)
     figure["layout"]["height"] = 300
     return figure

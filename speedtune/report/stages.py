@@ -10,6 +10,7 @@ _ADVICE = {
     "read": "Put the data, or cache_dir, on a faster local disk",
     "decode": "Allow a decoded copy, with a larger max_disk if need be, or store the images at a smaller size",
     "engine": "Give the job more cores, or use smaller crops or fewer augmentations",
+    "loader": "Give the job more cores, or use larger batches",
     "collate": "Collate fewer bytes, such as uint8 images, and do batch steps such as MixUp on the GPU",
     "transfer": "Hand over fewer bytes, such as uint8 images that become floats on the GPU",
 }

@@ -103,7 +103,8 @@ class FinalsRunner:
         runs = finals.ROUNDS * len({challenger, baseline})
         self._warn_if_long("finals", runs + self._has_step * len(_CEILING_ROUNDS))
         rates = {trial.config: trial.rate for trial in self._trials if trial.rate}
-        is_far_behind = rates.get(baseline, math.inf) < _FAR_BEHIND * rates.get(challenger, 0.0)
+        plain = rates.get(baseline) or rates.get(self._candidates.baseline, math.inf)  # else at another batch size
+        is_far_behind = plain < _FAR_BEHIND * rates.get(challenger, 0.0)
         with self._measuring("Finals", runs, [baseline] * is_far_behind) as measure:
             merits = finals.duel(challenger, baseline, measure, may_extend=may_lose, after_round=time_the_step)
         if not merits:

@@ -9,6 +9,7 @@ import mmap
 import signal
 import threading
 import weakref
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -45,6 +46,11 @@ class FileMap(mmap.mmap):
         self.is_zeroed = True
         flags = _MAP_FIXED | mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
         _libc.mmap(self._address, len(self), mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, 0)
+
+
+def mapped_file(path: Path) -> np.ndarray:
+    with path.open("rb") as file:
+        return np.frombuffer(FileMap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
 
 
 def survive_cuts() -> None:

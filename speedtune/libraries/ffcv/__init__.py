@@ -6,15 +6,20 @@ Where a batch takes Python, as samples of other schemas do, `DataLoader` workers
 from collections.abc import Iterator
 from importlib import import_module
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import torch
 
 from speedtune.config import Config
+from speedtune.libraries.checksums import errors_as_damage
 from speedtune.libraries.job import Job
-from speedtune.libraries.protocol import Chunk, Format, Knobs, Library, Reader
+from speedtune.libraries.protocol import Chunk, Knobs, Library, Reader
+from speedtune.libraries.shared.joined import Joinable
 from speedtune.libraries.shared.workers import PoolReader
+
+if TYPE_CHECKING:
+    from speedtune.libraries.ffcv.mapped import BetonSamples
 
 HEADERS = "apt-get install --no-install-recommends g++ libopencv-dev libturbojpeg0-dev pkg-config libgl1 libglib2.0-0"
 _LARGEST_SIDE = 65535
@@ -39,8 +44,13 @@ def _runs_compiled(job: Job) -> bool:
     return job.engine_name in (None, "compiled") and not job.why_not_native() and not job.loader_options.timeout
 
 
-class _Beton(Format):
+class _Beton(Joinable):
     name = "ffcv"
+
+    def labels_in(self, part: Path, job: Job) -> np.ndarray:
+        from speedtune.libraries.ffcv.mapped import tables_of
+
+        return tables_of(job, part).metadata["f1"].astype(np.int64)
 
     def estimate(self, job: Job, layout: str) -> int:
         sizes, page = _stored_bytes(job, layout).astype(float), _page_size(job, layout)
@@ -118,15 +128,21 @@ class FFCV(Library):
     def warm(self, job: Job, layout: str, copy: Path | None) -> None:
         from speedtune.libraries.ffcv.reader import compile_now
 
-        assert copy is not None
         if _runs_compiled(job):
-            compile_now(job, layout, copy)
+            compile_now(job, layout, _samples(job, copy))
 
     def open(self, job: Job, config: Config, copy: Path | None) -> Reader:
         from speedtune.libraries.ffcv.mapped import MappedBeton
         from speedtune.libraries.ffcv.reader import BetonReader
 
-        assert copy is not None
         if self.uses_processes(config):
-            return PoolReader(MappedBeton(job, config, copy), job, config)
-        return BetonReader(job, config, copy)
+            return PoolReader(MappedBeton(job, config, _samples(job, copy)), job, config)
+        return BetonReader(job, config, _samples(job, copy))
+
+
+def _samples(job: Job, copy: Path | None) -> "BetonSamples":
+    from speedtune.libraries.ffcv.mapped import BetonSamples
+
+    assert copy is not None
+    with errors_as_damage():
+        return BetonSamples(job, copy, _Beton().places_in(copy, job), job.checksums)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from ffcv.reader import Reader
 
+from speedtune.cache.held import RESIZED
 from speedtune.config import Config
 from speedtune.errors import DamagedCopy
 from speedtune.libraries.checksums import Checksums
@@ -14,38 +15,65 @@ from speedtune.libraries.ffcv.writer import FILE, JPEG, VerbatimImageField
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Chunk, Task
 from speedtune.libraries.shared.batches import Batcher
+from speedtune.libraries.shared.joined import Places, parts_of
 from speedtune.libraries.shared.mapped import MappedSamples
 from speedtune.libraries.shared.pack import runs_of
+from speedtune.system.mapping import mapped_file
 
 
-def _tables(job: Job, folder: Path) -> Any:
+def tables_of(job: Job, folder: Path) -> Any:
     return Reader(str(folder / FILE), {} if job.source.records else {"image": VerbatimImageField})
 
 
-def samples_of(beton: Any, checksums: Checksums | None) -> MappedSamples:
-    places = beton.alloc_table[np.argsort(beton.alloc_table["sample_id"])]
-    starts, stops = places["ptr"], places["ptr"] + places["size"]
-    return MappedSamples(Path(beton.file_name), starts, stops, beton.metadata["f1"].astype(np.int64), checksums)
+class _Span:
+    """Mappings as one array, from the first to the last, since FFCV reads from one. What lies between is never read."""
+
+    def __init__(self, maps: list[np.ndarray]) -> None:
+        self._maps, first = maps, min(each.ctypes.data for each in maps)
+        self.offsets = [each.ctypes.data - first for each in maps]
+        length = max(offset + len(each) for offset, each in zip(self.offsets, maps, strict=True))
+        self.__array_interface__ = {"data": (first, True), "shape": (length,), "typestr": "|u1", "version": 3}
+
+
+class BetonSamples(MappedSamples):
+    """With FFCV's tables as they would be for one file that held just the job's samples and labels."""
+
+    def __init__(self, job: Job, folder: Path, places: Places | None, checksums: Checksums | None) -> None:
+        self.path, parts = folder / FILE, parts_of(folder) if places else [folder]
+        betons, maps = [tables_of(job, part) for part in parts], [mapped_file(part / FILE) for part in parts]
+        span, metadata, extents = _Span(maps), [], []
+        for beton, content, offset in zip(betons, maps, span.offsets, strict=True):
+            metadata.append(beton.metadata.copy())
+            extents.append(own := beton.alloc_table[np.argsort(beton.alloc_table["sample_id"])])
+            if (own["ptr"] + own["size"]).max() > len(content):
+                raise DamagedCopy(RESIZED)
+            own["ptr"] += np.uint64(offset)
+            if not job.source.records:
+                metadata[-1]["f0"]["data_ptr"] += np.uint64(offset)
+        self.metadata, self.extents = np.concatenate(metadata, dtype=metadata[0].dtype), np.concatenate(extents)
+        if places:
+            rows = np.cumsum([0, *map(len, metadata)])[places.parts] + places.rows
+            self.metadata, self.extents = self.metadata[rows], self.extents[rows]
+            self.metadata["f1"] = job.readable.labels
+        self.metadata.setflags(write=False)  # as FFCV's is, or its pipeline would be compiled again
+        self.labels, starts = self.metadata["f1"].astype(np.int64), self.extents["ptr"]
+        super().__init__(np.asarray(span), starts, starts + self.extents["size"], self.labels, checksums)
 
 
 def read_beton(job: Job, layout: str, folder: Path) -> Iterator[Chunk]:
-    beton = _tables(job, folder)
-    samples, fields, labels = samples_of(beton, None), beton.metadata["f0"], beton.metadata["f1"]
-    places = beton.alloc_table[np.argsort(beton.alloc_table["sample_id"])]
+    samples = BetonSamples(job, folder, None, None)
     if not job.source.records:  # FFCV's own loader goes by these
-        is_jpeg = job.survey.plain & (layout == "encoded")
+        fields, is_jpeg = samples.metadata["f0"], job.survey.plain & (layout == "encoded")
         found = np.column_stack([fields["data_ptr"], fields["height"], fields["width"], fields["mode"] == JPEG])
-        if not np.array_equal(found, np.column_stack([places["ptr"], job.sizes_in(layout), is_jpeg])):
+        if not np.array_equal(found, np.column_stack([samples.extents["ptr"], job.sizes_in(layout), is_jpeg])):
             raise DamagedCopy("its table of images is wrong")
-    for indices in runs_of(places["size"]):
-        yield Chunk(indices, samples.items(indices), labels[indices])
+    for indices in runs_of(samples.extents["size"]):
+        yield Chunk(indices, samples.items(indices), samples.labels[indices])
 
 
 class MappedBeton:
-    def __init__(self, job: Job, config: Config, folder: Path) -> None:
-        beton = _tables(job, folder)
-        self._samples = samples_of(beton, job.checksums)
-        self._fields, self._labels = beton.metadata["f0"], beton.metadata["f1"].astype(np.int64)
+    def __init__(self, job: Job, config: Config, samples: BetonSamples) -> None:
+        self._samples, self._fields, self._labels = samples, samples.metadata["f0"], samples.labels
         self._job, self._batcher = job, Batcher(job, config.layout, in_process=False)
 
     def __call__(self, task: Task) -> Any:

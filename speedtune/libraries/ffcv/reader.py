@@ -29,8 +29,8 @@ from ffcv.pipeline.compiler import Compiler
 from speedtune.config import Config
 from speedtune.engines.compiled import CompiledEngine, tables
 from speedtune.errors import SpeedtuneError
-from speedtune.libraries.ffcv.mapped import samples_of
-from speedtune.libraries.ffcv.writer import FILE, JPEG, VerbatimImageField
+from speedtune.libraries.ffcv.mapped import BetonSamples
+from speedtune.libraries.ffcv.writer import JPEG, VerbatimImageField
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Reader, Task
 from speedtune.libraries.shared.batches import Images
@@ -126,10 +126,13 @@ def _loader(path: Path, written: int) -> Any:
 
 
 class BetonReader(Reader):
-    def __init__(self, job: Job, config: Config, folder: Path) -> None:
-        self.loader = copy.copy(_loader(folder / FILE, (folder / FILE).stat().st_ctime_ns))
-        self.samples = samples_of(self.loader.reader, job.checksums)
+    def __init__(self, job: Job, config: Config, samples: BetonSamples) -> None:
+        self.loader, self.samples = copy.copy(_loader(samples.path, samples.path.stat().st_ctime_ns)), samples
+        self.loader.reader = copy.copy(self.loader.reader)
+        self.loader.reader.metadata = samples.metadata
         self.loader.memory_manager = manager = copy.copy(self.loader.memory_manager)
+        in_order = samples.extents[np.argsort(samples.extents["ptr"])]
+        manager.ptrs, manager.sizes = in_order["ptr"].copy(), in_order["size"].copy()
         manager.context = OSCacheContext(manager)
         manager.context.mmap = self.samples.bytes
         self.loader.batch_size = config.batch_size
@@ -235,9 +238,9 @@ class _Lane(_EpochIterator):
             self.join(0.002)
 
 
-def compile_now(job: Job, layout: str, folder: Path) -> None:
+def compile_now(job: Job, layout: str, samples: BetonSamples) -> None:
     """Run one sample through the pipeline, with no thread."""
-    reader = BetonReader(job, Config(library="ffcv", layout=layout, batch_size=1, num_workers=1), folder)
+    reader = BetonReader(job, Config(library="ffcv", layout=layout, batch_size=1, num_workers=1), samples)
     loader, task = reader.loader, Task(np.zeros(1, np.int64), 0)
     stage = loader.code[0][0][0]
     context = loader.memory_manager.schedule_epoch([])

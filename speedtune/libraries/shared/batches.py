@@ -19,7 +19,7 @@ from speedtune.errors import one_line
 from speedtune.libraries.checksums import errors_as_damage
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Folder, Task
-from speedtune.libraries.shared.joined import open_pack
+from speedtune.libraries.shared.pack import open_pack
 from speedtune.pipeline.stages import Stage, ToFloat
 from speedtune.reuse.inputs import user_namespaces
 from speedtune.samples.collate import as_lists, collate_fields, collate_with_images

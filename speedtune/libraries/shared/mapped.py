@@ -1,22 +1,23 @@
-"""Samples that are read in place, from one mapped file."""
-
-import mmap
-from pathlib import Path
+"""Samples that are read in place, from mapped files."""
 
 import numpy as np
 
 from speedtune.libraries.checksums import Checksums
-from speedtune.system.mapping import FileMap, survive_cuts
+from speedtune.system.mapping import survive_cuts
 
 
 class MappedSamples:
     """Each is checked once, before its first use. Its loader watches the file for changes after that."""
 
     def __init__(
-        self, path: Path, starts: np.ndarray, stops: np.ndarray, labels: np.ndarray, checksums: Checksums | None
+        self,
+        content: np.ndarray,
+        starts: np.ndarray,
+        stops: np.ndarray,
+        labels: np.ndarray,
+        checksums: Checksums | None,
     ) -> None:
-        with path.open("rb") as file:
-            self.bytes = np.frombuffer(FileMap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+        self.bytes = content
         self._starts, self._stops, self._labels, self._checksums = starts, stops, labels, checksums
 
     def check(self, indices: np.ndarray) -> None:

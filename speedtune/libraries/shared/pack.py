@@ -12,8 +12,10 @@ from speedtune.engines.numpy import SMALL_BYTES
 from speedtune.errors import DamagedCopy, InputError
 from speedtune.libraries.checksums import Checksums, errors_as_damage
 from speedtune.libraries.job import Job
-from speedtune.libraries.protocol import Chunk, Folder, Format
+from speedtune.libraries.protocol import Chunk, Folder
+from speedtune.libraries.shared.joined import Joinable, Places, parts_of
 from speedtune.libraries.shared.mapped import MappedSamples
+from speedtune.system.mapping import mapped_file, survive_cuts
 from speedtune.system.s3 import concurrently
 
 _RUN_BYTES = 8 << 20
@@ -33,8 +35,11 @@ def checked(chunks: Iterator[Chunk], job: Job, layout: str) -> Iterator[Chunk]:
         yield chunk
 
 
-class PackFormat(Format):
+class PackFormat(Joinable):
     name = "pack"
+
+    def labels_in(self, part: Path, job: Job) -> np.ndarray:
+        return index_of(part)[2]
 
     def resume(self, folder: Path, job: Job, layout: str) -> int:
         ends = np.cumsum(job.bytes_in(layout))
@@ -85,7 +90,8 @@ class Pack:
         self._file: Any = folder / "samples.bin"
         self._checksums, self._mapped, self._array = checksums, None, None
         if isinstance(self._file, Path):
-            self._mapped = MappedSamples(self._file, self._offsets[:-1], self._offsets[1:], self.labels, checksums)
+            content = mapped_file(self._file)
+            self._mapped = MappedSamples(content, self._offsets[:-1], self._offsets[1:], self.labels, checksums)
             shape = self._shapes[0]
             if len(self._mapped.bytes) != self._offsets[-1]:
                 raise DamagedCopy(RESIZED)
@@ -107,3 +113,33 @@ class Pack:
         if self._checksums:
             self._checksums.check(indices, items, self.labels[indices])
         return [np.frombuffer(item, np.uint8) for item in items]
+
+
+class JoinedPack:
+    def __init__(self, folder: Path, places: Places, job: Job) -> None:
+        self._packs, self._places = [Pack(part, None) for part in parts_of(folder)], places
+        self._checksums, self.labels = job.checksums, job.readable.labels
+
+    def items(self, indices: np.ndarray) -> Any:
+        """As `Pack.items`."""
+        survive_cuts()
+        if self._checksums and len(unchecked := self._checksums.unchecked(indices)):
+            self._checksums.check(unchecked, self._gather(unchecked), self.labels[unchecked])
+        return self._gather(indices)
+
+    def _gather(self, indices: np.ndarray) -> Any:
+        parts, rows = self._places.parts[indices], self._places.rows[indices]
+        found = [self._packs[number].items(rows[parts == number]) for number in np.unique(parts).tolist()]
+        if len(found) == 1:
+            return found[0]
+        back = np.argsort(np.argsort(parts, kind="stable"))
+        if all(isinstance(each, np.ndarray) and each.shape[1:] == found[0].shape[1:] for each in found):
+            return np.concatenate(found)[back]
+        items = [item for each in found for item in each]
+        return [items[place] for place in back.tolist()]
+
+
+def open_pack(folder: Folder, job: Job) -> Pack | JoinedPack:
+    with errors_as_damage():
+        places = PackFormat().places_in(folder, job)
+    return JoinedPack(folder, places, job) if places and isinstance(folder, Path) else Pack(folder, job.checksums)
