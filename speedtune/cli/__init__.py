@@ -1,5 +1,7 @@
 """The `speedtune` command. Each subcommand imports what it needs when it runs, so that the others start at once."""
 
+import atexit
+import gc
 import io
 import signal
 import sys
@@ -54,6 +56,7 @@ def main() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a class's name must not be what loses the summary
         sys.stdout.reconfigure(errors="backslashreplace")
     warnings.showwarning = lambda message, *_, **__: logger.warning(message)
+    atexit.register(gc.freeze)  # Python's last collections go through all of torch, which takes most of a second
     try:
         app(prog_name="speedtune")
     except SpeedtuneError as error:
