@@ -35,7 +35,7 @@ from speedtune.system.log import logger
 from speedtune.system.machine import usable_cores
 from speedtune.system.paths import PathLike
 from speedtune.system.units import parse_bytes, positive, whole
-from speedtune.system.user_code import absolute_spec, is_spec
+from speedtune.system.user_code import absolute_spec, as_in_its_file, is_spec
 
 Numbers = int | Sequence[int]
 Classes = str | int | Sequence[str | int]
@@ -351,11 +351,20 @@ def _search(request: Request, store: Store) -> Record:
 
 
 def _load_best_arguments(source: Source, data: Any, code: dict[str, object], **plain: object) -> dict[str, str]:
+    """A script that holds the data must not name itself, or it would be imported again while it runs."""
     variable = "dataloader" if source.loader_options.given else "dataset"
-    arguments = {"": repr(anchored(data)) if isinstance(data, str | os.PathLike) else variable}
+    script = absolute_spec(data).rpartition(":")[0] if is_spec(data) else None
+
+    def written(spec: str) -> str:
+        is_in_the_script = absolute_spec(spec).rpartition(":")[0] == script
+        return as_in_its_file(spec) if is_in_the_script else repr(absolute_spec(spec))
+
+    arguments = {
+        "": written(data) if script else repr(anchored(data)) if isinstance(data, str | os.PathLike) else variable
+    }
     for name, given in code.items():
         if given is not None:
-            arguments[name] = repr(absolute_spec(given)) if isinstance(given, str) else name
+            arguments[name] = written(given) if isinstance(given, str) else name
     return arguments | {name: repr(value) for name, value in plain.items() if value is not None}
 
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import pytest
 from helpers import SMALL, Numbers, config_for, studies
@@ -34,6 +35,22 @@ def test_copies_are_listed_with_their_results_and_go_once_those_are_forgotten(nu
     assert [each.study for each in Store(None).results()] == [each.study_name for each in studies()] == ["other #1"]
     run("cache", "clear", "--unused")
     assert Cache().entries() == []
+
+
+def test_a_replaced_copy_is_unused_and_what_it_shares_counts_once(numbered, tmp_path, run):
+    folder = shutil.copytree(numbered, tmp_path / "data")
+    (space := tmp_path / "space.toml").write_text('layouts = ["decoded"]')
+    search = {**SMALL, "num_workers": 0, "trials": 2, "space": space}
+    speedtune.tune(folder, **search)
+    assert "used by a stored result" in run("cache", "clear", "--unused")[1]
+    (old,) = Cache().entries()
+    shutil.copy(folder / "class0/005.jpg", folder / "class4/999.jpg")
+    speedtune.tune(folder, **search, fresh=True)
+    assert len(Cache().entries()) == 2 and old.size < Cache().used_bytes() < 1.2 * old.size
+    assert "none: a newer copy replaces it" in run("cache")[1]
+    cleared = json.loads(run("cache", "--json", "clear", "--unused")[1])
+    assert (cleared["removed"], cleared["bytes"]) == ([old.name], 0)
+    assert len(speedtune.load_best(folder).loader(prepare=False).dataset) == 104
 
 
 def test_list_shows_comparisons(numbered, run):

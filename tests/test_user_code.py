@@ -1,9 +1,12 @@
 """file.py:name"""
 
+import runpy
 import sys
+import textwrap
 
 import pytest
 import torch
+from helpers import further
 
 from speedtune import InputError
 from speedtune.system.user_code import load_object
@@ -48,3 +51,29 @@ def test_values_are_taken_and_factories_are_called(script, capsys):
 def test_a_mistake_is_named(script, spec, message):
     with pytest.raises(InputError, match=message):
         load_object(f"{script.parent}/{spec}")
+
+
+TRAIN = """
+import time, torch
+class Data(torch.utils.data.Dataset):
+    def __len__(self):
+        return 16
+    def __getitem__(self, index):
+        time.sleep(0.004)
+        return torch.zeros(2) + index
+def make():
+    return torch.utils.data.DataLoader(Data(), 8)
+loader = make()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["loader", further("make")])
+def test_the_summary_names_the_scripts_slow_line_and_its_last_lines_work_there(tmp_path, run, monkeypatch, name):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (script := tmp_path / "train.py").write_text(TRAIN)
+    flags = ["--libraries", "torch", "--num-workers", "0", "--cutoff", "0.05", "--trials", "1"]
+    said = run("optimize", "--dataset", f"{script}:{name}", *flags)[1]
+    assert "train.py:7 time.sleep(0.004)" in said and "Pipeline  inside your Dataset" in said
+    script.write_text(TRAIN + textwrap.dedent(said.partition("in your training script:")[2]))
+    assert len(list(runpy.run_path(str(script), run_name="__main__")["loader"])) == 2

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from speedtune.cache.description import ABOUT, Entry, Published, Writer
 from speedtune.cache.draft import Draft
-from speedtune.cache.held import RESIZED, Held, HeldCopy, size_of
+from speedtune.cache.held import RESIZED, Held, HeldCopy, files_in, size_of
 from speedtune.cache.notes import Notes
 from speedtune.cache.remote import RemoteCopies
 from speedtune.errors import DamagedCopy, InputError, SpeedtuneError, UnsupportedError
@@ -93,6 +93,18 @@ class Cache:
                     Entry(folder.stem, (folder / ABOUT).read_text(errors="replace"), size_of(folder / "data"))
                 )
         return copies
+
+    def used_bytes(self) -> int:
+        """By `entries`. A file that several copies share counts once."""
+        if self.bucket:
+            return sum(entry.size for entry in self.entries())
+        sizes = {}
+        for ending in (f"{_COPY}/data", _PARTIAL, f"{_SCRATCH}/data", f"{_LASTING}/data"):
+            for file in (file for folder in self.root.glob("*" + ending) for file in files_in(folder)):
+                with suppress(OSError):
+                    found = os.stat(file)
+                    sizes[found.st_ino] = found.st_size
+        return sum(sizes.values())
 
     def relatives(self, prefix: str, family: str) -> dict[str, Published]:
         """The local copies of a family whose names begin like this, damaged ones too. The newest comes first."""

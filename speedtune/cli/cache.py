@@ -34,7 +34,8 @@ def default(
 def _copies(cache: "Cache", storage: str | None) -> list[dict[str, Any]]:
     from speedtune.store.database import Store
 
-    records = Store(storage).results()
+    records, entries = Store(storage).results(), cache.entries()
+    replaced = {pair for entry in entries for pair in entry.lineage.replaces.items()}
     return [
         {
             "name": entry.name,
@@ -42,9 +43,10 @@ def _copies(cache: "Cache", storage: str | None) -> list[dict[str, Any]]:
             "about": entry.about,
             "made": entry.made,
             "last_used": None if cache.bucket else cache.last_used(entry.name),
-            "results": list(dict.fromkeys(each.study for each in records if each.uses_copy(entry))),
+            "replaced": (is_replaced := (entry.name, entry.token) in replaced),
+            "results": list(dict.fromkeys(each.study for each in records if each.uses_copy(entry) and not is_replaced)),
         }
-        for entry in cache.entries()
+        for entry in entries
     ]
 
 
@@ -70,7 +72,7 @@ def show(
     copies = _copies(cache := Cache(cache_dir), storage)
     if json:
         return flags.print_json({"format_version": FORMAT_VERSION, "cache": str(cache), "copies": copies})
-    print(f"{cache} holds {show_bytes(sum(copy['bytes'] for copy in copies))}.")
+    print(f"{cache} holds {show_bytes(cache.used_bytes())}.")
     rows = [
         (
             each["name"],
@@ -78,7 +80,7 @@ def show(
             each["about"],
             _ago(each["made"]),
             _ago(each["last_used"]),
-            "; ".join(each["results"]) or "none",
+            "; ".join(each["results"]) or ("none: a newer copy replaces it" if each["replaced"] else "none"),
         )
         for each in copies
     ]
@@ -102,16 +104,18 @@ def clear(
     if names and unused:
         raise InputError("Give names or --unused, not both.")
     cache = Cache(cache_dir)
-    sizes = {entry.name: entry.size for entry in cache.entries()}
+    known, before = [entry.name for entry in cache.entries()], cache.used_bytes()
     for name in names or []:
-        if name not in sizes:
-            raise unknown("copy", name, sizes)
-    wanted = [each["name"] for each in _copies(cache, storage) if not each["results"]] if unused else names or sizes
+        if name not in known:
+            raise unknown("copy", name, known)
+    wanted = [each["name"] for each in _copies(cache, storage) if not each["results"]] if unused else names or known
     held = [name for name in wanted if not cache.remove(name, remote=cache.bucket is not None)]
     removed = [name for name in wanted if name not in held]
     if not (names or unused):
         cache.notes.clear()
-    freed = sum(sizes.get(name, 0) for name in removed)
+    freed = max(0, before - cache.used_bytes())
     if json:
         return flags.print_json({"format_version": FORMAT_VERSION, "removed": removed, "in_use": held, "bytes": freed})
+    if unused and known and not wanted:
+        print("Each copy is used by a stored result. `speedtune cache show` says by which.")
     print(*(f"Kept {name}: it is in use." for name in held), f"Freed {show_bytes(freed)}.", sep="\n")

@@ -54,7 +54,8 @@ def profile(
         facts = {"slowdown": slowdown, "too_slow": slowdown > allowed, "grew_most": stage}
         verdict = f"\n\nA sample takes {1 + slowdown:.2f}x as long as in {against}, and {1 + allowed:.2f}x is allowed."
         if slowdown > allowed:
-            verdict += f" Too slow: {stage} grew most, from {show_time(before)} to {show_time(after)}."
+            growth = f"from {show_time(before)} to" if before else "being new or edited, to"
+            verdict += f" Too slow: {stage} grew most, {growth} {show_time(after)} at the saved profile's CPU speed."
     if save is not None and not facts.get("too_slow"):
         write_whole(save, dumps(as_json(found), indent=2) + "\n")
     if json:

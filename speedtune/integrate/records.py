@@ -16,7 +16,6 @@ from speedtune.integrate.ways import route_of
 from speedtune.libraries.job import Job
 from speedtune.libraries.registry import library_names, usable_versions
 from speedtune.libraries.torch import plain_loader
-from speedtune.pipeline.default import describe
 from speedtune.system.launch import ranks_on_this_node
 
 if TYPE_CHECKING:
@@ -100,7 +99,7 @@ def store_search(search: "Search", preparation: "Preparation", settings: Setting
             dataset=job.source.label,
             named=None,
             stand_in=None,
-            pipeline=describe(job.transform),
+            pipeline=job.pipeline_in_words,
             arguments={"": "dataloader"} | {name: repr(value) for name, value in _keywords(settings).items()},
             winner=score(winner, [window.rate for window in windows]),
             baseline=score(own, [window.rate for window in search.own]),

@@ -14,7 +14,7 @@ _LEAST_SHARE = 0.01
 _STAGES = {
     "plan": "the sampler",
     "start": "starting each epoch; persistent_workers=True may help",
-    "load": "loading (reading, decoding, transforms and collation)",
+    "load": "loading, which `speedtune profile` breaks down",
 }
 
 
@@ -49,7 +49,9 @@ def _rows(tuner: Tuner, is_watching: bool) -> list[tuple[str, str]]:
         rows = [("Before", str(before)), ("After", f"{after}, with {setting}")]
     if before and tuner.savings.tuned_samples:
         saved = tuner.savings.seconds(before, after if setting else None) - stats.stages["tuning"]
-        rows.append(("Saved" if saved >= 0 else "Lost", f"about {show_seconds(abs(saved))}, with tuning paid for"))
+        rows.append(
+            ("Saved" if saved >= 0 else "Lost", f"about {show_seconds(abs(saved))}, counting the time that tuning took")
+        )
     stage = _STAGES[max(_STAGES, key=stats.stages.__getitem__)]
     if setting or not tuner.workers or tuner.has_persistent_workers:
         stage = stage.partition(";")[0]

@@ -14,6 +14,7 @@ from speedtune.engines.registry import get_engine
 from speedtune.errors import SpeedtuneError, UnsupportedError
 from speedtune.libraries.checksums import Checksums
 from speedtune.libraries.held import HeldByUserCode
+from speedtune.pipeline.default import describe
 from speedtune.pipeline.readers import with_augmentations
 from speedtune.pipeline.spec import JobSpec
 from speedtune.pipeline.stages import Pipeline, Stage
@@ -189,6 +190,10 @@ class Job(JobSpec):
     def sample_keys(self) -> np.ndarray | None:
         """None for a trial's sample, whose copy stands alone."""
         return self.readable.sample_keys() if self.scale == 1 else None
+
+    @property
+    def pipeline_in_words(self) -> str:
+        return "inside your Dataset" if self.source.is_opaque and self.transform is None else describe(self.transform)
 
     @cached_property
     def _split(self) -> tuple[Stage, Pipeline]:

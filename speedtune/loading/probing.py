@@ -1,12 +1,12 @@
 """Probe an opaque dataset in a worker, so that none of its code runs in the user's process."""
 
+import pickle
 import time
 import uuid
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import cloudpickle
 import numpy as np
 
 from speedtune.errors import one_line
@@ -23,7 +23,7 @@ from speedtune.reuse.stock import begins_fixed
 from speedtune.reuse.stream import probe_stream
 from speedtune.reuse.values import is_container
 from speedtune.samples.classes import find_classes
-from speedtune.system import deadline
+from speedtune.system import deadline, pickling
 
 _INDICES = 512
 """Among these, the probe looks for a few samples of each kind of dataset."""
@@ -56,7 +56,7 @@ def probe(job: Job, seconds: float = _LONGEST_SECONDS) -> bytes | str:
 def with_findings(job: Job, answer: bytes | str, seconds: float = 0.0) -> Job:
     if isinstance(answer, bytes):
         try:
-            findings, wanted = cloudpickle.loads(answer)
+            findings, wanted = pickle.loads(answer)
             classes = find_classes(wanted.items(), is_container)
             return job.updated(findings=replace(findings, classes=classes, seconds=seconds))
         except Exception as error:
@@ -66,14 +66,14 @@ def with_findings(job: Job, answer: bytes | str, seconds: float = 0.0) -> Job:
 
 def _probe(job: Job, folder: Path) -> bytes:
     if job.source.is_stream:
-        return cloudpickle.dumps((probe_stream(job.source.own_dataset, partial(collate_samples, job), folder), {}))
+        return pickling.dumps((probe_stream(job.source.own_dataset, partial(collate_samples, job), folder), {}))
     if job.source.images and not begins_fixed(job.source.images, with_augmentations(job.pipeline)):
-        return cloudpickle.dumps((Findings(), {}))
+        return pickling.dumps((Findings(), {}))
     options, size = job.loader_options, job.loader_options.batch_size or 2
     indices = np.concatenate([task.indices for task in first_tasks(job, size)[: -(-_INDICES // size)]]).tolist()
     size = len(first_tasks(job, size)[0].indices) if options.sets_own_batches else size
     is_trusted = "data_version" in job.source.key_options
     collate = partial(collate_samples if job.source.is_opaque else collated, job)
-    return cloudpickle.dumps(
+    return pickling.dumps(
         Probe(job.reused_dataset, indices, size, options.batched, collate, folder, is_trusted, job.user_code).run()
     )

@@ -105,7 +105,7 @@ class FinalsRunner:
         rates = {trial.config: trial.rate for trial in self._trials if trial.rate}
         plain = rates.get(baseline) or rates.get(self._candidates.baseline, math.inf)  # else at another batch size
         is_far_behind = plain < _FAR_BEHIND * rates.get(challenger, 0.0)
-        with self._measuring("Finals", runs, [baseline] * is_far_behind) as measure:
+        with self._measuring("Finals, until decided", runs, [baseline] * is_far_behind) as measure:
             merits = finals.duel(challenger, baseline, measure, may_extend=may_lose, after_round=time_the_step)
         if not merits:
             return None

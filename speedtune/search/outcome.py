@@ -13,7 +13,6 @@ from speedtune.libraries.job import Job
 from speedtune.libraries.registry import library_names, usable_versions
 from speedtune.loading.sampler import samples_in_an_epoch
 from speedtune.measure.runner import TrialRunner, runs_as_it_is
-from speedtune.pipeline.default import describe
 from speedtune.reuse.findings import Findings
 from speedtune.search.candidates import Candidates
 from speedtune.search.finals_runner import Decision
@@ -45,7 +44,7 @@ def record_of(
         dataset=job.source.label,
         named=job.source.default_pipeline,
         stand_in=job.source.stand_in,
-        pipeline=describe(job.transform),
+        pipeline=job.pipeline_in_words,
         arguments=request.arguments,
         winner=winner,
         baseline=baseline,

@@ -23,7 +23,6 @@ from speedtune.measure.neighbours import Neighbours
 from speedtune.measure.process.client import Fault
 from speedtune.measure.runner import TrialRunner, pack_setup, runs_as_it_is
 from speedtune.measure.stage_time import StageTime
-from speedtune.pipeline.default import describe
 from speedtune.search.candidates import Candidates, enumerate_candidates
 from speedtune.search.finals_runner import FinalsRunner
 from speedtune.search.goal import Goal
@@ -171,7 +170,7 @@ def study_title(job: Job, name: str | None, model: str | None, step_time: float 
 
 
 def about(job: Job) -> dict[str, str]:
-    facts = {"dataset": job.source.label, "pipeline": describe(job.transform)}
+    facts = {"dataset": job.source.label, "pipeline": job.pipeline_in_words}
     return facts | ({"stand_in": job.source.stand_in} if job.source.stand_in else {})
 
 

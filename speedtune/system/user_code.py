@@ -28,17 +28,28 @@ def absolute_spec(spec: str) -> str:
     return f"{user_path(file)}:{name}"
 
 
+def as_in_its_file(spec: str) -> str:
+    """The expression that gives the object there."""
+    return spec.rpartition(":")[2] + "()" * _is_factory(_named(spec))
+
+
+def _named(spec: str) -> Any:
+    file, _, name = spec.rpartition(":")
+    found: Any = _module(path := user_path(file))
+    for part in name.split("."):
+        if not hasattr(found, part):
+            problem = unknown("name", part, (each for each in dir(found) if not each.startswith("_")))
+            raise InputError(f"In {path}: {problem} Only what is defined at its top level can be named.")
+        found = getattr(found, part)
+    return found
+
+
 def load_object(value: Any) -> Any:
     """What `file.py:name` names. A function or class that needs no argument is called. Other values pass through."""
     if not is_spec(value):
         return value
-    file, _, name = value.rpartition(":")
+    (file, _, name), found = value.rpartition(":"), _named(value)
     path = user_path(file)
-    found: Any = _module(path)
-    for part in name.split("."):
-        if not hasattr(found, part):
-            raise InputError(f"In {path}: {unknown('name', part, (n for n in dir(found) if not n.startswith('_')))}")
-        found = getattr(found, part)
     if not _is_factory(found):
         return found
     with _as_their_script(path):

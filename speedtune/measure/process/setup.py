@@ -15,12 +15,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import cloudpickle
 import numpy as np
 import torch
 from torch.nn.utils.parametrize import is_parametrized
 
 from speedtune.system.handles import Handles
+from speedtune.system.pickling import Pickler
 
 _LARGE = 1 << 22
 
@@ -80,7 +80,7 @@ def _device_of(value: Any) -> torch.device:
     return value.device
 
 
-class _Pickler(cloudpickle.Pickler):
+class _Pickler(Pickler):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._handles, self._storages, self._wholes = Handles(), dict[int, Any](), dict[int, np.ndarray]()
