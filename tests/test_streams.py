@@ -175,7 +175,7 @@ class Files(IterableDataset):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("workers", "engine"), [(0, None), (0, "compiled"), (1, "compiled")])
+@pytest.mark.parametrize(("workers", "engine"), [(0, None), (0, "compiled"), (2, "compiled")])
 def test_what_a_stream_decodes_is_remembered(workers, engine):
     ours, plain = loader_for(Files(), "reads", workers, engine), loader_for(Files(), None, workers)
     sizes = []

@@ -44,18 +44,21 @@ def _memory_file() -> int:
 
 
 class Slots:
-    """The parent lends a slot with each task. It is free again once nothing refers to the batch that came in it."""
+    """A slot is lent for each batch. It is free again once nothing refers to the batch that came in it."""
 
     def __init__(self, count: int) -> None:
         self._files = [_memory_file() for _ in range(count)]
         for file in self._files:
             weakref.finalize(self, os.close, file)
         self._maps: dict[int, mmap.mmap] = {}
-        self._free = list(range(count))
+        self._is_lent = mmap.mmap(-1, count) if count else bytearray()
 
-    def lend(self) -> int | None:
-        """None while the caller holds on to all of them."""
-        return self._free.pop() if self._free else None
+    def lend(self, borrower: int = 0, borrowers: int = 1) -> int | None:
+        """Processes that take their own have a share each. None while the caller holds on to all of it."""
+        slot = next((each for each in range(borrower, len(self._files), borrowers) if not self._is_lent[each]), None)
+        if slot is not None:
+            self._is_lent[slot] = True
+        return slot
 
     def memory(self, slot: int, size: int) -> np.ndarray:
         if len(self._maps.get(slot, b"")) < size:
@@ -66,14 +69,19 @@ class Slots:
 
     def received(self, slot: int, parts: list[Any]) -> list[Any]:
         if not (ends := [part.end for part in parts if type(part) is _Sent]):
-            self._free.append(slot)
+            self._is_lent[slot] = False
             return parts
         memory = self.memory(slot, max(ends))  # every view of it refers to this object
-        weakref.finalize(memory, self._free.append, slot)
+        weakref.finalize(memory, _free, self._is_lent, slot, os.getpid())
         return [
             _tensor(memory[part.start : part.end], part.shape, part.dtype) if type(part) is _Sent else part
             for part in parts
         ]
+
+
+def _free(is_lent: Any, slot: int, owner: int) -> None:
+    if os.getpid() == owner:  # a forked worker may collect its copy of a batch that the caller still holds
+        is_lent[slot] = False
 
 
 def _tensor(memory: np.ndarray, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:

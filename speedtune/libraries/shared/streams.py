@@ -1,6 +1,7 @@
 """Read the user's `IterableDataset` through a `DataLoader`'s workers."""
 
 from collections.abc import Generator, Iterator, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -11,8 +12,9 @@ from speedtune.config import Config
 from speedtune.engines.deferred.batches import collate_deferred
 from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Reader, Task
-from speedtune.libraries.shared.batches import as_pending, collate_samples
-from speedtune.libraries.shared.workers import batches_of, data_loader, start, stop
+from speedtune.libraries.shared import slots
+from speedtune.libraries.shared.batches import PendingBatch, as_pending, collate_samples
+from speedtune.libraries.shared.workers import batches_of, data_loader, slots_for, start, stop
 from speedtune.system.seeding import seeded
 
 
@@ -24,8 +26,8 @@ class Counted(NamedTuple):
 class _Batches(IterableDataset[Any]):
     """A worker's full batches, and then its remaining samples as a list."""
 
-    def __init__(self, job: Job, size: int) -> None:
-        self._job, self._size = job, size
+    def __init__(self, job: Job, size: int, lent: slots.Slots) -> None:
+        self._job, self._size, self._slots = job, size, lent
         self.seed = 0
 
     def __iter__(self) -> Iterator[Any]:
@@ -35,24 +37,26 @@ class _Batches(IterableDataset[Any]):
         self.seed += 1
         stream: Iterator[Any] | None = None
 
-        def make() -> Any:
-            nonlocal stream
-            stream = iter(self._job.source.own_dataset) if stream is None else stream
-            samples = list(islice(stream, self._size))
-            return samples if len(samples) < self._size else Counted(self._collate(samples), self._size)
+        count, share = self._size, (worker.id, worker.num_workers) if worker else ()
 
-        while True:
+        def make() -> Any:
+            nonlocal stream, count
+            stream = iter(self._job.source.own_dataset) if stream is None else stream
+            count = len(samples := list(islice(stream, self._size)))
+            return samples if count < self._size else self._collate(samples)
+
+        work = partial(self._job.reuse.reuser.streamed, make) if self._job.reuse else make
+        while count == self._size:
             with seeded(int(seeds.integers(2**62))):
-                made = self._job.reuse.reuser.streamed(make) if self._job.reuse else make()
-            yield made
-            if not isinstance(made, Counted):
-                return
+                made = slots.made_in_a_slot(work, self._slots, self._slots.lend(*share))
+            yield Counted(made, count)
 
     def _collate(self, samples: list[Any]) -> Any:
         job = self._job
         if not job.reuse or job.collate or job.transform or not job.loader_options.batched:
             return collate_samples(job, samples)
-        return as_pending(collate_deferred(samples, finish=get_worker_info() is None and job.device == "cpu"))
+        finish = get_worker_info() is None and job.device == "cpu"
+        return as_pending(collate_deferred(samples, finish=finish, stacker=slots.stack))
 
 
 class StreamReader(Reader):
@@ -64,7 +68,9 @@ class StreamReader(Reader):
 
     def __init__(self, job: Job, config: Config) -> None:
         self._job, self._size = job, config.batch_size
-        self._batches = _Batches(job, config.batch_size)
+        # Without reuse it may be the baseline, whose batches travel as the user's own do.
+        self._slots = slots_for(job, config, config.num_workers) if job.reuse else slots.Slots(0)
+        self._batches = _Batches(job, config.batch_size, self._slots)
         self._loader = data_loader(self._batches, job, config)
         self._iterator: Iterator[Any] | None = None
 
@@ -78,10 +84,11 @@ class StreamReader(Reader):
         for item in batches_of(self._iterator):
             if reuse:
                 reuse.warn_if_ended()
-            if isinstance(item, Counted):
-                yield item
+            batch = slots.received(item.batch, self._slots)
+            if item.samples == self._size:
+                yield Counted(batch, item.samples)
             else:
-                rest += item
+                rest += batch.batch if isinstance(batch, PendingBatch) else batch
         for begin in range(0, len(rest), self._size):
             samples = rest[begin : begin + self._size]
             with seeded(seed + begin):

@@ -202,6 +202,12 @@ def _any_worker_count() -> warnings.catch_warnings:
     return warnings.catch_warnings(action="ignore", category=UserWarning)
 
 
+def slots_for(job: Job, config: Config, borrowers: int = 1) -> Slots:
+    is_pinned = config.options.get("pin_memory")  # by a thread that must see the tensors
+    has_slots = config.num_workers and job.start_method == START_METHOD and not is_pinned
+    return Slots(config.num_workers * config.prefetch + borrowers * WITH_THE_CALLER if has_slots else 0)
+
+
 class _Batches(Dataset[Any]):
     def __init__(self, fetch: Fetch, slots: Slots, *, freezes: bool) -> None:
         self._fetch, self._slots, self._freezes = fetch, slots, freezes
@@ -227,9 +233,7 @@ class PoolReader(Reader):
 
     def __init__(self, fetch: Fetch, job: Job, config: Config, *, as_a_plain_loader: bool = False) -> None:
         """`as_a_plain_loader` is for the baseline, whose batches travel as the user's own do."""
-        is_pinned = config.options.get("pin_memory")  # by a thread that must see the tensors
-        has_slots = config.num_workers and job.start_method == START_METHOD and not (is_pinned or as_a_plain_loader)
-        self._slots = Slots(config.num_workers * config.prefetch + WITH_THE_CALLER if has_slots else 0)
+        self._slots = Slots(0) if as_a_plain_loader else slots_for(job, config)
         self._tasks = _Lending(self._slots)
         batches = _Batches(fetch, self._slots, freezes=bool(config.num_workers) and not as_a_plain_loader)
         self._loader = data_loader(batches, job, config, sampler=self._tasks)
