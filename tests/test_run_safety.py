@@ -138,6 +138,7 @@ def test_an_edited_file_and_a_new_transform_show_in_the_next_epoch(tmp_path):
 def test_loaders_share_one_disk_budget(numbered, home):
     class Large(Rows):
         def __getitem__(self, index):
+            time.sleep(0.002)  # or it may be made sooner than it can be read, and then is not kept
             return torch.full((25_000,), float(index + len(self)))
 
     loaders = [DataLoader(Large(count), 2, num_workers=1) for count in (50, 30)]
