@@ -84,6 +84,11 @@ def runs_as_it_is(job: Job, config: Config) -> bool:
     return (is_users and not engine_of(config)) or is_per_sample(config)
 
 
+def decodes_on_the_cpu(config: Config) -> bool:
+    """Whether it does so for every sample of every epoch."""
+    return not (config.layout == "decoded" or REUSE in config.options or config.options.get("run_on") == "gpu")
+
+
 def start_host() -> Host:
     with _closed_on_error(Host.start()) as host:
         try:
@@ -253,7 +258,7 @@ class TrialRunner:
 
     def best_possible(self, config: Config) -> float:
         """A rate that the setting cannot reach, going by the work that it must do for each sample."""
-        if config.layout == "decoded" or REUSE in config.options or config.options.get("run_on") == "gpu":
+        if not decodes_on_the_cpu(config):
             return math.inf
         has_files = self._job.source.files or (self._job.is_frozen and self._job.at("encoded").source.files)
         return _FASTER_DECODER * node_cores() / self._decoding if has_files and self._decoding else math.inf

@@ -8,7 +8,7 @@ from functools import partial
 from speedtune.config import REUSE, Config
 from speedtune.errors import UnsupportedError
 from speedtune.libraries.registry import engine_of
-from speedtune.measure.runner import EngineRefused, TrialRunner
+from speedtune.measure.runner import EngineRefused, TrialRunner, decodes_on_the_cpu
 from speedtune.search.attempt import attempt, outcome
 from speedtune.search.candidates import Candidates
 from speedtune.search.goal import Goal
@@ -223,5 +223,4 @@ def _is_busy(trial: Trial) -> bool:
 
 
 def _decodes_for_an_engine(config: Config) -> bool:
-    is_on_a_gpu = config.options.get("run_on") == "gpu"
-    return bool(engine_of(config)) and not (config.layout == "decoded" or REUSE in config.options or is_on_a_gpu)
+    return bool(engine_of(config)) and decodes_on_the_cpu(config)

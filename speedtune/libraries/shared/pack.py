@@ -15,7 +15,7 @@ from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Chunk, Folder
 from speedtune.libraries.shared.joined import Joinable, Places, parts_of
 from speedtune.libraries.shared.mapped import MappedSamples
-from speedtune.system.mapping import mapped_file, survive_cuts
+from speedtune.system.mapping import mapped_file
 from speedtune.system.s3 import concurrently
 
 _RUN_BYTES = 8 << 20
@@ -122,7 +122,6 @@ class JoinedPack:
 
     def items(self, indices: np.ndarray) -> Any:
         """As `Pack.items`."""
-        survive_cuts()
         if self._checksums and len(unchecked := self._checksums.unchecked(indices)):
             self._checksums.check(unchecked, self._gather(unchecked), self.labels[unchecked])
         return self._gather(indices)
