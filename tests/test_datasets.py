@@ -1,8 +1,10 @@
 """Dataset objects: the recognised ones are taken apart, and all give what a plain DataLoader gives."""
 
 import random
+import threading
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from helpers import Numbers
@@ -133,6 +135,14 @@ def test_workers_limit_their_thread_pools():
         ) as loader:
             assert next(iter(loader)).tolist() == [1, 1]
     assert most_threads(None) == before
+
+
+def test_limiting_them_starts_no_thread():
+    def native_threads(sample):
+        return psutil.Process().num_threads() - threading.active_count(), (np.ones((300, 300)) @ np.ones(300))[0]
+
+    with make_loader([1], Config(library="torch", batch_size=1, num_workers=1), transform=native_threads) as loader:
+        assert [each.item() for each in next(iter(loader))] == [0, 300]
 
 
 def test_torch_manual_seed_makes_an_unseeded_loader_repeat():

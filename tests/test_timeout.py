@@ -98,6 +98,18 @@ def test_worker_counts_that_there_is_no_time_to_check_are_left_out(runs_out_in):
     assert "timeout" in best._record.left_out["11 workers"]
 
 
+def test_a_process_that_there_was_no_time_to_give_the_job_is_not_used(monkeypatch):
+    install = TrialRunner._install
+
+    def once_too_late(*arguments):
+        TrialRunner._install = install
+        with deadline.limited(-1):
+            install(*arguments)
+
+    monkeypatch.setattr(TrialRunner, "_install", once_too_late)
+    assert speedtune.tune(Endless(), **{**SMALL, "num_workers": [0, 2], "trials": 1}, timeout=LONG).num_workers == 0
+
+
 def test_with_nothing_measured_it_is_an_error_and_no_process_is_left(warm_host, runs_out_in):
     before = children()
     runs_out_in(Search, "run", seconds=2)

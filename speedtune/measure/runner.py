@@ -296,7 +296,8 @@ class TrialRunner:
             with self._starting("the first process"):
                 self._root = start_host()
                 try:
-                    self._install(self._root)
+                    with _closed_on_error(self._root):  # as when time runs out: it must not stay on without the job
+                        self._install(self._root)
                 except Fault as fault:
                     raise SpeedtuneError(f"The job cannot be loaded in a trial's process: {fault}") from None
         return self._root

@@ -67,11 +67,19 @@ def worker_setup(job: Job, *, is_in_the_worker: bool = False) -> Callable[..., N
         ForkingPickler.register(torch.Tensor, _reduce_tensor)
         if pools is not None:
             take_own_offsets(held.files)
-            pools.limit(limits=1)
+            _limit_to_one_thread(pools)
             if "cv2" in sys.modules:
                 sys.modules["cv2"].setNumThreads(0)
 
     return limit
+
+
+def _limit_to_one_thread(pools: ThreadpoolController) -> None:
+    """In a forked process, setting OpenBLAS's limit starts a thread for each core, which spins for about 0.1 s."""
+    pools.limit(limits=1)
+    for pool in pools.select(internal_api="openblas").select(threading_layer="pthreads").lib_controllers:
+        if hasattr(pool.dynlib, "blas_thread_shutdown_"):  # what it calls itself before a fork
+            pool.dynlib.blas_thread_shutdown_()
 
 
 def _reduce_tensor(tensor: torch.Tensor) -> Any:
