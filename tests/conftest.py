@@ -1,5 +1,6 @@
 import gc
 import importlib.util
+import itertools
 import multiprocessing
 import os
 import re
@@ -10,11 +11,13 @@ import uuid
 
 os.environ.update(SPEEDTUNE_OFFLINE="1", AWS_EC2_METADATA_DISABLED="true", OTEL_SDK_DISABLED="true")
 os.environ.update(HF_HUB_OFFLINE="1", NO_ALBUMENTATIONS_UPDATE="1")
+os.environ.update(OPENBLAS_THREAD_TIMEOUT="4", OMP_WAIT_POLICY="PASSIVE")  # idle threads would spin on the cores
 
 import pytest
 import servers
+from forking import settle_heap
 from helpers import FULL_MATRIX, needs
-from searching import full_finals, new_interpreter, short_searches, warm_host  # noqa: F401
+from searching import full_finals, lent_hosts, new_interpreter, short_searches, warm_host  # noqa: F401
 
 from speedtune.cli import main
 from speedtune.testing.pictures import write_numbered
@@ -41,11 +44,18 @@ def turn_of(item):
     return int(not item.path.stem.startswith(FORKING))
 
 
+def is_further(item):
+    """A class's `further` is a pattern for the names of inherited tests, which cannot be marked."""
+    return item.get_closest_marker("matrix") or (
+        hasattr(item.cls, "further") and re.search(item.cls.further, item.name)
+    )
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    if left := [item for item in items if item.get_closest_marker("matrix") and not FULL_MATRIX]:
-        config.hook.pytest_deselected(items=left)
-        items[:] = [item for item in items if not item.get_closest_marker("matrix")]
+    if not FULL_MATRIX:
+        config.hook.pytest_deselected(items=list(filter(is_further, items)))
+        items[:] = itertools.filterfalse(is_further, items)
     items.sort(key=turn_of)
     for item in items:  # which keeps together the tests that share a fixture
         item.add_marker(pytest.mark.xdist_group(f"{item.parent.name}-{turn_of(item)}"))
@@ -59,12 +69,11 @@ def home(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True, scope="class")
-def frozen_heap(request):
-    """Each full collection would otherwise go through all that the libraries have imported."""
+def settled_heap(request):
+    """Anew after each large import."""
     if len(sys.modules) > getattr(request.session, "modules", 0) + 200:
         request.session.modules = len(sys.modules)
-        gc.collect()
-        gc.freeze()
+        settle_heap()
 
 
 @pytest.fixture(scope="session")

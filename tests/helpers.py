@@ -64,7 +64,12 @@ def libraries(*names, in_the_matrix=()):
 _NAMES = ("torch", "torchdata", "webdataset", "deeplake", "squirrel", "ffcv", "dali", "litdata", "spdl", "tensorstore")
 LIBRARIES = libraries()
 MOST_LIBRARIES = libraries(in_the_matrix=["tensorstore"])
-"""For checks of code that all share. Each of TensorStore's workers takes a second to start."""
+"""Each of TensorStore's workers takes a second to start."""
+
+
+def torch_and(*names):
+    """For a check of code that all libraries share. `make matrix` runs it on the others too."""
+    return libraries(in_the_matrix=set(_NAMES) - {"torch", *names})
 
 
 def further(*values):

@@ -11,7 +11,6 @@ import torch.distributed as dist
 from helpers import SMALL, Numbers, numbers_of
 
 import speedtune
-from speedtune.libraries.registry import library_names
 
 what, folder, output = sys.argv[1:]
 
@@ -19,7 +18,8 @@ what, folder, output = sys.argv[1:]
 def shares():
     """Loaders are built before the group exists, unseeded, and with more workers than shards."""
     torch.manual_seed(int(os.environ["RANK"]))
-    configs = [speedtune.Config(library=name, batch_size=17, num_workers=2) for name in library_names()]
+    names = os.environ["LIBRARIES"].split(",")
+    configs = [speedtune.Config(library=name, batch_size=17, num_workers=2) for name in names]
     loaders = {config.library: speedtune.make_loader(folder, config) for config in configs}
     dist.init_process_group("gloo")
     seen = {}

@@ -2,16 +2,19 @@
 
 import importlib.util
 import os
-import sys
+import threading
+from contextlib import ExitStack
 from functools import cache
+from multiprocessing.connection import Client, Listener
+from multiprocessing.reduction import send_handle
 from pathlib import Path
 
 import pytest
-from short_searches.sitecustomize import CHANGES
+from forking import settle_heap
+from short_searches.sitecustomize import CHANGES, as_if_started_here
 
 from speedtune.measure import runner
 from speedtune.measure.process import entry
-from speedtune.system.launch import without_rank_variables
 
 _START_HOST = runner.start_host
 _PYTHONPATH = os.environ.get("PYTHONPATH", "")
@@ -27,21 +30,12 @@ def _warm_host():
     host.call(lambda beat: [__import__(name) and None for name in _IMPORTED], timeout=runner.SETUP_SECONDS)
     if importlib.util.find_spec("numba"):  # which a bare GPU machine may lack
         host.call(entry.load_engine, "compiled", timeout=runner.SETUP_SECONDS)
+    host.call(lambda beat: settle_heap(), timeout=runner.SETUP_SECONDS)
     return host
 
 
 def _forked_host():
-    def take_over(beat, environment, path, folder):
-        os.environ.clear()
-        os.environ.update(environment)
-        sys.path[:] = path
-        importlib.invalidate_caches()
-        os.chdir(folder)
-
-    host = _warm_host().fork()
-    environment = {**without_rank_variables(os.environ), "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
-    host.call(take_over, environment, sys.path, os.getcwd(), timeout=60)
-    return host
+    return as_if_started_here(_warm_host().fork())
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -61,6 +55,28 @@ def short_searches():
 def warm_host():
     """For a test that counts this process's children."""
     return _warm_host()
+
+
+@pytest.fixture
+def lent_hosts(monkeypatch):
+    """The searches of the programs that a test starts fork from that process too. The test must run none itself."""
+    warm, is_over = _warm_host(), threading.Event()
+
+    def lend():
+        with ExitStack() as hosts:
+            while (borrower := listener.accept()) and not is_over.is_set():
+                host = hosts.enter_context(warm.fork())
+                with borrower, host._connection:
+                    send_handle(borrower, host._connection.fileno(), None)
+                    borrower.send((host.process.pid, host._log))
+
+    with Listener() as listener:
+        monkeypatch.setenv("LENT_HOSTS", listener.address)
+        (lender := threading.Thread(target=lend)).start()
+        yield
+        is_over.set()
+        Client(listener.address).close()
+        lender.join()
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import time
 import numpy as np
 import pytest
 import torch
-from helpers import LIBRARIES, MOST_LIBRARIES, SMALL, Numbers, children, config_for, numbers_of
+from helpers import LIBRARIES, SMALL, Numbers, children, config_for, numbers_of, torch_and
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset, default_collate
 from torchvision import transforms as T
@@ -35,7 +35,7 @@ class Shrinking(ImageFolder):
         self.samples = self.imgs[: 16 - 4 * epoch]
 
 
-@pytest.mark.parametrize("library", MOST_LIBRARIES)
+@pytest.mark.parametrize("library", torch_and("webdataset", "squirrel", "dali"))
 def test_a_folder_that_shrinks_each_epoch_is_followed(numbered, library):
     dataset = Shrinking(numbered, T.ToTensor())
     dataset.set_epoch(0)

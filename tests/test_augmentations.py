@@ -11,7 +11,7 @@ import timm.data
 import torch
 from albumentations.pytorch import ToTensorV2
 from augmenting import STEPS, VERSIONS, both_ways, levels, picture
-from helpers import MOST_LIBRARIES, SMALL, config_for, studies
+from helpers import SMALL, config_for, studies, torch_and
 from PIL import Image, ImageFilter, ImageOps
 from reusing import let_files_settle, slow, slow_calls
 from samples import write_coco
@@ -264,7 +264,7 @@ def test_a_step_that_is_changed_between_epochs_is_followed(numbered):
         assert loader.config.options["persistent"] and torch.equal(next(iter(loader))[0], 255 - first)
 
 
-@pytest.mark.parametrize("library", [each for each in MOST_LIBRARIES if "dali" not in str(each)])
+@pytest.mark.parametrize("library", [each for each in torch_and("spdl", "ffcv") if "dali" not in str(each)])
 def test_every_library_gives_one_augmentation_for_a_seed(numbered, library):
     transform = T.Compose([T.RandomCrop(24), T.RandAugment(), T.ToTensor(), T.RandomErasing(value="random")])
     batches = []

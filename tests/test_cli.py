@@ -102,7 +102,7 @@ def test_every_library_completes_a_trial_and_best_and_list_find_the_result_witho
 
 
 @pytest.mark.slow
-def test_a_named_model_trains_and_a_terminal_gets_bars(numbered):
+def test_a_named_model_trains_and_a_terminal_gets_bars(numbered, lent_hosts):
     ours, theirs = pty.openpty()
     arguments = ["--dataset", numbered, "--model", "resnet18", "--libraries", "torch", "--batch-size", "2"]
     arguments += ["--num-workers", "0", "--trials", "2", "--cutoff-batches", "1"]

@@ -20,6 +20,8 @@ from speedtune.testing.samples import Captioned, Uniform
 from speedtune.testing.sources import SourceContract
 
 EVERY_LAYOUT = ("source", "decoded", "encoded")
+SECOND_CASES = "ranks_get.*False|random_steps.*resized-crop"
+"""They differ from the first only in code that all libraries share."""
 
 
 class Strictly(LibraryContract):
@@ -32,7 +34,7 @@ class TestTorch(Strictly):
 
 @pytest.mark.slow
 class TestTorchData(Strictly):
-    library = "torchdata"
+    library, further = "torchdata", SECOND_CASES
 
 
 @pytest.mark.slow
@@ -42,7 +44,7 @@ class TestWebDataset(Strictly):
 
 @pytest.mark.slow
 class TestDeepLake(Strictly):
-    library = "deeplake"
+    library, further = "deeplake", SECOND_CASES
 
 
 @pytest.mark.slow
@@ -63,22 +65,26 @@ class TestDALI(Strictly):
 
 @pytest.mark.slow
 class TestSquirrel(Strictly):
-    library = "squirrel"
+    library, further = "squirrel", SECOND_CASES
 
 
 @pytest.mark.slow
 class TestLitData(Strictly):
-    library = "litdata"
+    library, further = "litdata", SECOND_CASES
 
 
 @pytest.mark.slow
 class TestSPDL(Strictly):
-    library = "spdl"
+    library, further = "spdl", SECOND_CASES
 
 
 @pytest.mark.slow
 class TestTensorStore(Strictly):
     library = "tensorstore"
+    further = (
+        "ranks_get|two_loaders|shuffling|drop_last|larger_than|changed_file|random_steps|uint8|unknown_step|Uniform"
+        "|awkward.*(validation|bicubic|borders)|abandoned.*n5"
+    )
 
     def variants(self):
         """Each of its workers takes a second to start."""

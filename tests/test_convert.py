@@ -6,7 +6,7 @@ import resource
 
 import pytest
 import torch
-from helpers import LIBRARIES, MOST_LIBRARIES, SMALL, Numbers, config_for, studies
+from helpers import LIBRARIES, SMALL, Numbers, config_for, studies, torch_and
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms as T
@@ -37,7 +37,7 @@ class Noisy(Dataset):
         return {"wave": torch.ones(index), "text": "é" * index, "noise": random.random()}
 
 
-@pytest.mark.parametrize("library", MOST_LIBRARIES)
+@pytest.mark.parametrize("library", torch_and("litdata", "dali"))
 def test_images_from_an_opaque_dataset_reach_every_library(library):
     transform = T.Compose([T.CenterCrop(12), T.ToTensor()])
     config = config_for(library, 32, layout="decoded")

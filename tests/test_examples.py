@@ -91,7 +91,7 @@ def test_a_framework_trains(examples, run_here, numbered, script):
 
 
 @versions_of("job.py")
-def test_the_script_finds_what_the_shell_tuned_from_its_objects(examples):
+def test_the_script_finds_what_the_shell_tuned_from_its_objects(examples, lent_hosts):
     (line,) = re.findall(r"speedtune (optimize .*)", (examples / "job.py").read_text())
     quick = ["--libraries", "webdataset", "--batch-size", 64, "--trials", 2, "--cutoff", 0.05, "--json"]
     tuned = command(*line.split(), *quick, cwd=examples)

@@ -78,7 +78,7 @@ def test_a_dataset_that_cannot_be_copied_is_refused_before_anything_is_stored(ho
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
 def test_a_stopped_search_keeps_its_trials_leaves_no_process_and_resumes(numbered, how, run):
-    arguments = ["--dataset", numbered, "--libraries", "torch", "--batch-size", "8", "--trials", "4", "--cutoff", "0.5"]
+    arguments = ["--dataset", numbered, "--libraries", "torch", "--batch-size", "8", "--trials", "4", "--cutoff", "0.2"]
     # A shell starts background jobs, as this test run may be, with Ctrl-C ignored.
     as_in_a_terminal = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
     with subprocess.Popen(

@@ -33,7 +33,7 @@ def execute(tmp_path):
 
 @pytest.mark.slow
 @versions_of("notebook.ipynb")
-def test_cells_are_tuned_shown_and_found_again_by_a_script(examples, execute):
+def test_cells_are_tuned_shown_and_found_again_by_a_script(examples, lent_hosts, execute):
     notebook = json.loads((examples / "notebook.ipynb").read_text())
     cells = ["".join(cell["source"]) for cell in notebook["cells"] if cell["cell_type"] == "code"]
     *_, shown, count = map(execute, cells)

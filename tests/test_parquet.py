@@ -9,7 +9,7 @@ import pyarrow.feather
 import pyarrow.parquet
 import pytest
 import torch
-from helpers import MOST_LIBRARIES, assert_one_epoch, config_for
+from helpers import assert_one_epoch, config_for, torch_and
 from PIL import Image
 from tabular import assert_captioned, columns_of, in_order, write_parquet
 
@@ -20,7 +20,7 @@ from speedtune.sources.tables.parquet import ArrowTable
 from speedtune.testing.pictures import COUNT
 
 
-@pytest.mark.parametrize("library", MOST_LIBRARIES)
+@pytest.mark.parametrize("library", torch_and("torchdata", "deeplake"))
 def test_every_library_serves_images_with_captions(numbered, tmp_path, library):
     path = write_parquet(tmp_path / "data", numbered, ["caption", "image"])
     assert_captioned(make_loader(path, config_for(library, layout="decoded")))

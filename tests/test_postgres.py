@@ -70,7 +70,7 @@ def test_a_like_machine_reuses_a_result_and_another_kind_starts_from_it(numbered
             assert SECRET not in str(connection.execute(sa.select(sa.text("*")).select_from(sa.table(table))).all())
 
 
-def test_two_machines_that_start_the_same_study_at_once_tune_it_once(numbered, storage, tmp_path):
+def test_two_machines_that_start_the_same_study_at_once_tune_it_once(numbered, storage, tmp_path, lent_hosts):
     script = f"""
 import os, sys, speedtune, speedtune.search.tuning
 os.environ["SPEEDTUNE_HOME"] = sys.argv[1]

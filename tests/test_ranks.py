@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import BIN, SMALL, Numbers, children, needs, studies, versions_of
+from helpers import BIN, SMALL, Numbers, children, further, needs, studies, versions_of
 from servers import free_port
 
 import speedtune
@@ -48,17 +48,19 @@ def assert_split_once(one, other):
     assert {*one, *other} == set(range(COUNT))
 
 
-@pytest.mark.last
-def test_shares_are_disjoint_and_steps_equal_in_every_library(numbered, tmp_path):
-    for name in library_names():
+@pytest.mark.parametrize("names", [["torch", "webdataset", "litdata"], further(library_names())], ids=["some", "all"])
+def test_shares_are_disjoint_and_steps_equal_in_each_library(numbered, tmp_path, monkeypatch, names):
+    for name in names:
         require(name)
+    monkeypatch.setenv("LIBRARIES", ",".join(names))
     first, second = torchrun("shares", numbered, tmp_path / "out")
-    for name in library_names():
+    for name in names:
         assert [list(map(len, each[name])) for each in (first, second)] == [[17, 17, 17, 1]] * 2
         assert_split_once(*([number for batch in each[name] for number in batch] for each in (first, second)))
 
 
-@pytest.mark.parametrize(("nodes", "ranks"), [(1, 2), (2, 1)])
+@pytest.mark.usefixtures("lent_hosts")
+@pytest.mark.parametrize(("nodes", "ranks"), [(1, 2), further(2, 1)])
 def test_rank_0_tunes_with_its_nodes_ranks_and_the_others_get_the_result_or_the_error(tmp_path, nodes, ranks):
     first, second = torchrun("tune", tmp_path, tmp_path / "out", nodes, ranks)
     assert second["problem"] == f"On rank 0: {first['problem']}"
@@ -101,7 +103,7 @@ def test_a_failing_rank_is_named_and_leaves_nothing(warm_host):
 
 
 @versions_of("slurm_job.sh", "train_ddp.py")
-def test_the_slurm_script(examples, numbered, tmp_path):
+def test_the_slurm_script(examples, numbered, tmp_path, lent_hosts):
     """With stand-ins for SLURM's two commands, which start both nodes on this machine."""
     stand_ins = {
         "scontrol": "echo 127.0.0.1; echo 127.0.0.1",

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -55,7 +56,7 @@ def train(epochs, done=0):
 if __name__ == "__main__":
     train(*map(int, sys.argv[1:]))
 """
-AS_STOCK = JOB.replace("time.sleep(0.008)", "pass").replace("time.sleep(0.005)", "pass")
+AS_STOCK = re.sub(r"time\.sleep\(.*\)", "pass", JOB).replace("num_workers=2", "num_workers=0")
 """The same batches, sooner."""
 
 

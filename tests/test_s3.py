@@ -13,7 +13,6 @@ import pytest
 import servers
 from helpers import (
     FULL_MATRIX,
-    MOST_LIBRARIES,
     SMALL,
     assert_one_epoch,
     command,
@@ -22,6 +21,7 @@ from helpers import (
     numbers_of,
     paired,
     studies,
+    torch_and,
 )
 from samples import write_lake, write_shards
 from servers import SECRET, upload
@@ -39,7 +39,7 @@ STREAMING = ["torch", "torchdata", "webdataset", "deeplake"]
 ALSO_STREAMING = ["spdl", "tensorstore"]
 
 
-@pytest.mark.parametrize("library", MOST_LIBRARIES)
+@pytest.mark.parametrize("library", torch_and("webdataset", "spdl"))
 def test_every_library_serves_a_folder_in_a_bucket(numbered, bucket, library):
     url = upload(numbered, f"{bucket}/mes données+1/train")
     with make_loader(url, config_for(library)) as loader:
@@ -121,6 +121,7 @@ def test_a_dropped_connection_is_retried_and_then_fails_loudly(numbered, bucket,
     proxy.cuts, proxy.cut_after = 3, 2500
     assert_one_epoch(loader)
     assert proxy.cuts == 0
+    loader.close()  # its worker has inherited the proxy's sockets, and would keep a cut connection open
     if library == "deeplake" and not FULL_MATRIX:
         return  # it waits for most of a minute before it gives up
     proxy.cuts, proxy.cut_after = 10**9, 0
@@ -286,6 +287,7 @@ def test_no_trial_gains_from_what_an_earlier_one_downloaded(numbered, bucket, pr
 
 
 @pytest.mark.last
+@pytest.mark.usefixtures("lent_hosts")
 def test_the_command_reaches_every_library_by_one_flag_and_keeps_no_secret(numbered, bucket, home, minio, tmp_path):
     config_for("deeplake"), config_for("squirrel")
     (tmp_path / "credentials").write_text(

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 import numpy as np
 import pytest
 import torch
-from helpers import MOST_LIBRARIES, SMALL, assert_one_epoch, config_for, further, needs
+from helpers import SMALL, assert_one_epoch, config_for, further, needs, torch_and
 from PIL import Image
 from samples import labelled_files, write_shards, write_tar
 from tabular import assert_captioned, caption_of, in_order, numbered_rows, write_captioned_shards
@@ -32,7 +32,7 @@ def test_webdataset_reads_shards_in_place(numbered, tmp_path, workers):
     assert Cache().entries() == []
 
 
-@pytest.mark.parametrize("library", MOST_LIBRARIES)
+@pytest.mark.parametrize("library", torch_and("torchdata", "webdataset", "squirrel"))
 def test_every_library_can_be_fed_from_shards(numbered, tmp_path, library):
     assert_one_epoch(make_loader(write_shards(tmp_path, numbered), config_for(library, layout="encoded")))
 
