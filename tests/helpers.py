@@ -24,6 +24,8 @@ RELEASED = Path(__file__).parent / "released"
 EXAMPLES = Path(__file__).parent.parent / "examples"
 FULL_MATRIX = bool(os.environ.get("FULL_MATRIX"))
 """Every case of every check, on every variant of every library: `make matrix`."""
+SECOND_CASES = "ranks_get.*False|random_steps.*resized-crop|abandoned.*encoded|(plain_pixels|one_channel).*numpy"
+"""Those of the conformance suite that differ from a first mostly in code that all libraries share."""
 SMALL = {"libraries": "torch", "batch_size": 8, "num_workers": [0, 1], "prefetch": 2, "cutoff": 0.05, "trials": 3}
 """A search that takes a few seconds."""
 

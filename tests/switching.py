@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from helpers import FULL_MATRIX
 
 import speedtune
 from speedtune.integrate import tuner as tuners
@@ -41,7 +42,7 @@ def settle(preparation):
 @contextmanager
 def switching(choose=None, every=5, copy=False, **keywords):
     """Gives the list of the settings that made the batches. `choose` picks those to go through, of all that may be."""
-    used = []
+    used, most = [], 4 if choose or FULL_MATRIX else 2
 
     def monitor(tuner):
         while not (tuner.current.batches and may_search(tuner)):
@@ -55,7 +56,7 @@ def switching(choose=None, every=5, copy=False, **keywords):
         if copy and tuner.preparation.may_copy:
             tuner.preparation.start_copy()
             settle(tuner.preparation)
-        counts = [count for count in tuner.worker_counts(tuner.current.arguments.num_workers) if count <= 4][::-1]
+        counts = [count for count in tuner.worker_counts(tuner.current.arguments.num_workers) if count <= most][::-1]
         every_one = [replace(route, num_workers=count) for count in counts for route in tuner.preparation.routes]
         for tuner.setting in itertools.cycle(choose(every_one) if choose else [*every_one, None]):
             for _ in range(every):

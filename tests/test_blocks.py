@@ -59,6 +59,7 @@ def downloads(monkeypatch):
 class TestContract(LibraryContract):
     library = "torchdata"
     every_variant, refuses = FULL_MATRIX, {}
+    further = "ranks_get.*False|random_steps|awkward(?!.*resized)|uint8|unknown_step|Uniform"
 
     def variants(self):
         pairs = [("decoded", "thread"), ("encoded", "process")]

@@ -3,7 +3,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from helpers import FULL_MATRIX
+from helpers import FULL_MATRIX, SECOND_CASES
 from samples import write_coco, write_lake, write_shards
 from tabular import write_captioned_shards, write_label_table, write_parquet, write_zarr
 from torch.utils.data import TensorDataset
@@ -20,8 +20,6 @@ from speedtune.testing.samples import Captioned, Uniform
 from speedtune.testing.sources import SourceContract
 
 EVERY_LAYOUT = ("source", "decoded", "encoded")
-SECOND_CASES = "ranks_get.*False|random_steps.*resized-crop"
-"""They differ from the first only in code that all libraries share."""
 
 
 class Strictly(LibraryContract):
@@ -39,7 +37,7 @@ class TestTorchData(Strictly):
 
 @pytest.mark.slow
 class TestWebDataset(Strictly):
-    library = "webdataset"
+    library, further = "webdataset", SECOND_CASES
 
 
 @pytest.mark.slow
@@ -49,7 +47,7 @@ class TestDeepLake(Strictly):
 
 @pytest.mark.slow
 class TestFFCV(Strictly):
-    library = "ffcv"
+    library, further = "ffcv", SECOND_CASES
 
 
 @pytest.mark.slow
@@ -83,7 +81,7 @@ class TestTensorStore(Strictly):
     library = "tensorstore"
     further = (
         "ranks_get|two_loaders|shuffling|drop_last|larger_than|changed_file|random_steps|uint8|unknown_step|Uniform"
-        "|awkward.*(validation|bicubic|borders)|abandoned.*n5"
+        "|awkward(?!.*resized)|abandoned.*n5|state_resumes.*n5|damaged.*n5|unshuffled.*0|one_channel|plain.*n5"
     )
 
     def variants(self):
@@ -142,6 +140,8 @@ def data(request, tmp_path_factory, numbered):
 
 
 class TestSources(SourceContract):
+    further = "(a_copy_of_it|a_part_has|order_asked|keys_repeat).*zarr"  # each opening starts TensorStore anew
+
     @pytest.fixture
     def opened(self, data):
         def opened():

@@ -7,7 +7,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from helpers import Numbers
+from helpers import Numbers, wait_until
 from PIL import Image
 from torch.utils.data import DataLoader, Subset, TensorDataset
 from torchvision import datasets
@@ -138,11 +138,16 @@ def test_workers_limit_their_thread_pools():
 
 
 def test_limiting_them_starts_no_thread():
-    def native_threads(sample):
-        return psutil.Process().num_threads() - threading.active_count(), (np.ones((300, 300)) @ np.ones(300))[0]
+    def native_threads(_=None):
+        return psutil.Process().num_threads() - threading.active_count()
 
-    with make_loader([1], Config(library="torch", batch_size=1, num_workers=1), transform=native_threads) as loader:
-        assert [each.item() for each in next(iter(loader))] == [0, 300]
+    def multiply(sample):
+        wait_until(lambda: native_threads() <= as_stock, 10)  # one that has just ended is still counted
+        return (np.ones((300, 300)) @ np.ones(300))[0]
+
+    (as_stock,) = DataLoader([1], num_workers=1, collate_fn=native_threads)  # some libraries start one at a fork
+    with make_loader([1], Config(library="torch", batch_size=1, num_workers=1), transform=multiply) as loader:
+        assert next(iter(loader)).item() == 300
 
 
 def test_torch_manual_seed_makes_an_unseeded_loader_repeat():

@@ -7,7 +7,7 @@ import signal
 import numpy as np
 import psutil
 import pytest
-from helpers import LIBRARIES, SMALL, Numbers, assert_one_epoch, command, config_for, studies
+from helpers import SMALL, Numbers, assert_one_epoch, command, config_for, libraries, studies
 
 import speedtune
 from speedtune import make_loader
@@ -18,6 +18,9 @@ from speedtune.loading.plan import Plan
 from speedtune.search import subset
 from speedtune.system import page_cache
 from speedtune.testing.pictures import COUNT
+
+WRITERS = ("torch", "webdataset", "deeplake", "squirrel", "ffcv", "litdata", "tensorstore")
+"""One library for each format."""
 
 
 @pytest.fixture
@@ -90,7 +93,7 @@ def test_evicted_files_are_read_from_the_disk(tmp_path):
     assert from_the_disk() >= 4_000_000 > from_the_disk()
 
 
-@pytest.mark.parametrize("library", [each for each in LIBRARIES if "dali" not in str(each)])
+@pytest.mark.parametrize("library", libraries(*WRITERS, "torchdata", "spdl", in_the_matrix=["torchdata", "spdl"]))
 def test_a_killed_conversion_resumes(numbered, library, monkeypatch, capsys):
     config = config_for(library, layout="decoded")
     monkeypatch.setattr(convert, "_CHUNK_SAMPLES", 10)

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from helpers import FULL_MATRIX
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
@@ -73,7 +74,7 @@ TREES = st.recursive(
 )
 
 
-@settings(max_examples=200, deadline=None, derandomize=True, database=None)
+@settings(max_examples=1000 if FULL_MATRIX else 100, deadline=None, derandomize=True, database=None)
 @given(TREES)
 def test_any_tree_of_known_leaves_comes_back(sample):
     assert_same(there_and_back(sample), sample)

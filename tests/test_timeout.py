@@ -79,7 +79,7 @@ class Slow(Numbers):
 
 def test_a_dataset_that_is_too_slow_to_copy_is_tuned_in_place(runs_out_in):
     runs_out_in(Snapshot, "write")
-    best = speedtune.tune(Slow(count=40_000), convert=True, **SMALL, timeout=LONG)
+    best = speedtune.tune(Slow(count=40_000), convert=True, **{**SMALL, "batch_size": 2}, timeout=LONG)
     assert best.config.layout == "source"
     assert "timeout" in best._record.left_out["torch (decoded)"]
 
