@@ -9,7 +9,7 @@ demo: setup
 setup:
 	@bash scripts/setup.sh
 
-# With huge pages for malloc, the tests' many forks take half the time.
+# With huge pages for malloc, the tests' many forks are quicker.
 test:
 	@bash scripts/setup.sh test
 	@$(BIN)/python -m compileall -q speedtune storage

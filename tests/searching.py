@@ -1,4 +1,4 @@
-"""Searches are made short, and start from a process that has its imports done. Two fixtures undo that."""
+"""Searches are made short, and start from a process that has its imports done. Fixtures vary that."""
 
 import importlib.util
 import os
