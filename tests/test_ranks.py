@@ -48,6 +48,7 @@ def assert_split_once(one, other):
     assert {*one, *other} == set(range(COUNT))
 
 
+@pytest.mark.last
 @pytest.mark.parametrize("names", [["torch", "webdataset", "litdata"], further(library_names())], ids=["some", "all"])
 def test_shares_are_disjoint_and_steps_equal_in_each_library(numbered, tmp_path, monkeypatch, names):
     for name in names:

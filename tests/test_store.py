@@ -80,7 +80,7 @@ def test_a_lock_held_past_sqlites_default_patience_is_waited_for(tmp_path):
     store = create(tmp_path / "s.db")
     with closing(sqlite3.connect(Path(store.name), check_same_thread=False)) as other:
         other.execute("BEGIN EXCLUSIVE")
-        threading.Timer(7, other.rollback).start()
+        threading.Timer(10, other.rollback).start()
         assert store.results() == []
 
 
