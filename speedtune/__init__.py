@@ -13,8 +13,8 @@ from speedtune.errors import InputError, NotTunedError, SpeedtuneError, Unsuppor
 if TYPE_CHECKING:
     from speedtune.api import load_best, make_loader, tune
     from speedtune.best import Best
-    from speedtune.integrate.patching import disable, enable
     from speedtune.profiling import profile
+    from speedtune.run.activation import disable, enable
 
 __all__ = [
     "Best",
@@ -33,7 +33,7 @@ __all__ = [
 
 # These need torch, which takes seconds to import.
 _LAZY = {"tune": "api", "load_best": "api", "make_loader": "api", "Best": "best", "profile": "profiling"}
-_LAZY |= dict.fromkeys(["enable", "disable"], "integrate.patching")
+_LAZY |= dict.fromkeys(["enable", "disable"], "run.activation")
 
 
 def __getattr__(name: str) -> Any:

@@ -7,8 +7,8 @@ from typer import Argument, Option
 
 from speedtune.cli import flags
 from speedtune.errors import InputError
-from speedtune.integrate.launch import become_python
-from speedtune.integrate.settings import Settings
+from speedtune.run.launch import become_python
+from speedtune.run.settings import Settings
 
 CONTEXT = {"allow_interspersed_args": False, "ignore_unknown_options": True}
 """All that follows the script's name is the script's."""
@@ -17,14 +17,22 @@ CONTEXT = {"allow_interspersed_args": False, "ignore_unknown_options": True}
 def run(
     command: Annotated[list[str], Argument(metavar="(SCRIPT | -m MODULE) [ITS ARGUMENTS]...", show_default=False)],
     watch: Annotated[bool, Option("--watch", help="Only report how long the job waits, and change nothing.")] = False,
-    reuse: flags.Reuse = True,
-    data_version: flags.DataVersion = None,
-    tolerance: flags.Tolerance = 2.0,
-    max_disk: flags.MaxDisk = None,
+    check: Annotated[
+        bool, Option("--check", help="Make every faster call both ways, and fail on a difference.")
+    ] = False,
+    tune_workers: Annotated[
+        bool, Option("--tune-workers", help="Also search workers and prefetch. That changes the random draws.")
+    ] = False,
+    reuse: Annotated[bool, Option(help="Keep decoded files in the call cache.")] = True,
+    data_version: Annotated[str | None, Option(metavar="TEXT", help="Keep the call cache for later runs.")] = None,
+    tolerance: Annotated[float, Option(help="The mean pixel difference, of 255, that a kernel may have.")] = 0.0,
+    max_disk: Annotated[
+        str | None, Option(metavar="SIZE", help="For the call cache, such as 20GB. Default: a quarter of what is free.")
+    ] = None,
     storage: flags.Storage = None,
     cache_dir: flags.CacheDir = None,
 ) -> None:
-    """Run a training script as Python would, and tune its DataLoaders while it trains."""
+    """Run a training script as Python would, with the same batches, sooner."""
     script = command[0]
     if script == "-m" and len(command) < 2:
         raise InputError("-m needs the name of a module.")
@@ -34,4 +42,5 @@ def run(
         is_program = script in ("python", "python3", "torchrun", "accelerate")
         hint = " Name the script itself, or a launcher's module, as in -m torch.distributed.run." if is_program else ""
         raise InputError(f"There is no script {script}.{hint}")
-    become_python(command, Settings.of(watch, reuse, data_version, tolerance, max_disk, storage, cache_dir))
+    settings = Settings.of(watch, check, tune_workers, reuse, data_version, tolerance, max_disk, storage, cache_dir)
+    become_python(command, settings)

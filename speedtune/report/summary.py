@@ -113,6 +113,8 @@ def _libraries(record: Record) -> Section:
 
 
 def _usage(record: Record) -> Section:
+    if not record.arguments:
+        return Section("To use it", lines=["Go on running the script with `speedtune run`."])
     arguments = ", ".join(f"{name}={value}" if name else value for name, value in record.arguments.items())
     title = "With the real dataset in place, run this command again. Then" if record.stand_in else "To use it"
     lines = ["import speedtune", f"best = speedtune.load_best({arguments})", "loader = best.loader()"]

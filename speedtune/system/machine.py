@@ -97,8 +97,18 @@ def memory_limit(cgroups: Path = _CGROUPS) -> int:
     return min(limits)
 
 
-def free_memory() -> int:
-    return min(psutil.virtual_memory().available, memory_limit())
+def free_memory(cgroups: Path = _CGROUPS) -> int:
+    """Return what neither the machine nor any control group of this process is using. Cached files count as free."""
+    free = [psutil.virtual_memory().available]
+    for folder in _cgroup_folders(cgroups, "memory"):
+        limit = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
+        used = _words(folder / "memory.current") or _words(folder / "memory.usage_in_bytes") or ["0"]
+        if limit and limit[0].isdigit():
+            words = _words(folder / "memory.stat")
+            stat = dict(zip(words[::2], map(int, words[1::2]), strict=True))
+            cached = sum(stat.get(f"total_{name}", stat.get(name, 0)) for name in ("active_file", "inactive_file"))
+            free.append(max(0, int(limit[0]) - int(used[0]) + cached))
+    return min(free)
 
 
 def shared_memory() -> tuple[int, int] | None:

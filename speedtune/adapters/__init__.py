@@ -1,0 +1,82 @@
+"""One module for each library, which lists the functions of it that have a fast path in `PATCHES`."""
+
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+
+from speedtune.fastpath.patches import Patch
+from speedtune.fastpath.scope import Scope, using
+
+ADAPTERS = {
+    "torch": "torch",
+    "numpy": "numpy",
+    "PIL.Image": "pillow",
+    "torchvision": "torchvision",
+    "timm.data": "timm",
+    "datasets": "datasets",
+    "cv2": "opencv",
+    "soundfile": "soundfile",
+}
+"""An adapter is imported once the job has imported its library."""
+
+
+class _Patches:
+    """The patches of all imported libraries, which are in place while any thread is making a batch."""
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._modules = threading.RLock(), 0, 0
+        self._waiting, self._unresolved, self._resolved = dict(ADAPTERS), list[Patch](), list[Patch]()
+        os.register_at_fork(after_in_child=lambda: setattr(self, "_lock", threading.RLock()))
+
+    def find(self) -> None:
+        """Take up the libraries that have been imported since the last look."""
+        with self._lock:
+            if self._modules == len(sys.modules):
+                return
+            for library in [name for name in self._waiting if _is_imported(name)]:
+                self._unresolved += import_module(f"{__name__}.{self._waiting.pop(library)}").PATCHES
+            found = [patch for patch in self._unresolved if patch.resolve()]
+            self._unresolved = [patch for patch in self._unresolved if patch not in found]
+            self._resolved += found
+            self._modules = len(sys.modules)
+            for patch in found if self._users else ():
+                patch.apply()
+
+    def acquire(self) -> None:
+        with self._lock:
+            self.find()
+            self._users += 1
+            for patch in self._resolved if self._users == 1 else ():
+                patch.apply()
+
+    def release(self) -> None:
+        with self._lock:
+            self._users -= 1
+            for patch in () if self._users else self._resolved:
+                patch.undo()
+
+
+def _is_imported(name: str) -> bool:
+    """Return whether a library has been imported to its end. A mock of it does not count."""
+    spec = getattr(sys.modules.get(name), "__spec__", None)
+    return isinstance(getattr(spec, "origin", None), str) and not getattr(spec, "_initializing", False)
+
+
+patches = _Patches()
+
+
+@contextmanager
+def fast_path(scope: Scope) -> Iterator[None]:
+    """Speed up this thread's library calls. No lazy value outlives the block."""
+    patches.acquire()
+    try:
+        with using(scope):
+            yield
+    finally:
+        try:
+            scope.settle()
+        finally:
+            patches.release()

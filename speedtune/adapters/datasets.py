@@ -1,0 +1,9 @@
+"""Hugging Face datasets: between a `with_transform` function and the fetcher, columns are only regrouped into rows."""
+
+from speedtune.fastpath.escape import PASS_ON
+from speedtune.fastpath.patches import Patch
+
+PASS_ON.update(("datasets.arrow_dataset", name) for name in ("__getitems__", "__getitem__", "_getitem"))
+PASS_ON.update(("datasets.formatting.formatting", name) for name in ("format_batch", "format_row", "format_table"))
+
+PATCHES: list[Patch] = []

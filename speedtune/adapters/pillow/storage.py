@@ -1,0 +1,51 @@
+"""The places at which Pillow reaches an image's pixels."""
+
+import sys
+from typing import Any
+
+from speedtune.fastpath.checks import PIXELS
+from speedtune.fastpath.escape import discards
+from speedtune.fastpath.images import materialise, open_lazily, pixels_of
+from speedtune.fastpath.patches import CALLER_DEPTH, Patch
+from speedtune.fastpath.pixels import Pixels
+from speedtune.fastpath.scope import Scope
+
+
+def _storage(scope: Scope | None, self: Any) -> Any:
+    """Every use of the pixels that is not recorded comes through here, on any thread."""
+    if type(getattr(self, "_im", None)) is Pixels:
+        materialise(self)
+    return NotImplemented
+
+
+def _load(scope: Scope, self: Any) -> Any:
+    """`load` returns access to the pixels, so an image stays lazy only if its caller drops that."""
+    if self._im is None:
+        open_lazily(scope, self)
+    is_lazy = type(self._im) is Pixels and self.palette is None
+    return None if is_lazy and discards(sys._getframe(CALLER_DEPTH)) else NotImplemented
+
+
+def _load_plain(scope: Scope, self: Any) -> Any:
+    is_lazy = type(self._im) is Pixels and self.palette is None
+    return None if is_lazy and discards(sys._getframe(CALLER_DEPTH)) else NotImplemented
+
+
+def _tobytes(scope: Scope, self: Any, encoder_name: Any, *args: Any) -> Any:
+    if self._im is not None and type(self._im) is not Pixels:
+        return NotImplemented
+    if (pixels := pixels_of(scope, self)) is None:
+        return NotImplemented
+    if encoder_name != "raw" or args not in ((), (self.mode,)):
+        # Another layout can show the unused fourth byte of an RGB pixel, which each of Pillow's ops sets differently.
+        self._im = pixels.replay()._im
+        return NotImplemented
+    return NotImplemented if scope.checks.is_due(PIXELS) else pixels.levels().tobytes()
+
+
+PATCHES = [
+    Patch("PIL.Image:Image.im", _storage, None, has_effects=True, always=True),
+    Patch("PIL.Image:Image.load", _load_plain, None),
+    Patch("PIL.ImageFile:ImageFile.load", _load, None),
+    Patch("PIL.Image:Image.tobytes", _tobytes, None),
+]

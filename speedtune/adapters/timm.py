@@ -1,0 +1,32 @@
+"""timm: its steps that make and erase tensors. Its augmentations draw in Python and call Pillow, so they need nothing."""
+
+from typing import Any
+
+import torch
+
+from speedtune.adapters.torchvision.steps import FUNCTIONAL, READING, to_tensor
+from speedtune.fastpath.patches import Patch
+from speedtune.fastpath.scope import Scope
+from speedtune.fastpath.steps import know
+from speedtune.fastpath.tensors import Erasure, Plan
+
+
+class _Erasures(list[Erasure]):
+    """It stands in for the tensor, and keeps what timm's own code writes over it."""
+
+    def __setitem__(self, box: Any, values: Any) -> None:
+        self.append((box[1], box[2], values.numpy()))
+
+
+def _erase(scope: Scope, step: Any, plan: Any) -> Plan | None:
+    if type(plan) is not Plan or plan.form.dtype is not torch.float32 or str(step.device) != "cpu":
+        return None
+    step._erase(erasures := _Erasures(plan.erasures), *plan.shape, torch.float32)
+    return Plan(plan.pixels, plan.form, tuple(erasures))
+
+
+know("timm.data.transforms:MaybeToTensor", to_tensor, ["__call__"], f"{FUNCTIONAL}:to_tensor", *READING)
+know("timm.data.transforms:MaybePILToTensor", to_tensor, ["__call__"], f"{FUNCTIONAL}:pil_to_tensor", *READING)
+know("timm.data.random_erasing:RandomErasing", _erase, ["__call__", "_erase"], "timm.data.random_erasing:_get_pixels")
+
+PATCHES: list[Patch] = []

@@ -1,0 +1,136 @@
+"""The call cache: results of library calls, in two files that any number of processes share without a lock.
+
+Values are appended to one file. The other is a hash table in levels of growing size, so it needs no rebuilding, and no
+process holds any of it in memory. Two writers that race can lose an entry or tear it. A checksum makes that a miss.
+"""
+
+import os
+import shutil
+import struct
+import threading
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import xxhash
+
+FIRST_SIGHT_BYTES = 2 * 10**9
+"""Beyond this size, a value is stored only once its key has come back."""
+_ENTRY = struct.Struct("<16sQQQ")
+_BUCKET = 8 * _ENTRY.size
+_EMPTY = bytes(16)
+_LEVELS = [2**bits for bits in (11, 14, 17, 20, 23, 26)]
+_FREE_SHARE = 0.25
+_LOOK_EVERY = 32 * 2**20
+"""After it has written this many bytes, a process looks at the free space again."""
+
+
+class Place(NamedTuple):
+    offset: int
+    size: int
+    checksum: int
+
+
+def key_of(settings: object, content: Any = b"") -> bytes:
+    """Return the key of a call, from its settings, whose `repr` must give their whole value, and the bytes it reads."""
+    return xxhash.xxh3_128_digest(xxhash.xxh3_128_digest(content) + repr(settings).encode())
+
+
+class CallCache:
+    """A store of byte strings by key, which stops growing at `max_bytes` or a quarter of the free space.
+
+    It never raises for a fault of the disk. Reading then misses, and writing does nothing.
+    """
+
+    def __init__(self, folder: Path, max_bytes: int | None) -> None:
+        self.folder, self.max_bytes = folder, max_bytes
+        self._pid, self._values, self._index = 0, -1, -1
+        self._limit, self._unwatched = 0, _LOOK_EVERY
+        self._appending = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CallCache, (self.folder, self.max_bytes)
+
+    def read(self, key: bytes) -> bytes | None:
+        """Return a short value."""
+        try:
+            place = self._find(key)[1]
+            value = os.pread(self._values, place.size, place.offset) if place and place.size < 2**20 else None
+        except (OSError, OverflowError):
+            return None
+        return value if place and value is not None and _checksum(key, value) == place.checksum else None
+
+    def read_into(self, key: bytes, target: memoryview) -> bool:
+        """Fill `target` with a value of exactly its size, and return whether there was one."""
+        try:
+            place = self._find(key)[1]
+            if (
+                not place
+                or place.size != target.nbytes
+                or os.preadv(self._values, [target], place.offset) != place.size
+            ):
+                return False
+        except (OSError, OverflowError):
+            return False
+        return _checksum(key, target) == place.checksum
+
+    def write(self, key: bytes, value: bytes | memoryview, *, has_returned: bool) -> bool:
+        """Store a value if there is room, and return whether there was. `has_returned` says that it is not new."""
+        size = memoryview(value).nbytes
+        try:
+            position = self._find(key)[0]
+            if position is None or not self._has_room(size, has_returned):
+                return False
+            with self._appending:
+                if os.write(self._values, value) != size:
+                    return False
+                offset = os.lseek(self._values, 0, os.SEEK_CUR) - size
+            os.pwrite(self._index, _ENTRY.pack(key, offset, size, _checksum(key, value)), position)
+        except OSError:
+            self._limit, self._unwatched = 0, 0
+            return False
+        return True
+
+    def close(self) -> None:
+        if self._pid == os.getpid():
+            self._pid = 0
+            os.close(self._values)
+            os.close(self._index)
+
+    def _open(self) -> None:
+        """Open both files. A forked process needs its own position in the file of values."""
+        values = os.open(self.folder / "values", os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
+        try:
+            self._index = os.open(self.folder / "index", os.O_RDWR | os.O_CREAT, 0o600)
+        except OSError:
+            os.close(values)
+            raise
+        self._values, self._appending, self._pid, self._unwatched = values, threading.Lock(), os.getpid(), _LOOK_EVERY
+
+    def _find(self, key: bytes) -> tuple[int | None, Place | None]:
+        """Return where the key's entry is or would go in the index, and the place of its value."""
+        if self._pid != os.getpid():
+            self._open()
+        number, start = int.from_bytes(key[:8], "little"), 0
+        for buckets in _LEVELS:
+            position = (start + number % buckets) * _BUCKET
+            bucket = os.pread(self._index, _BUCKET, position).ljust(_BUCKET, b"\0")
+            for at in range(0, _BUCKET, _ENTRY.size):
+                if bucket.startswith(key, at):
+                    return position + at, Place(*_ENTRY.unpack_from(bucket, at)[1:])
+                if bucket.startswith(_EMPTY, at):
+                    return position + at, None
+            start += buckets
+        return None, None
+
+    def _has_room(self, size: int, has_returned: bool) -> bool:
+        used = os.fstat(self._values).st_size + 512 * os.fstat(self._index).st_blocks
+        if self._unwatched >= _LOOK_EVERY:
+            free = shutil.disk_usage(self.folder).free + used
+            self._limit = int(free * _FREE_SHARE if self.max_bytes is None else min(self.max_bytes, free * 0.9))
+            self._unwatched = 0
+        self._unwatched += size
+        return used + size <= (self._limit if has_returned else min(self._limit, FIRST_SIGHT_BYTES))
+
+
+def _checksum(key: bytes, value: bytes | memoryview) -> int:
+    return xxhash.xxh3_64_intdigest(value) ^ int.from_bytes(key[8:], "little")

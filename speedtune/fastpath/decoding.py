@@ -1,0 +1,144 @@
+"""Load JPEG and PNG files through the call cache, and leave each image object as Pillow's own `load` would.
+
+Content that is new is decoded at once, so that its error is raised where Pillow would raise it. Content that has decoded
+before is read from the cache, or decoded, when its pixels are needed.
+"""
+
+import io
+import os
+import stat
+from typing import Any
+
+import numpy as np
+import PIL
+from PIL import Image, ImageFile
+
+from speedtune.cache.calls import key_of
+from speedtune.fastpath.checks import READS
+from speedtune.fastpath.pixels import Pixels, Source, core_image, with_slack
+from speedtune.fastpath.readers import MOST_BYTES, is_settled
+from speedtune.fastpath.scope import Scope, using
+from speedtune.fastpath.targets import all_stock
+from speedtune.system.signals import is_from_a_handler
+
+_BYTES_A_PIXEL = {"L": 1, "P": 1, "LA": 2, "I;16": 2, "RGB": 3, "RGBA": 4, "CMYK": 4}
+_LOADING = ("__init__", "_open", "load", "load_prepare", "load_read", "load_end")
+_is_stock = {
+    "JPEG": all_stock(*(f"PIL.JpegImagePlugin:JpegImageFile.{name}" for name in _LOADING)),
+    "PNG": all_stock(*(f"PIL.PngImagePlugin:PngImageFile.{name}" for name in _LOADING)),
+}
+_VERSION = PIL.__version__, os.stat(Image.core.__file__).st_mtime_ns
+
+
+class Encoded(Source):
+    """The content of an image file, with the settings that it is to be decoded by."""
+
+    def __init__(self, image: Any, data: bytes) -> None:
+        super().__init__(image._mode, image._size)
+        self.length = image._size[0] * image._size[1] * _BYTES_A_PIXEL[image._mode]
+        self._kind, self._data, self._tile = type(image), data, list(image.tile)
+        self._settings = image.decoderconfig, image.decodermaxblock
+        self._forgives = bool(ImageFile.LOAD_TRUNCATED_IMAGES)
+        tile = [tuple(each) for each in self._tile]
+        self.marker = key_of((_VERSION, self.mode, self.size, tile, self._settings, self._forgives), data)
+        """Under this key stands where decoding ended, once it has succeeded."""
+        self.key, self.end = self.marker[::-1], 0
+
+    def replay(self) -> Image.Image:
+        with using(None):
+            image = self._kind(file := io.BytesIO(self._data))
+            image._mode, image._size, image.tile = self.mode, self.size, list(self._tile)
+            image.decoderconfig, image.decodermaxblock = self._settings
+            if self._forgives and not ImageFile.LOAD_TRUNCATED_IMAGES:  # It was allowed when the user asked.
+                ImageFile.LOAD_TRUNCATED_IMAGES = True
+                try:
+                    image.load()
+                finally:
+                    ImageFile.LOAD_TRUNCATED_IMAGES = False
+            image.load()
+        self.end = file.tell()
+        return image  # type: ignore[no-any-return]
+
+    def compute(self, scope: Scope) -> np.ndarray:
+        with using(None):
+            return with_slack(self.length, self.replay().tobytes())
+
+
+def load(scope: Scope, image: Any) -> bool:
+    """Do what `image.load()` would, and return True. Otherwise leave the image as it is, for Pillow to load."""
+    if scope.cache is None or "decode" in scope.off or not _is_stock[image.format]():
+        return False
+    if len(image.tile) != 1 or image._mode not in _BYTES_A_PIXEL or getattr(image, "is_animated", False):
+        return False
+    try:
+        if (content := _content(image.fp)) is None:
+            return False
+        data, is_lasting = content
+        source = Encoded(image, data)
+        end = scope.cache.read(source.marker)
+        scope.hold(len(data) + (0 if end else source.length))
+        if end is None:
+            source.buffer = source.compute(scope)
+            scope.cache.write(source.marker, b"%d" % source.end, has_returned=True)
+            scope.counts["misses"] += 1
+        source.has_returned, source.may_store = end is not None, end is not None or is_lasting
+        position = _after_png_data(data, image.tile[0][2]) if image.format == "PNG" else int(end or source.end)
+    except Exception as error:
+        if is_from_a_handler(error):
+            raise
+        return False
+    if position is None:
+        return False
+    is_plain = source.mode in ("RGB", "L") and image.palette is None
+    image._im = Pixels(scope, source) if is_plain else _storage(scope, source)
+    _finish(image, position)
+    scope.counts["decode"] += 1
+    return True
+
+
+def _content(file: Any) -> tuple[bytes, bool] | None:
+    """Return all of a file, and whether it is one that lasts. Any other kind of file object is the user's code."""
+    if type(file) is io.BytesIO:
+        return file.getvalue(), False
+    if type(file) is not io.BufferedReader or type(file.raw) is not io.FileIO:
+        return None
+    status = os.fstat(file.fileno())
+    if not stat.S_ISREG(status.st_mode) or status.st_size > MOST_BYTES:
+        return None
+    file.seek(0)
+    return file.read(), is_settled(status)
+
+
+def _after_png_data(data: bytes, offset: int) -> int | None:
+    """Return where the last of the chunks of pixels ends, or None if the file ends first."""
+    chunk = offset - 8
+    while data[chunk + 4 : chunk + 8] == b"IDAT":
+        chunk += 12 + int.from_bytes(data[chunk : chunk + 4], "big")
+    return chunk - 4 if offset < chunk <= len(data) - 12 else None
+
+
+def _storage(scope: Scope, source: Encoded) -> Any:
+    """Return Pillow's storage for an image of a mode that the kernels do not know."""
+    levels = source.levels(scope).data[: source.length]
+    if source.buffer is None and scope.checks.is_due(READS):
+        with scope.checks.checking(READS):
+            theirs = source.compute(scope).data[: source.length]
+        if theirs != levels:
+            scope.differs("decode")
+        levels = theirs
+    return core_image(source.mode, source.size, levels)
+
+
+def _finish(image: Any, position: int) -> None:
+    """Do the rest of `load`. After its pixels, a PNG file may hold text and more."""
+    image.map, image.tile, image.readonly = None, [], 0
+    image.fp.seek(position)
+    if image.format == "PNG":
+        image._PngImageFile__idat = 0
+        image.load_end()
+    if image._exclusive_fp and image._close_exclusive_fp_after_loading:
+        image.fp.close()
+    image.fp = None
+    if image.palette is not None:
+        with using(None):
+            Image.Image.load(image)

@@ -1,0 +1,100 @@
+"""Lazy Pillow images. Each is a real `Image` that holds `Pixels`, until something asks for its storage."""
+
+import weakref
+from typing import Any
+
+from PIL import Image, JpegImagePlugin, PngImagePlugin
+
+from speedtune.fastpath import decoding
+from speedtune.fastpath.checks import PIXELS
+from speedtune.fastpath.pixels import Pixels, Source, core_image, with_slack
+from speedtune.fastpath.scope import Scope, using
+from speedtune.fastpath.targets import all_stock
+
+MOST_PIXELS, LONGEST_SIDE = 2**26, 2**14
+_SMALL = 96 * 96
+"""For an image of up to this many pixels, Pillow's overhead for a call outweighs a copy."""
+_TYPES = (Image.Image, JpegImagePlugin.JpegImageFile, PngImagePlugin.PngImageFile)
+
+_pillow_is_stock = all_stock(
+    *(f"PIL.Image:Image.{name}" for name in ("__init__", "im", "load", "_new", "copy", "tobytes", "mode", "size"))
+)
+
+
+def pixels_of(scope: Scope, image: Any, *, copies: bool = False) -> Pixels | None:
+    """Return an image's pixels, or None unless it is plain RGB or L.
+
+    An image whose storage is real may be edited later, so it has to be copied. `copies` says that this is worth it.
+    """
+    if type(image) not in _TYPES or not _pillow_is_stock():
+        return None
+    if image._im is None and not open_lazily(scope, image):
+        return None
+    held, mode, size = image._im, image._mode, image._size
+    if mode not in ("RGB", "L") or image.palette is not None or "transparency" in image.info:
+        return None
+    if type(held) is Pixels:
+        return held if held.scope is scope and held.mode == mode and held.size == size else None
+    if scope.kit is None or not fits(size) or not (copies or size[0] * size[1] <= _SMALL):
+        return None
+    if type(held).__name__ != "ImagingCore" or held.mode != mode or held.size != size or getattr(image, "tile", None):
+        return None
+    scope.hold(length := size[0] * size[1] * len(mode))
+    with using(None):
+        return Pixels(scope, Source(mode, size, with_slack(length, image.tobytes())))
+
+
+def fits(size: tuple[int, int]) -> bool:
+    width, height = size
+    return 0 < width <= LONGEST_SIDE and 0 < height <= LONGEST_SIDE and width * height <= MOST_PIXELS
+
+
+def open_lazily(scope: Scope, image: Any) -> bool:
+    """Load a JPEG or PNG file through the call cache, and return whether that was possible."""
+    if type(image) not in _TYPES[1:] or not fits(image._size) or not decoding.load(scope, image):
+        return False
+    if type(image._im) is Pixels:
+        _track(scope, image)
+    return True
+
+
+def lazy_image(pixels: Pixels, info: dict[Any, Any]) -> Image.Image:
+    image = Image.Image()
+    image._im, image._mode, image._size, image.info = pixels, pixels.mode, pixels.size, info  # type: ignore[assignment]
+    _track(pixels.scope, image)
+    return image
+
+
+def copied_info(image: Any) -> dict[Any, Any]:
+    """Return the `info` that Pillow gives an image that is made from this one."""
+    return image._copy_info() if _COPIES_LISTS and image.info else image.info.copy()
+
+
+_COPIES_LISTS = hasattr(Image.Image, "_copy_info")
+
+
+def materialise(image: Any) -> None:
+    """Give a lazy image Pillow's own storage."""
+    if type(pixels := image._im) is not Pixels:
+        return
+    with pixels.scope.lock:
+        if image._im is not pixels:
+            return
+        checks = pixels.scope.checks
+        if checks.is_due(PIXELS):
+            with checks.checking(PIXELS):
+                image._im = pixels.checked()._im
+        else:
+            image._im = core_image(pixels.mode, pixels.size, pixels.levels())
+
+
+def _track(scope: Scope, image: Image.Image) -> None:
+    scope.settlers["images"] = _materialise_all
+    scope.images.append(weakref.ref(image))
+
+
+def _materialise_all(scope: Scope) -> None:
+    while scope.images:
+        if (image := scope.images[-1]()) is not None:
+            materialise(image)
+        scope.images.pop()

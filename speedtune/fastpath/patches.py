@@ -1,0 +1,138 @@
+"""Route a library's function to its fast path while a batch is being made.
+
+A Python function keeps its identity, and only its code is exchanged. So a name imported from it, a registry that holds
+it, `is` and pickle all go on working. A compiled function has to be replaced in its module.
+"""
+
+import inspect
+from collections.abc import Callable, Sequence
+from functools import wraps
+from types import CodeType, FunctionType
+from typing import Any
+
+from speedtune.fastpath.scope import current
+from speedtune.fastpath.targets import STANDS_FOR, Target, all_stock
+from speedtune.system.signals import is_from_a_handler
+
+CALLER_DEPTH = 3
+"""From a fast path, `sys._getframe` finds the library function's caller this many frames up."""
+_PLACEHOLDER = "speedtune's dispatcher"
+
+
+class Patch:
+    """A fast path for one function.
+
+    Args:
+        target: The function, as `module:name`.
+        fast: It takes the scope and then the function's own parameters, under the same names. It returns the result, or
+            `NotImplemented` to leave the call to the library.
+        feature: The name by which it is counted and turned off. With None, `fast` sees to that.
+        skips: The functions that the library would have called, and `fast` does not.
+        has_effects: Whether `fast` may draw or run the user's code. Otherwise an error in it only means that the
+            library is asked, which raises its own error for a bad argument.
+        always: Whether `fast` also runs outside a scope, with None for it.
+    """
+
+    def __init__(
+        self,
+        target: str,
+        fast: Callable[..., Any],
+        feature: str | None,
+        skips: Sequence[str] = (),
+        *,
+        has_effects: bool = False,
+        always: bool = False,
+    ) -> None:
+        self.target, self._fast, self._feature = Target(target), fast, feature
+        self._is_intact, self._has_effects, self._always = all_stock(*skips), has_effects, always
+        self.original: Any = None
+        """It behaves as the library's function did before it was patched."""
+        self._function: Any = None
+        self._stand_in: Any = None
+
+    def resolve(self) -> bool:
+        """Find the function, and return whether it is the library's own and has the parameters that we know."""
+        if self._function is None and (function := self.target.stock()) is not None:
+            if type(function) is not FunctionType:
+                self.original, self._stand_in = function, wraps(function)(self._dispatcher(function))
+                setattr(self._stand_in, STANDS_FOR, function)
+            elif _parameters(function.__code__) == _parameters(self._fast.__code__)[1:]:
+                self.original = _copy_of(function)
+                self._stand_in = _trampoline(function.__code__, self._dispatcher(self.original))
+            else:
+                return False
+            self._function = function
+        return self._function is not None
+
+    def apply(self) -> None:
+        if type(self._function) is FunctionType:
+            self._exchange(self._function, "__code__", self.original.__code__, self._stand_in)
+        else:
+            self._exchange(self.target.holder, self.target.attribute, self._function, self._stand_in)
+
+    def undo(self) -> None:
+        if type(self._function) is FunctionType:
+            self._exchange(self._function, "__code__", self._stand_in, self.original.__code__)
+        else:
+            self._exchange(self.target.holder, self.target.attribute, self._stand_in, self._function)
+
+    @staticmethod
+    def _exchange(holder: Any, name: str, old: Any, new: Any) -> None:
+        if getattr(holder, name, None) is old:
+            setattr(holder, name, new)
+
+    def _dispatcher(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        fast, feature, is_intact = self._fast, self._feature, self._is_intact
+        has_effects, always = self._has_effects, self._always
+
+        def dispatch(*arguments: Any, **keywords: Any) -> Any:
+            scope = current.scope
+            if always or (scope is not None and feature not in scope.off and is_intact()):
+                try:
+                    result = fast(scope, *arguments, **keywords)
+                except Exception as error:
+                    if has_effects or is_from_a_handler(error):
+                        raise
+                else:
+                    if result is not NotImplemented:
+                        if feature and scope:
+                            scope.counts[feature] += 1
+                        return result
+            return original(*arguments, **keywords)
+
+        return dispatch
+
+
+def _parameters(code: CodeType) -> list[str]:
+    """Return the parameters of a function, as they are written in a call that passes them all on."""
+    found = inspect.getargs(code)
+    positional, named = found.args[: code.co_argcount], found.args[code.co_argcount :]
+    rest = [f"*{found.varargs}"] * bool(found.varargs), [f"**{found.varkw}"] * bool(found.varkw)
+    return [*positional, *rest[0], *(f"{name}={name}" for name in named), *rest[1]]
+
+
+def _copy_of(function: FunctionType) -> FunctionType:
+    code = function.__code__
+    copy = FunctionType(code, function.__globals__, code.co_name, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+def _trampoline(code: CodeType, dispatch: Callable[..., Any]) -> CodeType:
+    """Return code with the signature, name and source position of `code`, which passes its arguments to `dispatch`."""
+    passed = _parameters(code)
+    declared = [each.partition("=")[0] for each in passed]
+    if code.co_kwonlyargcount and not code.co_flags & inspect.CO_VARARGS:
+        declared.insert(code.co_argcount, "*")
+    cells = ", ".join(code.co_freevars)
+    source = (
+        f"def outer({cells}):\n"
+        f" def inner({', '.join(declared)}):\n"
+        f"  {f'nonlocal {cells}' if cells else 'pass'}; _call = {_PLACEHOLDER!r}; return _call({', '.join(passed)})"
+    )
+    made = compile(source, code.co_filename, "exec")
+    for _ in range(2):
+        made = next(each for each in made.co_consts if isinstance(each, CodeType))
+    constants = tuple(dispatch if each == _PLACEHOLDER else each for each in made.co_consts)
+    names = {"co_name": code.co_name, "co_qualname": code.co_qualname}
+    return made.replace(co_consts=constants, co_firstlineno=code.co_firstlineno, **names)

@@ -1,0 +1,197 @@
+"""Pixels that have been described and not yet computed: a source, and the ops that have been recorded on it."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from speedtune.cache.calls import key_of
+from speedtune.engines.exact.library import Target, address_of
+from speedtune.engines.exact.ops import SLACK
+from speedtune.fastpath.scope import Scope, using
+
+Size = tuple[int, int]
+
+_MOST_STEPS = 48
+_SHARED = 3
+"""Pixels from which this many others are made are computed once, not for each of them."""
+
+
+def with_slack(size: int, content: bytes | None = None) -> np.ndarray:
+    """Return a buffer for `size` levels, which the kernels may read a little past."""
+    buffer = np.empty(size + SLACK, np.uint8)
+    if content is not None:
+        buffer.data[:size] = content
+    return buffer
+
+
+def core_image(mode: str, size: Size, levels: Any) -> Any:
+    """Return Pillow's own storage for these bytes."""
+    core = Image.core.new(mode, size)
+    decoder = Image.core.raw_decoder(mode, mode)
+    decoder.setimage(core, (0, 0, *size))
+    decoder.decode(levels)
+    return core
+
+
+def image_of(core: Any) -> Image.Image:
+    image = Image.Image()
+    image._im, image._mode, image._size = core, core.mode, core.size
+    return image
+
+
+class _LastRead(threading.local):
+    """Each thread reads cached pixels into one buffer, which also serves further crops of the same image."""
+
+    def __init__(self) -> None:
+        self.key: bytes | None = None
+        self.buffer = with_slack(0)
+
+
+_last_read = _LastRead()
+
+
+class Source:
+    """Pixels that are in memory."""
+
+    key: bytes | None = None
+    """Where it is set, the pixels are a pure function of it, and may be in the call cache."""
+    has_returned = False
+    may_store = False
+
+    def __init__(self, mode: str, size: Size, buffer: np.ndarray | None = None) -> None:
+        self.mode, self.size, self.buffer = mode, size, buffer
+        self.shape = (*size, len(mode))
+        self.length = size[0] * size[1] * len(mode)
+
+    def compute(self, scope: Scope) -> np.ndarray:
+        """Make the pixels, which were neither in memory nor in the cache."""
+        raise NotImplementedError
+
+    def replay(self) -> Image.Image:
+        """Return the image as the library gives it."""
+        assert self.buffer is not None
+        return image_of(core_image(self.mode, self.size, self.buffer.data[: self.length]))
+
+    def levels(self, scope: Scope, *, stores: bool = True) -> np.ndarray:
+        """Return the pixels, in a buffer that is only good until this thread next asks for some."""
+        key, cache, buffer = self.key, scope.cache, self.buffer
+        if key is None or cache is None:
+            assert buffer is not None
+            return buffer
+        if buffer is None and _last_read.key == key:
+            return _last_read.buffer
+        if buffer is None:
+            if len(_last_read.buffer) < self.length + SLACK:
+                _last_read.buffer = with_slack(self.length * 3 // 2)
+            _last_read.key = None
+            if cache.read_into(key, _last_read.buffer.data[: self.length]):
+                _last_read.key = key
+                scope.counts["hits"] += 1
+                return _last_read.buffer
+            buffer = self.compute(scope)
+            _last_read.key, _last_read.buffer = key, buffer
+            scope.counts["misses"] += 1
+        if stores and self.may_store:
+            self.may_store = False
+            cache.write(key, buffer.data[: self.length], has_returned=self.has_returned)
+        return buffer
+
+
+class Pixels:
+    """One step of a chain. It never changes its value, so an edit in place makes the edited image real first.
+
+    An image holds one of these in place of Pillow's own storage, and Pillow asks that for `readonly`.
+    """
+
+    __slots__ = ("depth", "extent", "feature", "mode", "parent", "program", "redo", "scope", "size", "source", "uses")
+    readonly = 0
+
+    def __init__(self, scope: Scope, source: Source) -> None:
+        self.scope, self.source, self.mode, self.size, self.extent = (
+            scope,
+            source,
+            source.mode,
+            source.size,
+            source.size,
+        )
+        self.program: tuple[float, ...] = ()
+        self.parent: Pixels | None = None
+        self.redo: tuple[Any, ...] = ()
+        """The library's function that makes this step from an image of its parent, and its further arguments."""
+        self.feature, self.depth, self.uses = "decode", 0, 0
+
+    def then(self, feature: str, mode: str, size: Size, ops: tuple[float, ...], *redo: Any) -> "Pixels":
+        """Return the pixels that `ops` make of these."""
+        self.uses += 1
+        if self.program and (self.uses > _SHARED or self.depth > _MOST_STEPS):
+            self.rebase(Source(self.mode, self.size, self.render()))
+            if self.depth > _MOST_STEPS:
+                self.parent, self.depth = None, 0
+        step, (width, height) = Pixels.__new__(Pixels), self.extent
+        step.scope, step.source, step.mode, step.size = self.scope, self.source, mode, size
+        step.extent = (width if width > size[0] else size[0], height if height > size[1] else size[1])
+        step.program, step.parent, step.redo = self.program + ops, self, redo
+        step.feature, step.depth, step.uses = feature, self.depth + 1, 0
+        return step
+
+    def rebase(self, source: Source) -> None:
+        """Start from `source`, which holds these very pixels."""
+        self.source, self.program, self.extent = source, (), self.size
+
+    def render_to(self, target: Target, *, stores: bool = True) -> None:
+        source, kit = self.source, self.scope.kit
+        assert kit is not None
+        levels = source.levels(self.scope, stores=stores)
+        kit.kernels.render(address_of(levels), source.shape, self.program, self.extent, target)
+
+    def render(self, *, stores: bool = True) -> np.ndarray:
+        """Return the levels in a new buffer with slack."""
+        buffer = with_slack(self.size[0] * self.size[1] * len(self.mode))
+        self.render_to(Target(address_of(buffer)), stores=stores)
+        return buffer
+
+    def levels(self) -> memoryview:
+        """Return the levels, in memory that must be used at once."""
+        buffer = self.render() if self.program else self.source.levels(self.scope)
+        return buffer.data[: self.size[0] * self.size[1] * len(self.mode)]
+
+    def replay(self, each: Callable[["Pixels", Image.Image], None] | None = None) -> Image.Image:
+        """Make the image by the library's own calls, and show `each` every step's."""
+        with using(None):
+            image = self.redo[0](self.parent.replay(each), *self.redo[1:]) if self.parent else self.source.replay()
+            if each:
+                each(self, image)
+        return image
+
+    def checked(self) -> Image.Image:
+        """Return the library's image. If ours differs, turn off the first step that does."""
+        scope, image = self.scope, self.replay()
+        with using(None):
+            if scope.checks.agree(self.levels(), image.tobytes()):
+                return image
+        unequal: list[str] = []
+        self.replay(
+            lambda step, made: unequal.extend([step.feature] * (not scope.checks.agree(step.levels(), made.tobytes())))
+        )
+        scope.differs(unequal[0] if unequal else self.feature)
+        return image
+
+
+class Resized(Source):
+    """A whole decoded image at a smaller size, which is cached in place of the image."""
+
+    def __init__(self, pixels: Pixels, *, is_usual: bool) -> None:
+        """`is_usual` says that other images get this size too, so it is no random one."""
+        super().__init__(pixels.mode, pixels.size)
+        whole = pixels.source
+        self._recipe = Pixels(pixels.scope, whole)
+        self._recipe.mode, self._recipe.size = pixels.mode, pixels.size
+        self._recipe.program, self._recipe.extent = pixels.program, pixels.extent
+        self.key, self._is_usual = key_of(pixels.program, whole.key), is_usual
+        self.has_returned, self.may_store = whole.has_returned, whole.may_store and is_usual
+
+    def compute(self, scope: Scope) -> np.ndarray:
+        return self._recipe.render(stores=not self._is_usual)

@@ -1,0 +1,100 @@
+"""Stack a batch as `default_collate` does, by rendering each sample straight into its place."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from speedtune.engines.exact.library import Target, address_of
+from speedtune.fastpath import kit
+from speedtune.fastpath.scope import Scope
+from speedtune.fastpath.tensors import Erasure, Pending, Plan, Render, erase, render_all
+
+
+@dataclass
+class Levels:
+    """A float32 batch in a quarter of its size: interleaved levels, and what turns them into its values."""
+
+    levels: Any
+    table: np.ndarray
+    erasures: dict[int, tuple[Erasure, ...]]
+    pins: bool
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _expand, (self.levels, self.table, self.erasures, self.pins)
+
+
+def _expand(levels: Any, table: np.ndarray, erasures: dict[int, tuple[Erasure, ...]], pins: bool) -> torch.Tensor:
+    """Make the batch where it is unpickled. With `pin_memory=True` that is torch's thread for pinning."""
+    count, height, width, channels = levels.shape
+    shape, strides = (count, channels, height, width), (channels * height * width, height * width, width, 1)
+    batch = torch.empty_strided(shape, strides, dtype=torch.float32, device="cpu", pin_memory=pins)
+    loaded, table = kit.available(), np.array(table)
+    assert loaded is not None
+    source, target, values = levels.data_ptr(), batch.data_ptr(), address_of(table)
+    for start in range(0, count * strides[0], strides[0]):
+        place = Target(target + 4 * start, True, values)
+        loaded.kernels.render(source + start, (width, height, channels), (), (0, 0), place)
+    for index, boxes in erasures.items():
+        erase(batch[index], boxes)
+    return batch
+
+
+def stack(scope: Scope, samples: Sequence[Any]) -> Any:
+    """Return the stacked samples, or `NotImplemented`. The pending ones are written by `finish`."""
+    plans = [sample.plan if type(sample) is Pending else None for sample in samples]
+    first = next(filter(None, plans), None)
+    if first is None and scope.allocate is None:
+        return NotImplemented
+    shape, dtype = (first.shape, first.form.dtype) if first else (samples[0].shape, samples[0].dtype)
+    for sample, plan in zip(samples, plans, strict=True):
+        is_plain = plan or (type(sample) in (torch.Tensor, first and first.form.kind) and is_dense(sample))
+        if not is_plain or ((plan.shape, plan.form.dtype) if plan else (sample.shape, sample.dtype)) != (shape, dtype):
+            return NotImplemented
+    if first is None:
+        assert scope.allocate is not None
+        return torch.stack(list(samples), out=scope.allocate((len(samples), *shape), dtype))
+    is_uniform = all(plan and plan.form is first.form for plan in plans)
+    if scope.stacks_bytes and is_uniform and first.form.table is not None:
+        return _stack_levels(scope, plans)  # type: ignore[arg-type]
+    if scope.allocate:
+        batch = scope.allocate((len(samples), *shape), dtype)
+    elif is_uniform:
+        strides = first.form.stacked_strides(len(samples), *shape[1:])
+        batch = torch.empty_strided((len(samples), *shape), strides, dtype=dtype, pin_memory=scope.pins)
+    else:
+        return NotImplemented
+    start, step, is_planar = batch.data_ptr(), batch[0].numel() * batch.element_size(), batch.stride(3) == 1
+    for index, plan in enumerate(plans):
+        if plan:
+            target = Target(start + index * step, is_planar, plan.form.table_address)
+            scope.renders.append(Render(plan.pixels, target, batch[index] if plan.erasures else batch, plan.erasures))
+        else:
+            batch[index] = samples[index]
+    return batch
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor is nothing more than numbers in the CPU's memory."""
+    is_special = tensor.requires_grad or tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg()
+    return tensor.is_cpu and tensor.layout is torch.strided and not is_special and not any(getattr(tensor, "names", ()))
+
+
+def _stack_levels(scope: Scope, plans: list[Plan]) -> Levels:
+    assert scope.allocate is not None and plans[0].form.table is not None
+    channels, height, width = plans[0].shape
+    levels = scope.allocate((len(plans), height, width, channels), torch.uint8)
+    for index, plan in enumerate(plans):
+        scope.renders.append(Render(plan.pixels, Target(levels.data_ptr() + index * levels.stride(0)), levels))
+    scope.counts["uint8"] += 1
+    erasures = {index: plan.erasures for index, plan in enumerate(plans) if plan.erasures}
+    return Levels(levels, plans[0].form.table, erasures, scope.pins)
+
+
+def finish(scope: Scope) -> None:
+    """Write every sample that has been given a place."""
+    renders, scope.renders = scope.renders, []
+    if renders:
+        render_all(scope, renders)

@@ -1,1 +1,0 @@
-"""Tune the `DataLoader`s of a running job, on its own steps."""

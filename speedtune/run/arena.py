@@ -1,0 +1,168 @@
+"""Shared memory that is used again and again for handing batches over, so that its pages are not made anew for each.
+
+Each worker fills slots in a segment of its own. A slot is free again once the training process has dropped every tensor
+in it, and every process that was forked meanwhile, and so may still see them, has ended.
+"""
+
+import mmap
+import os
+import weakref
+from contextlib import suppress
+from itertools import count
+from multiprocessing.reduction import DupFd
+from typing import Any
+
+import numpy as np
+import psutil
+
+_SLOTS = 1024
+_OFFSET, _SIZE, _SENT, _RETURNED = range(4)
+_HEADER = _SLOTS * 4 * 8
+_POPULATE_READ, _POPULATE_WRITE = 22, 23
+"""These `madvise` options map all of a slot's pages in one call, where each would otherwise take a fault."""
+
+
+class _Forks:
+    """The processes that were forked in some stretch of time. They inherit one end of a pipe, which closes with them."""
+
+    def __init__(self) -> None:
+        self._pid = os.getpid()
+        self._reading, writing = os.pipe()
+        self._writing: int | None = writing
+        os.set_blocking(self._reading, False)
+        weakref.finalize(self, _close, self._pid, self._reading).atexit = False
+
+    @property
+    def is_open(self) -> bool:
+        """Whether further forks can join."""
+        return self._writing is not None and self._pid == os.getpid()
+
+    def have_ended(self) -> bool:
+        if self._writing is not None:
+            writing, self._writing = self._writing, None
+            os.close(writing)
+        try:
+            return os.read(self._reading, 1) == b""
+        except BlockingIOError:
+            return False
+
+
+def _close(pid: int, descriptor: int) -> None:
+    if os.getpid() == pid:
+        os.close(descriptor)
+
+
+class Arena:
+    """One file in memory, which takes room only for the pages that have been written."""
+
+    def __init__(self, workers: int, segment: int, descriptor: Any = None) -> None:
+        self.workers, self._segment = workers, segment // mmap.PAGESIZE * mmap.PAGESIZE
+        self._descriptor = descriptor.detach() if descriptor else os.memfd_create("speedtune batches")
+        self._pid = os.getpid()
+        weakref.finalize(self, _close, self._pid, self._descriptor).atexit = False
+        if descriptor is None:
+            os.ftruncate(self._descriptor, workers * self._segment)
+        self._memory = mmap.mmap(self._descriptor, workers * self._segment)
+        self._tables = np.ndarray((workers, _SLOTS, 4), np.int64, self._memory, 0, (self._segment, 32, 8))
+        self.pids: list[int] | None = None
+        """The workers that it has been lent to, once they have started."""
+        self._held: dict[int, tuple[int, int, list[_Forks | None]]] = {}
+        self._dropped: list[int] = []
+        self._tokens = count()
+        self._filling: dict[int, tuple[int, Any]] = {}
+        """In a worker: each slot that it has used, by address, with a weak reference to its array."""
+        _arenas.add(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Arena, (self.workers, self._segment, DupFd(self._descriptor))
+
+    def is_idle(self) -> bool:
+        return self.pids is not None and not any(map(psutil.pid_exists, self.pids))
+
+    def lend(self) -> None:
+        """Get ready for new workers. Batches that the last ones sent and nobody took are forgotten."""
+        self.pids = None
+        self._reclaim()
+        self._tables[:, :, _RETURNED] = self._tables[:, :, _SENT]
+        for worker, slot, _ in list(self._held.values()):
+            self._tables[worker, slot, _RETURNED] -= 1
+
+    def take(self, worker: int, size: int) -> np.ndarray | None:
+        """In a worker, return `size` bytes of a free slot, or None if the segment is full."""
+        table = self._tables[worker]
+        used = int(np.count_nonzero(table[:, _SIZE]))
+        sizes = table[:used, _SIZE]
+        fits = (table[:used, _SENT] == table[:used, _RETURNED]) & (size <= sizes) & (sizes <= 2 * size + mmap.PAGESIZE)
+        busy = {slot for slot, array in self._filling.values() if array() is not None}
+        slot = next((each for each in np.flatnonzero(fits).tolist() if each not in busy), used)
+        if slot == used:
+            step = max(mmap.PAGESIZE, 1 << max(0, size.bit_length() - 4))
+            start, room = int(table[used - 1, :2].sum()) if used else _HEADER, -(-size // step) * step
+            if used == _SLOTS or start + room > self._segment:
+                return None
+            table[slot, :2] = start, room
+        array = self._array(worker, slot, size)
+        if (address := array.ctypes.data) not in self._filling:
+            with suppress(OSError):  # Linux has had these since 5.14.
+                advice = _POPULATE_WRITE if slot == used else _POPULATE_READ
+                self._memory.madvise(advice, worker * self._segment + int(table[slot, _OFFSET]), size)
+        self._filling[address] = slot, weakref.ref(array)
+        return array
+
+    def send(self, worker: int, address: int) -> int | None:
+        """In a worker, count the slot at an address as handed over, and return it. None means that there is none."""
+        if address not in self._filling:
+            return None
+        slot = self._filling[address][0]
+        self._tables[worker, slot, _SENT] += 1
+        return slot
+
+    def receive(self, worker: int, slot: int, size: int) -> np.ndarray:
+        """In the training process, return the bytes of a slot, which stay as they are while the array lives."""
+        self._reclaim()
+        array, token = self._array(worker, slot, size), next(self._tokens)
+        self._held[token] = worker, slot, []
+        weakref.finalize(array, self._drop, token).atexit = False
+        return array
+
+    def _array(self, worker: int, slot: int, size: int) -> np.ndarray:
+        return np.frombuffer(self._memory, np.uint8, size, worker * self._segment + self._tables[worker, slot, _OFFSET])
+
+    def _drop(self, token: int) -> None:
+        if os.getpid() != self._pid:
+            return
+        worker, slot, forks = self._held[token]
+        if all(each is not None and each.have_ended() for each in forks):
+            del self._held[token]
+            self._tables[worker, slot, _RETURNED] += 1
+        else:
+            self._dropped.append(token)
+
+    def _reclaim(self) -> None:
+        for _ in range(len(self._dropped)):
+            with suppress(IndexError):
+                self._drop(self._dropped.pop(0))
+
+
+_arenas: "weakref.WeakSet[Arena]" = weakref.WeakSet()
+_latest: "weakref.ref[_Forks] | None" = None
+
+
+def _before_fork() -> None:
+    """Make every slot that is in use wait for the new process."""
+    global _latest
+    held = [forks for arena in list(_arenas) if arena._pid == os.getpid() for *_, forks in list(arena._held.values())]
+    latest = _latest() if _latest else None
+    if held and not (latest and latest.is_open):
+        ended = {each for each in {each for forks in held for each in forks} if each and each.have_ended()}
+        for forks in held:
+            forks[:] = [each for each in forks if each not in ended]
+        latest = None  # With no pipe to tell when the process ends, the slots are never used again.
+        with suppress(OSError):
+            _latest = weakref.ref(latest := _Forks())
+    for forks in held:
+        if latest not in forks:
+            forks.append(latest)
+
+
+os.register_at_fork(before=_before_fork)

@@ -1,0 +1,111 @@
+"""One pass over one of the user's loaders, and where its time goes."""
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+import torch
+
+from speedtune.run.arena import Arena
+from speedtune.run.hooks import Shape
+from speedtune.run.tuner import Tuner
+from speedtune.run.windows import Step, Tally
+
+_MOST_LEAVES = 16
+
+
+@dataclass
+class LoaderState:
+    """It lives as long as its loader, which gets no new attribute, and so is copied and pickled as before."""
+
+    tally: Tally = field(default_factory=Tally)
+    tuner: Tuner | None = None
+    single_batches: int = 0
+    """How many epochs in a row were left after one batch, as by `next(iter(loader))` in each step."""
+    given: float = 0.0
+    """When its last batch was delivered."""
+
+
+class Epoch:
+    """It is told what the iterator does, and passes each step on to the tuner."""
+
+    def __init__(self, tuner: Tuner, state: LoaderState, shape: Shape, arena: Arena | None, began: float) -> None:
+        self._tuner, self._state, self._shape, self._arena = tuner, state, shape, arena
+        self._batches, self._samples, self._has_ended = 0, 0, False
+        self._sizes: deque[int] = deque()
+        self._began, self._planning, self._given = began, 0.0, 0.0
+        self._starting = perf_counter() - began
+        self._gap = began - state.given if state.single_batches > 1 else 0.0
+
+    def following(self, began: float) -> "Epoch":
+        """Return the next epoch on the same persistent workers."""
+        return Epoch(self._tuner, self._state, self._shape, self._arena, began)
+
+    def started(self, pids: list[int]) -> None:
+        self._starting, self._tuner.pids = perf_counter() - self._began, pids
+        if self._arena:
+            self._arena.pids = pids
+
+    def drawn(self, index: Any, seconds: float) -> None:
+        self._planning += seconds
+        if not self._shape.is_stream:
+            is_counted = self._shape.is_batched and type(index) in (list, tuple, np.ndarray, torch.Tensor)
+            self._sizes.append(len(index) if is_counted else 0)
+
+    def delivered(self, batch: Any, asked: float) -> None:
+        state, samples = self._state, (self._sizes and self._sizes.popleft()) or self._samples_in(batch)
+        step = self._count(samples, asked)
+        self._batches, self._samples = self._batches + 1, self._samples + samples
+        if self._batches == 1:
+            self._tuner.batch_bytes = sum(part.nbytes for part in islice(_arrays_in(batch), _MOST_LEAVES))
+        self._tuner.delivered(self._shape, step)
+        tuning = perf_counter() - self._given
+        state.tally.stages["tuning"] += tuning
+        self._tuner.tally.stages["tuning"] += tuning
+        self._given = state.given = self._given + tuning
+        state.single_batches = state.single_batches + 1 if self._batches == 1 else 0
+
+    def failed(self, asked: float, *, has_ended: bool) -> None:
+        if self._has_ended:
+            return
+        self._tuner.carry(self._count(0, asked))
+        if has_ended:
+            self._has_ended, self._state.single_batches, self._tuner.epoch_samples = True, 0, self._samples
+        elif self._sizes:
+            self._sizes.popleft()
+
+    def _count(self, samples: int, asked: float) -> Step:
+        away = asked - self._given if self._given else self._gap
+        stage, self._given = "load" if self._given else "start", perf_counter()
+        waited = self._given - asked + self._starting
+        planning = min(self._planning, waited)
+        self._starting = self._planning = 0.0
+        for tally in (self._state.tally, self._tuner.tally):
+            tally.samples += samples
+            tally.away += away
+            tally.stages["plan"] += planning
+            tally.stages[stage] += waited - planning
+        return Step(samples, waited, away)
+
+    def _samples_in(self, batch: Any) -> int:
+        """Count where no indices tell. An item that is itself a batch shows it by the length that its tensors share."""
+        lengths = [len(part) if part.ndim else 0 for part in islice(_arrays_in(batch), _MOST_LEAVES)]
+        length, most = lengths[0] if len(set(lengths)) == 1 else 0, self._shape.batch_size or 1
+        if self._shape.is_batched:
+            return min(length or most, most)
+        return length if length and len(lengths) > 1 else 1
+
+
+def _arrays_in(batch: Any, depth: int = 0) -> Iterator[Any]:
+    """Yield a batch's first arrays. Looking into a container of the user's own type would run their code."""
+    if type(batch) is np.ndarray or (
+        type(batch) is torch.Tensor and batch.layout is torch.strided and not batch.is_nested
+    ):
+        yield batch
+    elif type(batch) in (list, tuple, dict) and depth < 4:
+        for part in islice(batch.values() if type(batch) is dict else batch, _MOST_LEAVES):
+            yield from _arrays_in(part, depth + 1)

@@ -1,0 +1,110 @@
+"""What the training process and a loader's workers tell each other."""
+
+import ctypes
+import os
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import count
+from multiprocessing.sharedctypes import RawValue
+from typing import Any
+
+import numpy as np
+
+from speedtune.cache.calls import CallCache
+from speedtune.fastpath.checks import KINDS
+from speedtune.run.arena import Arena
+from speedtune.run.handover import storage_of
+from speedtune.run.settings import Settings
+
+HANDOVERS = ("torch", "floats", "uint8")
+
+
+@dataclass(frozen=True)
+class Setting:
+    """One way to make a loader's batches. Only `workers` and `prefetch` can change them."""
+
+    is_fast: bool
+    workers: int
+    prefetch: int
+    threads: int = 1
+    handover: str = "torch"
+
+    def __str__(self) -> str:
+        threads = f"{self.threads} threads" if self.threads > 1 else "1 thread"
+        handover = f", {self.handover} in reused memory" if self.handover != "torch" else ""
+        return f"the fast path ({threads}{handover})" if self.is_fast else "the library's own calls"
+
+
+class Switches(ctypes.Structure):
+    """The setting in force, in memory that the workers share. They read it before each batch."""
+
+    _fields_ = (
+        ("is_fast", ctypes.c_bool),
+        ("threads", ctypes.c_int),
+        ("handover", ctypes.c_int),
+        ("can_expand", ctypes.c_bool),
+        ("checks_due", ctypes.c_double * len(KINDS)),
+        ("off", ctypes.c_char * 1024),
+    )
+
+    def set(self, setting: Setting) -> None:
+        self.is_fast, self.threads, self.handover = setting.is_fast, setting.threads, HANDOVERS.index(setting.handover)
+
+
+def new_switches() -> Switches:
+    return RawValue(Switches)
+
+
+Report = Callable[[Counter[str], list[str]], None]
+"""It is given the counts of a batch, and the features that have differed from their library."""
+
+_numbers = count()
+_links: "weakref.WeakValueDictionary[int, Link]" = weakref.WeakValueDictionary()
+
+
+@dataclass(eq=False)
+class Link:
+    """All that one iterator's fetchers need. Workers inherit it, or get it pickled."""
+
+    settings: Settings
+    switches: Switches
+    cache: CallCache | None
+    arena: Arena | None
+    pins: bool
+    report: Report | None
+    number: int = field(default_factory=lambda: next(_numbers))
+    pid: int = field(default_factory=os.getpid)
+
+    def __post_init__(self) -> None:
+        _links[self.number] = self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "report": None}
+
+
+@dataclass
+class Envelope:
+    """A worker's batch with its report. It is unpickled as the batch alone."""
+
+    link: int
+    batch: Any
+    counts: Counter[str]
+    differences: list[str]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _open, (self.link, self.batch, dict(self.counts), self.differences)
+
+
+def _open(number: int, batch: Any, counts: dict[str, int], differences: list[str]) -> Any:
+    if (link := _links.get(number)) and link.report:
+        link.report(Counter(counts), differences)
+    return batch
+
+
+def receive(number: int, worker: int, slot: int, size: int) -> Any:
+    """Return the storage that a worker has filled."""
+    link = _links.get(number)
+    # While an iterator is being collected, its pinning thread may still unpickle a batch that nobody will get.
+    return storage_of(link.arena.receive(worker, slot, size) if link and link.arena else np.zeros(size, np.uint8))

@@ -1,0 +1,66 @@
+"""What `speedtune run` and `enable` were asked for."""
+
+import json
+import os
+from dataclasses import asdict, dataclass
+
+from speedtune.errors import InputError
+from speedtune.system.paths import PathLike, user_path
+from speedtune.system.units import parse_bytes, positive
+
+VARIABLE = "SPEEDTUNE_RUN"
+"""Through which they reach the script, and every Python process that it starts."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    watch: bool
+    check: bool
+    tune_workers: bool
+    reuse: bool
+    data_version: str | None
+    tolerance: float
+    max_disk: int | None
+    storage: str | None
+    cache_dir: str | None
+
+    @classmethod
+    def of(
+        cls,
+        watch: bool,
+        check: bool,
+        tune_workers: bool,
+        reuse: bool,
+        data_version: object,
+        tolerance: float,
+        max_disk: int | str | None,
+        storage: PathLike | None,
+        cache_dir: PathLike | None,
+    ) -> "Settings":
+        if watch and (check or tune_workers):
+            raise InputError("watch changes nothing, so it cannot be combined with check or tune_workers.")
+        return cls(
+            bool(watch),
+            bool(check),
+            bool(tune_workers),
+            bool(reuse),
+            None if data_version is None else str(data_version),
+            positive("tolerance", tolerance, or_zero=True),
+            None if max_disk is None else parse_bytes("max_disk", max_disk),
+            _anchored(storage),
+            _anchored(cache_dir),
+        )
+
+    @classmethod
+    def of_the_launcher(cls) -> "Settings | None":
+        return cls(**json.loads(os.environ[VARIABLE])) if VARIABLE in os.environ else None
+
+    def as_environment(self) -> dict[str, str]:
+        return {VARIABLE: json.dumps(asdict(self))}
+
+
+def _anchored(place: PathLike | None) -> str | None:
+    """The script may change its working directory."""
+    if isinstance(place, str) and "://" in place:
+        return place
+    return None if place is None else str(user_path(place))

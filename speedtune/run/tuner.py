@@ -1,0 +1,117 @@
+"""The study of one loader: it measures windows of the job's steps, and switches the setting that workers read."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from speedtune.run.hooks import Shape
+from speedtune.run.link import Setting, new_switches
+from speedtune.run.messages import say
+from speedtune.run.search import Measuring, Search, Trial
+from speedtune.run.settings import Settings
+from speedtune.run.windows import Meter, Step, Tally, Window
+from speedtune.run.workers import most_workers
+from speedtune.system.launch import ranks_on_this_node
+from speedtune.system.machine import usable_cores
+
+_MOST_THREADS = 8
+_FILLING = 0.1
+"""The call cache is still filling while more than this share of its lookups miss."""
+_RISE, _FIRST_PATIENCE = 1.5, 5.0
+"""It searches again once the waiting has been this many times the winner's for this many seconds, which then double."""
+
+
+class Tuner:
+    """It outlives its loader, so that one that is made anew for each epoch or fold goes on where the last left off."""
+
+    def __init__(self, name: str, shape: Shape, settings: Settings, on_result: Callable[["Tuner"], None]) -> None:
+        self.name, self.shape, self._settings, self._on_result = name, shape, settings, on_result
+        self.tally, self.counts = Tally(), Counter[str]()
+        self.epoch_samples, self.batch_bytes, self.pids = 0, 0, list[int]()
+        self.may_change_workers = False
+        self.after: Window | None = None
+        """All the windows since the last search ended."""
+        self.search: Search | None = None
+        self.switches = new_switches()
+        self._cores = usable_cores(ranks=ranks_on_this_node())
+        self._own = Setting(False, shape.workers, shape.prefetch)
+        self.setting = self._own if settings.watch else self._first_setting()
+        self.switches.set(self.setting)
+        self._meter, self._carried, self._seen = Meter(), Step(0, 0.0, 0.0), Counter[str]()
+        self._measuring: Measuring | None = None
+        self._has_stopped = False
+        self._patience, self._slow_seconds = _FIRST_PATIENCE, 0.0
+        if not (settings.watch or settings.check):
+            self._begin_search()
+
+    @property
+    def is_searching(self) -> bool:
+        return self._measuring is not None
+
+    def stop(self) -> None:
+        """Leave the loader to its library for good. Iterators that are still running follow."""
+        self._has_stopped, self.switches.is_fast = True, False
+
+    def carry(self, step: Step) -> None:
+        """Count time in which no batch came towards the next step."""
+        self._carried = Step(0, self._carried.waited + step.waited, self._carried.away + step.away)
+
+    def delivered(self, shape: Shape, step: Step) -> None:
+        carried, self._carried = self._carried, Step(0, 0.0, 0.0)
+        if self._has_stopped or (shape.workers, shape.prefetch) != (self.setting.workers, self.setting.prefetch):
+            return  # Other workers start with the next epoch.
+        step = Step(step.samples, step.waited + carried.waited, step.away + carried.away)
+        if (window := self._meter.add(step, shape.workers, shape.depth)) is None:
+            return
+        hits, misses = (self.counts[name] - self._seen[name] for name in ("hits", "misses"))
+        self._meter, self._seen = Meter(), self.counts.copy()
+        trial = Trial(self.setting, window, misses > _FILLING * (hits + misses))
+        if self._measuring is None:
+            self._monitor(trial)
+            return
+        try:
+            self._switch(self._measuring.send(trial))
+        except StopIteration as end:
+            self._measuring = None
+            self._switch(end.value.setting)
+            self._on_result(self)
+
+    def _first_setting(self) -> Setting:
+        workers, pins = self.shape.workers, self.shape.pins
+        handover = "torch" if self._settings.check or not workers else "uint8" if pins else "floats"
+        threads = min(_MOST_THREADS, max(1, self._cores // max(1, workers)))
+        return replace(self._own, is_fast=True, threads=threads, handover=handover)
+
+    def _variants(self, first: Setting) -> Iterator[Setting]:
+        """Yield the settings that could make a difference, given what the fast path has done so far."""
+        if self.counts["to_tensor"] and self.counts["stack"]:
+            yield replace(first, threads=1 if first.threads > 1 else 2)
+            if first.workers:
+                yield replace(first, handover="floats" if first.handover == "uint8" else "uint8")
+
+    def _begin_search(self) -> None:
+        def most() -> int:
+            workers = self.setting.workers
+            return most_workers(workers, self.pids, self.batch_bytes) if self.may_change_workers else workers
+
+        first = self.setting if self.setting.is_fast else self._first_setting()
+        self.search = Search(first, self._own, self._variants, most if self._settings.tune_workers else None)
+        self._measuring, self.after = self.search.run(), None
+        self._switch(next(self._measuring))
+
+    def _switch(self, setting: Setting) -> None:
+        if setting != self.setting:
+            self._meter = Meter(self.setting.workers * self.setting.prefetch + 1)
+        self.setting = setting
+        self.switches.set(setting)
+
+    def _monitor(self, trial: Trial) -> None:
+        self.after = trial.window + self.after
+        if self.search is None or (best := self.search.best) is None:
+            return
+        has_risen = trial.window.waits and trial.window.waited_a_sample > _RISE * best.window.waited_a_sample
+        self._slow_seconds = self._slow_seconds + trial.window.seconds if has_risen else 0.0
+        if self._slow_seconds >= self._patience:
+            say(f"{self.name} now waits {trial.window.waiting:.0%} of the time, so its settings are searched again.")
+            self._patience, self._slow_seconds = 2 * self._patience, 0.0
+            self._begin_search()
