@@ -3,7 +3,6 @@
 import csv
 import io
 import itertools
-import shutil
 import sysconfig
 from collections.abc import Sequence
 from pathlib import Path
@@ -47,7 +46,8 @@ def write_images(root: Path, photos: Sequence[Path]) -> None:
     rows = [(f"{number:04}", number % CLASSES, f"a picture called {path.stem}") for number, path in enumerate(photos)]
     for (key, label, _), path in zip(rows, photos, strict=True):
         for folder in ("images", f"folder/{label}"):
-            shutil.copyfile(path, root / folder / f"{key}.jpg")
+            # The call cache goes by content, so copies of one photo are made distinct, after the end of the picture.
+            (root / folder / f"{key}.jpg").write_bytes(path.read_bytes() + key.encode())
         upright = ImageOps.exif_transpose(Image.open(path)).convert("L")  # as OpenCV reads it
         regions = upright.resize((12, 12)).point(lambda level: level // 52)
         regions.resize(upright.size, Image.Resampling.NEAREST).save(root / "masks" / f"{key}.png", icc_profile=None)

@@ -121,7 +121,7 @@ class Segmentation(Dataset):
 
 def albumentations_masks(data: Data) -> DataLoader:
     moves = [A.Resize(256, 256), A.HorizontalFlip(), A.Affine(scale=(0.9, 1.1), rotate=(-15, 15), p=0.5)]
-    augment = A.Compose([*moves, A.RandomBrightnessContrast(), A.Normalize(), ToTensorV2()])
+    augment = A.Compose([*moves, A.RandomBrightnessContrast(), A.Normalize(), ToTensorV2()], seed=0)
     return shuffled(Segmentation(data.root, augment), batch_size=16)
 
 
@@ -142,8 +142,9 @@ def caption_transform() -> T.Compose:
 
 
 def caption_shards(data: Data) -> DataLoader:
-    shards = webdataset.WebDataset(sorted(map(str, (data.root / "shards").iterdir())), shardshuffle=8)
-    pairs = shards.shuffle(100).decode("pilrgb").to_tuple("jpg", "txt").map_tuple(caption_transform(), str)
+    paths = sorted(map(str, (data.root / "shards").iterdir()))
+    shards = webdataset.WebDataset(paths, shardshuffle=8, detshuffle=True, seed=0)
+    pairs = shards.shuffle(100, seed=0).decode("pilrgb").to_tuple("jpg", "txt").map_tuple(caption_transform(), str)
     return DataLoader(pairs, 32, num_workers=2)
 
 

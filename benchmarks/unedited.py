@@ -1,6 +1,7 @@
 """What `speedtune run` gains over a whole first run of each recipe, from an empty cache and store."""
 
 import argparse
+import json
 import math
 import os
 import statistics
@@ -14,80 +15,86 @@ from typing import NamedTuple
 from common import row
 from recipe_data import write_all
 from recipe_loaders import RECIPES, Data
-from recipes import BASE
-
-import speedtune
-from speedtune.engines.registry import load_engine
 
 STEP = 0.01
-LEAST_MEAN, LEAST_GAIN, MOST_BEHIND_TUNE = 2.5, 0.97, 1.15
-SLOW_STEP, BOUND_SECONDS, MOST_AT_FIRST, MOST_SETTLED = 0.25, 120, 1.03, 1.01
+IMAGE_RECIPES = (
+    *("hugging_face_images", "csv_pillow", "imagenet_basic", "trivial_augment_mixup", "timm_rand_augment"),
+    *("two_views", "cifar_auto_augment"),
+)
+LEAST_WHOLE, LEAST_LATE = 3.5, 5.5
+"""These are targets for the geometric means over the image recipes."""
+LEAST_GAIN = 0.97
+SLOW_STEP, SLOW_SECONDS, MOST_COST = 0.25, 120, 1.01
 JOB = Path(__file__).with_name("recipe_job.py")
 
 
 class Run(NamedTuple):
     seconds: float
-    """Of the whole process, with its imports and its exit."""
+    """The time of the whole process, with its imports and its exit."""
     epochs: list[float]
+    hashes: list[str]
 
     def stretched(self, epochs: int) -> float:
-        """The seconds that it would take with this many epochs."""
+        """Return the seconds that it would take with this many epochs."""
         return self.seconds + (epochs - len(self.epochs)) * statistics.fmean(self.epochs[1:])
 
 
-def run(name: str, epochs: int, arguments: argparse.Namespace, *, tuned: bool, step: float = STEP) -> Run:
+class Result(NamedTuple):
+    name: str
+    epochs: int
+    stock: float
+    ours: float
+    late: float
+    is_identical: bool
+
+    @property
+    def whole(self) -> float:
+        return self.stock / self.ours
+
+
+def run(name: str, epochs: int, arguments: argparse.Namespace, *, ours: bool, step: float = STEP) -> Run:
     job = [JOB, name, "--cifar10", arguments.cifar10, "--work", arguments.work, "--epochs", epochs, "--step", step]
-    command = [sys.executable, *(["-m", "speedtune", "run"] if tuned else []), *map(str, job)]
+    job += ["--pin-memory"] * arguments.pin_memory
+    command = [sys.executable, *(["-m", "speedtune", "run"] if ours else []), *map(str, job)]
     with tempfile.TemporaryDirectory() as home:
         began = time.perf_counter()
-        printed = subprocess.check_output(command, env={**os.environ, "SPEEDTUNE_HOME": home})
-        return Run(time.perf_counter() - began, list(map(float, printed.split())))
+        words = subprocess.check_output(command, env={**os.environ, "SPEEDTUNE_HOME": home}, text=True).split()
+        return Run(time.perf_counter() - began, list(map(float, words[::2])), words[1::2])
 
 
-def epoch_with_tune(name: str, arguments: argparse.Namespace) -> float:
-    with tempfile.TemporaryDirectory() as home:
-        mine = RECIPES[name](Data(arguments.work, arguments.cifar10))
-        places = {"storage": f"{home}/db", "cache_dir": home}
-        epochs = []
-        with speedtune.tune(mine, step_time=STEP, libraries=BASE, trials=6, cutoff=1, **places).loader() as loader:
-            for _ in range(4):
-                began = time.perf_counter()
-                for _ in loader:
-                    time.sleep(STEP)
-                epochs.append(time.perf_counter() - began)
-    return statistics.median(epochs[1:])
+def compare(name: str, arguments: argparse.Namespace) -> Result:
+    before = run(name, 3, arguments, ours=False)
+    epochs = max(4, round(arguments.seconds / statistics.fmean(before.epochs)))
+    ours = run(name, epochs, arguments, ours=True)
+    after = run(name, 3 if arguments.short_stock else epochs, arguments, ours=False)
+    stock = statistics.fmean(each.stretched(epochs) for each in ((before, after) if arguments.short_stock else [after]))
+    late = statistics.median(before.epochs + after.epochs) / statistics.median(ours.epochs[-max(3, epochs // 4) :])
+    result = Result(name, epochs, stock, ours.seconds, late, ours.hashes[: len(after.hashes)] == after.hashes)
+    gains = f"{result.whole:.2f}x", f"{late:.1f}x"
+    row(name, epochs, f"{stock:.0f} s", f"{ours.seconds:.0f} s", *gains, "yes" if result.is_identical else "NO")
+    with (arguments.work / "unedited.jsonl").open("a") as saved:
+        print(json.dumps({**result._asdict(), "pin_memory": arguments.pin_memory}), file=saved)
+    return result
 
 
-def compare(name: str, arguments: argparse.Namespace) -> tuple[float, list[str]]:
-    """Prints its row, and gives its gain and the targets that it missed."""
-    before = run(name, 3, arguments, tuned=False)
-    epochs = round(arguments.seconds / statistics.fmean(before.epochs))
-    ours = run(name, epochs, arguments, tuned=True)
-    after = run(name, 3 if arguments.short_stock else epochs, arguments, tuned=False)
-    stock = (
-        statistics.fmean(each.stretched(epochs) for each in (before, after)) if arguments.short_stock else after.seconds
+def missed_means(results: list[Result]) -> list[str]:
+    images = [result for result in results if result.name in IMAGE_RECIPES]
+    if len(images) < len(IMAGE_RECIPES):
+        return []
+    whole, late = (statistics.geometric_mean(getattr(each, name) for each in images) for name in ("whole", "late"))
+    print(f"Geometric means of the image recipes: {whole:.2f}x over the whole run, {late:.2f}x in the last epochs.")
+    return [f"{LEAST_WHOLE}x over the whole run"] * (whole < LEAST_WHOLE) + [f"{LEAST_LATE}x late"] * (
+        late < LEAST_LATE
     )
-    gain, last = stock / ours.seconds, statistics.median(ours.epochs[-3:])
-    missed = [f"{name}: {gain:.2f}x"] * (gain < LEAST_GAIN)
-    reached = "not run"
-    if not arguments.no_tune:
-        behind = last / epoch_with_tune(name, arguments)
-        reached = f"{behind:.2f}x"
-        missed += [f"{name}: its last epochs take {reached} those of tune()"] * (behind > MOST_BEHIND_TUNE)
-    each = statistics.median(before.epochs + after.epochs)
-    row(name, epochs, f"{stock:.0f} s", f"{ours.seconds:.0f} s", f"{gain:.2f}x", f"{each / last:.1f}x", reached)
-    return gain, missed
 
 
 def with_a_slow_step(arguments: argparse.Namespace) -> list[str]:
     name = "imagenet_basic"
-    epochs = math.ceil(BOUND_SECONDS / SLOW_STEP / len(RECIPES[name](Data(arguments.work, arguments.cifar10))))
-    stock, ours = (run(name, epochs, arguments, tuned=tuned, step=SLOW_STEP) for tuned in (False, True))
-    whole, settled = ours.seconds / stock.seconds, sum(ours.epochs[epochs // 2 :]) / sum(stock.epochs[epochs // 2 :])
-    print(
-        f"With a step of {SLOW_STEP} s, {stock.seconds:.0f} s take {whole:.3f}x, and their second half {settled:.3f}x."
-    )
-    return ["the cost to a job that does not wait"] * (whole > MOST_AT_FIRST or settled > MOST_SETTLED)
+    epochs = math.ceil(SLOW_SECONDS / SLOW_STEP / len(RECIPES[name](Data(arguments.work, arguments.cifar10))))
+    stock, ours = (run(name, epochs, arguments, ours=ours, step=SLOW_STEP) for ours in (False, True))
+    whole, training = ours.seconds / stock.seconds, sum(ours.epochs) / sum(stock.epochs)
+    print(f"With a step of {SLOW_STEP} s, {stock.seconds:.0f} s take {whole:.3f}x, and their epochs {training:.3f}x.")
+    return ["the cost to a job that does not wait"] * (whole > MOST_COST)
 
 
 def main() -> int:
@@ -95,23 +102,21 @@ def main() -> int:
     parser.add_argument("names", nargs="*", metavar="RECIPE", help="or slow_step; by default all")
     parser.add_argument("--photos", type=Path, required=True, help="a folder of JPEG photos")
     parser.add_argument("--cifar10", type=Path, required=True, help="CIFAR-10's test images in class folders")
-    parser.add_argument("--work", type=Path, required=True, help="where the recipes' data is made, once")
+    parser.add_argument("--work", type=Path, required=True, help="where the data is made once, and results are added")
     parser.add_argument("--seconds", type=float, default=180.0, help="of each recipe's epochs without speedtune")
     parser.add_argument("--short-stock", action="store_true", help="time three stock epochs before and after, not all")
-    parser.add_argument("--no-tune", action="store_true", help="leave out the comparison with tune()")
+    parser.add_argument("--pin-memory", action="store_true", help="with a stand-in, where there is no GPU")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - {*RECIPES, "slow_step"}:
         parser.error(f"there is no recipe named {', '.join(unknown)}")
     write_all(arguments.work, arguments.photos)
-    load_engine("compiled")  # once after an install
-    row("Recipe", "Epochs", "Stock", "speedtune run", "Gain", "Last epochs", "Their time over tune()'s")
+    subprocess.run([sys.executable, "-m", "speedtune.run.prepare"], check=True)  # It compiles once after an install.
+    row("Recipe", "Epochs", "Stock", "speedtune run", "Gain", "In the last epochs", "Identical")
     names = arguments.names or [*RECIPES, "slow_step"]
     results = [compare(name, arguments) for name in names if name in RECIPES]
-    missed = [line for _, lines in results for line in lines]
-    if results:
-        print(f"Geometric mean: {(mean := statistics.geometric_mean(gain for gain, _ in results)):.2f}x")
-        missed += [f"the mean is under {LEAST_MEAN}x"] * (mean < LEAST_MEAN)
-    missed += with_a_slow_step(arguments) if "slow_step" in names else []
+    missed = [f"{result.name} differs" for result in results if not result.is_identical]
+    missed += [f"{result.name} is slower" for result in results if result.whole < LEAST_GAIN]
+    missed += missed_means(results) + (with_a_slow_step(arguments) if "slow_step" in names else [])
     print("\n".join(f"Missed: {line}" for line in missed) or "All targets met.")
     return int(bool(missed))
 

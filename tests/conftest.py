@@ -6,20 +6,26 @@ import os
 import re
 import shutil
 import signal
+import subprocess
 import sys
 import uuid
 
 os.environ.update(SPEEDTUNE_OFFLINE="1", AWS_EC2_METADATA_DISABLED="true", OTEL_SDK_DISABLED="true")
-os.environ.update(HF_HUB_OFFLINE="1", NO_ALBUMENTATIONS_UPDATE="1")
+os.environ.update(HF_HUB_OFFLINE="1", YOLO_OFFLINE="1", NO_ALBUMENTATIONS_UPDATE="1")
 os.environ.update(OPENBLAS_THREAD_TIMEOUT="4", OMP_WAIT_POLICY="PASSIVE")  # idle threads would spin on the cores
 
 import pytest
+
+pytest.register_assert_rewrite("oracle")
+
 import servers
 from forking import settle_heap
 from helpers import FULL_MATRIX, needs
+from oracle import write_photos
 from searching import full_finals, lent_hosts, new_interpreter, short_searches, warm_host  # noqa: F401
 
 from speedtune.cli import main
+from speedtune.fastpath import kit
 from speedtune.testing.pictures import write_numbered
 
 multiprocessing.set_start_method("fork", force=True)  # which the tests' plain loaders need, from Python 3.14 on
@@ -32,7 +38,7 @@ FORKING = tuple(
 NEED_MORE_THAN_THE_BASE = (
     *("augmentations", "dashboard", "fixed_part", "frameworks", "notebook", "own_dataset_search", "remembered_reads"),
     *("report", "run_frameworks", "see_through", "postgres", "s3", "examples", "parquet", "label_tables", "zarr"),
-    *("downloads", "shared_prepare"),
+    *("downloads", "shared_prepare", "readers", "adapters"),
 )
 collect_ignore = [f"test_{name}.py" for name in NEED_MORE_THAN_THE_BASE if os.environ.get("BASE_INSTALL")]
 
@@ -79,6 +85,18 @@ def settled_heap(request):
 @pytest.fixture(scope="session")
 def numbered(tmp_path_factory):
     return write_numbered(tmp_path_factory.mktemp("pictures"))
+
+
+@pytest.fixture(scope="session")
+def kernels():
+    """A job would compile them as it runs, and so use them only after a while."""
+    subprocess.run([sys.executable, "-m", "speedtune.run.prepare"], check=True)
+    assert kit.available(looks_now=True)
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory, kernels):
+    return write_photos(tmp_path_factory.mktemp("photos"))
 
 
 @pytest.fixture

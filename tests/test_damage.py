@@ -223,25 +223,6 @@ def test_a_dataset_whose_work_cannot_be_written_is_read_as_it_is(monkeypatch):
         assert_equal(list(pair.ours), list(pair.plain))
 
 
-@pytest.mark.slow
-def test_inside_a_job_a_damaged_copy_leaves_the_batch_to_the_loaders_own_iterator(noise, home):
-    from torchvision.datasets import ImageFolder
-
-    from speedtune.cache.convert import Copy
-    from speedtune.errors import DamagedCopy
-    from speedtune.integrate.pools import Order
-    from speedtune.integrate.ways import Way
-    from speedtune.loading.copies import CheckedCopy
-
-    loader = make_loader(ImageFolder(noise[0], AS_IT_IS), config_for("torch", 8, 0, layout="decoded"))
-    job, config = loader.readers.job, loader.config
-    flip(files_of(home)[-1])
-    way = Way(job, config, None, copy=CheckedCopy(Copy.of(job, config), may_write=False, may_bypass=False))
-    with pytest.raises(DamagedCopy, match="fails its checksum"):
-        way.fetcher(0)(Order(0, list(range(COUNT)), 0))
-    assert [entry.about for entry in Cache().entries()] == ["damaged"]
-
-
 def test_a_whole_copy_is_read_from_a_cache_that_cannot_be_locked_or_written(noise, home):
     build(noise, "torch").close()
     shutil.rmtree(home / "cache" / ".locks")

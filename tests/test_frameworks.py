@@ -3,12 +3,50 @@
 import pytest
 import torch
 from helpers import config_for, further, numbers_of
-from switching import Rows, Sentences, plainly, seed_all, trained
+from observing import plainly, seed_all
 from torch.utils.data import DataLoader
 
 from speedtune import make_loader, tune
 
 pytestmark = pytest.mark.slow
+
+
+class Rows(torch.utils.data.Dataset):
+    def __init__(self, count=50):
+        self.values = torch.arange(3.0 * count).reshape(count, 3)
+
+    def __len__(self):
+        return len(self.values)
+
+    def __getitem__(self, index):
+        return self.values[index].sqrt(), int(index)
+
+
+class Sentences(Rows):
+    def __getitem__(self, index):
+        return {"input_ids": torch.tensor([index, 1, 2, index % 3]), "labels": torch.tensor(index % 2)}
+
+
+def trained(folder, resume, loader=None):
+    """What a tiny random model sees in transformers' Trainer. `loader` makes one in place of the Trainer's own."""
+    import transformers
+
+    class Trainer(transformers.Trainer):
+        def get_train_dataloader(self):
+            return loader() if loader else super().get_train_dataloader()
+
+        def training_step(self, model, inputs, *more):
+            seen.append(inputs["input_ids"][:, 0].tolist())
+            return super().training_step(model, inputs, *more)
+
+    seen, sizes = [], {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+    model = transformers.BertForSequenceClassification(transformers.BertConfig(vocab_size=200, **sizes))
+    arguments = transformers.TrainingArguments(
+        folder, num_train_epochs=3, per_device_train_batch_size=4, save_steps=17, use_cpu=True, report_to=[]
+    )
+    trainer = Trainer(model, arguments, train_dataset=Sentences())
+    trainer.train(str(folder / "checkpoint-17") if resume else None)
+    return seen, plainly(dict(model.state_dict()))
 
 
 def test_lightning_resumes_in_mid_epoch(numbered, tmp_path):

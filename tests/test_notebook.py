@@ -60,24 +60,21 @@ except speedtune.NotTunedError:
 
 
 @pytest.mark.slow
-def test_enable_keeps_the_samples_of_a_dataset_in_a_cell(execute):
-    execute(f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r})\nimport itertools, time, torch, switching")
-    execute("""
-class Slow(torch.utils.data.Dataset):
+def test_enable_keeps_the_samples_of_a_dataset_in_a_cell(execute, photos):
+    execute(f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r})\nimport glob, observing, oracle, torch")
+    execute(f"""
+from PIL import Image
+from torchvision import transforms as T
+
+class Photos(torch.utils.data.Dataset):
+    paths, transform = sorted(glob.glob("{photos}/*/*")), T.Compose([T.RandomResizedCrop(32), T.ToTensor()])
+
     def __len__(self):
-        return 40
+        return len(self.paths)
 
     def __getitem__(self, index):
-        time.sleep(0.001)
-        return torch.tensor([index, index**2])
+        return self.transform(Image.open(self.paths[index]).convert("RGB"))
 
-def epochs(done):
-    torch.manual_seed(0)
-    loader = torch.utils.data.DataLoader(Slow(), 2, shuffle=True, num_workers=1)
-    return [[batch.tolist() for batch in itertools.islice(loader, skip, None)] for skip in (done, 0)]
-
-stock = epochs(0), epochs(7)""")
-    execute("with switching.switching() as used:\n    ours = epochs(0), epochs(7)")
-    assert (
-        execute("ours == stock, any(each and 'reuse' in each.options for each in used)")["text/plain"] == "(True, True)"
-    )
+def job():
+    return observing.epochs(torch.utils.data.DataLoader(Photos(), 4, shuffle=True, num_workers=1))""")
+    assert execute("oracle.assert_same(job)['stack'] > 0")["text/plain"] == "True"

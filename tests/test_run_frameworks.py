@@ -1,174 +1,149 @@
-"""Unedited framework code under `enable()`: every epoch's samples and the final weights, also after a resume."""
-
-import itertools
+"""Unedited training scripts through the command itself: the same batches, and the same weights at the end."""
 
 import pytest
+from helpers import further
+from oracle import TORCHRUN, assert_same_script
+
+pytestmark = pytest.mark.slow
+FUSED = {"decode", "resize", "to_tensor", "hits"}
+
+SHARED = """
+import sys
 import torch
-from switching import Rows, first, plainly, seed_all, switching, trained, weights
+from observing import plainly, save, seed_all
 from torch.utils.data import DataLoader
 from torchvision import transforms as T
 from torchvision.datasets import ImageFolder
 
-from speedtune.testing.pictures import numbers_in
+seed_all()
+steps = [T.RandomResizedCrop(64), T.RandomHorizontalFlip(), T.ColorJitter(0.2, 0.2), T.ToTensor(), T.Normalize([0.5], [0.2])]
+dataset, seen = ImageFolder(sys.argv[1], T.Compose(steps)), []
+model = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 16, 16), torch.nn.Flatten(), torch.nn.Dropout(), torch.nn.Linear(64, 3))
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
 
-pytestmark = pytest.mark.slow
+def loss_of(model, batch):
+    seen.append(plainly(batch))
+    return torch.nn.functional.cross_entropy(model(batch[0]), batch[1])
 
+def train(model, optimizer, loader, backward=torch.Tensor.backward):
+    for epoch in range(3):
+        if hasattr(loader.sampler, "set_epoch"):
+            loader.sampler.set_epoch(epoch)
+        for batch in loader:
+            optimizer.zero_grad()
+            backward(loss_of(model, batch))
+            optimizer.step()
+    save((seen, plainly(model.state_dict())))
+"""
 
-def assert_as_stock(job, tmp_path, **keywords):
-    """`job(folder, resume)` saves a checkpoint in the middle of its second epoch, or goes on from there."""
-    outcomes = []
-    for name in ("stock", "enabled"):
-        (tmp_path / name).mkdir()
-    for resume in (False, True):
-        seed_all()
-        stock = job(tmp_path / "stock", resume)
-        seed_all()
-        with switching(**keywords) as used:
-            assert job(tmp_path / "enabled", resume) == stock
-        assert any(used)
-        outcomes.append(stock)
-    assert outcomes[0] != outcomes[1]
+PLAIN = SHARED + "train(model, optimizer, DataLoader(dataset, 6, shuffle=True, num_workers=2))"
 
+LIGHTNING = f"""
+import lightning
+{SHARED}
+class Data(lightning.LightningDataModule):
+    def train_dataloader(self):
+        return DataLoader(dataset, 6, shuffle=True, num_workers=2, persistent_workers=True)
 
-def test_a_plain_loop(tmp_path):
-    def job(folder, resume):
-        model, seen, done = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Dropout()), [], 0
-        optimizer = torch.optim.SGD(model.parameters(), 0.01)
-        loader = DataLoader(Rows(), 4, shuffle=True, num_workers=2)
-        if resume:
-            done, state = torch.load(folder / "checkpoint")
-            model.load_state_dict(state)
-        for epoch in range(done // len(loader), 3):
-            torch.manual_seed(epoch)
-            for rows, numbers in itertools.islice(loader, done % len(loader), None):
-                optimizer.zero_grad()
-                model(rows).square().mean().backward()
-                optimizer.step()
-                seen.append(numbers.tolist())
-                if (done := done + 1) == 20:
-                    torch.save((done, model.state_dict()), folder / "checkpoint")
-        return seen, weights(model)
+    def val_dataloader(self):
+        return DataLoader(dataset, 12)
 
-    assert_as_stock(job, tmp_path)
+class Model(lightning.LightningModule):
+    def training_step(self, batch):
+        return loss_of(self.model, batch)
 
+    def validation_step(self, batch):
+        loss_of(self.model, batch)
 
-def test_lightning(tmp_path):
-    import lightning
+    def configure_optimizers(self):
+        return optimizer
 
-    def job(folder, resume):
-        class Model(lightning.LightningModule):
-            def train_dataloader(self):
-                return DataLoader(Rows(), 4, shuffle=True, num_workers=1, persistent_workers=True)
+(module := Model()).model = model
+lightning.Trainer(max_epochs=3, accelerator="cpu", logger=False, val_check_interval=0.5).fit(module, Data())
+save((seen, plainly(model.state_dict())))
+"""
 
-            def val_dataloader(self):
-                return DataLoader(Rows(20), 2)
+FABRIC = f"""
+from lightning.fabric import Fabric
+{SHARED}
+def main(fabric):
+    loader = fabric.setup_dataloaders(DataLoader(dataset, 6, shuffle=True, num_workers=2))
+    train(*fabric.setup(model, optimizer), loader, fabric.backward)
 
-            def training_step(self, batch):
-                seen.append(batch[1].tolist())
-                return self.linear(batch[0]).square().mean()
+Fabric(accelerator="cpu").launch(main)
+"""
 
-            def validation_step(self, batch):
-                seen.append(plainly(batch))
+ACCELERATE = f"""
+from accelerate import Accelerator
+{SHARED}
+accelerator = Accelerator(cpu=True)
+train(*accelerator.prepare(model, optimizer, DataLoader(dataset, 6, shuffle=True, num_workers=2)), accelerator.backward)
+"""
 
-            def configure_optimizers(self):
-                return torch.optim.SGD(self.parameters(), 0.01)
+TRAINER = f"""
+import transformers
+{SHARED}
+class Trainer(transformers.Trainer):
+    def compute_loss(self, model, inputs, **_):
+        return loss_of(model, [inputs["pixel_values"], inputs["labels"]])
 
-        seen, model = [], Model()
-        model.linear = torch.nn.Linear(3, 1)
-        saving = lightning.pytorch.callbacks.ModelCheckpoint(folder, "{step}", every_n_train_steps=17, save_top_k=-1)
-        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-        trainer = lightning.Trainer(
-            max_epochs=3, accelerator="cpu", callbacks=[saving], val_check_interval=0.5, **quiet
-        )
-        trainer.fit(model, ckpt_path=folder / "step=17.ckpt" if resume else None)
-        return seen, weights(model)
+def collate(rows):
+    return {{"pixel_values": torch.stack([row[0] for row in rows]), "labels": torch.tensor([row[1] for row in rows])}}
 
-    assert_as_stock(job, tmp_path)
+arguments = transformers.TrainingArguments(
+    "out", per_device_train_batch_size=4, gradient_accumulation_steps=2, dataloader_num_workers=2, use_cpu=True,
+    report_to=[], remove_unused_columns=False,
+)
+Trainer(model, arguments, collate, dataset).train()
+save((seen, plainly(model.state_dict())))
+"""
 
+TIMM = f"""
+import timm.data
+{SHARED}
+loader = timm.data.create_loader(
+    timm.data.create_dataset("", sys.argv[1]), (3, 64, 64), 6, is_training=True, auto_augment="rand-m9-mstd0.5-inc1",
+    interpolation="random", re_prob=0.5, re_mode="pixel", num_workers=2, device=torch.device("cpu"),
+    use_prefetcher=sys.argv[2] == "prefetcher", use_multi_epochs_loader=sys.argv[2] == "multi_epochs",
+)
+train(model, optimizer, loader)
+"""
 
-def test_accelerate_with_accumulate_and_gather_for_metrics(tmp_path):
-    from accelerate import Accelerator
+RANKS = f"""
+{SHARED}
+torch.distributed.init_process_group("gloo")
+alike = [plainly(batch) for batch in DataLoader(dataset, 6, shuffle=True, num_workers=2)]
+save(alike, "result-alike")
+loader = DataLoader(dataset, 6, sampler=torch.utils.data.DistributedSampler(dataset), num_workers=1)
+train(torch.nn.parallel.DistributedDataParallel(model), optimizer, loader)
+torch.distributed.destroy_process_group()
+"""
 
-    def job(folder, resume):
-        accelerator, seen = Accelerator(cpu=True, gradient_accumulation_steps=3), []
-        model = torch.nn.Linear(3, 1)
-        parts = model, torch.optim.SGD(model.parameters(), 0.01), DataLoader(Rows(), 4, shuffle=True)
-        model, optimizer, loader = accelerator.prepare(*parts)
-        if resume:
-            accelerator.load_state(folder)
-        for epoch in range(resume, 3):
-            batches = accelerator.skip_first_batches(loader, 6) if resume and epoch == 1 else loader
-            for step, (rows, numbers) in enumerate(batches):
-                with accelerator.accumulate(model):
-                    accelerator.backward(model(rows).square().mean())
-                    optimizer.step()
-                    optimizer.zero_grad()
-                seen.append((accelerator.gather_for_metrics(numbers).tolist(), accelerator.sync_gradients))
-                if (epoch, step, resume) == (1, 5, False):
-                    accelerator.save_state(folder)
-        return seen, weights(model)
-
-    assert_as_stock(job, tmp_path)
-
-
-def test_the_trainer_of_transformers(tmp_path):
-    assert_as_stock(trained, tmp_path)
-
-
-@pytest.mark.parametrize("multi_epochs", [False, True])
-def test_the_loaders_of_timm(numbered, tmp_path, multi_epochs):
-    import timm.data
-
-    def job(folder, resume, is_training):
-        loader = timm.data.create_loader(
-            timm.data.create_dataset("", numbered),
-            (3, 16, 16),
-            8,
-            is_training=is_training,
-            num_workers=2,
-            device=torch.device("cpu"),
-            use_multi_epochs_loader=multi_epochs,
-        )
-        epochs = [list(itertools.islice(loader, 5 * resume * (epoch == 1), None)) for epoch in range(resume, 3)]
-        return [
-            [(images.shape, labels.tolist()) if is_training else plainly(images) for images, labels in each]
-            for each in epochs
-        ]
-
-    assert_as_stock(lambda *arguments: job(*arguments, not multi_epochs), tmp_path)
+START_METHODS = f"""
+{SHARED}
+if __name__ == "__main__":
+    from observing import epochs
+    save(epochs(DataLoader(dataset, 6, True, num_workers=1, multiprocessing_context=sys.argv[2], persistent_workers=True)))
+"""
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-def test_a_stateful_data_loader(tmp_path, workers):
-    from torchdata.stateful_dataloader import StatefulDataLoader
-
-    def job(folder, resume):
-        loader, seen = StatefulDataLoader(Rows(), 4, shuffle=True, num_workers=workers), []
-        if resume:
-            loader.load_state_dict(torch.load(folder / "state", weights_only=False))
-        for epoch in range(resume, 4):
-            for step, batch in enumerate(loader):
-                seen.append(plainly(batch))
-                if (epoch, step, resume) == (1, 5, False):
-                    torch.save(loader.state_dict(), folder / "state")
-        return seen
-
-    assert_as_stock(job, tmp_path, choose=first)
+@pytest.mark.parametrize("name", ["PLAIN", "LIGHTNING", "FABRIC", "ACCELERATE", "TRAINER"])
+def test_a_framework_trains_the_same_model(name, photos, tmp_path):
+    assert_same_script(tmp_path, globals()[name], photos, features={*FUSED, "draws", "enhance", "handover"})
 
 
-def test_a_web_loader(numbered, tmp_path):
-    import webdataset
+@pytest.mark.parametrize("kind", ["prefetcher", further("plain"), further("multi_epochs")])
+def test_timm_trains_the_same_model_with_rand_augment(kind, photos, tmp_path):
+    assert_same_script(tmp_path, TIMM, photos, kind, features={*FUSED, "affine", "levels"})
 
-    with webdataset.ShardWriter(str(tmp_path / "%d.tar"), maxcount=26, verbose=0) as shards:
-        for number, (image, label) in enumerate(ImageFolder(numbered)):
-            shards.write({"__key__": str(number), "png": image, "cls": label})
-    transform = T.Compose([T.Resize((32, 32)), T.RandomHorizontalFlip(), T.ToTensor()])
 
-    def job(folder, resume):
-        shards = webdataset.WebDataset(str(tmp_path / "{0..3}.tar"), shardshuffle=False).shuffle(20, seed=1)
-        pairs = shards.decode("pilrgb").to_tuple("png", "__key__").map_tuple(transform, str).batched(8)
-        loader = webdataset.WebLoader(pairs, batch_size=None, num_workers=2)
-        epochs = [itertools.islice(loader, 5 * resume * (epoch == 1), None) for epoch in range(resume, 3)]
-        return [[(images.shape, images.dtype, numbers_in(images), keys) for images, keys in each] for each in epochs]
+def test_two_ranks_train_the_same_model_and_agree_where_they_are_seeded_alike(photos, tmp_path):
+    results = assert_same_script(tmp_path, RANKS, photos, features=FUSED, launcher=TORCHRUN)
+    alike, other, (first, _), (second, _) = results
+    assert alike == other
+    assert (first[0] != second[0], first[1] == second[1]) == (True, True)
 
-    assert_as_stock(job, tmp_path, choose=first)
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_workers_that_are_not_forked_are_joined(method, photos, tmp_path):
+    assert_same_script(tmp_path, START_METHODS, photos, method, features={*FUSED, "handover"})

@@ -28,7 +28,7 @@ def _member(scope: Scope, self: Any, key: Any) -> Any:
         data = os.pread(file.fileno(), size + member.compress_size, member.header_offset)
         return Content(data, is_settled(os.fstat(file.fileno())))
 
-    settings = np.__version__, member.CRC, member.file_size, self.max_header_size
+    settings = np.__version__, member.CRC, member.file_size, vars(self).get("max_header_size")
     result = cached_read(scope, "npz", settings, content, lambda: (_NPZ.original(self, key), 0))
     return result if result is NotImplemented else result[0]
 

@@ -29,6 +29,7 @@ Probe = Callable[[Image.Image], Any]
 
 _SIZES = ((61, 47), (33, 90), (96, 64), (17, 19))
 _BLURRED_SIZES = ((32, 32), (96, 96), (161, 120), (224, 224))
+_NEED_DRAWS = ("crop_flip", "to_tensor")
 _SEED = 0x1234_5678_9ABC_DEF
 _SEARCHED_BYTES = 256
 _MEAN, _STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
@@ -39,8 +40,7 @@ def find_facts(kernels: Kernels) -> Facts:
     probes = dict(_probes())
 
     def agrees(feature: str, facts: Facts) -> bool:
-        # Erasing is planned only with compiled draws.
-        others = set(probes) - {feature} - ({"draws"} - set(facts.unequal) if feature == "to_tensor" else set())
+        others = set(probes) - {feature} - ({"draws"} - set(facts.unequal) if feature in _NEED_DRAWS else set())
         return _agrees(feature, probes[feature], Kit(kernels, facts), others)
 
     facts = Facts(twister_offset=_twister_offset())
@@ -106,7 +106,7 @@ def _reopened(kind: str, mode: str | None, image: Image.Image) -> Image.Image:
 
 
 def _enhanced(kind: Any, factor: float, image: Image.Image) -> Image.Image:
-    return kind(image).enhance(factor)  # type: ignore[no-any-return]
+    return kind(image).enhance(factor)
 
 
 def _on_rgb(transform: Any) -> Probe:
@@ -125,7 +125,7 @@ def _probes() -> Iterator[tuple[str, list[Probe]]]:
     yield "affine", [_method("transform", (50, 45), 0, matrix, method) for matrix in matrices for method in methods]
     grey = partial(functional.rgb_to_grayscale, num_output_channels=3)
     yield "convert", [_method("convert", "L"), _method("convert", "RGB"), grey]
-    tables: list[Probe] = [partial(ImageOps.solarize, threshold=99.5), partial(ImageOps.posterize, bits=3)]
+    tables: list[Probe] = [partial(ImageOps.solarize, threshold=99), partial(ImageOps.posterize, bits=3)]
     tables.append(lambda image: image.point([level * 7 % 256 for level in range(256)] * len(image.mode)))
     yield "levels", [ImageOps.autocontrast, ImageOps.equalize, ImageOps.invert, *tables]
     kinds = ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color, ImageEnhance.Sharpness
@@ -135,6 +135,7 @@ def _probes() -> Iterator[tuple[str, list[Probe]]]:
     blurs = (version.GaussianBlur(side, (0.5, 2.5)) for version in (v1, v2) for side in (3, (5, 9), 15, 23))
     yield "blur", list(map(_on_rgb, blurs))
     yield "draws", [*_drawing()] * 20
+    yield "crop_flip", [*_crops_and_flips(v1), *_crops_and_flips(v2)]
     yield "to_tensor", [functional.to_tensor, *map(_on_rgb, _to_tensors())]
 
 
@@ -144,6 +145,12 @@ def _drawing() -> Iterator[Probe]:
     yield from (v1.RandomApply([v1.RandomRotation(30)]), v1.ColorJitter(0.4, 0.4, 0, 0.1), v1.AutoAugment())
     yield from (v1.RandAugment(), v1.TrivialAugmentWide())
     yield lambda image: [v1.GaussianBlur.get_params(*bounds) for bounds in ((0.1, 2.0), (-7, 3.3), (1, 1.0000002))]
+
+
+def _crops_and_flips(version: Any) -> Iterator[Probe]:
+    crops = [version.RandomCrop((19, 16), padding, fill=9) for padding in (None, 4, [2], (0, 3), (1, 2, 3, 4))]
+    for step in (*crops, version.RandomHorizontalFlip(), version.RandomVerticalFlip(0.7)):
+        yield version.Compose([step])
 
 
 def _to_tensors() -> Iterator[Probe]:

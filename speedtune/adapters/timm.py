@@ -1,4 +1,4 @@
-"""timm: its steps that make and erase tensors. Its augmentations draw in Python and call Pillow, so they need nothing."""
+"""timm: its steps that make and erase tensors. Its augmentations only draw in Python and call Pillow."""
 
 from typing import Any
 

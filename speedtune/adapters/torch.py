@@ -16,13 +16,14 @@ _stock_stacker = Target(f"{_MODULE}:collate_tensor_fn")
 
 
 def _collate(scope: Scope, batch: Any, *, collate_fn_map: Any) -> Any:
-    if type(batch) not in (list, tuple) or type(batch[0]) not in (Pending, torch.Tensor):
+    if "stack" in scope.off or type(batch) not in (list, tuple) or type(batch[0]) not in (Pending, torch.Tensor):
         return NotImplemented
-    if collate_fn_map.get(torch.Tensor) is _stock_stacker.stock() and torch_is_plain():
-        if (stacked := stacking.stack(scope, batch)) is not NotImplemented:
-            return stacked
+    is_stock = collate_fn_map.get(torch.Tensor) is _stock_stacker.stock() and torch_is_plain()
+    if is_stock and (stacked := stacking.stack(scope, batch)) is not NotImplemented:
+        scope.counts["stack"] += Pending in map(type, batch)
+        return stacked
     scope.settle("tensors")
     return NotImplemented
 
 
-PATCHES = [Patch(f"{_MODULE}:collate", _collate, "stack", ["torch:stack"])]
+PATCHES = [Patch(f"{_MODULE}:collate", _collate, None, ["torch:stack"])]

@@ -1,7 +1,7 @@
 """Load JPEG and PNG files through the call cache, and leave each image object as Pillow's own `load` would.
 
-Content that is new is decoded at once, so that its error is raised where Pillow would raise it. Content that has decoded
-before is read from the cache, or decoded, when its pixels are needed.
+Content that is new is decoded at once, so that its error is raised where Pillow would raise it. Content that has
+decoded before is read from the cache, or decoded, when its pixels are needed.
 """
 
 import io
@@ -15,7 +15,7 @@ from PIL import Image, ImageFile
 
 from speedtune.cache.calls import key_of
 from speedtune.fastpath.checks import READS
-from speedtune.fastpath.pixels import Pixels, Source, core_image, with_slack
+from speedtune.fastpath.pixels import Pixels, Size, Source, core_image, with_slack
 from speedtune.fastpath.readers import MOST_BYTES, is_settled
 from speedtune.fastpath.scope import Scope, using
 from speedtune.fastpath.targets import all_stock
@@ -23,32 +23,43 @@ from speedtune.system.signals import is_from_a_handler
 
 _BYTES_A_PIXEL = {"L": 1, "P": 1, "LA": 2, "I;16": 2, "RGB": 3, "RGBA": 4, "CMYK": 4}
 _LOADING = ("__init__", "_open", "load", "load_prepare", "load_read", "load_end")
-_is_stock = {
+is_stock = {
     "JPEG": all_stock(*(f"PIL.JpegImagePlugin:JpegImageFile.{name}" for name in _LOADING)),
     "PNG": all_stock(*(f"PIL.PngImagePlugin:PngImageFile.{name}" for name in _LOADING)),
 }
-_VERSION = PIL.__version__, os.stat(Image.core.__file__).st_mtime_ns
+VERSION = PIL.__version__, os.stat(Image.core.__file__).st_mtime_ns
+
+
+class LastingBytes(io.BytesIO):
+    """The content of a file that was not just written, and so is likely to be read again."""
 
 
 class Encoded(Source):
     """The content of an image file, with the settings that it is to be decoded by."""
 
-    def __init__(self, image: Any, data: bytes) -> None:
-        super().__init__(image._mode, image._size)
-        self.length = image._size[0] * image._size[1] * _BYTES_A_PIXEL[image._mode]
-        self._kind, self._data, self._tile = type(image), data, list(image.tile)
-        self._settings = image.decoderconfig, image.decodermaxblock
+    def __init__(self, kind: Any, mode: str, size: Size, data: bytes, marker: bytes, settings: Any = None) -> None:
+        """With no `settings`, the file is decoded by those that opening it gives."""
+        super().__init__(mode, size)
+        self.length = size[0] * size[1] * _BYTES_A_PIXEL[mode]
+        self._kind, self._data, self._settings = kind, data, settings
         self._forgives = bool(ImageFile.LOAD_TRUNCATED_IMAGES)
-        tile = [tuple(each) for each in self._tile]
-        self.marker = key_of((_VERSION, self.mode, self.size, tile, self._settings, self._forgives), data)
+        self.marker = marker
         """Under this key stands where decoding ended, once it has succeeded."""
-        self.key, self.end = self.marker[::-1], 0
+        self.key, self.end = marker[::-1], 0
+
+    @classmethod
+    def of(cls, image: Any, data: bytes) -> "Encoded":
+        """Describe an opened image, whose settings `draft` may have changed."""
+        settings = image.tile[0], image.decoderconfig, image.decodermaxblock
+        named = image._mode, image._size, *settings[0], *settings[1:], bool(ImageFile.LOAD_TRUNCATED_IMAGES)
+        return cls(type(image), image._mode, image._size, data, key_of((VERSION, named), data), settings)
 
     def replay(self) -> Image.Image:
         with using(None):
             image = self._kind(file := io.BytesIO(self._data))
-            image._mode, image._size, image.tile = self.mode, self.size, list(self._tile)
-            image.decoderconfig, image.decodermaxblock = self._settings
+            if self._settings:
+                tile, image.decoderconfig, image.decodermaxblock = self._settings
+                image._mode, image._size, image.tile = self.mode, self.size, [tile]
             if self._forgives and not ImageFile.LOAD_TRUNCATED_IMAGES:  # It was allowed when the user asked.
                 ImageFile.LOAD_TRUNCATED_IMAGES = True
                 try:
@@ -57,7 +68,7 @@ class Encoded(Source):
                     ImageFile.LOAD_TRUNCATED_IMAGES = False
             image.load()
         self.end = file.tell()
-        return image  # type: ignore[no-any-return]
+        return image
 
     def compute(self, scope: Scope) -> np.ndarray:
         with using(None):
@@ -66,7 +77,7 @@ class Encoded(Source):
 
 def load(scope: Scope, image: Any) -> bool:
     """Do what `image.load()` would, and return True. Otherwise leave the image as it is, for Pillow to load."""
-    if scope.cache is None or "decode" in scope.off or not _is_stock[image.format]():
+    if scope.cache is None or "decode" in scope.off or not is_stock[image.format]():
         return False
     if len(image.tile) != 1 or image._mode not in _BYTES_A_PIXEL or getattr(image, "is_animated", False):
         return False
@@ -74,7 +85,7 @@ def load(scope: Scope, image: Any) -> bool:
         if (content := _content(image.fp)) is None:
             return False
         data, is_lasting = content
-        source = Encoded(image, data)
+        source = Encoded.of(image, data)
         end = scope.cache.read(source.marker)
         scope.hold(len(data) + (0 if end else source.length))
         if end is None:
@@ -98,8 +109,8 @@ def load(scope: Scope, image: Any) -> bool:
 
 def _content(file: Any) -> tuple[bytes, bool] | None:
     """Return all of a file, and whether it is one that lasts. Any other kind of file object is the user's code."""
-    if type(file) is io.BytesIO:
-        return file.getvalue(), False
+    if type(file) in (io.BytesIO, LastingBytes):
+        return file.getvalue(), type(file) is LastingBytes
     if type(file) is not io.BufferedReader or type(file.raw) is not io.FileIO:
         return None
     status = os.fstat(file.fileno())

@@ -63,15 +63,15 @@ class Draws:
 
     def rand(self) -> float:
         """Draw as `torch.rand(1)` does."""
-        return (self._word(self._state) & 0xFFFFFF) / 0x1000000  # type: ignore[no-any-return]
+        return (self._word(self._state) & 0xFFFFFF) / 0x1000000
 
     def below(self, count: int) -> int:
         """Draw as `torch.randint(count, (1,))` does, for a count below 2 ** 24."""
-        return self._word(self._state) % count  # type: ignore[no-any-return]
+        return self._word(self._state) % count
 
     def uniform(self, low: float, high: float) -> float:
         """Draw as `torch.empty(1).uniform_(low, high)` does."""
-        return self._uniform(self._state, low, high, self._variant)  # type: ignore[no-any-return]
+        return self._uniform(self._state, low, high, self._variant)
 
     def order(self, count: int) -> list[int]:
         """Draw as `torch.randperm(count)` does."""

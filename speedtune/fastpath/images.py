@@ -16,7 +16,7 @@ _SMALL = 96 * 96
 """For an image of up to this many pixels, Pillow's overhead for a call outweighs a copy."""
 _TYPES = (Image.Image, JpegImagePlugin.JpegImageFile, PngImagePlugin.PngImageFile)
 
-_pillow_is_stock = all_stock(
+pillow_is_stock = all_stock(
     *(f"PIL.Image:Image.{name}" for name in ("__init__", "im", "load", "_new", "copy", "tobytes", "mode", "size"))
 )
 
@@ -26,7 +26,7 @@ def pixels_of(scope: Scope, image: Any, *, copies: bool = False) -> Pixels | Non
 
     An image whose storage is real may be edited later, so it has to be copied. `copies` says that this is worth it.
     """
-    if type(image) not in _TYPES or not _pillow_is_stock():
+    if type(image) not in _TYPES or not pillow_is_stock():
         return None
     if image._im is None and not open_lazily(scope, image):
         return None

@@ -44,7 +44,7 @@ class Patch:
         always: bool = False,
     ) -> None:
         self.target, self._fast, self._feature = Target(target), fast, feature
-        self._is_intact, self._has_effects, self._always = all_stock(*skips), has_effects, always
+        self._is_intact, self._has_effects, self._always = all_stock(*skips) if skips else None, has_effects, always
         self.original: Any = None
         """It behaves as the library's function did before it was patched."""
         self._function: Any = None
@@ -87,7 +87,7 @@ class Patch:
 
         def dispatch(*arguments: Any, **keywords: Any) -> Any:
             scope = current.scope
-            if always or (scope is not None and feature not in scope.off and is_intact()):
+            if always or (scope is not None and feature not in scope.off and (not is_intact or is_intact())):
                 try:
                     result = fast(scope, *arguments, **keywords)
                 except Exception as error:
@@ -134,5 +134,5 @@ def _trampoline(code: CodeType, dispatch: Callable[..., Any]) -> CodeType:
     for _ in range(2):
         made = next(each for each in made.co_consts if isinstance(each, CodeType))
     constants = tuple(dispatch if each == _PLACEHOLDER else each for each in made.co_consts)
-    names = {"co_name": code.co_name, "co_qualname": code.co_qualname}
+    names: dict[str, Any] = {"co_name": code.co_name, "co_qualname": code.co_qualname}
     return made.replace(co_consts=constants, co_firstlineno=code.co_firstlineno, **names)

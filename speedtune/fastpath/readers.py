@@ -6,9 +6,8 @@ import stat
 import time
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,8 +26,7 @@ _resting: Counter[str] = Counter()
 """A reader that is as quick as a hit, as for WAV files, is left alone for a growing number of calls."""
 
 
-@dataclass(frozen=True)
-class Content:
+class Content(NamedTuple):
     """What a reader reads. A file that was not just written is likely to be read again."""
 
     data: Any
@@ -45,11 +43,15 @@ def file_content(path: object) -> Content | None:
         isinstance(path, PurePath) and type(path).__module__.startswith("pathlib")
     ):
         return None
-    status = os.stat(str(path))
+    status = os.stat(name := str(path))
     if not stat.S_ISREG(status.st_mode) or not 0 < status.st_size <= MOST_BYTES:
         return None
-    with open(str(path), "rb", buffering=0) as file:
-        return Content(file.readall(), is_settled(status))
+    descriptor = os.open(name, os.O_RDONLY)
+    try:
+        data = os.read(descriptor, status.st_size + 1)
+    finally:
+        os.close(descriptor)
+    return Content(data, is_settled(status)) if len(data) == status.st_size else None
 
 
 def is_plain(value: object) -> bool:

@@ -15,24 +15,27 @@ from speedtune.fastpath.scope import Scope
 from speedtune.fastpath.targets import all_stock
 from speedtune.fastpath.tensors import Plan, deliver
 
-Planner = Callable[[Scope, Any, Any], Plan | None]
-"""Given a step and the image or plan so far, it returns the plan after the step, or None before it has drawn."""
+Planner = Callable[[Scope, Any, Any], Any]
+"""Given a step and the image or plan so far, it returns the one after the step, or None before it has drawn."""
+V2_METHODS = ("forward", "transform", "make_params", "check_inputs", "_call_kernel")
 
 
 @dataclass(frozen=True)
 class KnownStep:
     plan: Planner
     is_stock: Callable[[], bool]
+    feature: str
 
 
 _KNOWN: dict[tuple[str, str], KnownStep] = {}
 _METHODS = frozenset({"forward", "transform", "make_params", "get_params", "_erase", "_call_kernel", "check_inputs"})
 
 
-def know(target: str, planner: Planner, methods: Iterable[str], *skips: str) -> None:
+def know(target: str, planner: Planner, methods: Iterable[str], *skips: str, feature: str = "to_tensor") -> None:
     """Say how the class `module:name` is planned. A subclass of it is the user's code."""
     module, _, name = target.partition(":")
-    _KNOWN[module, name] = KnownStep(planner, all_stock(*(f"{target}.{method}" for method in methods), *skips))
+    is_stock = all_stock(*(f"{target}.{method}" for method in methods), *skips)
+    _KNOWN[module, name] = KnownStep(planner, is_stock, feature)
 
 
 def start(scope: Scope, step: Any, image: Any, settings: Hashable) -> Plan | None:
@@ -64,15 +67,17 @@ def _is_watched(step: Any) -> bool:
 
 def run_steps(scope: Scope, steps: Iterable[Any], value: Any, caller: FrameType) -> Any:
     """Return what applying each step in turn gives. Any step that is not known is called as it is."""
+    is_plain = False
     for step in steps:
         kind = type(step)
         known = _KNOWN.get((kind.__module__, kind.__qualname__))
-        is_fusable = known and "to_tensor" not in scope.off and known.is_stock() and not _is_watched(step)
-        if known and is_fusable and torch_is_plain() and (plan := known.plan(scope, step, value)) is not None:
-            scope.counts["to_tensor"] += type(value) is not Plan
-            value = plan
-            continue
+        if known and known.feature not in scope.off and known.is_stock() and not _is_watched(step):
+            is_plain = is_plain or torch_is_plain()
+            if is_plain and (planned := known.plan(scope, step, value)) is not None:
+                scope.counts[known.feature] += type(value) is not Plan
+                value = planned
+                continue
         if type(value) is Plan:
             value = value.tensor()
-        value = step(value)
+        value, is_plain = step(value), False
     return deliver(scope, value, caller) if type(value) is Plan else value

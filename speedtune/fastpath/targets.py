@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
+from itertools import repeat
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
@@ -19,7 +20,7 @@ class Target:
         self.module, _, path = name.partition(":")
         *self._path, self.attribute = path.split(".")
         self.holder: Any = None
-        self._approved: Any = _UNSEEN
+        self.approved: Any = _UNSEEN
 
     def stock(self) -> Any:
         """Return the library's own function, or None if it is missing, replaced, or not imported yet."""
@@ -33,11 +34,8 @@ class Target:
         function = getattr(function, STANDS_FOR, function) if type(function) is FunctionType else function
         if not self._is_the_librarys(function):
             return None
-        self._approved = value
+        self.approved = value
         return function
-
-    def is_stock(self) -> bool:
-        return getattr(self.holder, self.attribute, None) is self._approved or self.stock() is not None
 
     def _is_the_librarys(self, function: Any) -> bool:
         if type(function) is FunctionType:
@@ -53,11 +51,15 @@ def all_stock(*names: str) -> Callable[[], bool]:
     """Return a quick test that none of these functions has been replaced. A fast path asks it of those it skips."""
     targets = [Target(name) for name in names]
     NEEDED.extend(targets)
+    attributes, holders, approved = [target.attribute for target in targets], list[Any](), [_UNSEEN]
 
     def test() -> bool:
-        for target in targets:
-            if getattr(target.holder, target.attribute, None) is not target._approved and target.stock() is None:
-                return False
+        nonlocal holders, approved
+        if list(map(getattr, holders, attributes, repeat(None))) == approved:
+            return True
+        if any(target.stock() is None for target in targets):
+            return False
+        holders, approved = [target.holder for target in targets], [target.approved for target in targets]
         return True
 
     return test

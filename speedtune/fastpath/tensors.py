@@ -71,7 +71,7 @@ def erase(tensor: torch.Tensor, erasures: tuple[Erasure, ...]) -> None:
 
 def array_of(tensor: torch.Tensor) -> np.ndarray:
     """Return a view of a dense tensor's memory. `numpy()` would forbid the tensor to grow from then on."""
-    memory = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
+    memory: Any = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
     dtype = np.dtype(np.float32 if tensor.dtype is torch.float32 else np.uint8)
     return np.ndarray(tuple(tensor.shape), dtype, memory, 0, [dtype.itemsize * step for step in tensor.stride()])
 
@@ -145,7 +145,7 @@ def deliver(scope: Scope, plan: Plan, caller: FrameType) -> torch.Tensor:
     tensor.plan, tensor.__class__ = plan, Pending
     scope.settlers["tensors"] = _settle_all
     scope.tensors.append(weakref.ref(tensor))
-    return tensor  # type: ignore[no-any-return]
+    return tensor
 
 
 def _settle_all(scope: Scope) -> None:

@@ -23,7 +23,7 @@ _POPULATE_READ, _POPULATE_WRITE = 22, 23
 
 
 class _Forks:
-    """The processes that were forked in some stretch of time. They inherit one end of a pipe, which closes with them."""
+    """The processes forked in some stretch of time. They inherit one end of a pipe, which closes with them."""
 
     def __init__(self) -> None:
         self._pid = os.getpid()

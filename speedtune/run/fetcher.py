@@ -4,6 +4,7 @@ The link travels with the loader's `collate_fn`, which reaches the fetcher by ev
 """
 
 import ctypes
+import gc
 import os
 import sys
 from collections.abc import Callable
@@ -117,6 +118,7 @@ class JoinedFetcher:
 def _prepare_worker() -> None:
     """Keep the patches in place for the worker's life, and let malloc reuse the memory of large temporary arrays."""
     patches.acquire()
+    gc.freeze()  # A full collection would walk, and so copy, every object that the worker has inherited.
     with suppress(AttributeError):  # Only glibc has it.
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)

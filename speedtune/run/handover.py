@@ -1,7 +1,7 @@
 """Send a worker's tensors through the arena, or inside the message if they are small.
 
 torch makes a file of shared memory for each tensor, and a connection to pass it. The tensors that arrive here have the
-same values, strides and aliasing. One that the worker's own code still holds goes torch's way, which goes on sharing it.
+same values, strides and aliasing. One that the worker's own code still holds goes torch's way, and so stays shared.
 """
 
 import math
@@ -47,7 +47,7 @@ class Sender:
             storage = torch.UntypedStorage._new_shared(size)
         else:
             storage = storage_of(array)
-        return torch.empty(0, dtype=dtype).set_(storage, 0, shape)
+        return torch.empty(0, dtype=dtype).set_(storage, 0, shape)  # type: ignore[call-overload]
 
     def pack(self, box: list[Any]) -> Any:
         """Take the batch out of `box`, and return what is pickled in its place."""

@@ -20,6 +20,6 @@ def start_helper(module: str, **streams: Any) -> "subprocess.Popen[bytes]":
     folders = [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[2])]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, folders)), "CUDA_VISIBLE_DEVICES": ""}
     environment.pop(VARIABLE, None)
-    quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL) | streams
+    quiet: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL) | streams
     command = [sys.executable, "-P", "-m", f"speedtune.run.{module}"]
-    return subprocess.Popen(command, env=environment, start_new_session=True, **quiet)
+    return subprocess.Popen(command, env=environment, process_group=0, **quiet)

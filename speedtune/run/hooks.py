@@ -42,7 +42,7 @@ def install(session: Callable[[], "Session"]) -> Callable[[], None]:
     """Hook torch's iterators, and return the function that undoes it."""
     from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
-    undo = [
+    undo: list[Callable[[], None]] = [
         _wrap(DataLoader, "__iter__", partial(_iter, session)),
         _wrap(_BaseDataLoaderIter, "__init__", partial(_init, session)),
         _wrap(_BaseDataLoaderIter, "_reset", _reset),

@@ -1,4 +1,4 @@
-"""Put a job's search into the store, as an Optuna study and a result. A helper does it, so that training never waits."""
+"""Store a job's search as an Optuna study and a result. A helper does it, so that training never waits."""
 
 import json
 import os

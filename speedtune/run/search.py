@@ -51,8 +51,8 @@ class Search:
         self.best = best
         self.own = own = yield from self._try(self._own)
         for setting in self._variants(self._first):
-            if best.window.waits and (trial := (yield from self._try(setting))).window.beats(best.window):
-                self.best = best = trial
+            if best.window.waits:
+                self.best = best = yield from self._challenge(best, setting)
         is_needless = not own.window.waits and not best.window.beats(own.window)
         if is_needless or own.window.rate > best.window.rate * (_SLOWER_WHILE_FILLING if best.is_filling else _SLOWER):
             self.best = best = own
@@ -63,6 +63,15 @@ class Search:
     def _try(self, setting: Setting) -> Measuring:
         trial = yield setting
         self.trials.append(trial)
+        return trial
+
+    def _challenge(self, best: Trial, setting: Setting) -> Measuring:
+        """Return the better of the two. One lucky window is not enough, so the challenger has to win twice in turn."""
+        for is_rematch in (False, True):
+            if is_rematch:
+                best = yield from self._try(best.setting)
+            if not (trial := (yield from self._try(setting))).window.beats(best.window):
+                return best
         return trial
 
     def _climb(self, best: Trial, most_workers: Callable[[], int]) -> Measuring:

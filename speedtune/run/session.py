@@ -169,6 +169,6 @@ def _kind_of(loader: Any) -> tuple[Any, ...]:
 
 def _attributes(value: Any) -> dict[str, Any]:
     try:
-        return object.__getattribute__(value, "__dict__")  # type: ignore[no-any-return]
+        return object.__getattribute__(value, "__dict__")
     except AttributeError:
         return {}

@@ -84,10 +84,10 @@ class Tuner:
 
     def _variants(self, first: Setting) -> Iterator[Setting]:
         """Yield the settings that could make a difference, given what the fast path has done so far."""
-        if self.counts["to_tensor"] and self.counts["stack"]:
+        if self.counts["to_tensor"]:
             yield replace(first, threads=1 if first.threads > 1 else 2)
-            if first.workers:
-                yield replace(first, handover="floats" if first.handover == "uint8" else "uint8")
+        if self.counts["stack"] and first.workers:
+            yield replace(first, handover="floats" if first.handover == "uint8" else "uint8")
 
     def _begin_search(self) -> None:
         def most() -> int:

@@ -36,7 +36,7 @@ def converted(pixels: Pixels, mode: str) -> Pixels:
 
 
 def _is_real(value: Any) -> bool:
-    return isinstance(value, int | float | np.integer | np.floating) and bool(abs(value) < 1e4)
+    return isinstance(value, int | float | np.integer | np.floating) and bool(-1e4 < value < 1e4)
 
 
 def _convert(scope: Scope, self: Any, mode: Any, matrix: Any, dither: Any, palette: Any, colors: Any) -> Any:
@@ -100,7 +100,7 @@ def _filter(scope: Scope, self: Any, filter: Any) -> Any:
 
 
 def _degenerate(image: Image.Image, kind: Any) -> Image.Image:
-    return kind(image).degenerate  # type: ignore[no-any-return]
+    return kind(image).degenerate
 
 
 def _enhanced(image: Image.Image, kind: Any, factor: float) -> Image.Image:

@@ -28,7 +28,7 @@ def _are_whole(values: Any, count: int) -> bool:
 
 
 def _are_real(values: Any) -> bool:
-    return all(isinstance(value, int | float | np.integer | np.floating) and abs(value) < 1e9 for value in values)
+    return all(isinstance(value, int | float | np.integer | np.floating) and -1e9 < value < 1e9 for value in values)
 
 
 def _fill(colour: Any, mode: str) -> int | None:

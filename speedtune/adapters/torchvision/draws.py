@@ -134,7 +134,7 @@ def _jitter(scope: Scope, self: Any, img: Any) -> Any:
 
 @lru_cache(256)
 def _magnitudes(patch: Patch, *settings: Any) -> dict[str, Any]:
-    return patch.original(None, *settings)  # type: ignore[no-any-return]
+    return patch.original(None, *settings)
 
 
 @lru_cache(256)

@@ -11,17 +11,16 @@ from speedtune.adapters.torchvision.draws import ATTEMPTS, are_proportions, loga
 from speedtune.fastpath.draws import Draws, as_float32, draws_of, is_number, is_range, torch_is_plain
 from speedtune.fastpath.patches import Patch
 from speedtune.fastpath.scope import Scope
-from speedtune.fastpath.steps import follow, know, start
+from speedtune.fastpath.steps import V2_METHODS, follow, know, start
 from speedtune.fastpath.tensors import Plan
 
 _V1, _V2 = "torchvision.transforms.transforms", "torchvision.transforms.v2"
 FUNCTIONAL, _ON_TENSORS = "torchvision.transforms.functional", "torchvision.transforms._functional_tensor"
 READING = ("PIL.Image:Image.__array_interface__", "PIL.Image:Image.getbands")
-_V2_METHODS = ("forward", "transform", "make_params", "check_inputs", "_call_kernel")
 
 
 def to_tensor(scope: Scope, step: Any, value: Any) -> Plan | None:
-    return start(scope, step, value, type(step))
+    return start(scope, step, value, (type(step),))
 
 
 def _to_image(scope: Scope, step: Any, value: Any) -> Plan | None:
@@ -106,14 +105,14 @@ know(f"{_V1}:PILToTensor", to_tensor, ["__call__"], f"{FUNCTIONAL}:pil_to_tensor
 know(f"{_V1}:ConvertImageDtype", _to_dtype, ["forward"], f"{FUNCTIONAL}:convert_image_dtype")
 know(f"{_V1}:Normalize", _normalize, ["forward"], f"{FUNCTIONAL}:normalize", f"{_ON_TENSORS}:normalize")
 know(f"{_V1}:RandomErasing", _erase, ["forward", "get_params"], f"{FUNCTIONAL}:erase", f"{_ON_TENSORS}:erase")
-know(f"{_V2}._deprecated:ToTensor", to_tensor, _V2_METHODS, f"{FUNCTIONAL}:to_tensor", *READING)
-know(f"{_V2}._type_conversion:PILToTensor", to_tensor, _V2_METHODS, *_v2("", "pil_to_tensor"), *READING)
-know(f"{_V2}._type_conversion:ToImage", _to_image, _V2_METHODS, *_v2("", "to_image", "pil_to_tensor"), *READING)
-know(f"{_V2}._type_conversion:ToPureTensor", _unchanged, _V2_METHODS)
-know(f"{_V2}._misc:ToDtype", _to_dtype, _V2_METHODS, *_v2("", "to_dtype"))
-know(f"{_V2}._misc:ConvertImageDtype", _to_dtype, _V2_METHODS, *_v2("", "to_dtype"))
-know(f"{_V2}._misc:Normalize", _normalize, _V2_METHODS, *_v2("", "normalize"))
-know(f"{_V2}._augment:RandomErasing", _erase_v2, _V2_METHODS, *_v2("", "erase"))
+know(f"{_V2}._deprecated:ToTensor", to_tensor, V2_METHODS, f"{FUNCTIONAL}:to_tensor", *READING)
+know(f"{_V2}._type_conversion:PILToTensor", to_tensor, V2_METHODS, *_v2("", "pil_to_tensor"), *READING)
+know(f"{_V2}._type_conversion:ToImage", _to_image, V2_METHODS, *_v2("", "to_image", "pil_to_tensor"), *READING)
+know(f"{_V2}._type_conversion:ToPureTensor", _unchanged, V2_METHODS)
+know(f"{_V2}._misc:ToDtype", _to_dtype, V2_METHODS, *_v2("", "to_dtype"))
+know(f"{_V2}._misc:ConvertImageDtype", _to_dtype, V2_METHODS, *_v2("", "to_dtype"))
+know(f"{_V2}._misc:Normalize", _normalize, V2_METHODS, *_v2("", "normalize"))
+know(f"{_V2}._augment:RandomErasing", _erase_v2, V2_METHODS, *_v2("", "erase"))
 
 _TO_TENSOR = Patch(f"{FUNCTIONAL}:to_tensor", _function, "to_tensor", READING)
 PATCHES = [_TO_TENSOR]

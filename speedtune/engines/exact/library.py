@@ -32,7 +32,7 @@ def target_machine() -> Any:
     return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(opt=3, jit=True, **processor)
 
 
-def address_of(values: np.ndarray) -> int:
+def address_of(values: Any) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(values))
 
 
