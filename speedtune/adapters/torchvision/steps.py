@@ -20,7 +20,7 @@ READING = ("PIL.Image:Image.__array_interface__", "PIL.Image:Image.getbands")
 
 
 def to_tensor(scope: Scope, step: Any, value: Any) -> Plan | None:
-    return start(scope, step, value, (type(step),))
+    return start(scope, step, value, step.__class__)
 
 
 def _to_image(scope: Scope, step: Any, value: Any) -> Plan | None:
