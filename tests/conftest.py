@@ -15,9 +15,6 @@ os.environ.update(HF_HUB_OFFLINE="1", YOLO_OFFLINE="1", NO_ALBUMENTATIONS_UPDATE
 os.environ.update(OPENBLAS_THREAD_TIMEOUT="4", OMP_WAIT_POLICY="PASSIVE")  # idle threads would spin on the cores
 
 import pytest
-
-pytest.register_assert_rewrite("oracle")
-
 import servers
 from forking import settle_heap
 from helpers import FULL_MATRIX, needs

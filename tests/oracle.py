@@ -67,7 +67,7 @@ def faster_calls(said):
 
 
 def both_ways(folder, script, *arguments, launcher=(sys.executable,), flags=()):
-    """Run a script with Python and with `speedtune run`. Return the folder in which each ran, and what the second said."""
+    """Run a script with Python and with `speedtune run`. Return where each ran, and what the second said."""
     variables = {**os.environ, "PYTHONPATH": str(TESTS), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     variables["SPEEDTUNE_HOME"] = str(folder / "home")
     for name, prefix in (("python", []), ("speedtune", ["-m", "speedtune", "run", *flags])):

@@ -39,3 +39,10 @@ def test_like_machines_have_one_identity(monkeypatch):
         return machine.machine_identity()
 
     assert identity(62.5) == identity(62.8) != identity(125)
+
+
+def test_free_memory_is_what_a_cgroup_has_left_with_its_cached_files(tmp_path):
+    files = {"max": "1000000", "current": "900000", "stat": "anon 700000\nactive_file 50000\ninactive_file 150000"}
+    for name, content in files.items():
+        (tmp_path / f"memory.{name}").write_text(content)
+    assert machine.free_memory(tmp_path) == 300_000

@@ -2,22 +2,46 @@
 
 import collections
 import copy
+import io
 import itertools
 import os
 import pickle
+import signal
 import tempfile
 import time
-import warnings
+from functools import partial
 
 import pytest
 import torch
-from helpers import paired
-from switching import Rows, plainly, seed_all, switching
+from helpers import assert_one_epoch, config_for, paired
+from observing import plainly
+from oracle import assert_same, switching
+from PIL import Image
 from torch.utils import data
 from torch.utils.data import DataLoader, get_worker_info
+from torchdata.stateful_dataloader import StatefulDataLoader
 
-pytestmark = pytest.mark.slow
+import speedtune
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("kernels")]
 Pair = collections.namedtuple("Pair", "row number")
+
+
+def decoded(number):
+    """Return a number by way of a PNG file, so that the fast path has a part in every sample."""
+    Image.new("L", (4, 4), number % 256).save(file := io.BytesIO(), "PNG")
+    return Image.open(file).resize((2, 2)).getpixel((0, 0))
+
+
+class Rows(data.Dataset):
+    def __init__(self, count=50):
+        self.values = torch.arange(3.0 * count).reshape(count, 3)
+
+    def __len__(self):
+        return len(self.values)
+
+    def __getitem__(self, index):
+        return self.values[index].sqrt(), decoded(int(index))
 
 
 class Kinds(Rows):
@@ -28,12 +52,12 @@ class Kinds(Rows):
 
 class Keyed:
     def __getitem__(self, key):
-        return f"{key}!"
+        return f"{key}{decoded(ord(key))}"
 
 
 class Batched(Rows):
     def __getitems__(self, indices):
-        return [(-self.values[index], index) for index in indices]
+        return [(-self.values[index], decoded(index)) for index in indices]
 
 
 class Failing(Rows):
@@ -59,7 +83,7 @@ class ByWorker(Rows):
 
     def __getitem__(self, index):
         worker = get_worker_info()
-        return index, *((worker.id, worker.num_workers, self.tag) if worker else ())
+        return decoded(index), torch.rand(2), *((worker.id, worker.seed, self.tag) if worker else ())
 
 
 def tag(number):
@@ -71,14 +95,14 @@ class Counting(Rows):
 
     def __getitem__(self, index):
         self.calls += 1
-        return index, self.calls
+        return decoded(index), self.calls
 
 
 class Shifted(Rows):
     shift = 0
 
     def __getitem__(self, index):
-        return self.values[index] + self.shift
+        return decoded(index) + self.shift
 
 
 class Stream(data.IterableDataset):
@@ -87,7 +111,24 @@ class Stream(data.IterableDataset):
 
     def __iter__(self):
         worker = get_worker_info()
-        return iter(range(worker.id, 23, worker.num_workers) if worker else range(23))
+        for number in range(worker.id, 23, worker.num_workers) if worker else range(23):
+            yield decoded(number), torch.rand(2)
+
+
+class Resumable(data.IterableDataset):
+    position = 0
+
+    def __iter__(self):
+        while self.position < 30:
+            self.position += 1
+            yield decoded(self.position)
+        self.position = 0
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
 
 
 class Following:
@@ -205,6 +246,15 @@ def timing_out(workers):
         return seen, plainly(list(batches))
 
 
+def resumed(dataset, workers):
+    def loader():
+        return StatefulDataLoader(dataset(), 4, shuffle=dataset is Rows, num_workers=workers)
+
+    begun = plainly(list(itertools.islice(first := loader(), 5)))
+    (second := loader()).load_state_dict(first.state_dict())
+    return begun, epochs(second, 2)
+
+
 def profiled(workers):
     loader = DataLoader(Rows(), 5, num_workers=workers)
     list(loader)
@@ -226,7 +276,7 @@ WITH_AND_WITHOUT_WORKERS = {
     "default_collate": of(Kinds),
     "collate_fn": of(collate_fn=lambda samples: (len(samples), samples[::-1])),
     "__getitems__": of(Batched),
-    "TensorDataset": of(lambda: data.TensorDataset(torch.arange(50.0), torch.eye(50)), shuffle=True),
+    "TensorDataset": of(lambda: data.TensorDataset(torch.arange(50.0), torch.eye(50)) + Rows(), None, shuffle=True),
     "an error": of(lambda: Failing(KeyError)),
     "worker_init_fn and get_worker_info": of(ByWorker, worker_init_fn=tag),
     "a loop that breaks off": broken_off,
@@ -236,6 +286,13 @@ WITH_AND_WITHOUT_WORKERS = {
     "subclass, attributes and copies": as_an_object,
     "profiler": profiled,
 }
+STATEFUL = {
+    "a dataset that counts its calls": of(Counting),
+    "IterableDataset": of(Stream, drop_last=True),
+    "IterableDataset with no batches": of(Stream, None),
+    "StatefulDataLoader": partial(resumed, Rows),
+    "a stateful stream": partial(resumed, Resumable),
+}
 WITH_WORKERS = {
     "prefetch_factor": of(shuffle=True, prefetch_factor=1),
     "multiprocessing_context": of(multiprocessing_context="fork"),
@@ -243,67 +300,83 @@ WITH_WORKERS = {
     "persistent_workers": persistent_processes,
     "persistent_workers and a break": lambda workers: broken_off(workers, True),
     "persistent_workers and a change": lambda workers: changed(workers, True),
-}
-LEFT_ALONE = {
-    "a dataset that counts its calls": of(Counting),
-    "IterableDataset": of(Stream, drop_last=True),
+    "persistent_workers and a stream": of(Stream, persistent_workers=True),
     "in_order=False": lambda workers: sorted(
         n for _, numbers in DataLoader(Rows(), 4, num_workers=2, in_order=False) for n in numbers.tolist()
     ),
 }
 CASES = [
     *paired(list(WITH_AND_WITHOUT_WORKERS), [2, 0]),
-    *((name, workers) for name in LEFT_ALONE for workers in (0, 2)),
+    *((name, workers) for name in STATEFUL for workers in (0, 2)),
     *((name, 2) for name in WITH_WORKERS),
 ]
 
 
-def observed(observe, workers):
-    seed_all()
-    with warnings.catch_warnings(record=True) as warned:
-        warnings.simplefilter("always")
-        seen = observe(workers)
-    said = [str(each.message) for each in warned if each.category is UserWarning]
-    return seen, said, torch.get_rng_state().tolist(), os.getcwd()
-
-
 @pytest.mark.parametrize(("name", "workers"), CASES)
 def test_it_behaves_as_torch_documents(name, workers):
-    observe = (WITH_AND_WITHOUT_WORKERS | WITH_WORKERS | LEFT_ALONE)[name]
-    stock = observed(observe, workers)
-    with switching() as used:
-        assert observed(observe, workers) == stock
-    assert any(used) == (name not in LEFT_ALONE)
-
-
-def test_workers_get_the_seeds_that_torch_gives_them():
-    def noise():
-        seed_all()
-        dataset = data.Subset(Rows(), range(8))
-        loader = DataLoader(dataset, 2, num_workers=2, collate_fn=lambda _: (get_worker_info().seed, torch.rand(2)))
-        return epochs(loader)
-
-    stock = noise()
-    with switching(lambda settings: [None]):
-        assert noise() == stock
+    assert_same(partial((WITH_AND_WITHOUT_WORKERS | STATEFUL | WITH_WORKERS)[name], workers), "decode")
 
 
 def test_a_stop_iteration_of_the_dataset_ends_the_epoch():
-    def observe(workers):
-        loader = DataLoader(Failing(StopIteration), 4, num_workers=workers)
-        return [plainly(list(loader)) for _ in range(2)]
+    assert_same(lambda: [plainly(list(DataLoader(Failing(StopIteration), 4))) for _ in range(2)], "decode")
 
-    stock = observed(observe, 0)
+
+def test_disable_leaves_torch_and_pillow_as_they_were():
+    def state():
+        holders = DataLoader, data.dataloader._BaseDataLoaderIter, Image.Image
+        return [dict(vars(each)) for each in holders], Image.Image.resize.__code__, Image.Image.im.fget.__code__
+
+    before = state()
     with switching():
-        assert observed(observe, 0) == stock
-
-
-def test_disable_leaves_torch_as_it_was():
-    holders = DataLoader, data.dataloader._BaseDataLoaderIter, data._DatasetKind
-    before = [dict(vars(each)) for each in holders]
-    with switching():
+        list(DataLoader(Rows(), 2))
         loader = DataLoader(Rows(), 2, num_workers=1, persistent_workers=True)
         batches = iter(loader)
         begun = list(itertools.islice(batches, 8))
-    assert [dict(vars(each)) for each in holders] == before
+    assert state() == before
     assert plainly([*begun, *batches]) == plainly(list(loader)) == plainly(list(DataLoader(Rows(), 2)))
+
+
+def test_stats_count_samples_and_split_the_waiting():
+    with speedtune.enable():
+        for _ in (loader := DataLoader(Rows(), 4, num_workers=1)):
+            time.sleep(0.01)
+        stats = loader.stats()
+    assert (stats.samples, set(stats.stages)) == (50, {"plan", "start", "load", "tuning"})
+    assert stats.seconds - stats.waiting_seconds >= 0.13
+
+
+def test_an_untested_torch_is_left_alone(monkeypatch, capsys):
+    monkeypatch.setattr(torch, "__version__", "3.0.0")
+    with speedtune.enable():
+        assert not hasattr(DataLoader, "stats")
+    assert "not among the tested versions" in capsys.readouterr().err
+
+
+def test_the_loaders_of_speedtune_itself_are_left_alone(numbered):
+    with switching() as counts, speedtune.make_loader(numbered, config_for("torch")) as loader:
+        assert_one_epoch(loader)
+    assert not counts
+
+
+def test_a_loader_made_anew_is_recognised_and_validation_is_tuned_apart(capsys):
+    with speedtune.enable():
+        for _ in range(3):
+            list(DataLoader(Rows(), 4, shuffle=True))
+            list(DataLoader(Rows(40), 4))
+    said = capsys.readouterr().err
+    assert ("Rows: 150 samples" in said, "Rows (loader 2): 120 samples" in said) == (True, True), said
+
+
+def test_an_error_from_a_signal_handler_reaches_the_script():
+    def preempt(*_):
+        raise LookupError("preempted")
+
+    previous = signal.signal(signal.SIGVTALRM, preempt)
+    try:
+        with switching([{}]):
+            for _ in range(20):
+                with pytest.raises(LookupError, match="preempted"):
+                    signal.setitimer(signal.ITIMER_VIRTUAL, 0.005)
+                    list(DataLoader(Rows(50_000), 50))
+    finally:
+        signal.signal(signal.SIGVTALRM, previous)

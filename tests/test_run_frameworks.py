@@ -16,9 +16,11 @@ from torchvision import transforms as T
 from torchvision.datasets import ImageFolder
 
 seed_all()
-steps = [T.RandomResizedCrop(64), T.RandomHorizontalFlip(), T.ColorJitter(0.2, 0.2), T.ToTensor(), T.Normalize([0.5], [0.2])]
+steps = [T.RandomResizedCrop(64), T.RandomHorizontalFlip(), T.ColorJitter(0.2, 0.2), T.ToTensor()]
+steps.append(T.Normalize([0.5], [0.2]))
 dataset, seen = ImageFolder(sys.argv[1], T.Compose(steps)), []
-model = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 16, 16), torch.nn.Flatten(), torch.nn.Dropout(), torch.nn.Linear(64, 3))
+layers = torch.nn.Conv2d(3, 4, 16, 16), torch.nn.Flatten(), torch.nn.Dropout(), torch.nn.Linear(64, 3)
+model = torch.nn.Sequential(*layers)
 optimizer = torch.optim.SGD(model.parameters(), 0.01)
 
 def loss_of(model, batch):
@@ -123,7 +125,8 @@ START_METHODS = f"""
 {SHARED}
 if __name__ == "__main__":
     from observing import epochs
-    save(epochs(DataLoader(dataset, 6, True, num_workers=1, multiprocessing_context=sys.argv[2], persistent_workers=True)))
+    workers = dict(num_workers=1, multiprocessing_context=sys.argv[2], persistent_workers=True)
+    save(epochs(DataLoader(dataset, 6, shuffle=True, **workers)))
 """
 
 

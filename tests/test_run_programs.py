@@ -16,5 +16,7 @@ def folders(photos, tmp_path_factory):
 def test_it_sees_what_it_sees_under_python(folders, name):
     stock, ours = folders
     assert (stock / f"{name}.pickle").exists(), (stock / f"{name}.log").read_text()
-    ((seen, _),) = assert_same_result(stock, ours, (ours / f"{name}.log").read_text(), {"decode", "resize", "hits"}, name)
+    ((seen, _),) = assert_same_result(
+        stock, ours, (ours / f"{name}.log").read_text(), {"decode", "resize", "hits"}, name
+    )
     assert "Error'" not in repr(seen)

@@ -48,7 +48,8 @@ class Scope:
     _held: int = 0
 
     def differs(self, feature: str) -> None:
-        """Turn a feature off, since it did not give its library's result."""
+        """Turn a feature off, since it did not give its library's result. The rest of the batch is all checked."""
+        self.checks.always = True
         self.off.add(feature)
         self.differences.append(feature)
 

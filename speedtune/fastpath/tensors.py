@@ -14,7 +14,7 @@ from speedtune.engines.exact.library import Target
 from speedtune.fastpath.checks import PIXELS
 from speedtune.fastpath.escape import only_returned
 from speedtune.fastpath.forms import Form
-from speedtune.fastpath.pixels import Pixels
+from speedtune.fastpath.pixels import Pixels, Source, with_slack
 from speedtune.fastpath.scope import Scope, using
 from speedtune.fastpath.threads import in_parallel
 
@@ -98,6 +98,11 @@ def render_all(scope: Scope, renders: list[Render]) -> None:
     """Run renders on the scope's threads. Those of one image stay together, so that it is read once."""
     groups = defaultdict(list)
     for render in renders:
+        if scope.differences:  # It was recorded before a check failed.
+            pixels = render.pixels
+            with using(None):
+                levels = pixels.replay().tobytes()
+            pixels.rebase(Source(pixels.mode, pixels.size, with_slack(len(levels), levels)))
         groups[id(render.pixels.source)].append(render)
     area = sum(render.pixels.extent[0] * render.pixels.extent[1] for render in renders) if scope.threads > 1 else 0
     threads = scope.threads if area >= _LEAST_FOR_THREADS else 1

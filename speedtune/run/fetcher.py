@@ -29,6 +29,9 @@ _FRUITLESS, _REST = 16, 15
 """With no workers, after this many batches that gained nothing, this many in a row are left alone."""
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
+_differed: set[str] = set()
+"""The features that have failed a check in this process. The others learn of them a few batches later."""
+
 
 class Linked:
     """A loader's `collate_fn`, with the link to its training process."""
@@ -87,6 +90,7 @@ class JoinedFetcher:
         scope = self._scope()
         with fast_path(scope):
             box = [self._fetcher.fetch(indices)]
+        _differed.update(scope.differences)
         if self._worker is None:
             if scope.counts and link.report:
                 link.report(scope.counts, scope.differences)
@@ -100,7 +104,7 @@ class JoinedFetcher:
     def _scope(self) -> Scope:
         link, switches = self._link, self._link.switches
         settings, loaded = link.settings, kit.available() if "PIL.Image" in sys.modules else None
-        off = set(switches.off.decode().split())
+        off = _differed.union(switches.off.decode().split())
         if loaded:
             off |= set(loaded.facts.unequal) - (_INEXACT if settings.tolerance else set())
         if settings.check:
