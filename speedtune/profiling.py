@@ -54,9 +54,7 @@ class Profile:
         title = f"{self._label}: a sample takes {show_time(seconds)} on one core"
         lines = [f"At most {show_rate(cores / seconds)} samples/s with a worker on each of {counted(cores, 'core')}."]
         if fixed >= _WORTH_KEEPING * seconds:
-            lines.append(
-                f"{fixed / seconds:.0%} is fixed: the same in every epoch. `speedtune run` and tune() do it once."
-            )
+            lines.append(f"{fixed / seconds:.0%} is fixed: the same in every epoch. tune() does it once.")
         first = next(each for each in stages if not each["fixed"])
         if first["seconds"] >= _WORTH_NAMING * seconds:
             lines.append(f"The slowest stage that is not fixed is {first['name']}. {advice(first)}.")

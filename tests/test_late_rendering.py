@@ -4,9 +4,10 @@ import functools
 
 import pytest
 import torch
-from observing import epochs
-from oracle import assert_same
-from torch.utils.data import DataLoader
+from observing import epochs, observed
+from oracle import assert_same, switching
+from torch.utils.data import DataLoader, IterableDataset, default_collate
+from torch.utils.data._utils.collate import default_collate_fn_map
 from torchvision import transforms as T
 from torchvision.datasets.folder import pil_loader
 
@@ -57,8 +58,15 @@ def through_locals(image):
     return sample, type(locals()["sample"]).__name__
 
 
+def collated(image):
+    frames = []
+    frames.extend(map(STEPS, [image, image]))
+    return default_collate(frames).flip(0)
+
+
 LATE = [STEPS, in_a_local, lambda image: [STEPS(image), STEPS(image)], lambda image: [STEPS(image) for _ in range(2)]]
-AT_ONCE = [edited, typed, kept, in_a_closure, in_a_handler, through_locals, lambda image: STEPS(image).numpy()]
+AT_ONCE = [collated, lambda image: list(map(torch.tensor, map(STEPS, [image])))]
+AT_ONCE += [edited, typed, kept, in_a_closure, in_a_handler, through_locals, lambda image: STEPS(image).numpy()]
 AT_ONCE += [lambda image: torch.stack([STEPS(image), STEPS(image)]), lambda image: sum(map(STEPS, [image, image]))]
 
 
@@ -88,6 +96,35 @@ def test_a_tensor_that_compiled_code_keeps_is_real_by_the_next_batch(photos):
     def job():
         dataset = Photos(photos, STEPS)
         remembering = type("Remembering", (), {"__getitem__": staticmethod(functools.cache(dataset.__getitem__))})
-        return epochs(DataLoader(remembering(), 4, sampler=[0, 1, 2, 3, 3, 4, 4, 0] * 3))
+        return epochs(DataLoader(remembering(), 4, sampler=[number // 2 for number in range(72)]))
 
     assert_same(job, "stack")
+
+
+def test_a_collation_that_the_user_has_registered_gets_finished_tensors(photos, monkeypatch):
+    def flipped(rows, **_):
+        return default_collate([row["image"] for row in rows]).flip(3)
+
+    monkeypatch.setitem(default_collate_fn_map, dict, flipped)
+    assert_same(lambda: epochs(DataLoader(Photos(photos, in_a_local), 6), 2), "to_tensor")
+
+
+def test_a_stream_of_maps_gets_finished_tensors(photos):
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return map(torch.tensor, map(Photos(photos, STEPS).__getitem__, range(36)))
+
+    assert_same(lambda: epochs(DataLoader(Stream(), 6), 2), "to_tensor")
+
+
+@pytest.mark.slow
+@pytest.mark.last
+def test_what_torch_compiles_is_left_to_the_library(photos):
+    steps = torch.compile(
+        T.Compose([T.RandomHorizontalFlip(), T.ToTensor(), T.Normalize([0.5], [0.2])]), backend="eager"
+    )
+    dataset = Photos(photos, lambda image: steps(image.resize((16, 16))))
+    with switching([{}]) as counts:  # It is first traced while the patches are in place.
+        got = observed(epochs, DataLoader(dataset, 6), 2)
+    assert got[0] == observed(epochs, DataLoader(dataset, 6), 2)[0]
+    assert (counts["resize"], counts["to_tensor"]) == (72, 0)

@@ -111,3 +111,28 @@ def test_a_pipe_is_left_to_its_reader():
             return plainly(np.loadtxt(f"/dev/fd/{reading}"))
 
     assert not assert_same_calls(calls)
+
+
+def test_a_result_can_be_resized_only_if_the_librarys_can(tmp_path):
+    photo, arrays = write("decode_image", tmp_path / "photo", 0), write("npz", tmp_path / "arrays", 0)
+
+    def calls():
+        return vision.read_image(photo, "GRAY").resize_(1, 200, 200).shape, [a.flags.owndata for a in members(arrays)]
+
+    assert_same_calls(calls, "decode_image", "npz")
+
+
+def test_a_reader_that_the_script_has_kept_stays_identical_to_the_librarys(tmp_path):
+    path, kept = write("imread", tmp_path / "photo", 0), cv2.imread
+    assert not assert_same_calls(lambda: (plainly(cv2.imread(path)), kept is cv2.imread))
+
+
+def test_a_warning_of_numpy_names_the_line_that_called_it(tmp_path):
+    def calls():
+        with pytest.warns(UserWarning, match="no data") as warned:
+            np.loadtxt(tmp_path / "empty")
+        return warned[0].filename, plainly(np.loadtxt(table))
+
+    table = write("loadtxt", tmp_path / "table", 0)
+    (tmp_path / "empty").write_text("# nothing\n")
+    assert_same_calls(calls, "loadtxt")

@@ -74,9 +74,9 @@ def test_an_older_python_that_the_script_starts_is_not_disturbed():
     bootstrap = Path(launch.__file__).with_name("bootstrap") / "sitecustomize.py"
     nodes = ast.walk(ast.parse(bootstrap.read_text(), feature_version=(3, 4)))
     assert not any(getattr(node, name, None) for node in nodes for name in ("returns", "annotation", "kwonlyargs"))
-    older = "import sys; sys.version_info = (2, 7); import sitecustomize; print(len(sys.meta_path))"
-    done = subprocess.run([sys.executable, "-S", "-c", older], capture_output=True, text=True, cwd=bootstrap.parent)
-    assert (done.stdout, done.stderr) == ("3\n", "")
+    older = "import sys; sys.version_info = (2, 7); import sitecustomize; print(sys.meta_path[0].__name__)"
+    done = subprocess.run([sys.executable, "-SE", "-c", older], capture_output=True, text=True, cwd=bootstrap.parent)
+    assert (done.stdout, done.stderr) == ("BuiltinImporter\n", "")
 
 
 def test_the_script_has_its_own_arguments_main_streams_and_status(tmp_path):

@@ -380,3 +380,13 @@ def test_an_error_from_a_signal_handler_reaches_the_script():
                     list(DataLoader(Rows(50_000), 50))
     finally:
         signal.signal(signal.SIGVTALRM, previous)
+
+
+def test_stats_gives_way_to_an_attribute_that_a_subclass_forwards():
+    class Forwarding(DataLoader):
+        def __getattr__(self, name):
+            return getattr(vars(self).get("dataset"), name)
+
+    (dataset := Rows()).stats = "the dataset's"
+    with speedtune.enable():
+        assert (Forwarding(dataset).stats, Forwarding(Rows()).stats().samples) == ("the dataset's", 0)

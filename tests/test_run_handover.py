@@ -9,7 +9,7 @@ import pytest
 import torch
 from observing import epochs, plainly
 from oracle import assert_same, switching
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import DataLoader, TensorDataset, default_collate
 from torchvision import transforms as T
 from torchvision.datasets import ImageFolder
 
@@ -62,6 +62,34 @@ def test_strides_types_and_aliasing_arrive_as_they_left(photos):
             torch.save(batch["view"], file := io.BytesIO())
             seen.append(plainly([batch, torch.load(io.BytesIO(file.getvalue())), batch["view"].storage_offset()]))
         return seen
+
+    assert_same(job, "handover", settings=[{"handover": "floats"}])
+
+
+def with_a_numpy_view(samples):
+    images, numbers = default_collate(samples)
+    return images, numbers, numbers.numpy(), torch.from_numpy(images.numpy())
+
+
+def with_views_in_a_container(samples):
+    images, numbers = default_collate(samples)
+    return images, numbers, Pair(*images.chunk(2, -1))
+
+
+@pytest.mark.parametrize("collate", [default_collate, with_a_numpy_view, with_views_in_a_container])
+def test_an_edit_of_a_batch_reaches_the_same_views_and_processes(collate):
+    def job():
+        seen, dataset = [], TensorDataset(torch.rand(24, 3, 40, 40), torch.arange(24))
+        kept = list(DataLoader(dataset, 6, num_workers=2, collate_fn=collate))
+        later = DataLoader(kept, None, num_workers=1, persistent_workers=True, collate_fn=plainly)
+        for _ in range(2):
+            seen.append(list(later))
+            for images, numbers, *_ in kept:
+                view = images.numpy()
+                seen.append((images.is_shared(), numbers.is_shared()))
+                images.share_memory_().add_(1), numbers.add_(1)
+                seen.append(plainly(view))
+        return seen, plainly(kept)
 
     assert_same(job, "handover", settings=[{"handover": "floats"}])
 

@@ -42,6 +42,8 @@ class _Patches:
             self._unresolved = [patch for patch in self._unresolved if patch not in found]
             self._resolved += found
             self._modules = len(sys.modules)
+            for patch in self._resolved if _is_imported("torch._dynamo") else ():
+                patch.hide(sys.modules["torch._dynamo.eval_frame"].skip_code)
             for patch in found if self._users else ():
                 patch.apply()
 

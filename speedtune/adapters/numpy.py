@@ -33,35 +33,24 @@ def _member(scope: Scope, self: Any, key: Any) -> Any:
     return result if result is NotImplemented else result[0]
 
 
-def _loadtxt(
-    scope: Scope,
-    fname: Any,
-    dtype: Any,
-    comments: Any,
-    delimiter: Any,
-    converters: Any,
-    skiprows: Any,
-    usecols: Any,
-    unpack: Any,
-    ndmin: Any,
-    encoding: Any,
-    max_rows: Any,
-    *,
-    quotechar: Any,
-    like: Any,
-) -> Any:
-    given = dtype, comments, delimiter, converters, skiprows, usecols, unpack, ndmin, encoding, max_rows
-    if not is_plain((given, quotechar)) or converters is not None or max_rows is not None or like is not None:
+def _parse(scope: Scope, file: Any, **settings: Any) -> Any:
+    """This is the parser beneath `loadtxt`, which opens a path itself and then calls it `filelike`."""
+    if not settings["filelike"] or type(file) is not io.TextIOWrapper or type(file.buffer) is not io.BufferedReader:
+        return NotImplemented
+    if not is_plain(list(settings.values())) or settings["max_rows"] != -1 or file.tell():
         return NotImplemented
 
     def read() -> tuple[Any, int]:
-        return _LOADTXT.original(fname, *given, quotechar=quotechar), 0
+        return _PARSE.original(file, **settings), 0
 
-    settings = np.__version__, given, quotechar
-    result = cached_read(scope, "loadtxt", settings, lambda: file_content(fname), read)
+    named = np.__version__, file.encoding, settings
+    try:
+        result = cached_read(scope, "loadtxt", named, lambda: file_content(file.name), read)
+    finally:
+        file.seek(0)  # After an error, NumPy is asked again.
     return result if result is NotImplemented else result[0]
 
 
 _NPZ = Patch("numpy:lib.npyio.NpzFile.__getitem__", _member, None)
-_LOADTXT = Patch("numpy:loadtxt", _loadtxt, None)
-PATCHES = [_NPZ, _LOADTXT]
+_PARSE = Patch(f"{np.loadtxt.__globals__['__name__']}:_load_from_filelike", _parse, None)
+PATCHES = [_NPZ, _PARSE]

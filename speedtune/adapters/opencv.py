@@ -32,6 +32,6 @@ def _imdecode(scope: Scope, buf: Any, flags: Any) -> Any:
 
 
 _takes_paths = tuple(map(int, cv2.__version__.split(".")[:2])) >= (4, 10)
-_IMREAD = Patch("cv2:imread", _imread, None)
-_IMDECODE = Patch("cv2:imdecode", _imdecode, None)
+_IMREAD = Patch("cv2:imread", _imread, None, peer=cv2.haveImageWriter)
+_IMDECODE = Patch("cv2:imdecode", _imdecode, None, peer=cv2.haveImageReader)
 PATCHES = [_IMREAD, _IMDECODE]

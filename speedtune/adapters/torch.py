@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch.utils.data._utils.collate import default_collate, default_collate_fn_map
 
 from speedtune.fastpath import stacking
 from speedtune.fastpath.draws import torch_is_plain
@@ -15,7 +16,15 @@ _MODULE = "torch.utils.data._utils.collate"
 _stock_stacker = Target(f"{_MODULE}:collate_tensor_fn")
 
 
+def is_stock_collation(collate: Any) -> bool:
+    """Return whether a `collate_fn` is torch's own, with no function of the user's registered for a type."""
+    handlers = default_collate_fn_map.values()
+    return collate is default_collate and all(getattr(each, "__module__", None) == _MODULE for each in handlers)
+
+
 def _collate(scope: Scope, batch: Any, *, collate_fn_map: Any) -> Any:
+    if not scope.is_collating:
+        scope.settle("tensors")
     if "stack" in scope.off or type(batch) not in (list, tuple) or type(batch[0]) not in (Pending, torch.Tensor):
         return NotImplemented
     is_stock = collate_fn_map.get(torch.Tensor) is _stock_stacker.stock() and torch_is_plain()

@@ -26,10 +26,6 @@ class Engine(ABC):
     def load(self) -> None:  # noqa: B027
         """Import and compile. It is called before workers are forked."""
 
-    def loads_quickly(self) -> bool:
-        """Whether it will in another process, now that it is loaded in this one."""
-        return True
-
     def translate(self, pipeline: Pipeline) -> Pipeline:
         """With all the steps that it knows. The user's objects are read as they are now."""
         return with_augmentations(pipeline) if self.augments else pipeline

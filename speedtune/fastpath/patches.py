@@ -2,13 +2,18 @@
 
 A Python function keeps its identity, and only its code is exchanged. So a name imported from it, a registry that holds
 it, `is` and pickle all go on working. A compiled function has to be replaced in its module.
+
+`torch.compile` traces the library's own code, and whatever runs under it is left to the library.
 """
 
 import inspect
+import sys
 from collections.abc import Callable, Sequence
 from functools import wraps
 from types import CodeType, FunctionType
 from typing import Any
+
+from torch._C._dynamo.eval_frame import set_eval_frame
 
 from speedtune.fastpath.scope import current
 from speedtune.fastpath.targets import STANDS_FOR, Target, all_stock
@@ -30,7 +35,9 @@ class Patch:
         skips: The functions that the library would have called, and `fast` does not.
         has_effects: Whether `fast` may draw or run the user's code. Otherwise an error in it only means that the
             library is asked, which raises its own error for a bad argument.
-        always: Whether `fast` also runs outside a scope, with None for it.
+        always: Whether `fast` also runs outside a scope, with None for it, and under `torch.compile`.
+        peer: For a compiled function, another of its module that nobody uses. If the function has more references than
+            that, the user's code has kept one, which must stay identical to it. So it is not replaced.
     """
 
     def __init__(
@@ -42,6 +49,7 @@ class Patch:
         *,
         has_effects: bool = False,
         always: bool = False,
+        peer: Any = None,
     ) -> None:
         self.target, self._fast, self._feature = Target(target), fast, feature
         self._is_intact, self._has_effects, self._always = all_stock(*skips) if skips else None, has_effects, always
@@ -49,29 +57,39 @@ class Patch:
         """It behaves as the library's function did before it was patched."""
         self._function: Any = None
         self._stand_in: Any = None
+        self._peer, self._own_references = peer, 0
 
     def resolve(self) -> bool:
         """Find the function, and return whether it is the library's own and has the parameters that we know."""
         if self._function is None and (function := self.target.stock()) is not None:
             if type(function) is not FunctionType:
-                self.original, self._stand_in = function, wraps(function)(self._dispatcher(function))
+                # Apart from this variable and the target's note of it, no reference so far is ours.
+                others = sys.getrefcount(function) - 2
+                self._function = self.original = function
+                self._stand_in = wraps(function)(self._dispatcher(function))
                 setattr(self._stand_in, STANDS_FOR, function)
+                self._own_references = sys.getrefcount(function) - 1 - others
             elif _parameters(function.__code__) == _parameters(self._fast.__code__)[1:]:
-                self.original = _copy_of(function)
+                self._function, self.original = function, _copy_of(function)
                 self._stand_in = _trampoline(function.__code__, self._dispatcher(self.original))
-            else:
-                return False
-            self._function = function
         return self._function is not None
+
+    def hide(self, skip_code: Callable[[CodeType], None]) -> None:
+        """Have `torch.compile` pass over our frames, given its function for that."""
+        skip_code(self._dispatcher(self.original).__code__)
+        if type(self._stand_in) is CodeType:
+            skip_code(self._stand_in)
 
     def apply(self) -> None:
         if type(self._function) is FunctionType:
+            self._function._torchdynamo_inline = self.original  # type: ignore[attr-defined]
             self._exchange(self._function, "__code__", self.original.__code__, self._stand_in)
-        else:
+        elif not self._peer or sys.getrefcount(self._function) - self._own_references < sys.getrefcount(self._peer):
             self._exchange(self.target.holder, self.target.attribute, self._function, self._stand_in)
 
     def undo(self) -> None:
         if type(self._function) is FunctionType:
+            vars(self._function).pop("_torchdynamo_inline", None)
             self._exchange(self._function, "__code__", self._stand_in, self.original.__code__)
         else:
             self._exchange(self.target.holder, self.target.attribute, self._stand_in, self._function)
@@ -87,9 +105,11 @@ class Patch:
 
         def dispatch(*arguments: Any, **keywords: Any) -> Any:
             scope = current.scope
-            if always or (scope is not None and feature not in scope.off and (not is_intact or is_intact())):
+            if always or (scope is not None and feature not in scope.off):
+                compiler = set_eval_frame(None)
                 try:
-                    result = fast(scope, *arguments, **keywords)
+                    is_fast = always or (compiler is None and (not is_intact or is_intact()))
+                    result = fast(scope, *arguments, **keywords) if is_fast else NotImplemented
                 except Exception as error:
                     if has_effects or is_from_a_handler(error):
                         raise
@@ -98,6 +118,8 @@ class Patch:
                         if feature and scope:
                             scope.counts[feature] += 1
                         return result
+                finally:
+                    set_eval_frame(compiler)
             return original(*arguments, **keywords)
 
         return dispatch

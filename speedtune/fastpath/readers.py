@@ -97,7 +97,7 @@ def cached_read(
     # The library read the file for itself, so the file must not have changed meanwhile.
     if (again := content()) is not None and key_of((feature, settings), again.data) == key:
         if header is None:
-            described = json.dumps([array.dtype.str, array.shape, array.strides, number])
+            described = json.dumps([array.dtype.str, array.shape, array.strides, array.flags.owndata, number])
             cache.write(key, described.encode(), has_returned=True)
         if header or source.is_settled:
             cache.write(key_of("array", key), _memory(array), has_returned=header is not None)
@@ -115,9 +115,9 @@ def _is_storable(array: Any) -> bool:
 
 
 def _stored(cache: CallCache, key: bytes, header: bytes) -> tuple[np.ndarray, int] | None:
-    dtype, shape, strides, number = json.loads(header)
+    dtype, shape, strides, is_owner, number = json.loads(header)
     array = np.empty(shape, dtype)
-    if list(array.strides) != strides:
+    if not is_owner or list(array.strides) != strides:
         array = np.ndarray(shape, dtype, array, 0, strides)
     return (array, number) if cache.read_into(key_of("array", key), _memory(array)) else None
 

@@ -30,6 +30,8 @@ class Scope:
     threads: int = 1
     fetcher: CodeType | None = None
     """The function that asks for the batch. A tensor that is only returned to it may be rendered at collation."""
+    is_collating: bool = False
+    """Whether torch's own collation is running, so that nobody sees a stacked batch before it is finished."""
     allocate: Callable[..., Any] | None = None
     """Given a shape and a dtype, it returns the tensor that a worker stacks into."""
     stacks_bytes: bool = False

@@ -120,8 +120,8 @@ def _run_each(renders: list[Render]) -> None:
 class Pending(torch.Tensor):
     """A tensor whose memory has not been written yet. It turns into an ordinary one when it is.
 
-    Bytecode has shown that no Python code looks at it. Compiled code between two frames still might, such as `map` or
-    `lru_cache`, so any torch call renders it, and so does the end of the batch.
+    Bytecode has shown that no Python code looks at it. Compiled code between two frames may still keep it, as
+    `lru_cache` does, so any torch call renders it, and so does the end of the batch.
     """
 
     plan: Plan

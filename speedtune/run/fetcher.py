@@ -12,9 +12,10 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
-from torch.utils.data import default_collate, get_worker_info
+from torch.utils.data import IterableDataset, get_worker_info
 
 from speedtune.adapters import fast_path, patches
+from speedtune.adapters.torch import is_stock_collation
 from speedtune.fastpath import kit, stacking
 from speedtune.fastpath.checks import Checks
 from speedtune.fastpath.draws import torch_is_plain
@@ -46,9 +47,11 @@ class Linked:
     def __call__(self, samples: Any) -> Any:
         if (scope := current.scope) is None:
             return self.collate(samples)
-        if self.collate is not default_collate:
+        scope.is_collating = is_stock_collation(self.collate)
+        if not scope.is_collating:
             scope.settle("tensors")
         batch = self.collate(samples)
+        scope.is_collating = False
         stacking.finish(scope)
         return batch
 
@@ -110,7 +113,9 @@ class JoinedFetcher:
         if settings.check:
             off.add("stack")
         checks = Checks(switches.checks_due, always=settings.check, tolerance=settings.tolerance)
-        scope = Scope(link.cache, loaded, checks, off, switches.threads, JoinedFetcher.fetch.__code__, pins=link.pins)
+        scope = Scope(link.cache, loaded, checks, off, switches.threads, pins=link.pins)
+        if not isinstance(self._fetcher.dataset, IterableDataset):  # A stream's iterator can be any chain of `map`s.
+            scope.fetcher = JoinedFetcher.fetch.__code__
         if self._sender and (handover := HANDOVERS[switches.handover]) != "torch":
             scope.allocate, scope.stacks_bytes = self._sender.allocate, handover == "uint8" and switches.can_expand
         elif self._worker:  # torch stacks into shared memory there.

@@ -1,10 +1,11 @@
-"""Send a worker's tensors through the arena, or inside the message if they are small.
+"""Send a worker's tensors through the arena.
 
 torch makes a file of shared memory for each tensor, and a connection to pass it. The tensors that arrive here have the
 same values, strides and aliasing. One that the worker's own code still holds goes torch's way, and so stays shared.
 """
 
 import math
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -15,9 +16,6 @@ import torch
 from speedtune.fastpath.stacking import Levels, is_dense
 from speedtune.run.arena import Arena
 
-_SMALL = 32 * 1024
-_ALIGNMENT = 64
-"""torch aligns its tensors so, and some of its kernels add in another order for other addresses."""
 _DEEPEST, _LONGEST = 8, 4096
 
 
@@ -41,9 +39,7 @@ class Sender:
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         """Return a contiguous tensor that needs no copy to be sent."""
         size = math.prod(shape) * dtype.itemsize
-        if size <= _SMALL:
-            return torch.empty(shape, dtype=dtype)
-        if (array := self._arena.take(self._worker, size)) is None:
+        if not size or (array := self._arena.take(self._worker, size)) is None:
             storage = torch.UntypedStorage._new_shared(size)
         else:
             storage = storage_of(array)
@@ -58,16 +54,15 @@ class Sender:
         return packed
 
     def _route(self, storage: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        size = storage.nbytes()
-        slot = self._arena.send(self._worker, storage.data_ptr())
-        if slot is None and torch._C._storage_Use_Count(storage._cdata) == 1 and not storage.is_shared():
-            content = torch.empty(0, dtype=torch.uint8).set_(storage).numpy()
-            if size <= _SMALL:
-                return _aligned, (content.tobytes(),)
-            if (array := self._arena.take(self._worker, size)) is not None:
-                array[:] = content
-                slot = self._arena.send(self._worker, array.ctypes.data)
+        size, slot, is_held = storage.nbytes(), None, torch._C._storage_Use_Count(storage._cdata) > 1
+        if not is_held and hasattr(storage, "speedtune_memory"):
+            slot = self._arena.send(self._worker, storage.data_ptr())
+        elif not is_held and not storage.is_shared() and (array := self._arena.take(self._worker, size)) is not None:
+            array[:] = torch.empty(0, dtype=torch.uint8).set_(storage).numpy()
+            slot = self._arena.send(self._worker, array.ctypes.data)
         if slot is None:
+            if hasattr(storage, "speedtune_memory"):  # torch would have had no copy to make while the worker goes on.
+                torch.UntypedStorage.share_memory_(storage)
             return torch.Tensor.untyped_storage, (torch.empty(0, dtype=torch.uint8).set_(storage),)
         return self._receive, (self._link, self._worker, slot, size)
 
@@ -97,18 +92,16 @@ def _replaced(value: Any, storages: dict[int, tuple[Any, _Call]], seen: dict[int
 
 
 def storage_of(array: np.ndarray) -> Any:
+    """Return a storage in the arena. As torch's own batches are, it is shared with any process that is forked."""
     storage: Any = torch.frombuffer(array, dtype=torch.uint8).untyped_storage()
     # Sending a tensor to another process moves it, and views from `numpy()` must not be left pointing at freed memory.
     storage.speedtune_memory = array
+    storage.is_shared, storage.share_memory_ = _yes, weakref.ref(storage)
     return storage
 
 
-def _aligned(content: bytes) -> Any:
-    memory = np.empty(len(content) + _ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % _ALIGNMENT
-    array = memory[start : start + len(content)]
-    array.data[:] = content
-    return storage_of(array)
+def _yes() -> bool:
+    return True
 
 
 def _view(storage: Any, dtype: torch.dtype, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:

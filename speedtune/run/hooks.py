@@ -1,6 +1,7 @@
 """The places at which speedtune joins torch's `DataLoader`, and all that it reads of a loader's private state."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial, wraps
 from time import perf_counter
@@ -24,7 +25,6 @@ class Shape:
     is_batched: bool
     """Whether the sampler's indices, or a stream's items, are collated."""
     is_stream: bool
-    is_persistent: bool
     pins: bool
 
     @property
@@ -51,17 +51,25 @@ def install(session: Callable[[], "Session"]) -> Callable[[], None]:
         partial(delattr, DataLoader, "stats"),
     ]
 
-    def stats(loader: Any) -> Any:
-        """Return what this loader has delivered so far, and how long its caller has waited for it."""
-        return session().state_of(loader).tally.stats()
-
-    DataLoader.stats = stats  # type: ignore[attr-defined]
+    DataLoader.stats = _Stats(session)  # type: ignore[attr-defined]
 
     def uninstall() -> None:
         while undo:
             undo.pop()()
 
     return uninstall
+
+
+class _Stats:
+    """The method `DataLoader.stats`. It gives way to whatever a subclass's `__getattr__` finds under that name."""
+
+    def __init__(self, session: Callable[[], "Session"]) -> None:
+        self._session = session
+
+    def __get__(self, loader: Any, kind: Any = None) -> Any:
+        with suppress(AttributeError):
+            return kind.__getattr__(loader, "stats") if loader is not None else self
+        return lambda: self._session().state_of(loader).tally.stats()
 
 
 def hook_fetchers(join: Callable[..., Any]) -> None:
@@ -132,7 +140,6 @@ def _init(session: Callable[[], "Session"], original: Callable[..., None], itera
         loader.batch_size,
         iterator._auto_collation,
         iterator._dataset_kind == _DatasetKind.Iterable,
-        iterator._persistent_workers,
         iterator._pin_memory,
     )
     epoch, iterator._collate_fn = session().begin(loader, shape, iterator._collate_fn, began)

@@ -164,10 +164,6 @@ _READERS: dict[tuple[str, str], Callable[[Any], Handle | None]] = {
 }
 
 
-def open_descriptors() -> set[int]:
-    return set(map(int, os.listdir("/dev/fd")))
-
-
 def take_own_offsets(held: Collection[str] = ()) -> None:
     """After a fork. Processes that share a file's position read each other's bytes, as from an open zip archive.
 
@@ -179,17 +175,10 @@ def take_own_offsets(held: Collection[str] = ()) -> None:
             _open_again(shared, flags)
 
 
-def only_read_open_files(but: int) -> None:
-    """After a fork: each gets a position of its own, and can no longer be written."""
-    for shared, _, _ in _open_files():
-        if shared != but:
-            _open_again(shared, os.O_RDONLY)
-
-
 def _open_files() -> list[tuple[int, int, os.stat_result]]:
     """Those that can be read."""
     files = []
-    for descriptor in open_descriptors() - {1, 2}:
+    for descriptor in set(map(int, os.listdir("/dev/fd"))) - {1, 2}:
         with suppress(OSError):
             flags, found = fcntl.fcntl(descriptor, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND), os.fstat(descriptor)
             if flags & os.O_ACCMODE != os.O_WRONLY and stat.S_ISREG(found.st_mode):

@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from xxhash import xxh3_64_intdigest
 
 T = TypeVar("T")
 
@@ -60,10 +59,6 @@ def _reseed(generator: Any, seed: int) -> None:
         bits.state = type(bits)(seed).state
     else:
         (generator.manual_seed if isinstance(generator, torch.Generator) else generator.seed)(seed)
-
-
-def seed_from(*numbers: object) -> int:
-    return xxh3_64_intdigest(repr(numbers).encode()) >> 2
 
 
 @contextmanager

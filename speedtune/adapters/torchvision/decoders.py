@@ -12,6 +12,7 @@ from speedtune.fastpath.patches import Patch
 from speedtune.fastpath.readers import Content, cached_read, file_content
 from speedtune.fastpath.scope import Scope
 from speedtune.fastpath.stacking import is_dense
+from speedtune.fastpath.tensors import array_of
 
 _MODULE = "torchvision.io.image"
 
@@ -20,18 +21,25 @@ def _content(source: Any) -> Content | None:
     if type(source) is not torch.Tensor:
         return file_content(source)
     is_bytes = source.dtype is torch.uint8 and source.ndim == 1 and source.is_contiguous() and is_dense(source)
-    return Content(source.numpy().data) if is_bytes else None
+    return Content(array_of(source).data) if is_bytes else None
 
 
 def _decoded(scope: Scope, patch: Patch, content: Callable[[], Content | None], source: Any, *settings: Any) -> Any:
     if not all(type(each) in (bool, str, ImageReadMode) for each in settings) or not torch_is_plain():
         return NotImplemented
 
+    made = []
+
     def read() -> tuple[Any, int]:
-        return patch.original(source, *settings).numpy(), 0
+        made.append(tensor := patch.original(source, *settings))
+        return array_of(tensor) if tensor.dtype is torch.uint8 else None, 0
 
     result = cached_read(scope, "decode_image", (torchvision.__version__, patch.target.name, settings), content, read)
-    return result if result is NotImplemented else torch.from_numpy(result[0])
+    if made or result is NotImplemented:
+        return made[0] if made else result
+    tensor = torch.empty_strided(result[0].shape, result[0].strides, dtype=torch.uint8)  # It owns its memory.
+    array_of(tensor)[...] = result[0]
+    return tensor
 
 
 def _read_image(scope: Scope, path: Any, mode: Any, apply_exif_orientation: Any) -> Any:

@@ -31,9 +31,6 @@ class CompiledEngine(BatchEngine):
     def load(self) -> None:
         _kernels()
 
-    def loads_quickly(self) -> bool:
-        return _kernels().run_batch.stats.cache_path is not None
-
     def apply(self, images: Pixels, program: Program) -> Pixels:
         return _run(images, program, None, tables.INTERLEAVED, stack=False) if program else images
 

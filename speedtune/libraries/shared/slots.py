@@ -130,11 +130,6 @@ def stack(tensors: Sequence[torch.Tensor]) -> torch.Tensor | None:
     return _sender.stack(tensors) if _sender else None
 
 
-def empty_floats(shape: tuple[int, ...]) -> torch.Tensor:
-    """In the batch's slot, if there is one."""
-    return _sender.empty(tuple(shape), torch.float32) if _sender else torch.empty(shape, dtype=torch.float32)
-
-
 class _Delivery(NamedTuple):
     slot: int
     envelope: Any
