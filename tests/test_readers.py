@@ -2,6 +2,7 @@
 
 import io
 import os
+import pickle
 from pathlib import Path
 
 import cv2
@@ -136,3 +137,14 @@ def test_a_warning_of_numpy_names_the_line_that_called_it(tmp_path):
     table = write("loadtxt", tmp_path / "table", 0)
     (tmp_path / "empty").write_text("# nothing\n")
     assert_same_calls(calls, "loadtxt")
+
+
+def test_a_reader_that_is_taken_during_a_batch_can_be_put_in_a_class_and_pickled(tmp_path):
+    def calls():
+        reader = type("Reader", (), {"load": cv2.imread})()
+        seen = plainly([reader.load(path), pickle.loads(pickle.dumps(reader.load))(path)])
+        del type(reader).load
+        return seen
+
+    path = write("imread", tmp_path / "photo", 0)
+    assert_same_calls(calls, "imread")

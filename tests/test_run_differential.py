@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import dataclasses
 import io
 import itertools
 import os
@@ -319,6 +320,11 @@ def test_it_behaves_as_torch_documents(name, workers):
 
 def test_a_stop_iteration_of_the_dataset_ends_the_epoch():
     assert_same(lambda: [plainly(list(DataLoader(Failing(StopIteration), 4))) for _ in range(2)], "decode")
+
+
+def test_an_error_that_cannot_be_assigned_to_reaches_its_handler():
+    frozen = dataclasses.make_dataclass("Corrupt", ["reason"], bases=(Exception,), frozen=True)
+    assert_same(lambda: epochs(DataLoader(Failing(frozen), 4)), "decode")
 
 
 def test_disable_leaves_torch_and_pillow_as_they_were():

@@ -26,9 +26,12 @@ def loader_of(photos, workers=2, **more):
 
 
 @HANDOVERS
-def test_kept_batches_and_their_views_are_never_overwritten(handover, photos):
+def test_kept_batches_and_their_views_are_never_overwritten(handover, photos, request):
+    if handover == "uint8":
+        request.getfixturevalue("pinning")
+
     def job():
-        loader = loader_of(photos)
+        loader = loader_of(photos, pin_memory=handover == "uint8")
         kept = [(images, images[1:, 0], images.numpy()[2])[turn % 3] for turn in range(9) for images, _ in loader]
         return plainly(kept)
 
@@ -92,6 +95,34 @@ def test_an_edit_of_a_batch_reaches_the_same_views_and_processes(collate):
         return seen, plainly(kept)
 
     assert_same(job, "handover", settings=[{"handover": "floats"}])
+
+
+def test_a_batch_that_is_sent_to_another_process_keeps_its_memory_and_its_edits(photos):
+    def edit(batches, done):
+        for images in iter(batches.get, None):
+            images[0] += 1
+            kept.append(images)
+            done.put(plainly(kept))
+
+    def job():
+        seen, batches, done = [], torch.multiprocessing.Queue(), torch.multiprocessing.Queue()
+        (editor := torch.multiprocessing.Process(target=edit, args=(batches, done), daemon=True)).start()
+        for images in (images for _ in range(4) for images, _ in loader_of(photos, 1)):
+            view = images.numpy()
+            batches.put(images)
+            seen.append(done.get(timeout=30))
+            view[1] = 0
+            seen.append(plainly([images, view]))
+        batches.put(None)
+        editor.join()
+        return seen
+
+    kept, threads = [], torch.get_num_threads()
+    torch.set_num_threads(1)  # OpenMP's threads would hang the forked process.
+    try:
+        assert_same(job, "handover", settings=[{"handover": "floats"}])
+    finally:
+        torch.set_num_threads(threads)
 
 
 @pytest.fixture

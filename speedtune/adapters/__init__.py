@@ -3,8 +3,6 @@
 import os
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from importlib import import_module
 
 from speedtune.fastpath.patches import Patch
@@ -70,15 +68,18 @@ def _is_imported(name: str) -> bool:
 patches = _Patches()
 
 
-@contextmanager
-def fast_path(scope: Scope) -> Iterator[None]:
+class fast_path(using):
     """Speed up this thread's library calls. No lazy value outlives the block."""
-    patches.acquire()
-    try:
-        with using(scope):
-            yield
-    finally:
+
+    scope: Scope
+
+    def __enter__(self) -> None:
+        patches.acquire()
+        super().__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        super().__exit__()
         try:
-            scope.settle()
+            self.scope.settle()
         finally:
             patches.release()

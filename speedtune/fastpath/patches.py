@@ -9,14 +9,15 @@ it, `is` and pickle all go on working. A compiled function has to be replaced in
 import inspect
 import sys
 from collections.abc import Callable, Sequence
-from functools import wraps
+from functools import update_wrapper
+from pkgutil import resolve_name
 from types import CodeType, FunctionType
 from typing import Any
 
 from torch._C._dynamo.eval_frame import set_eval_frame
 
 from speedtune.fastpath.scope import current
-from speedtune.fastpath.targets import STANDS_FOR, Target, all_stock
+from speedtune.fastpath.targets import Target, all_stock
 from speedtune.system.signals import is_from_a_handler
 
 CALLER_DEPTH = 3
@@ -66,8 +67,7 @@ class Patch:
                 # Apart from this variable and the target's note of it, no reference so far is ours.
                 others = sys.getrefcount(function) - 2
                 self._function = self.original = function
-                self._stand_in = wraps(function)(self._dispatcher(function))
-                setattr(self._stand_in, STANDS_FOR, function)
+                self._stand_in = update_wrapper(_Compiled(self.target.name, self._dispatcher(function)), function)
                 self._own_references = sys.getrefcount(function) - 1 - others
             elif _parameters(function.__code__) == _parameters(self._fast.__code__)[1:]:
                 self._function, self.original = function, _copy_of(function)
@@ -77,8 +77,7 @@ class Patch:
     def hide(self, skip_code: Callable[[CodeType], None]) -> None:
         """Have `torch.compile` pass over our frames, given its function for that."""
         skip_code(self._dispatcher(self.original).__code__)
-        if type(self._stand_in) is CodeType:
-            skip_code(self._stand_in)
+        skip_code(self._stand_in if type(self._stand_in) is CodeType else _Compiled.__call__.__code__)
 
     def apply(self) -> None:
         if type(self._function) is FunctionType:
@@ -123,6 +122,19 @@ class Patch:
             return original(*arguments, **keywords)
 
         return dispatch
+
+
+class _Compiled:
+    """It stands in for a compiled function. Like that, it is not bound by a class, and is pickled by name."""
+
+    def __init__(self, target: str, dispatch: Callable[..., Any]) -> None:
+        self._target, self._dispatch = target, dispatch
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self._dispatch(*arguments, **keywords)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return resolve_name, (self._target,)
 
 
 def _parameters(code: CodeType) -> list[str]:

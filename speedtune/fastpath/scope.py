@@ -4,8 +4,7 @@ import os
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
@@ -78,11 +77,17 @@ current = _Current()
 os.register_at_fork(after_in_child=lambda: setattr(current, "scope", None))
 
 
-@contextmanager
-def using(scope: Scope | None) -> Iterator[None]:
-    """Make `scope` this thread's. With None, every call goes to its library."""
-    outer, current.scope = current.scope, scope
-    try:
-        yield
-    finally:
-        current.scope = outer
+class using:
+    """Make a scope this thread's. With None, every call goes to its library.
+
+    It is no generator, since `contextlib` assigns to an exception on its way out, which the user's may forbid.
+    """
+
+    def __init__(self, scope: Scope | None) -> None:
+        self.scope = scope
+
+    def __enter__(self) -> None:
+        self._outer, current.scope = current.scope, self.scope
+
+    def __exit__(self, *error: object) -> None:
+        current.scope = self._outer

@@ -20,17 +20,16 @@ class Levels:
     levels: Any
     table: np.ndarray
     erasures: dict[int, tuple[Erasure, ...]]
-    pins: bool
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _expand, (self.levels, self.table, self.erasures, self.pins)
+        return _expand, (self.levels, self.table, self.erasures)
 
 
-def _expand(levels: Any, table: np.ndarray, erasures: dict[int, tuple[Erasure, ...]], pins: bool) -> torch.Tensor:
-    """Make the batch where it is unpickled. With `pin_memory=True` that is torch's thread for pinning."""
+def _expand(levels: Any, table: np.ndarray, erasures: dict[int, tuple[Erasure, ...]]) -> torch.Tensor:
+    """Make the batch in pinned memory where it is unpickled, which is on torch's thread for pinning."""
     count, height, width, channels = levels.shape
     shape, strides = (count, channels, height, width), (channels * height * width, height * width, width, 1)
-    batch = torch.empty_strided(shape, strides, dtype=torch.float32, device="cpu", pin_memory=pins)
+    batch = torch.empty_strided(shape, strides, dtype=torch.float32, device="cpu", pin_memory=True)
     loaded, table = kit.available(), np.array(table)
     assert loaded is not None
     source, target, values = levels.data_ptr(), batch.data_ptr(), address_of(table)
@@ -90,7 +89,7 @@ def _stack_levels(scope: Scope, plans: list[Plan]) -> Levels:
         scope.renders.append(Render(plan.pixels, Target(levels.data_ptr() + index * levels.stride(0)), levels))
     scope.counts["uint8"] += 1
     erasures = {index: plan.erasures for index, plan in enumerate(plans) if plan.erasures}
-    return Levels(levels, plans[0].form.table, erasures, scope.pins)
+    return Levels(levels, plans[0].form.table, erasures)
 
 
 def finish(scope: Scope) -> None:

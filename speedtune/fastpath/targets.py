@@ -7,8 +7,6 @@ from itertools import repeat
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
-STANDS_FOR = "_speedtune_stands_for"
-"""This attribute of our wrapper holds the compiled function that it wraps."""
 _UNSEEN = object()
 
 
@@ -31,7 +29,6 @@ class Target:
             self.holder = holder
         value = getattr(self.holder, self.attribute, None)
         function = value.fget if type(value) is property else value
-        function = getattr(function, STANDS_FOR, function) if type(function) is FunctionType else function
         if not self._is_the_librarys(function):
             return None
         self.approved = value

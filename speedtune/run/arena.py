@@ -1,7 +1,8 @@
 """Shared memory that is used again and again for handing batches over, so that its pages are not made anew for each.
 
 Each worker fills slots in a segment of its own. A slot is free again once the training process has dropped every tensor
-in it, and every process that was forked meanwhile, and so may still see them, has ended.
+in it, and every process that was forked meanwhile, and so may still see them, has ended. Nothing tells when a process
+that was sent a slot in any other way drops it, so that closes the arena for good.
 """
 
 import mmap
@@ -10,14 +11,14 @@ import weakref
 from contextlib import suppress
 from itertools import count
 from multiprocessing.reduction import DupFd
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
 
-_SLOTS = 1024
+_SLOTS = 1023
 _OFFSET, _SIZE, _SENT, _RETURNED = range(4)
-_HEADER = _SLOTS * 4 * 8
+_HEADER = (_SLOTS + 1) * 4 * 8
 _POPULATE_READ, _POPULATE_WRITE = 22, 23
 """These `madvise` options map all of a slot's pages in one call, where each would otherwise take a fault."""
 
@@ -52,6 +53,15 @@ def _close(pid: int, descriptor: int) -> None:
         os.close(descriptor)
 
 
+class Slot(NamedTuple):
+    """Some bytes of one worker's segment."""
+
+    arena: "Arena"
+    worker: int
+    number: int
+    array: np.ndarray
+
+
 class Arena:
     """One file in memory, which takes room only for the pages that have been written."""
 
@@ -64,17 +74,27 @@ class Arena:
             os.ftruncate(self._descriptor, workers * self._segment)
         self._memory = mmap.mmap(self._descriptor, workers * self._segment)
         self._tables = np.ndarray((workers, _SLOTS, 4), np.int64, self._memory, 0, (self._segment, 32, 8))
+        self._closed = np.ndarray((), np.int64, self._memory, _HEADER - 8)
         self.pids: list[int] | None = None
         """The workers that it has been lent to, once they have started."""
         self._held: dict[int, tuple[int, int, list[_Forks | None]]] = {}
         self._dropped: list[int] = []
         self._tokens = count()
-        self._filling: dict[int, tuple[int, Any]] = {}
-        """In a worker: each slot that it has used, by address, with a weak reference to its array."""
+        self._filling: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
+        """In a worker: the arrays of the slots that it still uses."""
+        self._mapped: set[int] = set()
         _arenas.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Arena, (self.workers, self._segment, DupFd(self._descriptor))
+
+    @property
+    def is_closed(self) -> bool:
+        return bool(self._closed)
+
+    def close(self) -> None:
+        """Leave every slot as it is from now on, in all processes."""
+        self._closed[...] = 1
 
     def is_idle(self) -> bool:
         return self.pids is not None and not any(map(psutil.pid_exists, self.pids))
@@ -87,46 +107,46 @@ class Arena:
         for worker, slot, _ in list(self._held.values()):
             self._tables[worker, slot, _RETURNED] -= 1
 
-    def take(self, worker: int, size: int) -> np.ndarray | None:
+    def take(self, worker: int, size: int) -> Slot | None:
         """In a worker, return `size` bytes of a free slot, or None if the segment is full."""
         table = self._tables[worker]
         used = int(np.count_nonzero(table[:, _SIZE]))
         sizes = table[:used, _SIZE]
         fits = (table[:used, _SENT] == table[:used, _RETURNED]) & (size <= sizes) & (sizes <= 2 * size + mmap.PAGESIZE)
-        busy = {slot for slot, array in self._filling.values() if array() is not None}
-        slot = next((each for each in np.flatnonzero(fits).tolist() if each not in busy), used)
+        free = (each for each in np.flatnonzero(fits).tolist() if each not in self._filling)
+        slot = next(free, used)
+        if self.is_closed:  # It closes before the slot that closed it looks free.
+            return None
         if slot == used:
             step = max(mmap.PAGESIZE, 1 << max(0, size.bit_length() - 4))
             start, room = int(table[used - 1, :2].sum()) if used else _HEADER, -(-size // step) * step
             if used == _SLOTS or start + room > self._segment:
                 return None
             table[slot, :2] = start, room
-        array = self._array(worker, slot, size)
-        if (address := array.ctypes.data) not in self._filling:
+        if slot not in self._mapped:
+            self._mapped.add(slot)
             with suppress(OSError):  # Linux has had these since 5.14.
                 advice = _POPULATE_WRITE if slot == used else _POPULATE_READ
                 self._memory.madvise(advice, worker * self._segment + int(table[slot, _OFFSET]), size)
-        self._filling[address] = slot, weakref.ref(array)
-        return array
+        taken = self.slot(worker, slot, size)
+        self._filling[slot] = taken.array
+        return taken
 
-    def send(self, worker: int, address: int) -> int | None:
-        """In a worker, count the slot at an address as handed over, and return it. None means that there is none."""
-        if address not in self._filling:
-            return None
-        slot = self._filling[address][0]
-        self._tables[worker, slot, _SENT] += 1
-        return slot
+    def send(self, slot: Slot) -> None:
+        """In a worker, count a slot as handed over."""
+        self._tables[slot.worker, slot.number, _SENT] += 1
 
-    def receive(self, worker: int, slot: int, size: int) -> np.ndarray:
-        """In the training process, return the bytes of a slot, which stay as they are while the array lives."""
+    def receive(self, worker: int, slot: int, size: int) -> Slot:
+        """In the training process, return a slot, whose bytes stay as they are while its array lives."""
         self._reclaim()
-        array, token = self._array(worker, slot, size), next(self._tokens)
+        received, token = self.slot(worker, slot, size), next(self._tokens)
         self._held[token] = worker, slot, []
-        weakref.finalize(array, self._drop, token).atexit = False
-        return array
+        weakref.finalize(received.array, self._drop, token).atexit = False
+        return received
 
-    def _array(self, worker: int, slot: int, size: int) -> np.ndarray:
-        return np.frombuffer(self._memory, np.uint8, size, worker * self._segment + self._tables[worker, slot, _OFFSET])
+    def slot(self, worker: int, slot: int, size: int) -> Slot:
+        start = worker * self._segment + self._tables[worker, slot, _OFFSET]
+        return Slot(self, worker, slot, np.frombuffer(self._memory, np.uint8, size, start))
 
     def _drop(self, token: int) -> None:
         if os.getpid() != self._pid:

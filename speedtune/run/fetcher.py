@@ -117,7 +117,9 @@ class JoinedFetcher:
         if not isinstance(self._fetcher.dataset, IterableDataset):  # A stream's iterator can be any chain of `map`s.
             scope.fetcher = JoinedFetcher.fetch.__code__
         if self._sender and (handover := HANDOVERS[switches.handover]) != "torch":
-            scope.allocate, scope.stacks_bytes = self._sender.allocate, handover == "uint8" and switches.can_expand
+            scope.allocate = self._sender.allocate
+            # Only a pinned batch leaves shared memory under torch, and so may be written anew on arrival.
+            scope.stacks_bytes = handover == "uint8" and link.pins and switches.can_expand
         elif self._worker:  # torch stacks into shared memory there.
             off.add("stack")
         return scope

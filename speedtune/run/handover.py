@@ -8,14 +8,15 @@ import math
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-import numpy as np
 import torch
 
 from speedtune.fastpath.stacking import Levels, is_dense
-from speedtune.run.arena import Arena
+from speedtune.run.arena import Arena, Slot
 
+_SLOT = "_speedtune_slot"
 _DEEPEST, _LONGEST = 8, 4096
 
 
@@ -39,10 +40,10 @@ class Sender:
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         """Return a contiguous tensor that needs no copy to be sent."""
         size = math.prod(shape) * dtype.itemsize
-        if not size or (array := self._arena.take(self._worker, size)) is None:
+        if not size or (slot := self._arena.take(self._worker, size)) is None:
             storage = torch.UntypedStorage._new_shared(size)
         else:
-            storage = storage_of(array)
+            storage = storage_of(slot)
         return torch.empty(0, dtype=dtype).set_(storage, 0, shape)  # type: ignore[call-overload]
 
     def pack(self, box: list[Any]) -> Any:
@@ -54,17 +55,13 @@ class Sender:
         return packed
 
     def _route(self, storage: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        size, slot, is_held = storage.nbytes(), None, torch._C._storage_Use_Count(storage._cdata) > 1
-        if not is_held and hasattr(storage, "speedtune_memory"):
-            slot = self._arena.send(self._worker, storage.data_ptr())
-        elif not is_held and not storage.is_shared() and (array := self._arena.take(self._worker, size)) is not None:
-            array[:] = torch.empty(0, dtype=torch.uint8).set_(storage).numpy()
-            slot = self._arena.send(self._worker, array.ctypes.data)
-        if slot is None:
-            if hasattr(storage, "speedtune_memory"):  # torch would have had no copy to make while the worker goes on.
-                torch.UntypedStorage.share_memory_(storage)
+        slot, is_held = vars(storage).get(_SLOT), torch._C._storage_Use_Count(storage._cdata) > 1
+        if not (is_held or storage.is_shared()) and (slot := self._arena.take(self._worker, storage.nbytes())):
+            slot.array[:] = torch.empty(0, dtype=torch.uint8).set_(storage).numpy()
+        if is_held or slot is None or slot.arena is not self._arena:
             return torch.Tensor.untyped_storage, (torch.empty(0, dtype=torch.uint8).set_(storage),)
-        return self._receive, (self._link, self._worker, slot, size)
+        self._arena.send(slot)
+        return self._receive, (self._link, self._worker, slot.number, storage.nbytes())
 
 
 def _replaced(value: Any, storages: dict[int, tuple[Any, _Call]], seen: dict[int, Any], depth: int) -> Any:
@@ -77,7 +74,7 @@ def _replaced(value: Any, storages: dict[int, tuple[Any, _Call]], seen: dict[int
         call = storages.setdefault(storage._cdata, (storage, _Call(bytes, ())))[1]
         result: Any = _Call(_view, (call, value.dtype, value.storage_offset(), tuple(value.shape), value.stride()))
     elif kind is Levels:
-        result = Levels(_replaced(value.levels, storages, seen, depth), value.table, value.erasures, value.pins)
+        result = Levels(_replaced(value.levels, storages, seen, depth), value.table, value.erasures)
     elif kind not in (list, tuple, dict) or depth > _DEEPEST or len(value) > _LONGEST:
         return value
     else:
@@ -91,13 +88,27 @@ def _replaced(value: Any, storages: dict[int, tuple[Any, _Call]], seen: dict[int
     return result
 
 
-def storage_of(array: np.ndarray) -> Any:
-    """Return a storage in the arena. As torch's own batches are, it is shared with any process that is forked."""
-    storage: Any = torch.frombuffer(array, dtype=torch.uint8).untyped_storage()
-    # Sending a tensor to another process moves it, and views from `numpy()` must not be left pointing at freed memory.
-    storage.speedtune_memory = array
-    storage.is_shared, storage.share_memory_ = _yes, weakref.ref(storage)
+def storage_of(slot: Slot) -> Any:
+    """Return a storage that behaves as torch's shared ones do: other processes see its memory, which never moves."""
+    storage: Any = torch.frombuffer(slot.array, dtype=torch.uint8).untyped_storage()
+    vars(storage).update({_SLOT: slot, "is_shared": _yes, "share_memory_": weakref.ref(storage)})
     return storage
+
+
+def _reduce_storage(storage: Any) -> tuple[Any, ...]:
+    """Pickle a storage for another process. torch would move one of ours, and so lose the edits made meanwhile."""
+    if (slot := vars(storage).get(_SLOT)) is None:
+        return _reduce_any_other(storage)
+    slot.arena.close()
+    return _rebuild_storage, (slot.arena, slot.worker, slot.number, len(slot.array))
+
+
+def _rebuild_storage(arena: Arena, worker: int, number: int, size: int) -> Any:
+    return storage_of(arena.slot(worker, number, size))
+
+
+_reduce_any_other = ForkingPickler._extra_reducers[torch.UntypedStorage]  # type: ignore[attr-defined]
+ForkingPickler.register(torch.UntypedStorage, _reduce_storage)
 
 
 def _yes() -> bool:

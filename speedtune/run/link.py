@@ -10,7 +10,7 @@ from itertools import count
 from multiprocessing.sharedctypes import RawValue
 from typing import Any
 
-import numpy as np
+import torch
 
 from speedtune.cache.calls import CallCache
 from speedtune.fastpath.checks import KINDS
@@ -107,4 +107,4 @@ def receive(number: int, worker: int, slot: int, size: int) -> Any:
     """Return the storage that a worker has filled."""
     link = _links.get(number)
     # While an iterator is being collected, its pinning thread may still unpickle a batch that nobody will get.
-    return storage_of(link.arena.receive(worker, slot, size) if link and link.arena else np.zeros(size, np.uint8))
+    return storage_of(link.arena.receive(worker, slot, size)) if link and link.arena else torch.UntypedStorage(size)

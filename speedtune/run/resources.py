@@ -72,6 +72,7 @@ class Resources:
 
     def arena(self, workers: int) -> Arena | None:
         """Return memory for new workers, which is that of earlier ones if they have ended."""
+        self._arenas = [arena for arena in self._arenas if not arena.is_closed]
         idle = [arena for arena in self._arenas if arena.is_idle()]
         arena = next((each for each in reversed(idle) if each.workers == workers), None)
         unwanted = [each for each in idle if each is not arena][:-_SPARE_ARENAS]

@@ -86,7 +86,7 @@ class Tuner:
         """Yield the settings that could make a difference, given what the fast path has done so far."""
         if self.counts["to_tensor"]:
             yield replace(first, threads=1 if first.threads > 1 else 2)
-        if self.counts["stack"] and first.workers:
+        if self.counts["stack"] and first.workers and self.shape.pins:
             yield replace(first, handover="floats" if first.handover == "uint8" else "uint8")
 
     def _begin_search(self) -> None:
