@@ -1,5 +1,6 @@
 """Compiled draws take torch's own numbers, and leave its generator where torch would."""
 
+import warnings
 from unittest import mock
 
 import numpy as np
@@ -93,3 +94,16 @@ def test_another_default_dtype_is_left_to_torch():
     finally:
         torch.set_default_dtype(torch.float32)
     assert not counts.keys() & {"draws", "to_tensor"}
+
+
+def test_a_step_that_warns_about_its_caller_names_torchvision():
+    def old(image):
+        warnings.warn("an old step", stacklevel=2)
+        return image
+
+    def calls():
+        with pytest.warns(UserWarning, match="an old step") as warned:
+            T.Compose([old, T.ToTensor()])(IMAGES[0])
+        return warned[0].filename
+
+    assert_same_calls(calls, "to_tensor", rounds=1)

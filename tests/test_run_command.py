@@ -26,7 +26,8 @@ from torchvision.datasets import ImageFolder
 
 seed_all()
 steps = [T.RandomResizedCrop(96, interpolation=Image.LANCZOS), T.ColorJitter(0.3, 0.3, 0.3, 0.1), T.ToTensor()]
-loader = DataLoader(ImageFolder(sys.argv[1], T.Compose(steps)), 6, shuffle=True, num_workers=1, persistent_workers=True)
+workers = dict(num_workers=1, persistent_workers=True, multiprocessing_context="fork")
+loader = DataLoader(ImageFolder(sys.argv[1], T.Compose(steps)), 6, shuffle=True, **workers)
 save([plainly(batch) for _ in range(3) for batch in loader])
 """
 

@@ -127,7 +127,7 @@ def test_a_batch_that_is_sent_to_another_process_keeps_its_memory_and_its_edits(
 
 @pytest.fixture
 def pinning(monkeypatch):
-    """Stand in for a GPU. Give the threads that allocated pinned memory, and those that copied into it."""
+    """Stand in for pinned memory. Give the threads that allocated pinned memory, and those that copied into it."""
     allocated, copied, pinned, empty_strided = [], [], {}, torch.empty_strided
 
     def allocate(*arguments, pin_memory=False, **keywords):
@@ -142,8 +142,8 @@ def pinning(monkeypatch):
             copied.append(threading.current_thread())
         return tensor if tensor.data_ptr() in pinned else tensor.clone()
 
-    if not hasattr(torch.accelerator, "set_device_index") or torch.cuda.is_available():
-        pytest.skip("The stand-in is for machines without a GPU, and for torch from 2.7 on.")
+    if torch.__version__ < "2.7":
+        pytest.skip("This torch asks CUDA itself whether to pin.")
     monkeypatch.setattr(torch, "empty_strided", allocate)
     monkeypatch.setattr(torch.Tensor, "pin_memory", pin)
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)

@@ -65,8 +65,8 @@ def _is_watched(step: Any) -> bool:
     return bool(is_hooked) or not _METHODS.isdisjoint(own)
 
 
-def run_steps(scope: Scope, steps: Iterable[Any], value: Any, caller: FrameType) -> Any:
-    """Return what applying each step in turn gives. Any step that is not known is called as it is."""
+def run_steps(scope: Scope, steps: Iterable[Any], value: Any, caller: FrameType, apply: Callable[..., Any]) -> Any:
+    """Return what applying each step in turn gives. Any step that is not known goes to `apply`."""
     is_plain = False
     for step in steps:
         kind = type(step)
@@ -79,5 +79,5 @@ def run_steps(scope: Scope, steps: Iterable[Any], value: Any, caller: FrameType)
                 continue
         if type(value) is Plan:
             value = value.tensor()
-        value, is_plain = step(value), False
+        value, is_plain = apply(step, value), False
     return deliver(scope, value, caller) if type(value) is Plan else value

@@ -5,6 +5,7 @@ in it, and every process that was forked meanwhile, and so may still see them, h
 that was sent a slot in any other way drops it, so that closes the arena for good.
 """
 
+import ctypes
 import mmap
 import os
 import weakref
@@ -19,6 +20,7 @@ import psutil
 _SLOTS = 1023
 _OFFSET, _SIZE, _SENT, _RETURNED = range(4)
 _HEADER = (_SLOTS + 1) * 4 * 8
+_CLOSE_ON_EXEC = 1
 _POPULATE_READ, _POPULATE_WRITE = 22, 23
 """These `madvise` options map all of a slot's pages in one call, where each would otherwise take a fault."""
 
@@ -53,6 +55,14 @@ def _close(pid: int, descriptor: int) -> None:
         os.close(descriptor)
 
 
+def _file_in_memory() -> int:
+    """Create it through the C library, since conda's builds of Python lack `os.memfd_create`."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"speedtune batches", _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), "A file in memory could not be created.")
+    return descriptor
+
+
 class Slot(NamedTuple):
     """Some bytes of one worker's segment."""
 
@@ -67,7 +77,7 @@ class Arena:
 
     def __init__(self, workers: int, segment: int, descriptor: Any = None) -> None:
         self.workers, self._segment = workers, segment // mmap.PAGESIZE * mmap.PAGESIZE
-        self._descriptor = descriptor.detach() if descriptor else os.memfd_create("speedtune batches")
+        self._descriptor = descriptor.detach() if descriptor else _file_in_memory()
         self._pid = os.getpid()
         weakref.finalize(self, _close, self._pid, self._descriptor).atexit = False
         if descriptor is None:

@@ -77,7 +77,7 @@ class Resources:
         arena = next((each for each in reversed(idle) if each.workers == workers), None)
         unwanted = [each for each in idle if each is not arena][:-_SPARE_ARENAS]
         self._arenas = [each for each in self._arenas if each.pids is not None and each not in (*unwanted, arena)]
-        if arena is None and hasattr(os, "memfd_create"):
+        if arena is None and sys.platform == "linux":
             segment = min(_SEGMENT_BYTES, int(free_memory() * _MEMORY_SHARE / ranks_on_this_node() / workers))
             with suppress(OSError):  # A limit on address space or file size may forbid it.
                 arena = Arena(workers, segment) if segment >= 2**20 else None

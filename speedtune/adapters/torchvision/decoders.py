@@ -32,14 +32,14 @@ def _decoded(scope: Scope, patch: Patch, content: Callable[[], Content | None], 
 
     def read() -> tuple[Any, int]:
         made.append(tensor := patch.original(source, *settings))
-        return array_of(tensor) if tensor.dtype is torch.uint8 else None, 0
+        return array_of(tensor) if tensor.dtype is torch.uint8 else None, tensor._is_view()
 
     result = cached_read(scope, "decode_image", (torchvision.__version__, patch.target.name, settings), content, read)
     if made or result is NotImplemented:
         return made[0] if made else result
     tensor = torch.empty_strided(result[0].shape, result[0].strides, dtype=torch.uint8)  # It owns its memory.
     array_of(tensor)[...] = result[0]
-    return tensor
+    return tensor[...] if result[1] else tensor
 
 
 def _read_image(scope: Scope, path: Any, mode: Any, apply_exif_orientation: Any) -> Any:
