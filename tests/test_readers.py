@@ -3,6 +3,7 @@
 import io
 import os
 import pickle
+import sys
 from pathlib import Path
 
 import cv2
@@ -11,10 +12,11 @@ import pytest
 import soundfile
 import torch
 from observing import epochs, plainly
-from oracle import assert_same, assert_same_calls, scene, settled
+from oracle import assert_same, assert_same_calls, assert_same_script, scene, settled
 from torch.utils.data import DataLoader
 from torchvision import io as vision
 
+from speedtune.adapters import opencv
 from speedtune.fastpath import readers
 
 pytestmark = pytest.mark.usefixtures("kernels")
@@ -60,6 +62,16 @@ READERS = {
 @pytest.fixture(autouse=True)
 def every_result_is_worth_storing(monkeypatch):
     monkeypatch.setattr(readers, "_HIT_SECONDS", -1)
+
+
+@pytest.fixture(autouse=True)
+def other_tests_references_do_not_count(monkeypatch):
+    """`tune()` keeps OpenCV's readers once it has run in this process, and a reader that is kept is not replaced."""
+    for patch in opencv.PATCHES:
+        assert patch.resolve()
+        monkeypatch.setattr(
+            patch, "_own_references", sys.getrefcount(patch.original) - sys.getrefcount(patch._peer) + 1
+        )
 
 
 def write(name, path, seed):
@@ -148,3 +160,15 @@ def test_a_reader_that_is_taken_during_a_batch_can_be_put_in_a_class_and_pickled
 
     path = write("imread", tmp_path / "photo", 0)
     assert_same_calls(calls, "imread")
+
+
+@pytest.mark.slow
+def test_opencvs_readers_are_replaced_in_a_script_that_only_calls_them(tmp_path):
+    script = """
+import sys, albumentations, cv2, torch
+from observing import epochs, save, seed_all
+seed_all()
+save(epochs(torch.utils.data.DataLoader(sys.argv[1:] * 4, None, collate_fn=lambda path: cv2.imread(path))))
+"""
+    scene(np.random.default_rng(0), 600, 600).save(path := tmp_path / "photo.png")
+    assert_same_script(tmp_path, script, settled(path), features={"imread", "hits"})
