@@ -12,7 +12,7 @@ import torch
 from common import Workload, alternate, parse_workloads, ratio, row
 
 from speedtune.engines.registry import load_engine
-from speedtune.pipeline.readers import read_pipeline
+from speedtune.pipeline.reading import read_pipeline
 
 FIRST_BATCH_SECONDS, TWO_THREADS = 2.0, 1.5
 BATCHES = 8

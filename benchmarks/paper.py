@@ -16,7 +16,7 @@ from typing import Any
 from common import row
 from remote import BUCKET, places, servers
 
-from speedtune.report.cells import PLAIN
+from speedtune.report.grid_results import PLAIN
 
 Row = dict[str, Any]
 

@@ -19,16 +19,16 @@ from recording import FOLDER, Recording, Run
 from remote import BUCKET, places, servers
 
 from speedtune import Config, UnsupportedError
-from speedtune.cache.materialize import surveyed
+from speedtune.copies.materialize import surveyed
 from speedtune.cache.store import Cache
-from speedtune.libraries.job import Job
+from speedtune.planning.job import Job
 from speedtune.loading.build import make_job
 from speedtune.measure.limits import Limits
 from speedtune.measure.meter import Bound
 from speedtune.measure.runner import TrialRunner, pack_setup
 from speedtune.measure.training import Training
-from speedtune.search.candidates import enumerate_candidates
-from speedtune.search.space import load_space
+from speedtune.planning.candidates import candidates_for
+from speedtune.planning.space import load_space
 from speedtune.sources.resolve import Opener
 from speedtune.system.machine import usable_cores
 from speedtune.system.progress import progress
@@ -68,7 +68,7 @@ def can_run(runner: TrialRunner, config: Config) -> bool:
 
 
 def record(name: str, job: Job, arguments: argparse.Namespace) -> Recording:
-    candidates = enumerate_candidates(job, load_space(None, SPACES[name], usable_cores()), usable_cores())
+    candidates = candidates_for(job, load_space(None, SPACES[name], usable_cores()), usable_cores())
     limits = Limits(Bound(arguments.cutoff), hang_timeout=60, tolerance=2, max_disk=None)
     chance = random.Random(0)
     with TrialRunner(job, pack_setup(job, Training()), limits) as runner:

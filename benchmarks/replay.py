@@ -12,8 +12,8 @@ from recording import Recording, Run
 
 from speedtune.config import Config
 from speedtune.measure.meter import Reading
-from speedtune.measure.process.tree import Usage
-from speedtune.search.candidates import Candidates
+from speedtune.measure.process.family import Usage
+from speedtune.planning.candidates import Candidates
 from speedtune.search.finals_runner import Decision, FinalsRunner
 from speedtune.search.goal import Goal
 from speedtune.search.proposer import choices_in

@@ -25,7 +25,7 @@ from soak_leftovers import check_nothing_is_left
 from torchvision.transforms import PILToTensor
 
 import speedtune
-import speedtune.report.dashboard
+import speedtune.report.dashboard_note
 import speedtune.search.tuning
 from speedtune.search.history import read_history
 from speedtune.store.database import Store

@@ -10,26 +10,28 @@ from typing import Any
 
 from speedtune.best import Best
 from speedtune.cache.store import Cache
-from speedtune.config import Config, load_config
+from speedtune.config import REUSES, Config, load_config
 from speedtune.errors import InputError, NotTunedError, SpeedtuneError, full_disk_explained
 from speedtune.identity.workload import Workload
-from speedtune.libraries.job import Job
 from speedtune.libraries.registry import library_names, usable_versions
-from speedtune.loading.build import for_an_unchecked_stream, for_the_user, job_to_look_up, make_job
-from speedtune.loading.device import device_name, stored_device
+from speedtune.loading.build import for_the_user
 from speedtune.loading.loader import Loader
 from speedtune.loading.sampler import samples_in_an_epoch
 from speedtune.measure.limits import Limits
 from speedtune.measure.training import Training
+from speedtune.planning.job import Job
+from speedtune.planning.plans import may_reuse
+from speedtune.planning.preparing import for_other_data, job_to_look_up, make_job
+from speedtune.planning.space import load_space
 from speedtune.search.likeness import likeness_of, nearest, workload_fields
 from speedtune.search.request import Request, check_job, check_step_time, ranks_of, space_for
-from speedtune.search.space import load_space
 from speedtune.sources.base import Source, Transform
 from speedtune.sources.resolve import Opener, anchored
 from speedtune.store.database import Store
 from speedtune.store.lookup import find
 from speedtune.store.record import Record
 from speedtune.system import deadline
+from speedtune.system.devices import device_name, stored_device
 from speedtune.system.launch import from_rank_zero
 from speedtune.system.log import logger
 from speedtune.system.machine import usable_cores
@@ -96,8 +98,8 @@ def tune(
         collate_fn: Makes a batch of a list of samples, as in a `DataLoader`.
         skip_bad: Leave out images and rows that cannot be read.
         convert: Allow copies of your own `Dataset`. That freezes any augmentation inside it.
-        data_version: Your name for the data's present state. What is kept of your own `Dataset` lasts while it stays.
-        reuse: Let your own `Dataset` do once what is the same in every epoch. Its augmentation stays random.
+        data_version: Your name for the data's present state. The call cache, and a copy of your own `Dataset`, last while it stays.
+        reuse: Let your own `Dataset` use the fast path, which caches decoding. Its code still runs for every sample.
         model: An `nn.Module` or a torchvision name. A copy of it trains on each batch.
         step: Your own `step(batch)`, in place of `model`.
         step_time: Seconds of simulated accelerator time a batch, in place of either. It needs one batch size.
@@ -116,7 +118,7 @@ def tune(
         hang_timeout: Seconds without progress after which a trial is killed.
         tolerance: The mean pixel difference, of 255, that a library or engine may have from your transform.
         max_memory: For a trial's process and its workers together: bytes, or text such as "8GB".
-        max_disk: For all of this job's local copies and kept work together. By default half of what is free.
+        max_disk: For all of this job's local copies, or its call cache. By default half of what is free, or a quarter.
         seed: Seeds the search.
         storage: The store's path, or a sqlite:/// or postgresql:// URL.
         cache_dir: Where converted copies go: a folder or an s3:// URL.
@@ -183,7 +185,7 @@ def tune(
         if record := request.stored_result(store):
             logger.info(f"Using the result stored on {record.created[:10]}. To measure again: fresh=True (--fresh).")
             _warn_if_stale(record, settings.libraries)
-            if job.source.is_opaque and job.may_reuse and record.reuse is None:
+            if may_reuse(job, "source") and record.reuse is None:
                 logger.info("It was measured without reuse of your Dataset's work, which may be much faster.")
         return (record or _search(request, store)).to_json()
 
@@ -254,12 +256,12 @@ def load_best(
     }
     if device is None:
         del wanted["device"]
-    size = job.loader_options.batch_size if batch_size is None else whole("batch_size", batch_size, 1)
+    size = job.options.batch_size if batch_size is None else whole("batch_size", batch_size, 1)
     likeness = functools.cache(lambda: likeness_of(job, training))
     try:
         record = find(store, wanted, batch_size=size, name=name, reuse=opener.reuse, likeness=likeness)
     except NotTunedError:
-        stored = store.results() if near and not job.source.is_stream else []
+        stored = store.results() if near and job.source.stream_key is None else []
         usable = filter(None, stored if opener.reuse else map(Record.without_reuse, stored))
         fitting = (
             each for each in usable if size in (None, each.winner.config.batch_size) and name in (None, each.name)
@@ -327,8 +329,7 @@ def make_loader(
     source = Opener.of(
         data, cache, classes, split, data_dir, skip_bad, convert, data_version, reuse, columns, collate_fn
     ).open()
-    if from_file and source.is_stream and source.identity()["code"] != stream:
-        config = for_an_unchecked_stream(config, source)
+    config = for_other_data(config, source, stream) if from_file else config
     job = make_job(source, transform, device, cache).updated(max_disk=limit)
     return for_the_user(
         job, config, shuffle=shuffle, drop_last=drop_last, seed=seed, shard=shard, pad=pad, prepare=prepare
@@ -337,7 +338,7 @@ def make_loader(
 
 def _search(request: Request, store: Store) -> Record:
     # Here, since a stored result needs neither Optuna nor torchvision, and should be found at once.
-    from speedtune.report.dashboard import annotate
+    from speedtune.report.dashboard_note import annotate
     from speedtune.search.history import read_history
     from speedtune.search.tuning import search_and_store
 
@@ -375,6 +376,9 @@ def _warn_if_stale(record: Record, searched: Sequence[str] | None) -> None:
     if winner in now and now[winner] != then.get(winner):
         change = f"{winner} {then.get(winner)}, and {now[winner]} is installed now"
         warnings.warn(f"This result may be stale: it was measured with {change}. Tune with fresh=True.", stacklevel=3)
+    if record.reuse and record.reuse["means"] not in (None, *REUSES):
+        change = "work of your own code was skipped, and now runs in every epoch"
+        warnings.warn(f"This result is stale: when it was measured, {change}. Tune with fresh=True.", stacklevel=3)
     if new := sorted(now.keys() - then.keys()):
         logger.info(
             f"Installed since this result was measured: {', '.join(new)}. To include them: fresh=True (--fresh)."

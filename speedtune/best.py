@@ -4,15 +4,15 @@ import warnings
 from dataclasses import replace
 from typing import Any
 
-from speedtune.cache.materialize import ready_for
 from speedtune.config import Config, save_config
 from speedtune.errors import InputError, UnsupportedError
-from speedtune.libraries.job import Job
-from speedtune.libraries.registry import load_library, normalize_config
-from speedtune.libraries.torch import plain_loader, reusing_loader
-from speedtune.loading.build import for_an_unchecked_stream, for_the_user, make_job
-from speedtune.loading.footprint import why_too_big
+from speedtune.libraries.registry import load_library
+from speedtune.loading.build import for_the_user
 from speedtune.loading.loader import Loader
+from speedtune.planning.footprint import why_too_big
+from speedtune.planning.job import Job
+from speedtune.planning.plans import build_plan, plain_loader
+from speedtune.planning.preparing import for_other_data, inherited_transform, make_job, ready_for
 from speedtune.report.html import as_html
 from speedtune.report.summary import summary
 from speedtune.sources.base import Transform
@@ -124,10 +124,7 @@ class Best:
         as_tuned = data is None and transform is None
         if data is None and transform is not None:
             source = source.updated(transform=None)
-        # An opaque dataset transforms its own images, so a pipeline meant for raw ones is not put on top.
-        takes_it = source.images is not None or self._job.source.images is None
-        if transform is None and source.transform is None and takes_it:
-            transform = self._job.transform
+        transform = inherited_transform(self._job, source) if transform is None else transform
         job = make_job(source, transform, self._job.device if device is None else device, self._job.cache)
         size = self.batch_size if data is None else source.loader_options.batch_size or self.batch_size
         if batch_size is not None:
@@ -135,8 +132,7 @@ class Best:
                 raise InputError("Your DataLoader makes its own batches, so batch_size does not apply.")
             size = whole("batch_size", batch_size, 1)
         job, config = self._first_usable(replace(job, max_disk=self._job.max_disk), size, prepare)
-        if data is not None and source.is_stream:
-            config = for_an_unchecked_stream(config, source)
+        config = config if data is None else for_other_data(config, source, None)
         if as_tuned and (reason := why_too_big(job, config, self._record.sample_bytes)):
             raise UnsupportedError(f"The tuned setting ({config}) does not fit here now: {reason}.")
         return for_the_user(
@@ -157,24 +153,22 @@ class Best:
             >>> loader = speedtune.make_loader("photos/train", "loader.json", transform=transform)
         """
         workload = self._record.workload
-        stream = workload.data["code"] if self._job.source.is_stream else None
+        stream = self._job.source.stream_key and workload.data["code"]
         save_config(path, self.config, self._job.device if workload.ranks == 1 else workload.device, stream)
 
     def _first_usable(self, job: Job, batch_size: int, prepare: bool) -> tuple[Job, Config]:
         """The winner, or where it cannot be used the next best that can, at the same batch size."""
         ranked = [self.config, *(score.config for score in self._record.by_library)]
-        if self._record.reuse and self._record.reuse["means"] == "view" and job.may_reuse:
-            ranked.insert(1, reusing_loader(job, batch_size))
         problem, unusable = None, f"The winner's library, {self.library}, cannot be used"
         for config in [*ranked, plain_loader(job, batch_size, self.num_workers)]:
             try:
-                library = load_library(config.library)
+                load_library(config.library)
             except (UnsupportedError, InputError) as error:
                 problem = problem or error
                 continue
-            job = ready_for(job, library, config, prepare=prepare)
+            job = ready_for(job, config, prepare=prepare)
             try:
-                config = normalize_config(library, job, replace(config, batch_size=batch_size))
+                config = build_plan(job, replace(config, batch_size=batch_size)).config
             except (UnsupportedError, InputError) as error:
                 problem = problem or error
                 continue

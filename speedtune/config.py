@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from speedtune.errors import InputError, unknown
@@ -11,8 +11,10 @@ from speedtune.system.paths import PathLike, user_path, write_whole
 from speedtune.system.units import counted, whole
 
 LAYOUTS = ("source", "encoded", "decoded")
-REUSE = "reuse"
-"""The option that names the means of reuse."""
+ENGINE, REUSE = "engine", "reuse"
+"""These options belong to no library. The first is for images that speedtune reads, and the second for an own Dataset."""
+COMPILED, PYTHON = ENGINES = "compiled", "python"
+READS, TRANSFORMS = REUSES = "reads", "transforms"
 
 FORMAT_VERSION = 1
 
@@ -54,8 +56,8 @@ class Config:
         num_workers: Worker processes or threads, whichever the library has.
         prefetch: Batches held ready for each worker.
         layout: "source", "encoded" or "decoded". By default the library's usual one.
-        options: The library's own options, and `engine`: "compiled", "numpy" or "python". For your own `Dataset`,
-            torch also takes `reuse`: "fixed", "reads" or "transforms".
+        options: The library's own options, and `engine`: "compiled" or "python". For your own `Dataset`, `reuse`
+            turns the fast path on: "reads" with the call cache, or "transforms" without.
 
     Raises:
         InputError: A value is of the wrong type or out of range.
@@ -91,6 +93,12 @@ class Config:
         if self.num_workers:
             parts.append(f"prefetch {self.prefetch}")
         return ", ".join(parts + [f"{name}={value}" for name, value in self.options.items()])
+
+
+def with_option(config: Config, name: str, value: Option | None) -> Config:
+    """Return the setting with this option, or without it for None."""
+    others = {each: config.options[each] for each in config.options if each != name}
+    return replace(config, options=others | ({} if value is None else {name: value}))
 
 
 def as_dict(config: Config) -> dict[str, Any]:

@@ -1,22 +1,21 @@
 """`profile`: where a sample's time goes, with no search."""
 
-import pickle
 import statistics
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from speedtune.cache.store import Cache
 from speedtune.errors import InputError, SpeedtuneError, one_line
-from speedtune.libraries.job import Job
 from speedtune.libraries.shared.workers import in_a_worker
-from speedtune.loading.build import make_job
 from speedtune.measure.breakdown import Breakdown, breakdown
 from speedtune.measure.drift import Round, slowdowns, speed_factor
+from speedtune.measure.stage_labels import without_its_number
 from speedtune.measure.stage_time import StageTime
-from speedtune.measure.stages import without_its_number
-from speedtune.report.stages import advice, show_time, stage_rows, total
+from speedtune.planning.plans import build_plan, plain_loader
+from speedtune.planning.preparing import make_job
+from speedtune.report.breakdown_rows import advice, show_time, stage_rows, total
 from speedtune.report.summary import STAND_IN, Section, as_text
-from speedtune.sources.base import Transform
+from speedtune.sources.base import Source, Transform
 from speedtune.sources.resolve import open_source
 from speedtune.system.config_files import SMALL, read_json
 from speedtune.system.machine import usable_cores
@@ -29,24 +28,24 @@ _USUAL_BATCH = 32
 _WORTH_KEEPING, _WORTH_NAMING = 0.3, 0.1
 
 
-class Stage(NamedTuple):
+class ProfiledStage(NamedTuple):
     name: str
     seconds: float
     """For one sample, on one core."""
     fixed: bool
-    """Whether it is the same in every epoch."""
+    """It says whether the stage reads or decodes, and so is the same in every epoch."""
 
 
 class Profile:
     """What `profile` returns. Printing it gives a table, and what to try."""
 
-    def __init__(self, job: Job, found: Breakdown) -> None:
-        self._label, self._is_a_stand_in, self._found = job.source.label, bool(job.source.stand_in), found
+    def __init__(self, source: Source, found: Breakdown) -> None:
+        self._label, self._is_a_stand_in, self._found = source.label, bool(source.stand_in), found
 
     @property
-    def stages(self) -> list[Stage]:
+    def stages(self) -> list[ProfiledStage]:
         """The slowest first."""
-        return [Stage(each["name"], each["seconds"], each["fixed"]) for each in self._found.stages]
+        return [ProfiledStage(each["name"], each["seconds"], each["fixed"]) for each in self._found.stages]
 
     def __str__(self) -> str:
         stages, cores = self._found.stages, usable_cores(ranks=1)
@@ -54,7 +53,7 @@ class Profile:
         title = f"{self._label}: a sample takes {show_time(seconds)} on one core"
         lines = [f"At most {show_rate(cores / seconds)} samples/s with a worker on each of {counted(cores, 'core')}."]
         if fixed >= _WORTH_KEEPING * seconds:
-            lines.append(f"{fixed / seconds:.0%} is fixed: the same in every epoch. tune() does it once.")
+            lines.append(f"{fixed / seconds:.0%} is fixed: reading and decoding, which tune() can cache.")
         first = next(each for each in stages if not each["fixed"])
         if first["seconds"] >= _WORTH_NAMING * seconds:
             lines.append(f"The slowest stage that is not fixed is {first['name']}. {advice(first)}.")
@@ -102,15 +101,15 @@ def profiler_for(
     """The function takes the shape of an earlier profile's rounds."""
     cache, timeout = Cache(cache_dir), 2 * _SECONDS + positive("hang_timeout", hang_timeout)
     job = make_job(open_source(data, cache, **keywords), transform, "cpu", cache)
-    size = job.loader_options.batch_size or _USUAL_BATCH
+    size, plan = job.options.batch_size or _USUAL_BATCH, build_plan(job, plain_loader(job, 1, 1))
 
     def measure(shape: tuple[int, int] | None) -> Profile:
         try:
-            found = in_a_worker(job, lambda: pickle.dumps(breakdown(job, size, _SECONDS, lambda: None, shape)), timeout)
+            found = in_a_worker(plan, lambda: breakdown(plan, size, _SECONDS, lambda: None, shape), timeout)
         except Exception as error:
             kind = InputError if isinstance(error, InputError) else SpeedtuneError
             raise kind(f"Cannot profile {job.source.label}: {one_line(error)}") from None
-        return Profile(job, pickle.loads(found))
+        return Profile(job.source, found)
 
     return measure
 

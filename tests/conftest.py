@@ -22,7 +22,7 @@ from oracle import write_photos
 from searching import full_finals, lent_hosts, new_interpreter, short_searches, warm_host  # noqa: F401
 
 from speedtune.cli import main
-from speedtune.fastpath import kit
+from speedtune.engines import kit
 from speedtune.testing.pictures import write_numbered
 
 multiprocessing.set_start_method("fork", force=True)  # which the tests' plain loaders need, from Python 3.14 on
@@ -87,7 +87,7 @@ def numbered(tmp_path_factory):
 @pytest.fixture(scope="session")
 def kernels():
     """A job would compile them as it runs, and so use them only after a while."""
-    subprocess.run([sys.executable, "-m", "speedtune.run.prepare"], check=True)
+    subprocess.run([sys.executable, "-m", "speedtune.adapters.make_kit"], check=True)
     assert kit.available(looks_now=True)
 
 

@@ -16,7 +16,7 @@ import torch
 
 from speedtune import Config
 from speedtune.store.database import Store
-from speedtune.testing.base import require
+from speedtune.testing.contract import require
 from speedtune.testing.pictures import COUNT, label_of, numbers_in
 
 BIN = Path(sys.executable).parent

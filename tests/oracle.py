@@ -21,7 +21,7 @@ from PIL import Image
 import speedtune
 from speedtune.adapters import fast_path
 from speedtune.cache.calls import CallCache
-from speedtune.fastpath import kit
+from speedtune.engines import kit
 from speedtune.fastpath.scope import Scope
 from speedtune.run.session import Session
 from speedtune.run.tuner import Tuner

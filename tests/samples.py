@@ -7,7 +7,7 @@ import tarfile
 import numpy as np
 from PIL import Image
 
-from speedtune.testing.base import require
+from speedtune.testing.contract import require
 
 CATEGORIES = {1: "person", 18: "dog", 90: "tooth brush"}
 """With gaps, as in COCO."""

@@ -7,6 +7,7 @@ from importlib import import_module
 
 from speedtune.fastpath.patches import Patch
 from speedtune.fastpath.scope import Scope, using
+from speedtune.system.torch_internals import compiler_skip
 
 ADAPTERS = {
     "torch": "torch",
@@ -40,8 +41,9 @@ class _Patches:
             self._unresolved = [patch for patch in self._unresolved if patch not in found]
             self._resolved += found
             self._modules = len(sys.modules)
-            for patch in self._resolved if _is_imported("torch._dynamo") else ():
-                patch.hide(sys.modules["torch._dynamo.eval_frame"].skip_code)
+            if skip_code := compiler_skip():
+                for patch in self._resolved:
+                    patch.hide(skip_code)
             for patch in found if self._users else ():
                 patch.apply()
 

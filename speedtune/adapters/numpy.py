@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from speedtune.fastpath.cached_reads import MOST_BYTES, Content, cached_read, file_content, is_plain, is_settled
 from speedtune.fastpath.patches import Patch
-from speedtune.fastpath.readers import MOST_BYTES, Content, cached_read, file_content, is_plain, is_settled
 from speedtune.fastpath.scope import Scope
 
 _LOCAL_HEADER = 30

@@ -6,8 +6,8 @@ from typing import Any
 import cv2
 import numpy as np
 
+from speedtune.fastpath.cached_reads import Content, cached_read, file_content
 from speedtune.fastpath.patches import Patch
-from speedtune.fastpath.readers import Content, cached_read, file_content
 from speedtune.fastpath.scope import Scope
 
 

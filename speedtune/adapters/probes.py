@@ -20,10 +20,11 @@ from torchvision.transforms import functional, v2
 
 from speedtune.adapters import fast_path
 from speedtune.cache.calls import CallCache
-from speedtune.engines.exact import ops
-from speedtune.engines.exact.library import Kernels
-from speedtune.fastpath.kit import Facts, Kit
+from speedtune.engines import opcodes
+from speedtune.engines.kernels import Kernels
+from speedtune.engines.kit import Facts, Kit
 from speedtune.fastpath.scope import Scope
+from speedtune.system.torch_internals import generator_address
 
 Probe = Callable[[Image.Image], Any]
 
@@ -45,15 +46,15 @@ def find_facts(kernels: Kernels) -> Facts:
 
     facts = Facts(twister_offset=_twister_offset())
     facts = replace(facts, resizes_down_first=not agrees("resize", facts))
-    variants = (replace(facts, uniform_variant=variant) for variant in range((ops.FUSES | ops.WRAPS) + 1))
+    variants = (replace(facts, uniform_variant=variant) for variant in range((opcodes.FUSES | opcodes.WRAPS) + 1))
     facts = next((each for each in variants if agrees("draws", each)), replace(facts, unequal=["draws"]))
     return replace(facts, unequal=[feature for feature in probes if not agrees(feature, facts)])
 
 
 def _twister_offset() -> int:
     """Return where a generator's C++ object holds its seed, if the state that follows looks as we expect, or else 0."""
-    generator: Any = torch.Generator().manual_seed(_SEED)
-    memory = ctypes.string_at(generator._cdata, _SEARCHED_BYTES)
+    generator = torch.Generator().manual_seed(_SEED)
+    memory = ctypes.string_at(generator_address(generator), _SEARCHED_BYTES)
     at = memory.find(_SEED.to_bytes(8, "little"))
     left, _, position, first = np.frombuffer(memory, np.uint32, 4, at + 8) if 0 < at < _SEARCHED_BYTES - 24 else [0] * 4
     return at if (left, position, first) == (1, 0, _SEED & 0xFFFFFFFF) else 0
@@ -121,7 +122,7 @@ def _probes() -> Iterator[tuple[str, list[Probe]]]:
     sizes = ((24, 24), (60, 13), (13, 60), (130, 101), (61, 20), (31, 45), (90, 40), (28, 79), (28, 80), (8, 12))
     yield "resize", [_method("resize", size, method) for size in sizes for method in range(5)]
     matrices = ((1, 0.3, 0, 0, 1, 0), (1, 0, 4.5, 0, 1, -3), (0.87, 0.5, -3.1, -0.5, 0.87, 9.2), (0.7, 0, 0, 0, 1.3, 2))
-    methods = (ops.NEAREST, ops.BILINEAR, ops.BICUBIC)
+    methods = (opcodes.NEAREST, opcodes.BILINEAR, opcodes.BICUBIC)
     yield "affine", [_method("transform", (50, 45), 0, matrix, method) for matrix in matrices for method in methods]
     grey = partial(functional.rgb_to_grayscale, num_output_channels=3)
     yield "convert", [_method("convert", "L"), _method("convert", "RGB"), grey]

@@ -5,8 +5,8 @@ from typing import Any
 
 import soundfile
 
+from speedtune.fastpath.cached_reads import cached_read, file_content, is_plain
 from speedtune.fastpath.patches import Patch
-from speedtune.fastpath.readers import cached_read, file_content, is_plain
 from speedtune.fastpath.scope import Scope
 
 

@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
-from speedtune.adapters.torchvision.steps import FUNCTIONAL, READING, to_tensor
+from speedtune.adapters.torchvision.conversions import FUNCTIONAL, READING, to_tensor
 from speedtune.fastpath.patches import Patch
 from speedtune.fastpath.scope import Scope
 from speedtune.fastpath.steps import know
-from speedtune.fastpath.tensors import Erasure, Plan
+from speedtune.fastpath.tensors import Erasure, Recipe
 
 
 class _Erasures(list[Erasure]):
@@ -18,11 +18,11 @@ class _Erasures(list[Erasure]):
         self.append((box[1], box[2], values.numpy()))
 
 
-def _erase(scope: Scope, step: Any, plan: Any) -> Plan | None:
-    if type(plan) is not Plan or plan.form.dtype is not torch.float32 or str(step.device) != "cpu":
+def _erase(scope: Scope, step: Any, recipe: Any) -> Recipe | None:
+    if type(recipe) is not Recipe or recipe.form.dtype is not torch.float32 or str(step.device) != "cpu":
         return None
-    step._erase(erasures := _Erasures(plan.erasures), *plan.shape, torch.float32)
-    return Plan(plan.pixels, plan.form, tuple(erasures))
+    step._erase(erasures := _Erasures(recipe.erasures), *recipe.shape, torch.float32)
+    return Recipe(recipe.pixels, recipe.form, tuple(erasures))
 
 
 know("timm.data.transforms:MaybeToTensor", to_tensor, ["__call__"], f"{FUNCTIONAL}:to_tensor", *READING)

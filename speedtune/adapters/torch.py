@@ -3,23 +3,22 @@
 from typing import Any
 
 import torch
-from torch.utils.data._utils.collate import default_collate, default_collate_fn_map
+from torch.utils.data import default_collate
 
 from speedtune.fastpath import stacking
-from speedtune.fastpath.draws import torch_is_plain
 from speedtune.fastpath.patches import Patch
 from speedtune.fastpath.scope import Scope
-from speedtune.fastpath.targets import Target
 from speedtune.fastpath.tensors import Pending
+from speedtune.system.targets import Target
+from speedtune.system.torch_internals import COLLATE_MODULE, collate_handlers, torch_is_plain
 
-_MODULE = "torch.utils.data._utils.collate"
-_stock_stacker = Target(f"{_MODULE}:collate_tensor_fn")
+_stock_stacker = Target(f"{COLLATE_MODULE}:collate_tensor_fn")
 
 
 def is_stock_collation(collate: Any) -> bool:
     """Return whether a `collate_fn` is torch's own, with no function of the user's registered for a type."""
-    handlers = default_collate_fn_map.values()
-    return collate is default_collate and all(getattr(each, "__module__", None) == _MODULE for each in handlers)
+    handlers = collate_handlers.values()
+    return collate is default_collate and all(getattr(each, "__module__", None) == COLLATE_MODULE for each in handlers)
 
 
 def _collate(scope: Scope, batch: Any, *, collate_fn_map: Any) -> Any:
@@ -35,4 +34,4 @@ def _collate(scope: Scope, batch: Any, *, collate_fn_map: Any) -> Any:
     return NotImplemented
 
 
-PATCHES = [Patch(f"{_MODULE}:collate", _collate, None, ["torch:stack"])]
+PATCHES = [Patch(f"{COLLATE_MODULE}:collate", _collate, None, ["torch:stack"])]

@@ -6,12 +6,17 @@ process holds any of it in memory. Two writers that race can lose an entry or te
 
 import os
 import shutil
+import socket
 import struct
 import threading
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import xxhash
+
+from speedtune.cache.store import Cache
+from speedtune.identity import keys
 
 FIRST_SIGHT_BYTES = 2 * 10**9
 """Beyond this size, a value is stored only once its key has come back."""
@@ -90,6 +95,11 @@ class CallCache:
             return False
         return True
 
+    @property
+    def size(self) -> int:
+        """The bytes of all values."""
+        return values.stat().st_size if (values := self.folder / "values").exists() else 0
+
     def close(self) -> None:
         if self._pid == os.getpid():
             self._pid = 0
@@ -134,3 +144,17 @@ class CallCache:
 
 def _checksum(key: bytes, value: bytes | memoryview) -> int:
     return xxhash.xxh3_64_intdigest(value) ^ int.from_bytes(key[8:], "little")
+
+
+def open_call_cache(cache: Cache, version: str | None, max_bytes: int | None, closing: ExitStack) -> CallCache:
+    """Return the cache that a user's jobs on one machine share. The last one removes it, unless it has a version.
+
+    Raises:
+        SpeedtuneError: Its folder cannot be made.
+    """
+    name = f"calls-{keys.key_of([os.getuid(), socket.gethostname(), version])[:16]}"
+    about = "Decoded files" + f", version {version}" * bool(version)
+    held = closing.enter_context(cache.scratch(name, about, lasting=version is not None))
+    held.path.chmod(0o700)
+    closing.callback((calls := CallCache(held.path, max_bytes)).close)
+    return calls

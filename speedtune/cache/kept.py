@@ -75,7 +75,7 @@ class KeptPath(S3Path):
         return self.downloads.get((self.bucket, self.key, offset, size), lambda: S3Path.read_bytes(self, offset, size))
 
     def open(self, mode: str = "rb") -> IO[bytes]:
-        return io.BufferedReader(_Blocks(self), 1 << 18)
+        return io.BufferedReader(_KeptBlocks(self), 1 << 18)
 
     def block(self, number: int) -> bytes:
         """The last one is short, or empty."""
@@ -83,7 +83,7 @@ class KeptPath(S3Path):
         return self.downloads.get((self.bucket, self.key, number), lambda: self.read_up_to(start, _BLOCK_BYTES))
 
 
-class _Blocks(io.RawIOBase):
+class _KeptBlocks(io.RawIOBase):
     """An object from its start, in the same ranges each time, with the next one on its way."""
 
     def __init__(self, path: KeptPath) -> None:

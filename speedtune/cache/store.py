@@ -63,8 +63,6 @@ class Cache:
         folder, bucket = self.root / (name + _COPY), self.bucket if remote else None
         try:
             facts = json.loads(bucket.about(name) if bucket else (folder / ABOUT).read_bytes())
-            if "files" not in facts:  # an earlier release made it, with no checksums
-                return None
             found = Published.from_json(facts)
             is_resized = not (bucket or found.damage) and found.size != size_of(folder / "data")
             return replace(found, damage=RESIZED) if is_resized else found

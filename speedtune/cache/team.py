@@ -18,9 +18,9 @@ from typing import Any
 from speedtune.cache.notes import arrays_in, note_of
 from speedtune.cache.store import Cache
 from speedtune.errors import SpeedtuneError
+from speedtune.system.children import in_order
 from speedtune.system.log import logger
 from speedtune.system.machine import usable_cores
-from speedtune.system.parallel import in_order
 from speedtune.system.paths import replace_whole
 from speedtune.system.s3 import Missing, S3Path
 

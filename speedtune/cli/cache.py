@@ -67,7 +67,7 @@ def show(
     """List the copies, with their data, age, last use and the results that use them."""
     from speedtune.cache.store import Cache
     from speedtune.report.as_json import FORMAT_VERSION
-    from speedtune.report.columns import table
+    from speedtune.report.text_table import table
 
     copies = _copies(cache := Cache(cache_dir), storage)
     if json:

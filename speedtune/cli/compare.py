@@ -60,10 +60,10 @@ def compare(
         from speedtune.errors import full_disk_explained
         from speedtune.report.as_json import FORMAT_VERSION
         from speedtune.report.comparison import comparison_json, comparison_sections
-        from speedtune.report.dashboard import annotate
+        from speedtune.report.dashboard_note import annotate
         from speedtune.report.summary import as_text
-        from speedtune.search.comparison import plan_grid
         from speedtune.search.grid import run_grid
+        from speedtune.search.grid_flags import plan_grid
         from speedtune.search.history import read_history
         from speedtune.store.database import Store
 

@@ -21,7 +21,7 @@ def doctor(
     """Show this machine's limits, and each library's version or the line that installs it."""
     from speedtune.cache.store import Cache
     from speedtune.report.as_json import FORMAT_VERSION
-    from speedtune.report.columns import table
+    from speedtune.report.text_table import table
     from speedtune.store.database import Store
 
     cache, shared = Cache(cache_dir), machine.shared_memory()

@@ -48,9 +48,10 @@ def prepare(
     }
     try:
         from speedtune.api import load_best, make_loader
-        from speedtune.cache.materialize import copies_within, surveyed
         from speedtune.cache.team import as_rank
         from speedtune.config import as_dict
+        from speedtune.copies.materialize import copies_within
+        from speedtune.planning.preparing import surveyed
         from speedtune.report.as_json import FORMAT_VERSION
         from speedtune.system.launch import task_and_tasks
 

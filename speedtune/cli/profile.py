@@ -41,7 +41,7 @@ def profile(
         raise InputError("--max-slowdown needs --against, with a file from `speedtune profile --save FILE`.")
     allowed = _share(max_slowdown or _USUAL_SLOWDOWN)
     from speedtune.profiling import as_json, change, load_profile, profiler_for
-    from speedtune.report.stages import show_time
+    from speedtune.report.breakdown_rows import show_time
 
     keywords = {"classes": classes, "split": split, "data_dir": data_dir, "columns": columns, "collate_fn": collate_fn}
     earlier = None if against is None else load_profile(against)

@@ -86,7 +86,7 @@ def _result_of(study: str, store: "Store") -> "Record":
 def list_results(storage: flags.Storage = None, json: flags.Json = False) -> None:
     """List the stored results and comparisons, newest first."""
     from speedtune.report.as_json import FORMAT_VERSION, as_json
-    from speedtune.report.columns import table
+    from speedtune.report.text_table import table
     from speedtune.search.history import comparisons
     from speedtune.store.database import Store
 

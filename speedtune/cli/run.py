@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from speedtune.cli import flags
 from speedtune.errors import InputError
-from speedtune.run.launch import become_python
+from speedtune.run.exec_python import become_python
 from speedtune.run.settings import Settings
 
 CONTEXT = {"allow_interspersed_args": False, "ignore_unknown_options": True}

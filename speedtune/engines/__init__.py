@@ -1,1 +1,1 @@
-"""What carries a pipeline out."""
+"""Kernels that give their library's bytes, and draws that take torch's own numbers."""

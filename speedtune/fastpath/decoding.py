@@ -14,12 +14,13 @@ import PIL
 from PIL import Image, ImageFile
 
 from speedtune.cache.calls import key_of
+from speedtune.engines.kernels import with_slack
+from speedtune.fastpath.cached_reads import MOST_BYTES, is_settled
 from speedtune.fastpath.checks import READS
-from speedtune.fastpath.pixels import Pixels, Size, Source, core_image, with_slack
-from speedtune.fastpath.readers import MOST_BYTES, is_settled
+from speedtune.fastpath.pixels import Origin, Pixels, Size, core_image
 from speedtune.fastpath.scope import Scope, using
-from speedtune.fastpath.targets import all_stock
 from speedtune.system.signals import is_from_a_handler
+from speedtune.system.targets import all_stock
 
 _BYTES_A_PIXEL = {"L": 1, "P": 1, "LA": 2, "I;16": 2, "RGB": 3, "RGBA": 4, "CMYK": 4}
 _LOADING = ("__init__", "_open", "load", "load_prepare", "load_read", "load_end")
@@ -34,7 +35,7 @@ class LastingBytes(io.BytesIO):
     """The content of a file that was not just written, and so is likely to be read again."""
 
 
-class Encoded(Source):
+class Encoded(Origin):
     """The content of an image file, with the settings that it is to be decoded by."""
 
     def __init__(self, kind: Any, mode: str, size: Size, data: bytes, marker: bytes, settings: Any = None) -> None:

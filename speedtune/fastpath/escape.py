@@ -6,6 +6,8 @@ from functools import wraps
 from types import CodeType, FrameType
 from typing import Any
 
+from speedtune.system.torch_internals import FETCH_MODULE
+
 Marks = tuple[frozenset[int], frozenset[str]]
 """The places that hold the value, or a container with it: depths on the stack, from the top, and local names."""
 
@@ -31,7 +33,6 @@ _CALL_IN_C = {"map", "filter", "starmap", "reduce", "accumulate", "next", "__nex
 
 PASS_ON: set[tuple[str, str]] = set()
 """The functions, by module and name, that adapters know to hand a sample's values on without looking at them."""
-_FETCHERS = "torch.utils.data._utils.fetch"
 
 
 class _Escapes(Exception):
@@ -67,11 +68,11 @@ def discards(frame: FrameType) -> bool:
 
 def only_returned(frame: FrameType | None, fetcher: CodeType | None) -> bool:
     """Return whether every frame up to torch's fetcher only returns what it is given, alone or in a new container."""
-    while frame is not None and frame.f_globals.get("__name__") != _FETCHERS:
+    while frame is not None and frame.f_globals.get("__name__") != FETCH_MODULE:
         if not _only_returns(frame):
             return False
         frame = frame.f_back
-    while frame is not None and frame.f_globals.get("__name__") == _FETCHERS:
+    while frame is not None and frame.f_globals.get("__name__") == FETCH_MODULE:
         frame = frame.f_back
     return frame is not None and frame.f_code is fetcher
 

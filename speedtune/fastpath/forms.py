@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from speedtune.engines.exact.library import address_of
+from speedtune.engines.kernels import address_of
 from speedtune.fastpath.pixels import core_image, image_of
 from speedtune.fastpath.scope import using
 from speedtune.system.signals import is_from_a_handler

@@ -3,13 +3,16 @@
 import weakref
 from typing import Any
 
+import numpy as np
 from PIL import Image, JpegImagePlugin, PngImagePlugin
 
+from speedtune.engines.kernels import readable, with_slack
 from speedtune.fastpath import decoding
 from speedtune.fastpath.checks import PIXELS
-from speedtune.fastpath.pixels import Pixels, Source, core_image, with_slack
-from speedtune.fastpath.scope import Scope, using
-from speedtune.fastpath.targets import all_stock
+from speedtune.fastpath.pixels import Origin, Pixels, core_image
+from speedtune.fastpath.scope import Scope, current, using
+from speedtune.sources.arrays import as_form
+from speedtune.system.targets import all_stock
 
 MOST_PIXELS, LONGEST_SIDE = 2**26, 2**14
 _SMALL = 96 * 96
@@ -41,7 +44,7 @@ def pixels_of(scope: Scope, image: Any, *, copies: bool = False) -> Pixels | Non
         return None
     scope.hold(length := size[0] * size[1] * len(mode))
     with using(None):
-        return Pixels(scope, Source(mode, size, with_slack(length, image.tobytes())))
+        return Pixels(scope, Origin(mode, size, with_slack(length, image.tobytes())))
 
 
 def fits(size: tuple[int, int]) -> bool:
@@ -56,6 +59,16 @@ def open_lazily(scope: Scope, image: Any) -> bool:
     if type(image._im) is Pixels:
         _track(scope, image)
     return True
+
+
+def image_from(levels: np.ndarray) -> Image.Image:
+    """Return an image of levels that stay as they are, height x width x channels. On the fast path it is lazy."""
+    (height, width, channels), scope = levels.shape, current.scope
+    if scope is None or scope.kit is None or not (fits((width, height)) and pillow_is_stock()):
+        return as_form(levels, "pil")
+    scope.hold(levels.nbytes)
+    source = Origin("RGB" if channels == 3 else "L", (width, height), readable(levels).reshape(-1))
+    return lazy_image(Pixels(scope, source), {})
 
 
 def lazy_image(pixels: Pixels, info: dict[Any, Any]) -> Image.Image:

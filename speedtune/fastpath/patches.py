@@ -14,11 +14,10 @@ from pkgutil import resolve_name
 from types import CodeType, FunctionType
 from typing import Any
 
-from torch._C._dynamo.eval_frame import set_eval_frame
-
 from speedtune.fastpath.scope import current
-from speedtune.fastpath.targets import Target, all_stock
 from speedtune.system.signals import is_from_a_handler
+from speedtune.system.targets import Target, all_stock
+from speedtune.system.torch_internals import set_eval_frame, trace_instead
 
 CALLER_DEPTH = 3
 """From a fast path, `sys._getframe` finds the library function's caller this many frames up."""
@@ -81,14 +80,14 @@ class Patch:
 
     def apply(self) -> None:
         if type(self._function) is FunctionType:
-            self._function._torchdynamo_inline = self.original  # type: ignore[attr-defined]
+            trace_instead(self._function, self.original)
             self._exchange(self._function, "__code__", self.original.__code__, self._stand_in)
         elif not self._peer or sys.getrefcount(self._function) - self._own_references < sys.getrefcount(self._peer):
             self._exchange(self.target.holder, self.target.attribute, self._function, self._stand_in)
 
     def undo(self) -> None:
         if type(self._function) is FunctionType:
-            vars(self._function).pop("_torchdynamo_inline", None)
+            trace_instead(self._function, None)
             self._exchange(self._function, "__code__", self._stand_in, self.original.__code__)
         else:
             self._exchange(self.target.holder, self.target.attribute, self._stand_in, self._function)

@@ -8,8 +8,8 @@ import numpy as np
 from PIL import Image
 
 from speedtune.cache.calls import key_of
-from speedtune.engines.exact.library import Target, address_of
-from speedtune.engines.exact.ops import SLACK
+from speedtune.engines.kernels import Destination, address_of, with_slack
+from speedtune.engines.opcodes import SLACK
 from speedtune.fastpath.scope import Scope, using
 
 Size = tuple[int, int]
@@ -17,14 +17,6 @@ Size = tuple[int, int]
 _MOST_STEPS = 48
 _SHARED = 3
 """Pixels from which this many others are made are computed once, not for each of them."""
-
-
-def with_slack(size: int, content: bytes | None = None) -> np.ndarray:
-    """Return a buffer for `size` levels, which the kernels may read a little past."""
-    buffer = np.empty(size + SLACK, np.uint8)
-    if content is not None:
-        buffer.data[:size] = content
-    return buffer
 
 
 def core_image(mode: str, size: Size, levels: Any) -> Any:
@@ -53,7 +45,7 @@ class _LastRead(threading.local):
 _last_read = _LastRead()
 
 
-class Source:
+class Origin:
     """Pixels that are in memory."""
 
     key: bytes | None = None
@@ -109,7 +101,7 @@ class Pixels:
     __slots__ = ("depth", "extent", "feature", "mode", "parent", "program", "redo", "scope", "size", "source", "uses")
     readonly = 0
 
-    def __init__(self, scope: Scope, source: Source) -> None:
+    def __init__(self, scope: Scope, source: Origin) -> None:
         self.scope, self.source, self.mode, self.size, self.extent = (
             scope,
             source,
@@ -127,7 +119,7 @@ class Pixels:
         """Return the pixels that `ops` make of these."""
         self.uses += 1
         if self.program and (self.uses > _SHARED or self.depth > _MOST_STEPS):
-            self.rebase(Source(self.mode, self.size, self.render()))
+            self.rebase(Origin(self.mode, self.size, self.render()))
             if self.depth > _MOST_STEPS:
                 self.parent, self.depth = None, 0
         step, (width, height) = Pixels.__new__(Pixels), self.extent
@@ -137,11 +129,11 @@ class Pixels:
         step.feature, step.depth, step.uses = feature, self.depth + 1, 0
         return step
 
-    def rebase(self, source: Source) -> None:
+    def rebase(self, source: Origin) -> None:
         """Start from `source`, which holds these very pixels."""
         self.source, self.program, self.extent = source, (), self.size
 
-    def render_to(self, target: Target, *, stores: bool = True) -> None:
+    def render_to(self, target: Destination, *, stores: bool = True) -> None:
         source, kit = self.source, self.scope.kit
         assert kit is not None
         levels = source.levels(self.scope, stores=stores)
@@ -150,7 +142,7 @@ class Pixels:
     def render(self, *, stores: bool = True) -> np.ndarray:
         """Return the levels in a new buffer with slack."""
         buffer = with_slack(self.size[0] * self.size[1] * len(self.mode))
-        self.render_to(Target(address_of(buffer)), stores=stores)
+        self.render_to(Destination(address_of(buffer)), stores=stores)
         return buffer
 
     def levels(self) -> memoryview:
@@ -180,7 +172,7 @@ class Pixels:
         return image
 
 
-class Resized(Source):
+class Resized(Origin):
     """A whole decoded image at a smaller size, which is cached in place of the image."""
 
     def __init__(self, pixels: Pixels, *, is_usual: bool) -> None:

@@ -10,8 +10,8 @@ from types import CodeType
 from typing import Any
 
 from speedtune.cache.calls import CallCache
+from speedtune.engines.kit import Kit
 from speedtune.fastpath.checks import Checks
-from speedtune.fastpath.kit import Kit
 
 _MOST_HELD_BYTES = 256 * 2**20
 _MOST_LAZY = 8192

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from speedtune.engines.exact.library import Target, address_of
-from speedtune.fastpath import kit
+from speedtune.engines import kit
+from speedtune.engines.kernels import Destination, address_of
 from speedtune.fastpath.scope import Scope
-from speedtune.fastpath.tensors import Erasure, Pending, Plan, Render, erase, render_all
+from speedtune.fastpath.tensors import Erasure, Pending, Recipe, Render, erase, render_all
 
 
 @dataclass
@@ -34,7 +34,7 @@ def _expand(levels: Any, table: np.ndarray, erasures: dict[int, tuple[Erasure, .
     assert loaded is not None
     source, target, values = levels.data_ptr(), batch.data_ptr(), address_of(table)
     for start in range(0, count * strides[0], strides[0]):
-        place = Target(target + 4 * start, True, values)
+        place = Destination(target + 4 * start, True, values)
         loaded.kernels.render(source + start, (width, height, channels), (), (0, 0), place)
     for index, boxes in erasures.items():
         erase(batch[index], boxes)
@@ -43,21 +43,24 @@ def _expand(levels: Any, table: np.ndarray, erasures: dict[int, tuple[Erasure, .
 
 def stack(scope: Scope, samples: Sequence[Any]) -> Any:
     """Return the stacked samples, or `NotImplemented`. The pending ones are written by `finish`."""
-    plans = [sample.plan if type(sample) is Pending else None for sample in samples]
-    first = next(filter(None, plans), None)
+    recipes = [sample.recipe if type(sample) is Pending else None for sample in samples]
+    first = next(filter(None, recipes), None)
     if first is None and scope.allocate is None:
         return NotImplemented
     shape, dtype = (first.shape, first.form.dtype) if first else (samples[0].shape, samples[0].dtype)
-    for sample, plan in zip(samples, plans, strict=True):
-        is_plain = plan or (type(sample) in (torch.Tensor, first and first.form.kind) and is_dense(sample))
-        if not is_plain or ((plan.shape, plan.form.dtype) if plan else (sample.shape, sample.dtype)) != (shape, dtype):
+    for sample, recipe in zip(samples, recipes, strict=True):
+        is_plain = recipe or (type(sample) in (torch.Tensor, first and first.form.kind) and is_dense(sample))
+        if not is_plain or ((recipe.shape, recipe.form.dtype) if recipe else (sample.shape, sample.dtype)) != (
+            shape,
+            dtype,
+        ):
             return NotImplemented
     if first is None:
         assert scope.allocate is not None
         return torch.stack(list(samples), out=scope.allocate((len(samples), *shape), dtype))
-    is_uniform = all(plan and plan.form is first.form for plan in plans)
+    is_uniform = all(recipe and recipe.form is first.form for recipe in recipes)
     if scope.stacks_bytes and is_uniform and first.form.table is not None:
-        return _stack_levels(scope, plans)  # type: ignore[arg-type]
+        return _stack_levels(scope, recipes)  # type: ignore[arg-type]
     if scope.allocate:
         batch = scope.allocate((len(samples), *shape), dtype)
     elif is_uniform:
@@ -66,10 +69,12 @@ def stack(scope: Scope, samples: Sequence[Any]) -> Any:
     else:
         return NotImplemented
     start, step, is_planar = batch.data_ptr(), batch[0].numel() * batch.element_size(), batch.stride(3) == 1
-    for index, plan in enumerate(plans):
-        if plan:
-            target = Target(start + index * step, is_planar, plan.form.table_address)
-            scope.renders.append(Render(plan.pixels, target, batch[index] if plan.erasures else batch, plan.erasures))
+    for index, recipe in enumerate(recipes):
+        if recipe:
+            target = Destination(start + index * step, is_planar, recipe.form.table_address)
+            scope.renders.append(
+                Render(recipe.pixels, target, batch[index] if recipe.erasures else batch, recipe.erasures)
+            )
         else:
             batch[index] = samples[index]
     return batch
@@ -81,15 +86,15 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu and tensor.layout is torch.strided and not is_special and not any(getattr(tensor, "names", ()))
 
 
-def _stack_levels(scope: Scope, plans: list[Plan]) -> Levels:
-    assert scope.allocate is not None and plans[0].form.table is not None
-    channels, height, width = plans[0].shape
-    levels = scope.allocate((len(plans), height, width, channels), torch.uint8)
-    for index, plan in enumerate(plans):
-        scope.renders.append(Render(plan.pixels, Target(levels.data_ptr() + index * levels.stride(0)), levels))
+def _stack_levels(scope: Scope, recipes: list[Recipe]) -> Levels:
+    assert scope.allocate is not None and recipes[0].form.table is not None
+    channels, height, width = recipes[0].shape
+    levels = scope.allocate((len(recipes), height, width, channels), torch.uint8)
+    for index, recipe in enumerate(recipes):
+        scope.renders.append(Render(recipe.pixels, Destination(levels.data_ptr() + index * levels.stride(0)), levels))
     scope.counts["uint8"] += 1
-    erasures = {index: plan.erasures for index, plan in enumerate(plans) if plan.erasures}
-    return Levels(levels, plans[0].form.table, erasures)
+    erasures = {index: recipe.erasures for index, recipe in enumerate(recipes) if recipe.erasures}
+    return Levels(levels, recipes[0].form.table, erasures)
 
 
 def finish(scope: Scope) -> None:

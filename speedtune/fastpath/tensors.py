@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from speedtune.engines.exact.library import Target
+from speedtune.engines.kernels import Destination, with_slack
 from speedtune.fastpath.checks import PIXELS
 from speedtune.fastpath.escape import only_returned
 from speedtune.fastpath.forms import Form
-from speedtune.fastpath.pixels import Pixels, Source, with_slack
+from speedtune.fastpath.pixels import Origin, Pixels
 from speedtune.fastpath.scope import Scope, using
 from speedtune.fastpath.threads import in_parallel
 
@@ -25,7 +25,7 @@ _LEAST_FOR_THREADS = 200_000
 """For fewer pixels than this, starting threads costs more than it saves."""
 
 
-class Plan(NamedTuple):
+class Recipe(NamedTuple):
     """How one tensor is made."""
 
     pixels: Pixels
@@ -80,14 +80,14 @@ class Render(NamedTuple):
     """The writing of one image into memory that `tensor` keeps alive."""
 
     pixels: Pixels
-    target: Target
+    target: Destination
     tensor: torch.Tensor
     erasures: tuple[Erasure, ...] = ()
 
     @classmethod
-    def into(cls, plan: Plan, tensor: torch.Tensor) -> "Render":
-        target = Target(tensor.data_ptr(), tensor.stride(2) == 1, plan.form.table_address)
-        return cls(plan.pixels, target, tensor, plan.erasures)
+    def into(cls, recipe: Recipe, tensor: torch.Tensor) -> "Render":
+        target = Destination(tensor.data_ptr(), tensor.stride(2) == 1, recipe.form.table_address)
+        return cls(recipe.pixels, target, tensor, recipe.erasures)
 
     def run(self) -> None:
         self.pixels.render_to(self.target)
@@ -102,7 +102,7 @@ def render_all(scope: Scope, renders: list[Render]) -> None:
             pixels = render.pixels
             with using(None):
                 levels = pixels.replay().tobytes()
-            pixels.rebase(Source(pixels.mode, pixels.size, with_slack(len(levels), levels)))
+            pixels.rebase(Origin(pixels.mode, pixels.size, with_slack(len(levels), levels)))
         groups[id(render.pixels.source)].append(render)
     area = sum(render.pixels.extent[0] * render.pixels.extent[1] for render in renders) if scope.threads > 1 else 0
     threads = scope.threads if area >= _LEAST_FOR_THREADS else 1
@@ -124,13 +124,13 @@ class Pending(torch.Tensor):
     `lru_cache` does, so any torch call renders it, and so does the end of the batch.
     """
 
-    plan: Plan
+    recipe: Recipe
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         found = list(_pending_in((arguments, list((keywords or {}).values()))))
         if found:
-            _settle(found[0].plan.pixels.scope, found)
+            _settle(found[0].recipe.pixels.scope, found)
         return function(*arguments, **(keywords or {}))
 
 
@@ -142,12 +142,12 @@ def _pending_in(value: Any) -> Iterator[Pending]:
             yield from _pending_in(part)
 
 
-def deliver(scope: Scope, plan: Plan, caller: FrameType) -> torch.Tensor:
+def deliver(scope: Scope, recipe: Recipe, caller: FrameType) -> torch.Tensor:
     """Return the tensor for `caller`, and put its rendering off if that cannot be noticed."""
     if "stack" in scope.off or scope.checks.is_due(PIXELS) or not only_returned(caller, scope.fetcher):
-        return plan.tensor()
-    tensor: Any = plan.empty()
-    tensor.plan, tensor.__class__ = plan, Pending
+        return recipe.tensor()
+    tensor: Any = recipe.empty()
+    tensor.recipe, tensor.__class__ = recipe, Pending
     scope.settlers["tensors"] = _settle_all
     scope.tensors.append(weakref.ref(tensor))
     return tensor
@@ -162,7 +162,7 @@ def _settle(scope: Scope, tensors: list[Any]) -> None:
     renders = []
     for tensor in tensors:
         if type(tensor) is Pending:
-            plan, tensor.__class__ = vars(tensor).pop("plan"), torch.Tensor  # type: ignore[assignment]
-            renders.append(Render.into(plan, tensor))
-            tensor.__class__ = plan.form.kind
+            recipe, tensor.__class__ = vars(tensor).pop("recipe"), torch.Tensor  # type: ignore[assignment]
+            renders.append(Render.into(recipe, tensor))
+            tensor.__class__ = recipe.form.kind
     render_all(scope, renders)

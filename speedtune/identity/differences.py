@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from difflib import SequenceMatcher
 from typing import Any
 
-from speedtune.identity.settings import HIDDEN
+from speedtune.identity.named_settings import HIDDEN
 from speedtune.identity.workload import Workload
 
 Settings = Mapping[str, Mapping[str, str]]

@@ -17,6 +17,7 @@ from itertools import pairwise
 from typing import Any, Literal
 
 from speedtune.identity.keys import key_of
+from speedtune.system.signals import is_from_a_handler
 
 _DEPTH = 10
 _LONGEST = 64
@@ -50,18 +51,6 @@ def essentials_only() -> Iterator[None]:
         _essentials_only.reset(token)
 
 
-@functools.lru_cache(maxsize=1024)
-def code_key(code: types.CodeType) -> str:
-    """Of what the code does, wherever it was written."""
-    return key_of(list(_Walk("exact")._instructions(code)))
-
-
-def generators_in(value: object) -> list[Any]:
-    """The random generators that the user's objects hold for themselves."""
-    (walk := _Walk("code")).describe(value)
-    return list(walk.generators.values())
-
-
 def name_of(value: object) -> str:
     if isinstance(value, functools.partial):
         return name_of(value.func)
@@ -77,9 +66,17 @@ class _Walk:
         """All that the user's code, or a value of theirs, may use to look a setting up."""
         self._above: list[int] = []
         self._code: dict[object, str] = {}
-        self.generators: dict[int, Any] = {}
 
     def describe(self, value: Any) -> object:
+        """Return a value's description. One that refuses to be looked into, in whatever way, counts by its type."""
+        try:
+            return self._describe(value)
+        except Exception as error:
+            if is_from_a_handler(error):
+                raise
+            return type(value).__name__
+
+    def _describe(self, value: Any) -> object:
         if type(value).__name__ == "DistributedDataParallel":
             value = value.module  # the wrapper differs from rank to rank
         if isinstance(value, enum.Enum):
@@ -89,7 +86,6 @@ class _Walk:
         if isinstance(value, str | os.PathLike):
             return self._text(value)
         if _is_generator(value):
-            self.generators[id(value)] = value
             return type(value).__name__
         if id(value) in self._above or len(self._above) >= _DEPTH:
             return type(value).__name__
@@ -241,7 +237,8 @@ def _is_generator(value: object) -> bool:
 
 
 def _is_array(value: object) -> bool:
-    return any(_package(base) in ("numpy", "torch") for base in type(value).__mro__) and hasattr(value, "tolist")
+    is_theirs = any(_package(base) in ("numpy", "torch") for base in type(value).__mro__)
+    return is_theirs and not isinstance(value, type) and hasattr(value, "tolist")
 
 
 def _package(value: object) -> str:

@@ -1,7 +1,8 @@
 """Loading libraries behind one protocol. These names are what an outside library builds on; they are provisional."""
 
-from speedtune.libraries.job import Job
-from speedtune.libraries.protocol import Chunk, Format, Library, Reader, Task
-from speedtune.libraries.shared.batches import Batcher, Images
+from speedtune.batches.batchers import batcher_for
+from speedtune.batches.contents import Chunk, Contents
+from speedtune.batches.plan import Plan, Task
+from speedtune.libraries.protocol import Format, Library, Reader
 
-__all__ = ["Batcher", "Chunk", "Format", "Images", "Job", "Library", "Reader", "Task"]
+__all__ = ["Chunk", "Contents", "Format", "Library", "Plan", "Reader", "Task", "batcher_for"]

@@ -5,6 +5,7 @@ With the option `engine`, DALI only reads and decodes, and that engine does the 
 
 import io
 from collections.abc import Generator, Iterator, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -12,13 +13,12 @@ import numpy as np
 import torch
 from PIL import ImageFile
 
-from speedtune.config import Config
-from speedtune.libraries.job import Job
-from speedtune.libraries.protocol import Knobs, Library, Reader, Task
-from speedtune.libraries.shared.batches import Batcher, Images
+from speedtune.batches.batchers import batcher_for
+from speedtune.batches.plan import PendingBatch, Plan, Route, Task
+from speedtune.config import COMPILED, Config
+from speedtune.libraries.protocol import Knobs, Library, Reader
 from speedtune.libraries.shared.pack import JoinedPack, Pack, PackFormat, open_pack
-from speedtune.pipeline.program import Instruction, Mirror, Rows, Scale, Window
-from speedtune.pipeline.stages import Stage
+from speedtune.pipeline.program import Crop, Instruction, Mirror, Program, Scale
 
 _BORDERS = {"constant": "pad", "edge": "clamp", "reflect": "reflect_101", "symmetric": "reflect_1001"}
 
@@ -31,16 +31,16 @@ class DALI(Library):
     install = "pip install 'nvidia-dali-cuda130>=2,<3'"
     layouts = ("source", "decoded", "encoded")
     format = PackFormat()
-    engines = (None, "compiled")
+    engines = (None, COMPILED)
     knobs: ClassVar[Knobs] = {"run_on": ("gpu", "cpu")}
     cuda_knobs = pixel_knobs = ("run_on",)
 
-    def refusal(self, job: Job, layout: str) -> str | None:
-        if reason := job.why_not_native():
-            return reason
-        if layout != "decoded" and ImageFile.LOAD_TRUNCATED_IMAGES:
+    def refusal(self, plan: Plan) -> str | None:
+        if plan.why_not_native:
+            return plan.why_not_native
+        if plan.config.layout != "decoded" and ImageFile.LOAD_TRUNCATED_IMAGES:
             return "it cannot decode the truncated files that Pillow's LOAD_TRUNCATED_IMAGES allows"
-        if layout == "source" and not (job.source.format == "files" and job.survey.plain.all()):
+        if plan.config.layout == "source" and not (plan.source.has_local_files and plan.contents.survey.plain.all()):
             return "in place it reads only RGB and gray JPEG files on a disk the way that Pillow does"
         return None
 
@@ -53,23 +53,23 @@ class DALI(Library):
     def uses_processes(self, config: Config) -> bool:
         return False
 
-    def open(self, job: Job, config: Config, copy: Path | None) -> Reader:
-        return _Reader(job, config, open_pack(copy, job) if copy else None)
+    def open(self, plan: Plan, copy: Path | None) -> Reader:
+        return _DaliReader(plan, open_pack(copy, plan) if copy else None)
 
 
-class _Reader(Reader):
+class _DaliReader(Reader):
     """Builds a pipeline each epoch, since DALI's file reader takes its order when it is built."""
 
-    def __init__(self, job: Job, config: Config, pack: Pack | JoinedPack | None) -> None:
-        self._job, self._config, self._pack = job, config, pack
-        self._batcher = Batcher(job, config.layout, in_process=True) if job.engine_name else None
-        self._stage = Stage("pil", "pil") if self._batcher else job.pipeline_for(config.layout).first
-        self._sizes = job.sizes_in(config.layout)
-        self._labels = pack.labels if pack else job.images.labels
-        self._depth = config.num_workers * config.prefetch
-        self._gpu = config.options.get("run_on") == "gpu"
+    def __init__(self, plan: Plan, pack: Pack | JoinedPack | None) -> None:
+        self._plan, self._config, self._pack, self._batcher = plan, plan.config, pack, batcher_for(plan)
+        self._is_native, self._sizes = plan.route is Route.NATIVE, plan.contents.sizes
+        self._depth = plan.config.num_workers * plan.config.prefetch
+        self._gpu = plan.config.options.get("run_on") == "gpu"
         # On the CPU for a model on a GPU, the batch leaves as uint8.
-        self._to_float = self._stage.to_float if self._gpu or job.device == "cpu" else None
+        self._to_float = plan.stage.to_float if self._gpu or plan.device == "cpu" else None
+
+    def _program(self, task: Task) -> Program:
+        return self._batcher.program(task, self._sizes[task.indices]) if self._is_native else []
 
     def epoch(self, tasks: Sequence[Task]) -> Generator[Any, None, None]:
         if not tasks:
@@ -82,19 +82,21 @@ class _Reader(Reader):
                 except RuntimeError:
                     # DALI does not say which file it could not decode, and may have been some batches ahead.
                     for near in tasks[place : place + self._depth + 1]:
-                        self._job.images.pixels(near.indices)
+                        self._plan.source.pixels(near.indices)
                     raise
                 yield self._batch(task, output)
         finally:
             del pipeline
 
-    def _batch(self, task: Task, output: Any) -> Any:
-        labels = self._labels[task.indices]
-        if self._batcher:
+    def _batch(self, task: Task, output: Any) -> PendingBatch:
+        plan, labels = self._plan, self._plan.contents.labels[task.indices]
+        if not self._is_native:
             return self._batcher.from_pixels(task, [np.asarray(output[row]) for row in range(len(labels))], labels)
         # The dynamic executor does not reuse a buffer that is still referred to, so there is no copy.
         images = torch.from_dlpack(output.as_tensor())[: len(labels)]
-        return Images(images, labels, None if self._to_float else self._stage.to_float)
+        program = self._program(task) if plan.source.schema.has_boxes else []
+        with plan.seeder.seeded(task.seed ^ 1) if plan.own_code else nullcontext():
+            return self._batcher.joined(task, images, labels, self._sizes[task.indices], program)
 
     def _full(self, rows: np.ndarray) -> np.ndarray:
         """The file reader gives only full batches, so a short one is filled up with repeats."""
@@ -103,7 +105,7 @@ class _Reader(Reader):
 
     def _feed(self, tasks: Sequence[Task]) -> Iterator[list[Any]]:
         for task in tasks:
-            program = self._stage.program(self._sizes[task.indices], task.seed)
+            program = self._program(task)
             stored = [self._stored(self._pack, self._full(task.indices))] if self._pack else []
             yield stored + [self._full(values) for instruction in program for values in _arguments(instruction)]
 
@@ -111,9 +113,9 @@ class _Reader(Reader):
         items = pack.items(indices)
         if self._config.layout == "encoded":
             # DALI has its own idea of CMYK, palettes and 16 bits, so Pillow decodes those.
-            for row in np.flatnonzero(~self._job.survey.plain[indices]).tolist():
+            for row in np.flatnonzero(~self._plan.contents.survey.plain[indices]).tolist():
                 bitmap = io.BytesIO()
-                self._job.images.load(indices[row]).save(bitmap, "BMP")
+                self._plan.source.load(indices[row]).save(bitmap, "BMP")
                 items[row] = np.frombuffer(bitmap.getvalue(), np.uint8)
         return items
 
@@ -121,7 +123,7 @@ class _Reader(Reader):
         from nvidia.dali import Pipeline, fn
 
         config = self._config
-        program = self._stage.program(self._sizes[:1], 0)
+        program = self._program(tasks[0])
         pipeline = Pipeline(
             config.batch_size,
             config.num_workers,
@@ -135,7 +137,7 @@ class _Reader(Reader):
             if self._pack:
                 data = next(inputs)
             else:
-                paths = [self._job.files.path(index) for task in tasks for index in self._full(task.indices).tolist()]
+                paths = [self._plan.source.path(index) for task in tasks for index in self._full(task.indices).tolist()]
                 data, _ = fn.readers.file(files=paths, dont_use_mmap=True)
             steps = [(instruction, [next(inputs) for _ in _arguments(instruction)]) for instruction in program]
             pipeline.set_outputs(self._graph(data, steps))
@@ -143,7 +145,7 @@ class _Reader(Reader):
         return pipeline
 
     def _gpu_number(self) -> int:
-        number = torch.device(self._job.device).index
+        number = torch.device(self._plan.device).index
         return torch.cuda.current_device() if number is None else number
 
     def _graph(self, data: Any, steps: list[tuple[Instruction, list[Any]]]) -> Any:
@@ -154,12 +156,12 @@ class _Reader(Reader):
             decoding.update(device="mixed", jpeg_fancy_upsampling=True)
         if self._config.layout == "decoded":
             images = fn.reshape(data.gpu() if self._gpu else data, layout="HWC")
-        elif steps and isinstance(first := steps[0][0], Window) and first.border is None:
+        elif steps and isinstance(first := steps[0][0], Crop) and first.border is None:
             corner, size = steps.pop(0)[1]
             images = fn.decoders.image_slice(data, start=corner, shape=size, axes=(0, 1), **decoding)
         else:
             images = fn.decoders.image(data, **decoding)
-        if self._batcher:
+        if not self._is_native:
             return images
         last: dict[str, Any] = {}
         if steps and isinstance(final := steps[-1][0], Mirror) and final.axis == 1:
@@ -174,8 +176,7 @@ class _Reader(Reader):
 
 
 def _arguments(instruction: Instruction) -> list[np.ndarray]:
-    assert not isinstance(instruction, Rows)
-    if isinstance(instruction, Window):
+    if isinstance(instruction, Crop):
         return [instruction.corners.astype(np.int32), instruction.sizes.astype(np.int32)]
     return [
         instruction.sizes.astype(np.float32) if isinstance(instruction, Scale) else instruction.chosen.astype(np.int32)
@@ -192,7 +193,7 @@ def _operator(images: Any, instruction: Instruction, arguments: list[Any]) -> An
         return fn.flip(
             images, horizontal=arguments[0] if instruction.axis else 0, vertical=0 if instruction.axis else arguments[0]
         )
-    assert isinstance(instruction, Window)
+    assert isinstance(instruction, Crop)
     outside = (
         {"out_of_bounds_policy": _BORDERS[instruction.border.mode], "fill_values": instruction.border.fill}
         if instruction.border

@@ -9,21 +9,18 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 
-from speedtune.config import Config
-from speedtune.engines.registry import SEARCHED
+from speedtune.batches.batchers import batcher_for
+from speedtune.batches.contents import Chunk, Contents
+from speedtune.batches.plan import Plan
 from speedtune.errors import one_line
-from speedtune.libraries.checksums import errors_as_damage
-from speedtune.libraries.job import Job
-from speedtune.libraries.protocol import CHECKPOINT_SECONDS, Chunk, Folder, Format, Knobs, Library, Reader, Task
-from speedtune.libraries.shared.batches import Batcher, Images, per_batch, shaped
+from speedtune.libraries.protocol import CHECKPOINT_SECONDS, Folder, Format, Knobs, Library, Reader
 from speedtune.libraries.shared.pack import raw_bytes, runs_of
-from speedtune.libraries.shared.workers import KNOBS, PoolReader, pool_knobs
+from speedtune.libraries.shared.workers import KNOBS, PoolReader, from_a_copy, pool_knobs
 from speedtune.system.s3 import connection_settings, is_s3
 
 _COMMITTED = "committed"
@@ -31,10 +28,10 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.002, 0.1
 _PROBE_BYTES = 1 << 16
 
 
-class _Columns(Format):
+class _DeepLakeFormat(Format):
     name = "deeplake"
 
-    def resume(self, folder: Path, job: Job, layout: str) -> int:
+    def resume(self, folder: Path, contents: Contents) -> int:
         import deeplake
 
         with suppress(Exception):  # Deep Lake's errors have no common base
@@ -44,7 +41,7 @@ class _Columns(Format):
         folder.mkdir()
         return 0
 
-    def write(self, folder: Path, job: Job, layout: str, chunks: Iterator[Chunk]) -> None:
+    def write(self, folder: Path, contents: Contents, chunks: Iterator[Chunk]) -> None:
         import deeplake
 
         with _errors_as_failed_writes():
@@ -67,13 +64,13 @@ class _Columns(Format):
         _commit(dataset, folder)
         (folder / _COMMITTED).unlink(missing_ok=True)
 
-    def read(self, folder: Folder, job: Job, layout: str) -> Iterator[Chunk]:
+    def read(self, folder: Folder, contents: Contents) -> Iterator[Chunk]:
         import deeplake
 
         path = str(folder / "dataset")
         dataset = deeplake.open_read_only(path, creds=connection_settings() if is_s3(path) else None)
         data, labels = dataset["data"], np.array(dataset["label"][:], np.int64)
-        for indices in runs_of(job.bytes_in(layout)):
+        for indices in runs_of(contents.lengths):
             yield Chunk(indices, data[int(indices[0]) : int(indices[-1]) + 1], labels[indices])
 
     def payload(self, file: Path) -> range:
@@ -104,30 +101,21 @@ def _commit(dataset: Any, folder: Path) -> None:
         commit.wait()
 
 
-class _Fetch:
-    def __init__(self, job: Job, config: Config, copy: Folder) -> None:
-        self._path, self._checksums = str(copy / "dataset"), job.checksums
-        self._batcher = Batcher(job, config.layout, in_process=not config.num_workers)
-        self._shaped = partial(shaped, job, config.layout)
-        self._columns: dict[int, tuple[Any, ...]] = {}
+class _DataColumn:
+    """It reads samples from a copy. Their labels are known without it."""
 
-    def __call__(self, task: Task) -> Images:
-        with errors_as_damage():
-            items, labels = self._read(task.indices)
-            if self._checksums:
-                self._checksums.check(task.indices, items, labels)
-        return self._batcher(task, self._shaped(task.indices, items), labels)
+    def __init__(self, copy: Folder) -> None:
+        self._path, self._opened = str(copy / "dataset"), dict[int, tuple[Any, ...]]()
 
-    def _read(self, indices: np.ndarray) -> tuple[Any, np.ndarray]:
+    def read(self, indices: np.ndarray) -> Any:
         import deeplake
 
-        # Each process opens its own, and keeps the columns: they hold the cache, and read ten times slower afresh.
-        credentials = connection_settings() if is_s3(self._path) else None  # a role's are replaced every few hours
-        if os.getpid() not in self._columns or self._columns[os.getpid()][2] != credentials:
+        # Each process opens its own, and keeps the column: it holds the cache, and reads ten times slower afresh.
+        credentials = connection_settings() if is_s3(self._path) else None  # A role's are replaced every few hours.
+        if os.getpid() not in self._opened or self._opened[os.getpid()][1] != credentials:
             dataset = deeplake.open_read_only(self._path, creds=credentials)
-            self._columns[os.getpid()] = dataset["data"], np.array(dataset["label"][:], np.int64), credentials, dataset
-        data, labels, *_ = self._columns[os.getpid()]
-        return data[indices.tolist()], labels[indices]
+            self._opened[os.getpid()] = dataset["data"], credentials, dataset
+        return self._opened[os.getpid()][0][indices.tolist()]
 
 
 class DeepLake(Library):
@@ -137,17 +125,14 @@ class DeepLake(Library):
     versions = ">=4,<5"
     install = "pip install 'deeplake>=4,<5'"
     layouts = ("encoded", "decoded")
-    format = _Columns()
+    format = _DeepLakeFormat()
     native = ("deeplake",)
     runs_worker_init = honours_timeout = True
     reads_s3 = True
-    engines = SEARCHED
     knobs: ClassVar[Knobs] = KNOBS
 
-    def knobs_for(self, job: Job, layout: str, workers: int) -> Knobs:
-        return pool_knobs(job, workers)
+    def knobs_for(self, plan: Plan) -> Knobs:
+        return pool_knobs(plan)
 
-    def open(self, job: Job, config: Config, copy: Folder | None) -> Reader:
-        if copy is None:
-            return PoolReader(per_batch(job, "source", None, in_process=not config.num_workers), job, config)
-        return PoolReader(_Fetch(job, config, copy), job, config)
+    def open(self, plan: Plan, copy: Folder | None) -> Reader:
+        return PoolReader(from_a_copy(plan, _DataColumn(copy).read) if copy else batcher_for(plan).from_source, plan)

@@ -11,15 +11,14 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from speedtune.batches.contents import Chunk, Contents
+from speedtune.batches.plan import Plan
 from speedtune.config import Config
-from speedtune.engines.registry import SEARCHED
 from speedtune.errors import DamagedCopy
-from speedtune.libraries.job import Job
-from speedtune.libraries.protocol import Chunk, Format, Knobs, Library, Reader, Streams
-from speedtune.libraries.shared.batches import from_a_copy
+from speedtune.libraries.protocol import Format, Knobs, Library, Reader, Streams
 from speedtune.libraries.shared.pack import raw_bytes
 from speedtune.libraries.shared.shards import ReadShard, ShardFormat, ShardSample, buffer_samples, written_shards
-from speedtune.libraries.shared.workers import KNOBS, PoolReader, pool_knobs
+from speedtune.libraries.shared.workers import KNOBS, PoolReader, from_a_copy, pool_knobs
 
 _INDEX = "index.json"
 _NEVER_FULL = 1 << 30
@@ -34,14 +33,14 @@ def _writer(folder: Path, number: int) -> Any:
     return writer
 
 
-class _Chunks(ShardFormat):
+class _LitDataFormat(ShardFormat):
     """Each chunk is written as by a worker of `litdata.optimize`, so that `StreamingDataset` can read the whole."""
 
     name = "litdata"
     overhead = 16
 
-    def write(self, folder: Path, job: Job, layout: str, chunks: Iterator[Chunk]) -> None:
-        super().write(folder, job, layout, chunks)
+    def write(self, folder: Path, contents: Contents, chunks: Iterator[Chunk]) -> None:
+        super().write(folder, contents, chunks)
         if not (folder / _INDEX).exists():
             _writer(folder, 0)._merge_no_wait()
 
@@ -51,8 +50,8 @@ class _Chunks(ShardFormat):
             writer.add_item(place, raw_bytes(record.item))
         writer.done()
 
-    def shard_reader(self, folder: Path, job: Job, layout: str) -> ReadShard:
-        items, labels = _Items(folder), job.readable.labels
+    def shard_reader(self, folder: Path, contents: Contents) -> ReadShard:
+        items, labels = _Items(folder), contents.labels
 
         def read(number: int) -> Generator[ShardSample, None, None]:
             samples = items.shards[number]
@@ -64,7 +63,7 @@ class _Chunks(ShardFormat):
         return range(file.stat().st_size if file.name.startswith("chunk-") else 0)
 
 
-class _ChunksInOrder(_Chunks):
+class _LitDataInOrder(_LitDataFormat):
     sequential = False
 
 
@@ -101,23 +100,22 @@ class LitData(Library):
     versions = ">=0.2.78,<0.3"
     install = "pip install 'litdata>=0.2.78,<0.3'"
     layouts = ("encoded", "decoded")
-    format = _ChunksInOrder()
+    format = _LitDataInOrder()
     runs_worker_init = honours_timeout = True
-    engines = SEARCHED
     knobs: ClassVar[Knobs] = {"reads": ("samples", "chunks"), **KNOBS}
     pixel_knobs = ("reads",)
 
     def format_for(self, config: Config) -> Format:
-        return _Chunks() if config.options.get("reads") == "chunks" else self.format
+        return _LitDataFormat() if config.options.get("reads") == "chunks" else self.format
 
-    def knobs_for(self, job: Job, layout: str, workers: int) -> Knobs:
-        reads = {"reads": self.knobs["reads"]} if job.loader_options.order is None else {}
-        return {**reads, **pool_knobs(job, workers)}
+    def knobs_for(self, plan: Plan) -> Knobs:
+        reads = {"reads": self.knobs["reads"]} if plan.options.order is None else {}
+        return {**reads, **pool_knobs(plan)}
 
-    def open(self, job: Job, config: Config, copy: Path | None) -> Reader:
+    def open(self, plan: Plan, copy: Path | None) -> Reader:
         assert copy is not None
         stored = _Items(copy)
-        reader = PoolReader(from_a_copy(job, config, stored.read), job, config)
-        if self.format_for(config).sequential:
-            reader.streams = Streams(stored.shards, max(1, config.num_workers), buffer_samples(job, config.layout))
+        reader = PoolReader(from_a_copy(plan, stored.read), plan)
+        if self.format_for(plan.config).sequential:
+            reader.streams = Streams(stored.shards, max(1, plan.config.num_workers), buffer_samples(plan.contents))
         return reader

@@ -8,9 +8,9 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from speedtune.config import Config, Option
-from speedtune.libraries.job import Job
-from speedtune.sources.base import Pixels
+from speedtune.batches.contents import Chunk, Contents
+from speedtune.batches.plan import Plan, Task
+from speedtune.config import COMPILED, Config, Option
 from speedtune.system.s3 import S3Path
 
 Folder = Path | S3Path
@@ -21,23 +21,6 @@ CHECKPOINT_SECONDS = 10.0
 
 Knobs = Mapping[str, tuple[Option, ...]]
 """A library's own options and their choices, the default first."""
-
-
-class Task(NamedTuple):
-    """One batch to make: which samples, in order, and the seed of its random choices."""
-
-    indices: np.ndarray
-    seed: int
-    lap: int = 0
-    """In a trial on a sample of a large dataset: how often it has been gone through."""
-
-
-class Chunk(NamedTuple):
-    """Samples to write: pixels where `job.holds_pixels(layout)`, and otherwise bytes."""
-
-    indices: np.ndarray
-    items: Sequence[bytes] | Pixels
-    labels: np.ndarray
 
 
 class Streams(NamedTuple):
@@ -65,10 +48,10 @@ class Format(ABC):
     sequential: ClassVar[bool] = False
     """A format that is read front to back gets its samples shuffled."""
 
-    def estimate(self, job: Job, layout: str) -> int:
-        return int(job.bytes_in(layout).sum()) + self.overhead * len(job.source)
+    def estimate(self, contents: Contents) -> int:
+        return int(contents.lengths.sum()) + self.overhead * len(contents)
 
-    def resume(self, folder: Path, job: Job, layout: str) -> int:
+    def resume(self, folder: Path, contents: Contents) -> int:
         """How many samples a killed `write` left safely in the folder. The next one gets only the rest.
 
         A format that does not override this starts again in an empty folder.
@@ -76,21 +59,21 @@ class Format(ABC):
         return 0
 
     @abstractmethod
-    def write(self, folder: Path, job: Job, layout: str, chunks: Iterator[Chunk]) -> None: ...
+    def write(self, folder: Path, contents: Contents, chunks: Iterator[Chunk]) -> None: ...
 
-    def stored(self, chunk: Chunk, job: Job, layout: str) -> Chunk:
+    def stored(self, chunk: Chunk, contents: Contents) -> Chunk:
         """What `write` is to be given, for a format that cannot hold some items as they are."""
         return chunk
 
-    def read(self, folder: Any, job: Job, layout: str) -> Iterator[Chunk] | None:
-        """All that `write` was given, in any order. A copy is published only if that is the same, byte for byte.
+    @abstractmethod
+    def read(self, folder: Any, contents: Contents) -> Iterator[Chunk]:
+        """Yield all that `write` was given, in any order, with pixels as arrays or as their bytes.
 
-        Pixels may come as their bytes. A format that does not override this is checked by its batches alone.
+        A copy is published only if that is the same, byte for byte.
         """
-        return None
 
     def payload(self, file: Path) -> range:
-        """The bytes of this file that its reader checks against `job.checksums`, before it uses them.
+        """The bytes of this file that its reader checks against `plan.checksums`, before it uses them.
 
         All others are checked when a loader is built.
         """
@@ -106,7 +89,7 @@ class Reader(ABC):
 
     @abstractmethod
     def epoch(self, tasks: Sequence[Task]) -> Generator[Any, None, None]:
-        """One batch a task, in order: `Images`, or whatever a `Batcher` gives."""
+        """Yield what the plan's batcher makes of each task, in order."""
 
     def close(self) -> None:  # noqa: B027
         """Free workers, threads and files."""
@@ -126,13 +109,8 @@ class Library(ABC):
     format: ClassVar[Format]
     native: ClassVar[tuple[str, ...]] = ()
     """The formats of sources that it reads in place, and that so get the `source` layout."""
-    engines: ClassVar[tuple[str | None, ...]] = ()
-    """The values of the option `engine` to search, the likely fastest first. None is the library's own operators.
-
-    A `Batcher` uses the setting's engine by itself.
-    """
-    reuses: ClassVar[bool] = False
-    """Whether it takes the option `reuse`, and then reads an opaque dataset through `job.reuse`."""
+    engines: ClassVar[tuple[str | None, ...]] = (COMPILED,)
+    """These values of the option `engine` are searched, and the first is its default. None is its own operators."""
     reads_s3: ClassVar[bool] = False
     """Whether it streams its copy from a bucket. Others get theirs on the local disk."""
     runs_worker_init: ClassVar[bool] = False
@@ -140,7 +118,7 @@ class Library(ABC):
     honours_timeout: ClassVar[bool] = False
     """Whether it gives up on a batch after the `timeout` of the user's `DataLoader`."""
     honours_start_method: ClassVar[bool] = False
-    """Whether its workers can be started by `job.start_method`."""
+    """Whether its workers can be started by `plan.start_method`."""
     knobs: ClassVar[Knobs] = {}
     cuda_knobs: ClassVar[tuple[str, ...]] = ("pin_memory",)
     """Knobs that apply only when batches go to a GPU."""
@@ -154,19 +132,15 @@ class Library(ABC):
     def format_for(self, config: Config) -> Format:
         return self.format
 
-    def refusal(self, job: Job, layout: str) -> str | None:
-        """Why this library cannot serve the job from this layout."""
+    def refusal(self, plan: Plan) -> str | None:
+        """Why this library cannot carry a plan out."""
         return None
-
-    def layouts_for(self, job: Job) -> tuple[str, ...]:
-        is_native = job.source.format in self.native and "source" not in self.layouts
-        return ("source", *self.layouts) if is_native else self.layouts
 
     def workers(self, wanted: int) -> int:
         """The nearest worker count that the library can run with."""
         return wanted
 
-    def knobs_for(self, job: Job, layout: str, workers: int) -> Knobs:
+    def knobs_for(self, plan: Plan) -> Knobs:
         """The knobs and choices that make a difference here, `cuda_knobs` and `bucket_options` aside."""
         return self.knobs
 
@@ -178,16 +152,16 @@ class Library(ABC):
         """Whether batches travel through shared memory."""
         return config.num_workers > 0
 
-    def read_ahead(self, job: Job, config: Config) -> int:
+    def read_ahead(self, plan: Plan) -> int:
         """How many samples it downloads ahead of its queue of batches. The meter uses them up before it times."""
         return 0
 
     def load(self) -> None:
         import_module(self.module)
 
-    def warm(self, job: Job, layout: str, copy: Any) -> None:  # noqa: B027
+    def warm(self, plan: Plan, copy: Any) -> None:  # noqa: B027
         """Do slow one-off work, such as compiling, in a process that trials fork from. It must not start CUDA."""
 
     @abstractmethod
-    def open(self, job: Job, config: Config, copy: Any) -> Reader:
+    def open(self, plan: Plan, copy: Any) -> Reader:
         """`copy` is the `Folder` that `format.write` filled, or None for the `source` layout."""

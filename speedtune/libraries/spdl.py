@@ -8,18 +8,18 @@ from contextlib import closing, suppress
 from itertools import islice
 from typing import Any, NamedTuple
 
+from speedtune.batches.plan import Plan, Task
 from speedtune.config import Config
 from speedtune.errors import SpeedtuneError
-from speedtune.libraries.job import Job
-from speedtune.libraries.protocol import Folder, Reader, Task
+from speedtune.libraries.protocol import Folder, Reader
 from speedtune.libraries.shared.blocks import Blocks
-from speedtune.libraries.shared.mapping import MappingLibrary, Work, inputs_for
+from speedtune.libraries.shared.executors import ExecutorLibrary, Work, inputs_for
 from speedtune.libraries.shared.workers import START_METHOD, worker_setup
 
 _in_this_worker: list[Work] = []
 
 
-class SPDL(MappingLibrary):
+class SPDL(ExecutorLibrary):
     name = "spdl"
     module = "spdl.pipeline"
     distributions = ("spdl-core",)
@@ -29,18 +29,19 @@ class SPDL(MappingLibrary):
     def workers(self, wanted: int) -> int:
         return max(1, wanted)
 
-    def open(self, job: Job, config: Config, copy: Folder | None) -> Reader:
-        work, blocks = self.work_for(job, config, copy)
+    def open(self, plan: Plan, copy: Folder | None) -> Reader:
+        work, blocks = self.work_for(plan, copy)
         pool: Executor
-        if self.uses_processes(config):
+        config = plan.config
+        if plan.in_workers:
             context = multiprocessing.get_context(START_METHOD)
-            pool = ProcessPoolExecutor(config.num_workers, context, _begin, (worker_setup(job), work))
+            pool = ProcessPoolExecutor(config.num_workers, context, _begin, (worker_setup(plan), work))
             pool.submit(int).result()  # which forks them all from this thread, before the pipeline has one
             work = _work_in_a_worker
         else:
             pool = ThreadPoolExecutor(config.num_workers, "speedtune-spdl")
-        reader = _Pipeline(work, pool, config, blocks)
-        reader.reusable = not job.runs_user_code  # whose state may change between epochs
+        reader = _SpdlReader(work, pool, config, blocks)
+        reader.reusable = not plan.own_code  # whose state may change between epochs
         return reader
 
 
@@ -63,7 +64,7 @@ class _Made(NamedTuple):
     error: BaseException | None = None
 
 
-class _Pipeline(Reader):
+class _SpdlReader(Reader):
     """One pipeline serves every epoch, since stopping one takes a tenth of a second."""
 
     def __init__(self, work: Work, pool: Executor, config: Config, blocks: Blocks | None) -> None:

@@ -7,16 +7,15 @@ from typing import ClassVar
 
 import numpy as np
 
-from speedtune.config import Config
-from speedtune.engines.registry import SEARCHED
-from speedtune.libraries.job import Job
+from speedtune.batches.contents import Contents
+from speedtune.batches.plan import Plan
 from speedtune.libraries.protocol import Knobs, Library, Reader
 from speedtune.libraries.shared.pack import raw_bytes
 from speedtune.libraries.shared.shards import ReadShard, ShardFormat, ShardReader, ShardSample, written_shards
-from speedtune.libraries.shared.workers import PINNING, data_loader
+from speedtune.libraries.shared.workers import PINNING
 
 
-class _Store(ShardFormat):
+class _SquirrelFormat(ShardFormat):
     name = "squirrel"
     overhead = 64
 
@@ -30,7 +29,7 @@ class _Store(ShardFormat):
                 fields = {"index": sample, "label": label, "shape": getattr(item, "shape", ()), "data": raw_bytes(item)}
                 file.write(MessagepackSerializer.serialize(fields))
 
-    def shard_reader(self, folder: Path, job: Job, layout: str) -> ReadShard:
+    def shard_reader(self, folder: Path, contents: Contents) -> ReadShard:
         from squirrel.driver import MessagepackDriver
 
         driver = MessagepackDriver(str(folder))
@@ -53,12 +52,11 @@ class Squirrel(Library):
     versions = ">=0.20,<0.21"
     install = "pip install 'squirrel-core>=0.20,<0.21'"
     layouts = ("encoded", "decoded")
-    format = _Store()
+    format = _SquirrelFormat()
     runs_worker_init = honours_timeout = True
-    engines = SEARCHED
     knobs: ClassVar[Knobs] = PINNING
 
-    def open(self, job: Job, config: Config, copy: Path | None) -> Reader:
+    def open(self, plan: Plan, copy: Path | None) -> Reader:
         assert copy is not None
-        read = _Store().shard_reader(copy, job, str(config.layout))
-        return ShardReader(job, config, written_shards(copy), read, lambda lanes: data_loader(lanes, job, config))
+        read = _SquirrelFormat().shard_reader(copy, plan.contents)
+        return ShardReader(plan, written_shards(copy), read)

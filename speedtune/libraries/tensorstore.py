@@ -8,14 +8,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from speedtune.batches.contents import Chunk, Contents
+from speedtune.batches.plan import Plan
 from speedtune.config import Config
-from speedtune.engines.registry import SEARCHED
-from speedtune.libraries.job import Job
-from speedtune.libraries.protocol import Chunk, Folder, Format, Knobs, Library, Reader
-from speedtune.libraries.shared.batches import from_a_copy
+from speedtune.libraries.protocol import Folder, Format, Knobs, Library, Reader
 from speedtune.libraries.shared.pack import checked, raw_bytes, runs_of
-from speedtune.libraries.shared.workers import KNOBS, PoolReader, pool_knobs
-from speedtune.system.tensorstore import INSTALL, Array, TensorStoreProcess
+from speedtune.libraries.shared.workers import KNOBS, PoolReader, from_a_copy, pool_knobs
+from speedtune.system.tensorstore_client import INSTALL, Array, TensorStoreProcess
 
 _CHUNK_BYTES = 128 << 10
 _WRITTEN = "written"
@@ -23,14 +22,14 @@ _METADATA = ("zarr.json", "attributes.json")
 _THREADS = 2
 
 
-class _Samples:
+class _StoredArray:
     """Images of one size are an array of count x height x width x channels. Anything else is its bytes, end to end."""
 
-    def __init__(self, folder: Folder, job: Job, layout: str, driver: str) -> None:
+    def __init__(self, folder: Folder, contents: Contents, driver: str) -> None:
         self._array = Array(folder / "samples", driver, is_transposed=driver == "n5")
-        self._process, self._lengths = TensorStoreProcess(_THREADS, cache_bytes=0), job.bytes_in(layout)
-        is_uniform = job.holds_pixels(layout) and (job.decoded_sizes == job.decoded_sizes[0]).all()
-        self._row = (*job.decoded_sizes[0].tolist(), job.images.channels) if is_uniform else ()
+        self._process, self._lengths = TensorStoreProcess(_THREADS, cache_bytes=0), contents.lengths
+        is_uniform = contents.holds_pixels and (contents.sizes == contents.sizes[0]).all()
+        self._row = (*contents.sizes[0].tolist(), contents.channels) if is_uniform else ()
         self._bounds = np.arange(len(self._lengths) + 1) if is_uniform else np.cumsum(np.insert(self._lengths, 0, 0))
 
     def create(self) -> None:
@@ -55,26 +54,26 @@ class _Zarr(Format):
     driver: ClassVar[str] = "zarr3"
     overhead = 8
 
-    def estimate(self, job: Job, layout: str) -> int:
-        return super().estimate(job, layout) + _CHUNK_BYTES
+    def estimate(self, contents: Contents) -> int:
+        return super().estimate(contents) + _CHUNK_BYTES
 
-    def resume(self, folder: Path, job: Job, layout: str) -> int:
+    def resume(self, folder: Path, contents: Contents) -> int:
         for unfinished in folder.rglob("*.__lock"):
             unfinished.unlink()
         return (folder / _WRITTEN).stat().st_size if (folder / _WRITTEN).exists() else 0
 
-    def write(self, folder: Path, job: Job, layout: str, chunks: Iterator[Chunk]) -> None:
-        with closing(_Samples(folder, job, layout, self.driver)) as samples, (folder / _WRITTEN).open("ab") as count:
+    def write(self, folder: Path, contents: Contents, chunks: Iterator[Chunk]) -> None:
+        with closing(_StoredArray(folder, contents, self.driver)) as samples, (folder / _WRITTEN).open("ab") as count:
             _as_a_failed_write(samples.create)
-            for chunk in checked(chunks, job, layout):
+            for chunk in checked(chunks, contents):
                 _as_a_failed_write(samples.write, chunk)
                 count.truncate(chunk.indices[-1] + 1)  # its length is the count, which no kill can leave half written
         (folder / _WRITTEN).unlink()
 
-    def read(self, folder: Folder, job: Job, layout: str) -> Iterator[Chunk]:
-        with closing(_Samples(folder, job, layout, self.driver)) as samples:
-            for indices in runs_of(job.bytes_in(layout)):
-                yield Chunk(indices, samples.read(indices), job.readable.labels[indices])
+    def read(self, folder: Folder, contents: Contents) -> Iterator[Chunk]:
+        with closing(_StoredArray(folder, contents, self.driver)) as samples:
+            for indices in runs_of(contents.lengths):
+                yield Chunk(indices, samples.read(indices), contents.labels[indices])
 
     def payload(self, file: Path) -> range:
         return range(0 if file.name in _METADATA else file.stat().st_size)
@@ -91,10 +90,10 @@ def _as_a_failed_write(write: Any, *arguments: Any) -> None:
         raise OSError(f"TensorStore could not store the samples ({error})") from None
 
 
-class _Reader(PoolReader):
-    def __init__(self, job: Job, config: Config, samples: _Samples) -> None:
+class _TensorStoreReader(PoolReader):
+    def __init__(self, plan: Plan, samples: _StoredArray) -> None:
         self._samples = samples
-        super().__init__(from_a_copy(job, config, samples.read), job, config)
+        super().__init__(from_a_copy(plan, samples.read), plan)
 
     def close(self) -> None:
         super().close()
@@ -111,7 +110,6 @@ class TensorStore(Library):
     format = _Zarr()
     runs_worker_init = honours_timeout = True
     reads_s3 = True
-    engines = SEARCHED
     knobs: ClassVar[Knobs] = {"store": ("zarr", "n5"), **KNOBS}
     pixel_knobs = compared_knobs = ("store",)
 
@@ -123,9 +121,9 @@ class TensorStore(Library):
     def format_for(self, config: Config) -> _Zarr:
         return _N5() if config.options.get("store") == "n5" else _Zarr()
 
-    def knobs_for(self, job: Job, layout: str, workers: int) -> Knobs:
-        return {"store": self.knobs["store"], **pool_knobs(job, workers)}
+    def knobs_for(self, plan: Plan) -> Knobs:
+        return {"store": self.knobs["store"], **pool_knobs(plan)}
 
-    def open(self, job: Job, config: Config, copy: Folder | None) -> Reader:
+    def open(self, plan: Plan, copy: Folder | None) -> Reader:
         assert copy is not None
-        return _Reader(job, config, _Samples(copy, job, str(config.layout), self.format_for(config).driver))
+        return _TensorStoreReader(plan, _StoredArray(copy, plan.contents, self.format_for(plan.config).driver))

@@ -14,17 +14,17 @@ from typing import Any, ClassVar
 
 import torch
 
+from speedtune.batches.plan import Plan, Task
 from speedtune.config import Config
 from speedtune.errors import SpeedtuneError
-from speedtune.libraries.job import Job
-from speedtune.libraries.protocol import Folder, Knobs, Reader, Task
+from speedtune.libraries.protocol import Folder, Knobs, Reader
 from speedtune.libraries.shared.blocks import Blocks
-from speedtune.libraries.shared.mapping import KNOBS, MappingLibrary, Work, inputs_for
+from speedtune.libraries.shared.executors import KNOBS, ExecutorLibrary, Work, inputs_for
 from speedtune.libraries.shared.workers import PINNING, START_METHOD, timed_out, worker_setup
 from speedtune.samples.transfer import Pinnable
 
 
-class TorchData(MappingLibrary):
+class TorchData(ExecutorLibrary):
     name = "torchdata"
     module = "torchdata.nodes"
     distributions = ("torchdata",)
@@ -33,12 +33,12 @@ class TorchData(MappingLibrary):
     honours_timeout = True
     knobs: ClassVar[Knobs] = {**KNOBS, **PINNING}
 
-    def open(self, job: Job, config: Config, copy: Folder | None) -> Reader:
-        (work, blocks), in_process = self.work_for(job, config, copy), not self.uses_processes(config)
+    def open(self, plan: Plan, copy: Folder | None) -> Reader:
+        (work, blocks), config = self.work_for(plan, copy), plan.config
         if config.options.get("pin_memory"):
             work = partial(_to_pin, work)
-        graph = _Graph(work if in_process else _limited(work, job), config, blocks, job.loader_options.timeout)
-        graph.reusable = not job.runs_user_code  # whose state may change between epochs
+        graph = _Graph(_limited(work, plan) if plan.in_workers else work, config, blocks, plan.options.timeout)
+        graph.reusable = not plan.own_code  # whose state may change between epochs
         return graph
 
 
@@ -46,9 +46,9 @@ def _to_pin(work: Work, task: Any) -> Pinnable:
     return Pinnable(work(task))
 
 
-def _limited(work: Work, job: Job) -> Work:
+def _limited(work: Work, plan: Plan) -> Work:
     """The mapper has no hook for a worker's start, so its first task does that."""
-    pending = [worker_setup(job)]
+    pending = [worker_setup(plan)]
 
     def limited(task: Any) -> Any:
         while pending:

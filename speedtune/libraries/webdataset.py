@@ -7,13 +7,12 @@ from typing import Any, ClassVar, cast
 
 import numpy as np
 
-from speedtune.config import Config
-from speedtune.engines.registry import SEARCHED
-from speedtune.libraries.job import Job
+from speedtune.batches.contents import Contents
+from speedtune.batches.plan import Plan
 from speedtune.libraries.protocol import Folder, Knobs, Library, Reader
 from speedtune.libraries.shared.pack import raw_bytes
 from speedtune.libraries.shared.shards import ReadShard, ShardFormat, ShardReader, ShardSample, written_shards
-from speedtune.libraries.shared.workers import PINNING, data_loader
+from speedtune.libraries.shared.workers import PINNING
 from speedtune.sources.tables.source import TableFiles
 from speedtune.sources.tables.tar import image_picker
 
@@ -36,7 +35,7 @@ class _Tars(ShardFormat):
                 key = "_".join(map(str, (sample, label, *getattr(item, "shape", ()))))
                 tar.write({"__key__": key, "bin": raw_bytes(item)})
 
-    def shard_reader(self, folder: Folder, job: Job, layout: str) -> ReadShard:
+    def shard_reader(self, folder: Folder, contents: Contents) -> ReadShard:
         return partial(_read, folder)
 
 
@@ -72,16 +71,15 @@ class WebDataset(Library):
     native = ("webdataset",)
     runs_worker_init = honours_timeout = True
     reads_s3 = True
-    engines = SEARCHED
     knobs: ClassVar[Knobs] = PINNING
 
-    def open(self, job: Job, config: Config, copy: Folder | None) -> Reader:
+    def open(self, plan: Plan, copy: Folder | None) -> Reader:
         from webdataset import DataPipeline
 
         if copy is None:
-            source = cast(TableFiles, job.source)
+            source = cast(TableFiles, plan.source)
             shards = source.by_chunk()
             read = partial(_read_in_place, source, shards)
         else:
             shards, read = written_shards(copy), partial(_read, copy)
-        return ShardReader(job, config, shards, read, lambda lanes: data_loader(DataPipeline(lanes), job, config))
+        return ShardReader(plan, shards, read, DataPipeline)

@@ -7,56 +7,28 @@ from typing import Any
 
 import torch
 
-from speedtune.cache.convert import Copy
-from speedtune.cache.materialize import no_copy, ready_for
-from speedtune.cache.store import Cache
-from speedtune.config import REUSE, Config
-from speedtune.engines.boxes import joint
-from speedtune.engines.registry import FALLBACK, load_engine
-from speedtune.engines.verification import verify
+from speedtune.batches.plan import Plan, Route
+from speedtune.config import Config
+from speedtune.copies.checked import CheckedCopy
+from speedtune.engines import kit
+from speedtune.engines.draws import Draws
 from speedtune.errors import InputError, UnsupportedError
-from speedtune.libraries.job import Job
-from speedtune.libraries.registry import engine_of, load_library, normalize_config, with_engine
-from speedtune.libraries.shared.reusing import Reuse
-from speedtune.loading.copies import CheckedCopy
-from speedtune.loading.device import device_name
+from speedtune.libraries.registry import load_library
 from speedtune.loading.loader import Loader
-from speedtune.loading.plan import Plan
-from speedtune.loading.probing import probed
 from speedtune.loading.readers import Readers
+from speedtune.loading.schedule import Schedule
 from speedtune.loading.stream_loader import StreamLoader
-from speedtune.pipeline.default import DefaultPipeline, default_transform
-from speedtune.sources.base import SORTED, Source, Transform
-from speedtune.system import vision
-from speedtune.system.log import logger
-from speedtune.system.units import counted, whole
-from speedtune.system.user_code import load_object
+from speedtune.loading.warm_cache import WarmCache
+from speedtune.planning.job import Job
+from speedtune.planning.plans import build_plan, fallback_for
+from speedtune.planning.preparing import check_batchable, copy_for, no_copy, ready_for
+from speedtune.sources.base import SORTED
+from speedtune.system.units import whole
 
-
-def make_job(source: Source, transform: Transform | str | None, device: Any, cache: Cache) -> Job:
-    return runnable(job_to_look_up(source, transform, device, cache))
-
-
-def job_to_look_up(source: Source, transform: Transform | str | None, device: Any, cache: Cache) -> Job:
-    """A usual pipeline is only described, which is enough to find a stored result."""
-    transform = load_object(transform)
-    if transform is not None and not callable(transform):
-        given = repr(transform) if isinstance(transform, str) else f"a {type(transform).__name__}"
-        raise InputError(f"transform must be a callable, such as a torchvision Compose, or file.py:name, not {given}.")
-    if transform is not None and source.transform is not None:
-        raise InputError(f"The {source.label} has a transform of its own, and transform= gives another. Keep one.")
-    if transform is None:
-        transform = default_transform(source, cache) if source.transform is None else source.transform
-    job = Job(source, transform, device_name("cpu" if device is None else device), cache)
-    if job.has_boxes and not isinstance(transform, DefaultPipeline):
-        joint(transform)  # which refuses a step that boxes cannot follow
-    return job
-
-
-def runnable(job: Job) -> Job:
-    if job.source.images:
-        vision.load()
-    return replace(job, transform=job.transform.build()) if isinstance(job.transform, DefaultPipeline) else job
+_IN_PLACE = (
+    "Your own Dataset is read in place, with its decoding cached, so {} becomes {}. "
+    "convert=True copies it, and freezes any augmentation inside it."
+)
 
 
 def build_loader(
@@ -70,34 +42,37 @@ def build_loader(
     pad: bool = True,
     prepare: bool = True,
     for_timing: bool = False,
+    warm: WarmCache | None = None,
 ) -> Loader:
-    loader_options = job.loader_options
+    options = job.options
     if job.source.stand_in and not for_timing:
         raise InputError(job.source.stand_in)
-    if shuffle is not None and loader_options.order is not None:
-        raise InputError(f"Your {type(loader_options.order).__name__} sets the order, so shuffle does not apply.")
-    if shuffle and job.source.is_stream:
-        raise InputError("An IterableDataset sets its own order, so shuffle does not apply.")
-    if loader_options.sets_own_batches:
+    if shuffle is not None and options.order is not None:
+        raise InputError(f"Your {type(options.order).__name__} sets the order, so shuffle does not apply.")
+    if options.sets_own_batches:
         if drop_last:
             raise InputError("Your DataLoader makes its own batches, so drop_last does not apply.")
-        config = replace(config, batch_size=loader_options.batch_size or 1)
-    plan = Plan(
+        config = replace(config, batch_size=options.batch_size or 1)
+    schedule = Schedule(
         len(job.source),
         config.batch_size,
-        loader_options.shuffle if shuffle is None else bool(shuffle),
-        loader_options.drop_last if drop_last is None else bool(drop_last),
-        _drawn_seed(loader_options.generator) if seed is None else whole("seed", seed, 0),
+        options.shuffle if shuffle is None else bool(shuffle),
+        options.drop_last if drop_last is None else bool(drop_last),
+        _drawn_seed(options.generator) if seed is None else whole("seed", seed, 0),
         pad=bool(pad),
     )
-    kind = StreamLoader if job.source.is_stream else Loader
-    open_readers = partial(_open_readers, shuffle=plan.shuffle, prepare=prepare, for_timing=for_timing)
-    return kind(job, config, plan, shard=shard, seeded=seed is not None, open_readers=open_readers)
+    reopen = partial(open_readers, shuffle=schedule.shuffle, prepare=prepare, for_timing=for_timing, warm=warm)
+    readers = reopen(job, config)
+    if shuffle and readers.plan.route is Route.STREAM:
+        readers.close()
+        raise InputError("An IterableDataset sets its own order, so shuffle does not apply.")
+    kind = StreamLoader if readers.plan.route is Route.STREAM else Loader
+    return kind(readers, schedule, shard=shard, seeded=seed is not None, open_readers=reopen)
 
 
 def for_the_user(job: Job, config: Config, *, shard: bool, **keywords: Any) -> Loader:
-    """A loader that came in a framework's wrapper goes back in one."""
-    if unfollowed := job.loader_options.unfollowed:
+    """Build a loader, and put it back into the framework's wrapper that the user's came in."""
+    if unfollowed := job.options.unfollowed:
         message = f"A speedtune loader does not follow your DataLoader's {', '.join(unfollowed)}. `speedtune run` does."
         warnings.warn(message, stacklevel=3)
     if (wrapper := job.source.wrapper) is None:
@@ -105,65 +80,47 @@ def for_the_user(job: Job, config: Config, *, shard: bool, **keywords: Any) -> L
     return wrapper.around(build_loader(job, config, shard=shard and not wrapper.splits_among_ranks, **keywords))
 
 
-def for_an_unchecked_stream(config: Config, source: Source) -> Config:
-    """Only the tuned `IterableDataset` is known to give the same samples with the winner's workers."""
-    workers = source.loader_options.num_workers or 0
-    if workers != config.num_workers:
-        logger.info(f"This IterableDataset is not the tuned one, so it keeps its {counted(workers, 'worker')}.")
-    return replace(config, num_workers=workers, prefetch=config.prefetch or 2)
-
-
-def check_batchable(job: Job, batch_size: int) -> None:
-    """Mistakes that would fail a batch, and can be told without running the user's code."""
-    if job.has_user_code or job.surveyed is None:
-        return
-    if job.pipeline.first.gives == "pil":
-        raise InputError("The transform gives PIL images, which cannot be batched. End it with ToTensor().")
-    if len(job.output_sizes) > 1 and batch_size > 1 and job.source.stacks and job.loader_options.order is None:
-        sizes = " and ".join(f"{height}x{width}" for height, width in job.output_sizes[:2])
-        raise InputError(
-            f"The transform gives images of {sizes}, which cannot be batched. Add a crop or Resize((h, w))."
-        )
-
-
 def _drawn_seed(generator: torch.Generator | None) -> int:
-    """From torch, as `DataLoader` does, so that `torch.manual_seed` makes a run repeat."""
+    """Draw it from torch, as `DataLoader` does, so that `torch.manual_seed` makes a run repeat."""
     return int(torch.randint(2**62, (), generator=generator, device=generator.device if generator else "cpu"))
 
 
-def _open_readers(job: Job, config: Config, *, shuffle: bool, prepare: bool, for_timing: bool) -> Readers:
+def open_readers(
+    job: Job, config: Config, *, shuffle: bool, prepare: bool, for_timing: bool, warm: WarmCache | None = None
+) -> Readers:
     try:
-        library = load_library(config.library)
-        job = ready_for(job, library, config, prepare=prepare)  # so a bad image is named now, not hours into training
+        job = ready_for(job, config, prepare=prepare)  # A bad image is named now, and not hours into training.
         check_batchable(job, config.batch_size)
-        if REUSE in config.options and (job := probed(job)).findings and job.findings.is_refused:
-            warnings.warn(
-                f"Going on without reuse of your Dataset's work, since {job.findings.why_no_cut}.", stacklevel=5
-            )
-        config = normalize_config(library, job, config)
-        config = normalize_config(library, job, _with_an_engine_that_fits(job, config, is_checked=for_timing))
+        plan = _with_kernels(job, build_plan(job, config))
+        library = load_library(plan.config.library)
     except UnsupportedError as error:
         raise UnsupportedError(f"{config.library} cannot be used: {error}") from error
-    job = job.updated(engine_name=engine_of(config), reuse=None)
-    if REUSE in config.options:
-        return Readers(library, job.updated(reuse=Reuse(job, config)), config)
-    if config.layout == "source":
+    if (plan.config.library, plan.config.layout) == ("torch", "source") and (config.layout or "source") != "source":
+        warnings.warn(_IN_PLACE.format(config, plan.config), stacklevel=5)
+    if (copy := copy_for(job, plan.config, shuffle)) is None:
         if shuffle and SORTED in job.source.notes and (library.format.sequential or job.source.chunks()):
             warnings.warn(SORTED, stacklevel=5)
-        return Readers(library, job, config, keeps_downloads=not for_timing)
-    copy = Copy.of(job, config, shuffle)
+        return Readers(job, plan, for_timing=for_timing, warm=warm)
     if not prepare and copy.entry is None and not copy.is_damaged:
-        raise no_copy(job, config)
-    checked = CheckedCopy(copy, may_write=prepare, may_bypass=not for_timing, keeps_downloads=not for_timing)
-    return Readers(library, job, config, checked)
+        raise no_copy(job, plan.config)
+    limit = job.disk_budget() if copy.remote and not for_timing else 0
+    return Readers(job, plan, CheckedCopy(copy, may_write=prepare, may_bypass=not for_timing, download_limit=limit))
 
 
-def _with_an_engine_that_fits(job: Job, config: Config, *, is_checked: bool) -> Config:
+def load_kernels() -> None:
+    """Load the kernels before workers are forked, or raise `UnsupportedError`."""
+    if not Draws(kit.load()).holds_the_seed():
+        raise UnsupportedError("the compiled engine does not know the generators of this version of torch")
+
+
+def _with_kernels(job: Job, plan: Plan) -> Plan:
+    """Return the plan once the kernels that it needs are loaded, or else its fallback."""
     try:
-        engine, served = load_engine(engine_of(config)), job.at(config.layout)
-        if served.source.images and not (is_checked or REUSE in config.options or served.transforms_pairs):
-            verify(engine.translate(served.pipeline))
+        if plan.uses_kernels:
+            load_kernels()
     except UnsupportedError as error:
-        warnings.warn(f"Going on with the slower {FALLBACK} engine, since {error}", stacklevel=6)
-        return with_engine(config, FALLBACK)
-    return config
+        if (fallback := build_plan(job, fallback_for(plan.config))).uses_kernels:
+            raise
+        warnings.warn(f"Going on with your own steps, which are slower, since {error}", stacklevel=6)
+        return fallback
+    return plan

@@ -12,10 +12,10 @@ from torch.utils.data import Subset
 from xxhash import xxh3_64
 
 from speedtune.errors import InputError
-from speedtune.libraries.job import Job
-from speedtune.pipeline.readers import read_pipeline
+from speedtune.planning.job import Job, pipeline_of
 from speedtune.sources.options import LoaderOptions, options_of
 from speedtune.system.launch import rank_and_world
+from speedtune.system.torch_internals import edit_count
 
 _READ_THROUGH = (
     *("indices", "samples", "data", "targets", "tensors", "ids", "root"),
@@ -32,18 +32,18 @@ class Changes:
     def __init__(self, job: Job, dataset: Any) -> None:
         """`dataset` is what the loader shows as its own."""
         self._job, self._dataset, source = job, dataset, job.source
-        own = source.own_dataset if source.images or source.reads_batches else None
+        own = source.stock_dataset
         self._stock = own if own is not None and len(own) == len(source) else None  # a trial may have a sample of it
         self._watched = source.filtered_from if self._stock is None else self._stock
         self._content, self._their_transform = _content(self._watched), _transform_of(self._stock)
-        self._generator, self._passes = _state_of(job.loader_options.generator), 0
+        self._generator, self._passes = _state_of(job.options.generator), 0
         self._files_took, self._files_seen = source.opened_in, time.monotonic()
 
     def of_the_loader(self) -> LoaderOptions | None:
         """The options of the user's `DataLoader`, if they are no longer the job's."""
         if (own := self._job.source.own_loader) is None:
             return None
-        now, then = options_of(own), self._job.loader_options
+        now, then = options_of(own), self._job.options
         pairs = ((getattr(now, each.name), getattr(then, each.name)) for each in fields(now))
         return None if all(one is other or (isinstance(one, _PLAIN) and one == other) for one, other in pairs) else now
 
@@ -65,15 +65,15 @@ class Changes:
 
     def of_the_generator(self) -> bool:
         """Whether it has just been seeded again."""
-        generator, before = self._job.loader_options.generator, self._generator
+        generator, before = self._job.options.generator, self._generator
         self._generator = _state_of(generator)
-        if self._generator == before or self._job.loader_options.order is not None:
+        if self._generator == before or self._job.options.order is not None:
             return False
         return self._generator == _state_of(torch.Generator(generator.device).manual_seed(generator.initial_seed()))
 
     def of_the_dataset(self, *, has_begun: bool) -> bool:
         """Raises `InputError` for a change that cannot be followed."""
-        job, options = self._job, self._job.loader_options
+        job, options = self._job, self._job.options
         if self.count != len(job.source):
             return True
         if has_begun and options.persistent and options.num_workers:  # the user's own workers would not see it
@@ -84,7 +84,7 @@ class Changes:
             return True
         if self.transform is not job.transform:
             return True
-        if job.source.images and not job.has_boxes and read_pipeline(job.transform, job.images.form) != job.pipeline:
+        if job.source.image_schema and pipeline_of(job.source, job.transform) != job.pipeline:
             return True
         return self._stock is not None and self._of_the_files()
 
@@ -120,7 +120,7 @@ def _content(dataset: Any) -> list[Any]:
 def _frozen(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         is_numbers = value.dtype in (torch.uint8, torch.int64, torch.int32)
-        return _frozen(value.numpy()) if is_numbers else (id(value), value.is_inference() or value._version)
+        return _frozen(value.numpy()) if is_numbers else (id(value), edit_count(value))
     if isinstance(value, np.ndarray):
         return value.tolist() if value.dtype.hasobject else (value.shape, value.dtype, _checksum(value))
     if not isinstance(value, list | tuple):

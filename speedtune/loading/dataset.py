@@ -2,22 +2,21 @@
 
 from typing import Any
 
-import numpy as np
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, IterableDataset
 
-from speedtune.libraries.job import Job
-from speedtune.libraries.shared.batches import transformed
+from speedtune.batches.collation import transformed
+from speedtune.planning.job import Job
 
 
 def dataset_of(job: Job) -> Any:
     """The user's own object where there is one and it gives the same samples, since scripts read its attributes."""
     own = job.source.own_dataset
-    if job.source.is_stream or (own is not None and job.transform is job.source.transform):
+    if own is not None and (job.transform is job.source.transform or isinstance(own, IterableDataset)):
         return own
-    return _Samples(job)
+    return _DatasetView(job)
 
 
-class _Samples(Dataset[Any]):
+class _DatasetView(Dataset[Any]):
     """The samples one at a time, through the user's own transform."""
 
     def __init__(self, job: Job) -> None:
@@ -30,5 +29,4 @@ class _Samples(Dataset[Any]):
 
     def __getitem__(self, index: int) -> Any:
         source = self._job.source
-        samples = [source.own_dataset[index]] if source.is_opaque else source.samples(np.array([index]))
-        return transformed(self._job.updated(transform=self.transform), samples)[0]
+        return transformed(source.image_schema, self.transform, [source.sample_at(index)])[0]

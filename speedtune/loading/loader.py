@@ -5,30 +5,30 @@ import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import torch
 
+from speedtune.batches.plan import Route, Task
 from speedtune.config import Config, as_dict
 from speedtune.errors import InputError, SpeedtuneError, UnsupportedError
-from speedtune.libraries.job import Job
-from speedtune.libraries.protocol import Reader, Task
+from speedtune.libraries.protocol import Reader
 from speedtune.libraries.registry import get_library
-from speedtune.libraries.shared.batches import PendingBatch
-from speedtune.libraries.torch import without_a_copy
 from speedtune.loading.changes import Changes
 from speedtune.loading.dataset import dataset_of
-from speedtune.loading.device import deliver, pending_batch
+from speedtune.loading.device import deliver
 from speedtune.loading.parts import part_of, unchangeable
-from speedtune.loading.plan import Plan
 from speedtune.loading.readers import Readers
-from speedtune.loading.sampler import SamplerPlan, order_digest, restore_sampler, sampler_state, set_sampler_epoch
+from speedtune.loading.sampler import SamplerSchedule, order_digest, restore_sampler, sampler_state, set_sampler_epoch
+from speedtune.loading.schedule import Schedule
 from speedtune.loading.state import PARENTS_SHARDS, STATE_VERSION, Position, read_state
 from speedtune.loading.stats import Stats, Tally
+from speedtune.planning.job import Job
+from speedtune.planning.plans import without_a_copy
 from speedtune.sources.dataset.recognise import reopened
 from speedtune.sources.options import LoaderOptions, arguments_of_a_loader
 from speedtune.system.log import logger
-from speedtune.system.seeding import adopting
 from speedtune.system.units import whole
 
 LONGEST_TRIAL_EPOCH = 500_000
@@ -42,27 +42,26 @@ class Loader:
 
     def __init__(
         self,
-        job: Job,
-        config: Config,
-        plan: Plan,
+        readers: Readers,
+        schedule: Schedule,
         *,
         shard: bool,
         seeded: bool,
         open_readers: Callable[..., Readers],
     ) -> None:
-        self._base_plan, self._shard, self._seeded, self._open_readers = plan, shard, seeded, open_readers
+        self._base_schedule, self._shard, self._seeded, self._open_readers = schedule, shard, seeded, open_readers
         self._next = Position(0)
         self._latest: Position | None = None
         self._tally, self._knows_its_epoch = Tally(), False
         self._has_begun = False
-        self._use(open_readers(job, config))
+        self._use(readers)
 
     def _use(self, readers: Readers) -> None:
         self.readers = readers
         """For the rest of speedtune, and not for users' code."""
         self._job, self.config, self._dataset = readers.job, readers.config, dataset_of(readers.job)
         self._changes = Changes(self._job, self._dataset)
-        self._base_plan = replace(self._base_plan, batch_size=self.config.batch_size)
+        self._base_schedule = replace(self._base_schedule, batch_size=self.config.batch_size)
         # This also runs at exit, where a thread that is still in native code would abort the process.
         weakref.finalize(self, readers.close)
 
@@ -72,11 +71,11 @@ class Loader:
 
     @property
     def batch_size(self) -> int | None:
-        return None if self._job.loader_options.sets_own_batches else self.config.batch_size
+        return None if self._job.options.sets_own_batches else self.config.batch_size
 
     @property
     def drop_last(self) -> bool:
-        return self._base_plan.drop_last
+        return self._base_schedule.drop_last
 
     @property
     def num_workers(self) -> int:
@@ -85,7 +84,7 @@ class Loader:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return part_of(self, self._job, name)
+        return part_of(self, self.readers.plan, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in arguments_of_a_loader():
@@ -95,39 +94,41 @@ class Loader:
         elif (now := getattr(self, name, self)) is not value and not (isinstance(value, int) and now == value):
             raise unchangeable(name)
 
-    def _plan(self) -> Plan:
+    def _schedule(self) -> Schedule:
         """The rank is looked up late, since a framework may start its process group after the loader is made."""
-        job = self.readers.served
-        plan = replace(self._base_plan, count=self._changes.count if job is self._job else len(job.source))
+        job = self._job.at(self.config.layout)
+        schedule = replace(self._base_schedule, count=self._changes.count if job is self._job else len(job.source))
         if job.full_count and job.scale > 1:
-            plan = replace(plan, count=min(job.full_count, LONGEST_TRIAL_EPOCH), sample=plan.count)
+            schedule = replace(schedule, count=min(job.full_count, LONGEST_TRIAL_EPOCH), sample=schedule.count)
         if not (self._shard and torch.distributed.is_available() and torch.distributed.is_initialized()):
-            return plan
+            return schedule
         if (
             torch.distributed.get_world_size() > 1
-            and self._job.loader_options.given
-            and self._job.loader_options.order is None
-            and not self._job.source.is_stream
+            and self._job.options.given
+            and self._job.options.order is None
+            and self.readers.plan.route is not Route.STREAM
         ):
             warnings.warn(_SPLITTING, stacklevel=1)
         # Ranks must shuffle alike for their shares to be disjoint, and unseeded ones have drawn different seeds.
-        seed = plan.seed if self._seeded else 0
-        return replace(plan, seed=seed, rank=torch.distributed.get_rank(), ranks=torch.distributed.get_world_size())
+        seed = schedule.seed if self._seeded else 0
+        return replace(schedule, seed=seed, rank=torch.distributed.get_rank(), ranks=torch.distributed.get_world_size())
 
     def __bool__(self) -> bool:
         return True
 
     def __len__(self) -> int:
-        loader_options, plan = self._job.loader_options, self._plan()
+        loader_options, schedule = self._job.options, self._schedule()
         if changed := self._changes.of_the_loader():
-            loader_options, plan = changed, self._with(changed, plan)
-        return (plan if loader_options.order is None else SamplerPlan(loader_options, plan)).batches
+            loader_options, schedule = changed, self._with(changed, schedule)
+        return (schedule if loader_options.order is None else SamplerSchedule(loader_options, schedule)).batches
 
-    def _with(self, changed: LoaderOptions, plan: Plan) -> Plan:
+    def _with(self, changed: LoaderOptions, schedule: Schedule) -> Schedule:
         """What the user has not changed on their `DataLoader` stays as this loader was built."""
         names = ("batch_size", "shuffle", "drop_last")
-        then = self._job.loader_options
-        return replace(plan, **{name: now for name in names if (now := getattr(changed, name)) != getattr(then, name)})
+        then = self._job.options
+        return replace(
+            schedule, **{name: now for name in names if (now := getattr(changed, name)) != getattr(then, name)}
+        )
 
     def __iter__(self) -> Iterator[Any]:
         if self.readers.closed:
@@ -136,29 +137,25 @@ class Loader:
             warnings.warn(_SEEDED_AGAIN, stacklevel=2)
         loader_options = self._changes.of_the_loader()
         if self._changes.of_the_dataset(has_begun=self._has_begun) or loader_options:
-            self._take_apart_again(loader_options or self._job.loader_options)
-        elif self.readers.watch and self.readers.watch.is_outdated():
-            self._follow(self._job.updated(frozen=None), self.config)
-        elif self.readers.has_stale_ops():
-            self._switch_to(self._job, self.config, must=False)
+            self._take_apart_again(loader_options or self._job.options)
         iterator, self._has_begun = self._pass(), True
         self.readers.passes.add(iterator)
         return iterator
 
     def _take_apart_again(self, loader_options: LoaderOptions) -> None:
-        job, plan, config = self._job, self._with(loader_options, self._base_plan), self.config
+        job, schedule, config = self._job, self._with(loader_options, self._base_schedule), self.config
         source, transform = reopened(job.source, loader_options), self._changes.transform
         if self._dataset is job.source.own_dataset or self._changes.has_a_new_transform:
             transform = source.transform
         elif job.source.transform is None:  # it was replaced by transform=
             source = source.updated(transform=None)
-        if loader_options.num_workers != job.loader_options.num_workers:
+        if loader_options.num_workers != job.options.num_workers:
             config = replace(config, num_workers=loader_options.num_workers or 0, prefetch=config.prefetch or 2)
-        if loader_options.prefetch != job.loader_options.prefetch:
+        if loader_options.prefetch != job.options.prefetch:
             config = replace(config, prefetch=loader_options.prefetch)
         job = Job(source, transform, job.device, job.cache, job.max_disk)
-        self._follow(job, replace(config, batch_size=plan.batch_size))
-        self._base_plan = plan
+        self._follow(job, replace(config, batch_size=schedule.batch_size))
+        self._base_schedule = schedule
 
     def _follow(self, job: Job, config: Config) -> None:
         """Its copy may still do, as for another crop size. Training is not held up for a new one."""
@@ -181,7 +178,7 @@ class Loader:
         position, self._latest = self._begin_an_epoch(), None
         reader = self.readers.take()
         self.readers.give_back(reader, finished=False)
-        for tasks, _ in self._segments(reader, self._plan(), position):
+        for tasks, _ in self._segments(reader, self._schedule(), position):
             yield from (task.indices.tolist() for task in tasks)
 
     def _pass(self) -> Generator[Any, None, None]:
@@ -190,7 +187,7 @@ class Loader:
         with self._tally.opening():
             reader = readers.take()
         try:
-            with closing(self._batches(reader, self._plan(), position)) as batches:
+            with closing(self._batches(reader, self._schedule(), position)) as batches:
                 for batch in self._tally.counted(batches):
                     position.batch += 1
                     yield batch
@@ -198,16 +195,17 @@ class Loader:
         finally:
             readers.give_back(reader, finished=position.ended)
 
-    def _batches(self, reader: Reader, plan: Plan, position: Position) -> Generator[tuple[Any, int], None, None]:
-        job, skip = self.readers.served, position.batch
-        for segment, last in self._tally.timed("plan", self._segments(reader, plan, position)):
+    def _batches(
+        self, reader: Reader, schedule: Schedule, position: Position
+    ) -> Generator[tuple[Any, int], None, None]:
+        readers, skip = self.readers, position.batch
+        for segment, last in self._tally.timed("plan", self._segments(reader, schedule, position)):
             tasks, skip, done = segment[skip:], max(0, skip - len(segment)), 0
+            if readers.warm:
+                tasks = readers.warm.onto(tasks, as_they_are=self._job.options.sets_own_batches)
             with closing(reader.epoch(tasks)) as batches:
-                loaded = zip(tasks, self._tally.timed("load", batches), strict=False)
-                pending: Iterator[PendingBatch] = (pending_batch(batch, task, job) for task, batch in loaded)
-                if job.source.target_transform or not self.config.num_workers:
-                    pending = adopting(job.held.generators_now(), pending)
-                for done, batch in enumerate(deliver(pending, job.device, job.engine, pin=job.pins_for_the_user), 1):
+                pending = islice(self._tally.timed("load", batches), len(tasks))
+                for done, batch in enumerate(deliver(pending, readers.plan), 1):
                     # Counted as over before it is handed out, for callers that never ask past the last batch.
                     position.ended = last and done == len(tasks)
                     yield batch, len(tasks[done - 1].indices)
@@ -215,17 +213,17 @@ class Loader:
                     position.ended = False
                     raise SpeedtuneError(f"{self.config.library} did not deliver the {len(tasks)} batches planned.")
 
-    def _segments(self, reader: Reader, plan: Plan, position: Position) -> Iterator[tuple[list[Task], bool]]:
-        loader_options = self._job.loader_options
+    def _segments(self, reader: Reader, schedule: Schedule, position: Position) -> Iterator[tuple[list[Task], bool]]:
+        loader_options = self._job.options
         if loader_options.order is None:
-            yield plan.tasks(position.epoch, reader.streams), True
+            yield schedule.tasks(position.epoch, reader.streams), True
             return
         if position.sampler is not None:
             restore_sampler(loader_options.order, position.sampler)
         position.sampler = sampler_state(loader_options.order)
-        for number, (tasks, last) in enumerate(SamplerPlan(loader_options, plan).segments(position.epoch)):
+        for number, (tasks, last) in enumerate(SamplerSchedule(loader_options, schedule).segments(position.epoch)):
             # One rank's checkpoint is loaded by all, so with several there is nothing to compare with.
-            if not number and plan.ranks == 1:
+            if not number and schedule.ranks == 1:
                 if position.batch and position.order not in (None, order_digest(tasks)):
                     warnings.warn(
                         f"Your {type(loader_options.order).__name__} gave another order than before the checkpoint, "
@@ -250,7 +248,7 @@ class Loader:
         if whole("epoch", epoch, 0) != self._next.epoch:
             self._next = Position(int(epoch))
         self._latest, self._knows_its_epoch = None, True
-        set_sampler_epoch(self._job.loader_options.order, int(epoch))
+        set_sampler_epoch(self._job.options.order, int(epoch))
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loader is, also in mid-epoch.
@@ -266,9 +264,9 @@ class Loader:
             "version": STATE_VERSION,
             "epoch": position.epoch,
             "batch": position.batch,
-            "seed": self._plan().seed,
+            "seed": self._schedule().seed,
             "config": as_dict(self.config),
-            "sampler": position.sampler or sampler_state(self._job.loader_options.order),
+            "sampler": position.sampler or sampler_state(self._job.options.order),
             "order": position.order,
             **self._shape(),
             **({PARENTS_SHARDS: True} if self.readers.has_parents_shards else {}),
@@ -291,15 +289,14 @@ class Loader:
         for name, here in self._shape().items():
             if position.batch and state[name] != here:
                 raise InputError(f"The state is from mid-epoch with {name}={state[name]}; this loader has {here}.")
-        if config != self.config or (PARENTS_SHARDS in state) != self.readers.has_parents_shards:
-            job = self._job.updated(own_shards=PARENTS_SHARDS not in state)
-            self._switch_to(job, config, must=bool(position.batch))
-        if position.batch and PARENTS_SHARDS in state and not self.readers.has_parents_shards:
+        if config != self.config:
+            self._switch_to(self._job, config, must=bool(position.batch))
+        if position.batch and (PARENTS_SHARDS in state) != self.readers.has_parents_shards:
             raise InputError("The state is from mid-epoch on a Subset, and this loader reads other shards.")
-        self._base_plan, self._seeded = replace(self._base_plan, seed=seed), True
+        self._base_schedule, self._seeded = replace(self._base_schedule, seed=seed), True
         self._next, self._latest = position if position.batch else Position(position.epoch), None
         self._knows_its_epoch = True
-        restore_sampler(self._job.loader_options.order, position.sampler or [])
+        restore_sampler(self._job.options.order, position.sampler or [])
 
     def _switch_to(self, job: Job, config: Config, *, must: bool) -> None:
         try:
@@ -312,15 +309,15 @@ class Loader:
                 raise UnsupportedError(f"The state is from mid-epoch with {config}. {error}") from error
             warnings.warn(f"The state was saved with {config}. {error}. Going on with {self.config}.", stacklevel=3)
             return
-        if readers.config != self.config:  # else the state only lacks an option's default
+        if readers.config != self.config:  # Otherwise the state only lacks a default.
             logger.info(f"Resuming with the checkpoint's setting, {readers.config}, in place of {self.config}.")
         self.readers.give_way_to(readers)
         self._use(readers)
 
     def _shape(self) -> dict[str, Any]:
         """With the config, all that decides which samples a position in an epoch stands for."""
-        plan = self._plan()
-        return {"count": plan.count, "shuffle": plan.shuffle, "ranks": plan.ranks}
+        schedule = self._schedule()
+        return {"count": schedule.count, "shuffle": schedule.shuffle, "ranks": schedule.ranks}
 
     def stats(self) -> Stats:
         """What this loader has delivered so far, and how long its caller has waited for it.

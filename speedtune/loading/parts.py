@@ -6,16 +6,13 @@ Some build a plain loader of these parts, as Accelerate does to resume in mid-ep
 import sys
 import warnings
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch.utils.data import default_collate
 
+from speedtune.batches.plan import Plan, Route
 from speedtune.errors import InputError
-from speedtune.libraries.job import Job
 from speedtune.samples.collate import as_lists
-
-if TYPE_CHECKING:
-    from speedtune.loading.loader import Loader
 
 _THEIRS = ("sampler", "batch_sampler", "collate_fn", "worker_init_fn", "generator", "pin_memory", "timeout")
 _WHICH_EPOCH = (
@@ -30,8 +27,8 @@ def unchangeable(name: str) -> InputError:
     )
 
 
-def part_of(loader: "Loader", job: Job, name: str) -> Any:
-    own, has_batches = job.source.own_loader, job.loader_options.batched and not job.source.is_stream
+def part_of(loader: Any, plan: Plan, name: str) -> Any:
+    own, has_batches = loader._job.source.own_loader, plan.options.batched and plan.route is not Route.STREAM
     if name == "batch_sampler" and has_batches:
         return Batches(loader, getattr(own, name, None))
     if name == "prefetch_factor":
@@ -41,14 +38,14 @@ def part_of(loader: "Loader", job: Job, name: str) -> Any:
     if name == "sampler" and has_batches:
         return Indices(loader)
     if name == "collate_fn" and has_batches:
-        return job.collate or (default_collate if job.source.stacks else as_lists)
+        return plan.options.collate or (default_collate if plan.source.stacks else as_lists)
     raise AttributeError(f"A speedtune loader has no attribute {name!r}.")
 
 
 class Batches:
     """Iterating it is the loader's next pass, with indices in place of samples. Its other attributes are the user's."""
 
-    def __init__(self, loader: "Loader", own: Any) -> None:
+    def __init__(self, loader: Any, own: Any) -> None:
         self._loader, self._own = loader, own
 
     def __len__(self) -> int:
@@ -71,7 +68,7 @@ class Batches:
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("_loader", "_own"):
             super().__setattr__(name, value)
-        elif self._loader._job.loader_options.batch_sampler is None:  # only the user's own kind is asked for batches
+        elif self._loader._job.options.batch_sampler is None:  # only the user's own kind is asked for batches
             raise unchangeable(f"batch_sampler.{name}")
         else:
             setattr(self._own, name, value)
@@ -91,7 +88,7 @@ class Batches:
 class Indices:
     """For a loader that was not made from a `DataLoader`."""
 
-    def __init__(self, loader: "Loader") -> None:
+    def __init__(self, loader: Any) -> None:
         self._loader = loader
 
     def __iter__(self) -> Iterator[Any]:

@@ -1,78 +1,107 @@
-"""A setting's open readers, and the copy that they read."""
+"""A plan's open readers, with the copy and the call cache that they read."""
 
 import os
+import warnings
 import weakref
+from collections import Counter
 from collections.abc import Generator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from speedtune.config import Config
-from speedtune.libraries.job import Job
-from speedtune.libraries.protocol import Library, Reader, Streams
-from speedtune.loading.copies import CheckedCopy, CopyReader
-from speedtune.loading.downloads import kept_downloads
-from speedtune.pipeline.stages import Pipeline
-from speedtune.reuse.view import ViewWatch
+from speedtune.adapters import patches
+from speedtune.batches.plan import Plan, Route
+from speedtune.cache.calls import CallCache, open_call_cache
+from speedtune.config import READS, REUSE
+from speedtune.copies.checked import CheckedCopy, CopyReader
+from speedtune.copies.downloads import kept_downloads
+from speedtune.errors import SpeedtuneError
+from speedtune.fetching.link import HANDOVERS, Link, new_switches, spare_threads
+from speedtune.identity.holdings import generators_in
+from speedtune.libraries.protocol import Reader, Streams
+from speedtune.libraries.registry import get_library
+from speedtune.loading.warm_cache import WarmCache
+from speedtune.planning.job import Job
+from speedtune.planning.plans import holders_of_generators
+from speedtune.system.seeding import Seeder
 
 
 class Readers:
-    """Keeps one reader between epochs. It does not refer to its loader, and so can clean up after it."""
+    """It keeps one reader between epochs. It does not refer to its loader, and so can clean up after that."""
 
     def __init__(
         self,
-        library: Library,
         job: Job,
-        config: Config,
+        plan: Plan,
         copy: CheckedCopy | None = None,
         *,
-        keeps_downloads: bool = False,
+        for_timing: bool = False,
+        warm: WarmCache | None = None,
     ) -> None:
-        self.job, self.config, self.copy = job, config, copy.copy if copy else None
-        self.served = job.at(config.layout)
-        """The job as the library sees it."""
+        self.job, self.config, self.copy, self.warm = job, plan.config, copy.copy if copy else None, warm
         self.folder = copy.held.path if copy and copy.held else None
-        self._library, self._copy = library, copy
-        is_remote = keeps_downloads and job.source.remote and job.source.format != "deeplake"
-        self._kept = kept_downloads(job, f"{job.source.remote} {job.readable.digest()}") if is_remote else None
-        self._in_place = self.served.updated(source=job.source.keeping(self._kept[0])) if self._kept else self.served
+        self.counts = Counter[str]()
+        """It counts the calls that the fast path has made, by their feature."""
+        self._library, self._copy, self._closing = get_library(plan.config.library), copy, ExitStack()
+        self.plan = replace(plan, seeder=Seeder(partial(generators_in, holders_of_generators(plan))))
+        if copy:
+            self._closing.callback(copy.close)
+        elif not for_timing and plan.source.keeps_downloads:
+            self._keep_downloads()
+        self._calls = self._call_cache() if plan.config.options.get(REUSE) == READS else None
+        self._switches = new_switches()
+        self._switches.is_fast, self._switches.threads = True, spare_threads(plan.config.num_workers)
+        self._switches.handover, self._switches.can_expand = HANDOVERS.index("uint8"), True
         self._idle: list[Reader] = []
         self._owner = os.getpid()
-        self.watch = ViewWatch(job.source.own_dataset, self.served.images) if copy and job.is_seen_through else None
-        self._translated = self._translation()
         self.closed, self._is_replaced, self._taken = False, False, 0
         self.passes: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
+
+    def _keep_downloads(self) -> None:
+        job, source = self.job, self.plan.source
+        if kept := kept_downloads(job.cache, job.disk_budget(), source.label, f"{source.remote} {source.digest()}"):
+            self._closing.enter_context(kept[1])
+            self.plan = replace(self.plan, source=source.keeping(kept[0]))
+
+    def _call_cache(self) -> CallCache | None:
+        job = self.job
+        if self.warm:
+            self._closing.callback((calls := CallCache(self.warm.folder, self.warm.limit)).close)
+            return calls
+        try:
+            return open_call_cache(job.cache, job.source.key_options.get("data_version"), job.max_disk, self._closing)
+        except (SpeedtuneError, OSError) as error:
+            warnings.warn(f"Decoded files are not cached. {error}", stacklevel=1)
+            return None
 
     @property
     def has_parents_shards(self) -> bool:
         return bool(self.copy and self.copy.format.sequential and self.copy.rows is not None)
 
-    def _translation(self) -> Pipeline | None:
-        return self.served.engine.translate(self.served.pipeline) if self.served.source.images else None
-
-    def has_stale_ops(self) -> bool:
-        """Whether the user has changed a step that the engine stands in for, such as a RandAugment's magnitude."""
-        return self._translation() != self._translated
-
     def take(self) -> Reader:
-        reader = self._idle_or_new()
+        """Return a reader for a new epoch."""
+        self.plan.seeder.refresh()
+        if self.plan.is_fast and self.plan.route in (Route.STEPS, Route.DATASET, Route.STREAM):
+            patches.find()  # Forked workers then need not import anything.
+        if self._copy:
+            self._copy.begin_an_epoch()
+        reader = self._idle.pop() if self._idle else self._open()
         self._taken += 1
         return reader
 
-    def _idle_or_new(self) -> Reader:
-        if self._copy is None:
-            return self._idle.pop() if self._idle else self._of_the_source()
-        self._copy.begin_an_epoch()
-        return self._idle.pop() if self._idle else CopyReader(self._copy, self._library, self.config)
-
-    def _of_the_source(self) -> Reader:
-        reader = self._library.open(self._in_place, self.config, None)
-        if reader.streams is None and (chunks := self.served.source.chunks()):
-            lanes = self.config.num_workers if self._library.uses_processes(self.config) else 1
-            reader.streams = Streams(chunks.samples, lanes, chunks.buffer)
+    def _open(self) -> Reader:
+        plan, report = self.plan, partial(_report, self.counts, self._switches)
+        plan = replace(plan, link=Link(self._switches, self._calls, None, False, report)) if plan.is_fast else plan
+        if self._copy:
+            return CopyReader(self._copy, self._library, plan)
+        reader = self._library.open(plan, None)
+        if reader.streams is None and (chunks := plan.source.chunks()):
+            reader.streams = Streams(chunks.samples, plan.config.num_workers if plan.in_workers else 1, chunks.buffer)
         return reader
 
     def give_back(self, reader: Reader, *, finished: bool) -> None:
-        if os.getpid() != self._owner:  # a forked worker may collect its copy of an abandoned iterator
+        if os.getpid() != self._owner:  # A forked worker may collect its copy of an abandoned iterator.
             return
         if self._idle or self.closed or not (finished and reader.reusable):
             reader.close()
@@ -83,35 +112,32 @@ class Readers:
             self.close()
 
     def give_way_to(self, others: "Readers") -> None:
-        """Passes that are under way end as they began."""
+        """Close once the passes that are under way have ended as they began."""
         others.passes, self.passes, self._is_replaced = self.passes, weakref.WeakSet(), True
         if not self._taken:
             self.close()
 
     def forget(self) -> None:
-        """Between epochs: drop the mappings and caches that the readers and the source hold."""
-        self._drop_idle()
-        self.job.source.forget()
-        if self._kept:
-            self._in_place.source.forget()
-
-    def _drop_idle(self) -> None:
+        """Between epochs, drop the mappings and caches that the readers and the source hold."""
         while self._idle:
             self._idle.pop().close()
+        self.job.source.forget()
+        self.plan.source.forget()
 
     def close(self) -> None:
         if not self.closed and os.getpid() == self._owner:
             self.closed = True
             for running in list(self.passes):
-                with suppress(ValueError):  # another thread is inside it
+                with suppress(ValueError):  # Another thread is inside it.
                     running.close()
-            self._drop_idle()
-            if not self.job.source.is_opaque:
-                self.job.source.forget()
-            if self._kept:
-                self._in_place.source.forget()
-                self._kept[1].release()
-            if self.job.reuse:
-                self.job.reuse.close()
-            if self._copy:
-                self._copy.close()
+            with self._closing:
+                self.forget()
+
+
+def _report(total: Counter[str], switches: Any, counts: Counter[str], differences: list[str]) -> None:
+    total.update(counts)
+    for feature in set(differences) - set(switches.off.decode().split()):
+        switches.off += f" {feature}".encode()
+        warnings.warn(
+            f"{feature} differed from its library, which does it from now on. Please report this.", stacklevel=1
+        )

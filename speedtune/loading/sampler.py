@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from speedtune.libraries.protocol import Task
-from speedtune.loading.plan import Plan
+from speedtune.batches.plan import Task
+from speedtune.loading.schedule import Schedule
 from speedtune.sources.base import Source
 from speedtune.sources.options import LoaderOptions
 from speedtune.system.seeding import seeded
@@ -21,21 +21,21 @@ _SEGMENT = 1 << 18
 _WHOLE = 1 << 24
 
 
-class SamplerPlan:
-    def __init__(self, loader_options: LoaderOptions, plan: Plan) -> None:
+class SamplerSchedule:
+    def __init__(self, loader_options: LoaderOptions, schedule: Schedule) -> None:
         self._order, self._in_batches = loader_options.order, loader_options.batch_sampler is not None
-        self._rank, self._is_whole = plan.rank, can_seek(loader_options, plan.batch_size)
-        self._plan = replace(plan, rank=0, ranks=1) if _splits_itself(self._order) else plan
-        if self._plan.ranks > 1:
+        self._is_whole = can_seek(loader_options, schedule.batch_size)
+        self._schedule = replace(schedule, rank=0, ranks=1) if _splits_itself(self._order) else schedule
+        if self._schedule.ranks > 1:
             warnings.warn(
                 f"Splitting what your {type(self._order).__name__} gives among the ranks. "
                 "If it is this rank's share already, pass shard=False.",
                 stacklevel=1,
             )
 
-    def _share(self, items: int) -> Plan:
+    def _share(self, items: int) -> Schedule:
         """Whole batches are dealt out like samples in batches of one."""
-        return replace(self._plan, count=items, sample=None, **({"batch_size": 1} if self._in_batches else {}))  # type: ignore[arg-type]
+        return replace(self._schedule, count=items, sample=None, **({"batch_size": 1} if self._in_batches else {}))  # type: ignore[arg-type]
 
     @property
     def batches(self) -> int:
@@ -44,11 +44,12 @@ class SamplerPlan:
 
     def segments(self, epoch: int) -> Iterator[tuple[list[Task], bool]]:
         """The tasks a stretch at a time, each with whether it is the last."""
-        plan = self._plan
-        size = max(1, _SEGMENT // plan.batch_size) * plan.ranks * (1 if self._in_batches else plan.batch_size)
-        own = np.random.default_rng([plan.seed, epoch, 1, self._rank])
+        schedule = self._schedule
+        size = (
+            max(1, _SEGMENT // schedule.batch_size) * schedule.ranks * (1 if self._in_batches else schedule.batch_size)
+        )
         # Ranks that share a sampler's output must draw alike from the global generators, as must a resumed run.
-        common = np.random.default_rng([plan.seed, epoch, 0])
+        common = np.random.default_rng([schedule.seed, epoch, 0])
         for number in count():
             with seeded(int(common.integers(2**62))):
                 if not number:
@@ -63,12 +64,18 @@ class SamplerPlan:
             else:
                 indices = as_indices(items)
                 batches = [indices[row.indices] for row in rows]
-            if plan.sample is not None:
-                batches = [batch % plan.sample for batch in batches]
+            if schedule.sample is not None:
+                batches = [batch % schedule.sample for batch in batches]
             last = whole is not None or not items or len(items) % size != 0
-            yield list(map(Task, batches, own.integers(2**62, size=len(batches)).tolist())), last
+            yield schedule.seeded(batches, epoch, number * size), last
             if last:
                 return
+
+
+def first_tasks(source: Source, batch_size: int) -> list[Task]:
+    """Return the tasks of some epoch. This reads the user's sampler, and so is not for their process."""
+    options, schedule = source.loader_options, Schedule(len(source), batch_size, shuffle=True, drop_last=False, seed=0)
+    return schedule.tasks(0) if options.order is None else next(SamplerSchedule(options, schedule).segments(0))[0]
 
 
 def can_seek(loader_options: LoaderOptions, batch_size: int) -> bool:

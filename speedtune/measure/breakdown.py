@@ -8,29 +8,25 @@ from itertools import chain, count, islice
 from typing import Any
 
 import numpy as np
-from torch.utils.data._utils import worker as torch_worker
 
+from speedtune.batches.collation import collation_of, transformed
+from speedtune.batches.plan import Plan, Route
 from speedtune.errors import InputError
-from speedtune.libraries.job import Job
-from speedtune.libraries.shared.batches import collated, transformed
 from speedtune.loading.device import map_tensors
 from speedtune.loading.loader import Loader
-from speedtune.loading.probing import first_tasks
-from speedtune.loading.sampler import as_indices
+from speedtune.loading.sampler import as_indices, first_tasks
 from speedtune.measure.drift import Round, timed_round
-from speedtune.measure.profiler import DrawTracer, Profiler
+from speedtune.measure.profiler import Profiler
 from speedtune.measure.ranks import wait_for_device
+from speedtune.measure.stage_labels import COLLATE, DATASET, DECODE, READ, TRANSFER, TRANSFORM, Label, in_stage
 from speedtune.measure.stage_time import StageTime
-from speedtune.measure.stages import COLLATE, DATASET, DECODE, HOOKS, READ, TRANSFER, TRANSFORM, Label, in_stage
-from speedtune.reuse.inputs import user_namespaces
 from speedtune.sources.decode import open_rgb
-from speedtune.system.patches import Patches
 from speedtune.system.seeding import seeded
+from speedtune.system.torch_internals import worker_info
 
 _MOST_AT_ONCE = 32
 _BATCH_SECONDS = 0.25
 _ROUNDS = 12
-_TRACED = 4
 _LEAST_SHARE = 0.01
 
 
@@ -44,36 +40,31 @@ class Breakdown:
 
 
 def breakdown(
-    job: Job, size: int, seconds: float, beat: Callable[[], object], shape: tuple[int, int] | None = None
+    plan: Plan, size: int, seconds: float, beat: Callable[[], object], shape: tuple[int, int] | None = None
 ) -> Breakdown:
-    """Of the user's pipeline, a sample at a time, as a worker of their `DataLoader` runs it."""
-    pipeline, profiler, rounds, made = _Pipeline(job), Profiler(), list[Round](), 0
-    with Patches([HOOKS], user_namespaces([])).applied():
-        pipeline.batch(1)  # which pays for imports and first allocations
-        if shape is None:
-            began, tried = time.perf_counter(), 0
-            while time.perf_counter() - began < seconds / _ROUNDS:
-                tried += pipeline.batch(1)
-            each = (time.perf_counter() - began) / tried
-            size = int(np.clip(_BATCH_SECONDS / each, 1, min(size, _MOST_AT_ONCE) if job.loader_options.batched else 1))
-            shape = size, max(1, round(seconds / _ROUNDS / each / size))
-        pipeline, until = _Pipeline(job), time.monotonic() + seconds
+    """Time the user's pipeline a sample at a time, as a worker of their `DataLoader` runs it."""
+    pipeline, profiler, rounds, made = _StagedLoader(plan), Profiler(), list[Round](), 0
+    pipeline.batch(1)  # This pays for imports and first allocations.
+    if shape is None:
+        began, tried = time.perf_counter(), 0
+        while time.perf_counter() - began < seconds / _ROUNDS:
+            tried += pipeline.batch(1)
+        each = (time.perf_counter() - began) / tried
+        size = int(np.clip(_BATCH_SECONDS / each, 1, min(size, _MOST_AT_ONCE) if plan.options.batched else 1))
+        shape = size, max(1, round(seconds / _ROUNDS / each / size))
+    pipeline, until = _StagedLoader(plan), time.monotonic() + seconds
 
-        def one_round() -> tuple[int, float]:
-            before = profiler.overhead
-            with seeded(len(rounds)), profiler.running():
-                return sum(pipeline.batch(shape[0]) for _ in range(shape[1])), profiler.overhead - before
+    def one_round() -> tuple[int, float]:
+        before = profiler.overhead
+        with seeded(len(rounds)), profiler.running():
+            return sum(pipeline.batch(shape[0]) for _ in range(shape[1])), profiler.overhead - before
 
-        while not rounds or time.monotonic() < until:
-            rounds.append(timed_round(one_round))
-            made += rounds[-1].samples
-            beat()
-        tracer, until = DrawTracer(), time.monotonic() + max(1.0, seconds / 2)
-        for _ in range(_TRACED):
-            if (left := until - time.monotonic()) > 0:
-                tracer.trace(lambda: pipeline.samples(1), left)
+    while not rounds or time.monotonic() < until:
+        rounds.append(timed_round(one_round))
+        made += rounds[-1].samples
+        beat()
     spent = {label: profiler.seconds[label] for label in (*pipeline.labels, *profiler.seconds)}
-    return Breakdown(_stage_times(spent, made, tracer.is_fixed), rounds, shape)
+    return Breakdown(_stage_times(spent, made, ("read", "decode")), rounds, shape)
 
 
 def loader_breakdown(loader: Loader, seconds: float, beat: Callable[[], object]) -> list[StageTime]:
@@ -86,26 +77,26 @@ def loader_breakdown(loader: Loader, seconds: float, beat: Callable[[], object])
         while loader.stats().samples == before or time.monotonic() < until:
             in_stage(rest, next, batches)
             beat()
-    return _stage_times(profiler.seconds, loader.stats().samples - before, lambda label: label.kind == "decode")
+    return _stage_times(profiler.seconds, loader.stats().samples - before, ("decode",))
 
 
-def decoding_seconds(job: Job) -> float:
-    """For one image, with the decoder that the libraries use."""
-    indices = job.files.some(min(len(job.source), _MOST_AT_ONCE))
-    files, times = job.files.read(indices), []
+def decoding_seconds(source: Any) -> float:
+    """Return the time that one image file takes with the decoder that the libraries use."""
+    indices = source.some(min(len(source), _MOST_AT_ONCE))
+    files, times = source.read(indices), []
     for _ in range(2):
         began = time.perf_counter()
-        job.files.decode(indices, files)
+        source.decode(indices, files)
         times.append(time.perf_counter() - began)
     return min(times) / len(indices)
 
 
-def _stage_times(spent: dict[Label, float], samples: int, is_fixed: Callable[[Label], bool]) -> list[StageTime]:
+def _stage_times(spent: dict[Label, float], samples: int, fixed_kinds: tuple[str, ...]) -> list[StageTime]:
     """The user's quickest lines count as one."""
     stages, least = dict[str, StageTime](), _LEAST_SHARE * sum(spent.values())
     for label, seconds in spent.items():
         is_minor = label in (DATASET, TRANSFORM) or (label.kind == "dataset" and seconds < least)
-        name, fixed = "other lines" if is_minor else label.name, is_fixed(label)
+        name, fixed = "other lines" if is_minor else label.name, label.kind in fixed_kinds
         if seconds or not is_minor:
             stage = stages.setdefault(name, StageTime(name=name, kind=label.kind, seconds=0.0, fixed=fixed))
             stage["seconds"] += seconds / samples
@@ -113,66 +104,58 @@ def _stage_times(spent: dict[Label, float], samples: int, is_fixed: Callable[[La
     return sorted(stages.values(), key=lambda stage: -stage["seconds"])
 
 
-def by_kind(job: Job, stages: list[StageTime]) -> dict[str, float]:
-    """Seconds a sample. All of an opaque dataset's own work is the part 'dataset'."""
-    parts = ["read", *["decode"] * bool(job.source.files), "transform"] if job.source.images else ["dataset"]
-    seconds = dict.fromkeys([*parts, "collate", "transfer"], 0.0)
-    for stage in stages:
-        seconds[stage["kind"] if stage["kind"] in seconds else parts[-1]] += stage["seconds"]
-    return seconds
+class _StagedLoader:
+    """It makes batches as the user's loader does, and tells the profiler which stage each part belongs to."""
 
-
-class _Pipeline:
-    def __init__(self, job: Job) -> None:
-        self._job, source = job, job.source
-        self.labels = [*[READ] * bool(source.images), *[DECODE] * bool(source.files), COLLATE, TRANSFER]
-        self._items: Iterator[Any] = self._streamed() if source.is_stream else self._indices()
+    def __init__(self, plan: Plan) -> None:
+        self._plan, has_images = plan, plan.route is Route.STEPS
+        self.labels = [*[READ] * has_images, *[DECODE] * (has_images and not plan.reads_pixels), COLLATE, TRANSFER]
+        self._items: Iterator[Any] = self._streamed() if plan.route is Route.STREAM else self._indices()
 
     def _streamed(self) -> Iterator[Any]:
         while True:
-            stream = iter(self._job.source.own_dataset)
+            stream = iter(self._plan.source.own_dataset)
             if not (first := list(islice(stream, 1))):
                 raise InputError("The dataset gives no samples, or can be read only once.")
             yield from chain(first, stream)
 
     def _indices(self) -> Iterator[Any]:
         with seeded(0):
-            tasks = first_tasks(self._job, _MOST_AT_ONCE)
+            tasks = first_tasks(self._plan.source, _MOST_AT_ONCE)
         if not tasks:
             raise InputError("The sampler gives no indices.")
         while True:
             yield from (index for task in tasks for index in task.indices.tolist())
 
     def batch(self, size: int) -> int:
-        job, samples = self._job, self.samples(size)
-        worker, torch_worker._worker_info = torch_worker._worker_info, None  # or collation includes the hand-over
-        batch = in_stage(COLLATE, collated, job, samples)
-        torch_worker._worker_info = worker
+        samples = self.samples(size)
+        with worker_info(None):  # Otherwise collation would include the hand-over.
+            batch = in_stage(COLLATE, collation_of(self._plan.source), samples)
         in_stage(TRANSFER, self._hand_over, batch)
         return size
 
     def _hand_over(self, batch: Any) -> None:
-        job = self._job
-        has_workers = job.loader_options.num_workers != 0
-        map_tensors(batch, lambda tensor: (tensor.share_memory_() if has_workers else tensor).to(job.device))
-        wait_for_device(job.device)
+        plan = self._plan
+        has_workers = plan.options.num_workers != 0
+        map_tensors(batch, lambda tensor: (tensor.share_memory_() if has_workers else tensor).to(plan.device))
+        wait_for_device(plan.device)
 
     def samples(self, size: int) -> Any:
-        job, source = self._job, self._job.source
-        if source.is_stream:
+        plan, source = self._plan, self._plan.source
+        if plan.route is Route.STREAM:
             samples = in_stage(DATASET, list, islice(self._items, size))
-        elif source.images:
+        elif plan.route is Route.STEPS:
             samples = self._images(np.array(list(islice(self._items, size))))
         else:
             samples = in_stage(DATASET, source.samples, as_indices(list(islice(self._items, size))))
-        return in_stage(TRANSFORM, transformed, job, samples)
+        return in_stage(TRANSFORM, transformed, source.image_schema, plan.transform, samples)
 
     def _images(self, indices: np.ndarray) -> list[Any]:
-        source, images = self._job.images, []
+        source, images = self._plan.source, []
         for index in indices.tolist():
-            if files := source.files:
-                (file,) = in_stage(READ, files.read, np.array([index]))
-                images.append(in_stage(DECODE, open_rgb, io.BytesIO(file), files.scale_16_bit))
+            if not self._plan.reads_pixels:
+                (file,) = in_stage(READ, source.read, np.array([index]))
+                images.append(in_stage(DECODE, open_rgb, io.BytesIO(file), source.scale_16_bit))
             else:
                 images.append(in_stage(READ, source.load, index))
         return in_stage(READ, list, source.join(images, source.labels[indices]))

@@ -1,84 +1,86 @@
-"""Fill a table for the trials of one means of reuse, and tell from that what the job's first epoch will cost."""
+"""Fill a call cache for the trials of an own Dataset, and tell from that what the job's first epoch will cost."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
+from speedtune.batches.plan import Route, Task
+from speedtune.cache.calls import CallCache
 from speedtune.config import Config
 from speedtune.errors import UnsupportedError
-from speedtune.libraries.job import Job
-from speedtune.libraries.protocol import Task
-from speedtune.libraries.shared.reusing import Reuse, ReusingReader
-from speedtune.libraries.shared.streams import StreamReader
-from speedtune.libraries.shared.workers import usual_workers
-from speedtune.loading.probing import first_tasks
-from speedtune.loading.sampler import samples_in_an_epoch
-from speedtune.reuse.findings import TrialTable
+from speedtune.loading.build import open_readers
+from speedtune.loading.readers import Readers
+from speedtune.loading.sampler import first_tasks, samples_in_an_epoch
+from speedtune.loading.warm_cache import WarmCache
+from speedtune.planning.job import Job
+from speedtune.system.machine import free_memory
 from speedtune.system.page_cache import fits
 from speedtune.system.units import show_seconds
 
 _LEAST_BATCHES = 2
-"""However slow they are, since the slowest datasets gain most."""
+"""So many are made however slow they are, since the slowest datasets gain most."""
+_FULL = 0.9
+_FREE_SHARE = 4
+"""By default the job's cache stops at this fraction of the free space."""
 
 
 @dataclass(frozen=True)
 class Filled:
-    table: TrialTable
+    warm: WarmCache
     size: int
-    """The bytes that the job's table will take."""
+    """The job's cache will take this many bytes."""
     rate: float
-    """Samples per second while it fills."""
+    """These are the samples per second while it fills."""
 
 
-def fill(job: Job, config: Config, empty: TrialTable, budget: int, seconds: float, beat: Callable[[], None]) -> Filled:
-    """For about `seconds`. `budget` is the bytes that the job's own table may take."""
-    if job.source.is_stream:
-        return _fill_from_a_stream(job.updated(trial_table=empty), config, seconds, beat)
-    config = replace(config, num_workers=usual_workers(job), prefetch=1)
-    job, tasks = job.updated(trial_table=empty), first_tasks(job, config.batch_size)
-    reuse, kept, began = Reuse(job, config), list[np.ndarray](), time.monotonic()
-    with closing(ReusingReader(job, config, reuse)) as reader:
-        for done, _ in enumerate(reader.epoch(tasks), 1):
-            beat()
-            table = reuse.reuser.table
-            is_late = _LEAST_BATCHES < done < len(tasks) and time.monotonic() - began > seconds
-            if table is None or table.is_full or is_late:
+def fill(job: Job, config: Config, empty: WarmCache, seconds: float, beat: Callable[[], None]) -> Filled:
+    """Fill the cache for about `seconds`, or for a stream with a whole pass."""
+    calls, began = CallCache(empty.folder, empty.limit), time.monotonic()
+    with closing(open_readers(job, config, shuffle=True, prepare=False, for_timing=True, warm=empty)) as readers:
+        is_stream, length = readers.plan.route is Route.STREAM, samples_in_an_epoch(job.source) or 0
+        tasks = [Task(np.zeros(0, np.int64), 0)] if is_stream else first_tasks(job.source, config.batch_size)
+        made, batches, spent = 0, 0, 0.0
+        for batch in _epoch(readers, tasks, beat):
+            made += batch.samples if is_stream else len(tasks[batches].indices)
+            batches, spent = batches + 1, time.monotonic() - began
+            if is_stream:
+                _check_a_stream(calls, spent, seconds, length / made)
+            elif batches > _LEAST_BATCHES and (spent > seconds or calls.size > _FULL * empty.limit / 2):
                 break
-            kept.append(tasks[done - 1].indices)
-        made = sum(len(task.indices) for task in tasks[:done])
-        rate = made / (time.monotonic() - began)
-    if reuse.reuser.alarm:
-        raise RuntimeError(str(reuse.reuser.alarm))
-    if table is None or (job.scale == 1 and len(kept) == len(tasks) and made >= (samples_in_an_epoch(job.source) or 0)):
-        size = table.size if table else 0
-        return Filled(replace(empty, is_cold=not fits(size)), size, rate)
-    # The workers were in the middle of further batches.
-    stored = sum(map(len, kept)) + config.batch_size * max(1, config.num_workers) / 2
-    whole = table.size / stored * (job.full_count or len(job.source) or samples_in_an_epoch(job.source) or made)
-    size, share = min(budget, int(whole)), min(1.0, budget / max(1.0, whole))
-    return Filled(replace(empty, batches=kept, share=share, is_cold=not fits(size)), size, rate)
+        tasks = tasks if is_stream else tasks[:batches]
+        # A value that does not come from a lasting file is stored only when its key returns.
+        for _ in _epoch(readers, tasks, beat) if calls.size else ():
+            pass
+    budget = job.cache.free_bytes() // _FREE_SHARE if job.max_disk is None else job.max_disk
+    whole = calls.size * (1 if is_stream else max(1.0, (len(job.source) or length) / max(1, made)))
+    # What does not stay in memory counts as a miss, which errs low.
+    room = min(budget, whole if fits(whole) else free_memory() // 2)
+    share, is_whole = min(1.0, room / whole) if whole else 1.0, is_stream or made >= max(length, len(job.source), 1)
+    cached = [] if not whole or (is_whole and share == 1) else [task.indices for task in tasks]
+    warm = replace(empty, limit=0, batches=[] if is_stream else cached, share=share)
+    return Filled(warm, int(min(budget, whole)), made / max(spent, 1e-9))
 
 
-def _fill_from_a_stream(job: Job, config: Config, seconds: float, beat: Callable[[], None]) -> Filled:
-    """It takes a whole pass, since a stream cannot be asked for the samples that have been kept."""
-    reuse, made, began = Reuse(job, config), 0, time.monotonic()
-    length = samples_in_an_epoch(job.source) or 0
-    with closing(StreamReader(job.updated(reuse=reuse), config)) as reader:
-        for batch in reader.epoch([Task(np.zeros(0, np.int64), 0)]):
+def _epoch(readers: Readers, tasks: Sequence[Task], beat: Callable[[], None]) -> Any:
+    reader = readers.take()
+    try:
+        for batch in reader.epoch(tasks):
             beat()
-            made, spent, table = made + batch.samples, time.monotonic() - began, reuse.reuser.table
-            if table is None or table.is_full:
-                raise UnsupportedError("what the stream reads does not fit in the disk budget (max_disk)")
-            if spent > seconds or (spent > seconds / 4 and spent * length > seconds * made):
-                raise UnsupportedError(
-                    f"a pass over the stream takes over {show_seconds(seconds)}, so its later epochs cannot be timed. "
-                    "A longer cutoff allows more"
-                )
-    if reuse.reuser.alarm:
-        raise RuntimeError(str(reuse.reuser.alarm))
-    assert job.trial_table is not None
-    size = reuse.reuser.table.size if reuse.reuser.table else 0
-    return Filled(replace(job.trial_table, is_cold=not fits(size)), size, made / (time.monotonic() - began))
+            yield batch
+    finally:
+        readers.give_back(reader, finished=False)
+
+
+def _check_a_stream(calls: CallCache, spent: float, seconds: float, passes: float) -> None:
+    """Raise unless the whole pass can be cached in time. `passes` is its length over what has been read so far."""
+    if calls.size > _FULL * (calls.max_bytes or 0):
+        raise UnsupportedError("what the stream reads does not fit in the disk budget (max_disk)")
+    if spent > seconds or (spent > seconds / 4 and spent * passes > seconds):
+        raise UnsupportedError(
+            f"a pass over the stream takes over {show_seconds(seconds)}, so its later epochs cannot be timed. "
+            "A longer cutoff allows more"
+        )

@@ -1,12 +1,16 @@
 """Signs of life from inside a model's step. A detector's step on a CPU can outlast `hang_timeout`, and is no hang."""
 
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
+from speedtune.system.torch_internals import is_compiled, is_compiling
+
 _QUICK_SECONDS = 0.5
+_LONGEST_COMPILATION = 3600.0
 
 
 def with_progress(
@@ -33,10 +37,20 @@ def with_progress(
 
 
 def _layers(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
-    """Those that run as Python. A compiled one would be compiled again, in the timed window, when its hooks go."""
-    if isinstance(module, torch.jit.ScriptModule) or hasattr(module, "_orig_mod"):
-        return
-    if not hasattr(module._compiled_call_impl or module.forward, "_torchdynamo_orig_callable"):
+    """Yield the layers that run as Python. A compiled one would be compiled again, while timed, when its hooks go."""
+    if not (isinstance(module, torch.jit.ScriptModule) or is_compiled(module)):
         yield module
         for child in module.children():
             yield from _layers(child)
+
+
+def beat_while_compiling(beat: Callable[[], object]) -> None:
+    """Start a thread that reports `torch.compile` as progress, for up to an hour."""
+
+    def watch() -> None:
+        for _ in range(int(_LONGEST_COMPILATION / _QUICK_SECONDS)):
+            time.sleep(_QUICK_SECONDS)
+            if is_compiling():
+                beat()
+
+    threading.Thread(target=watch, daemon=True).start()

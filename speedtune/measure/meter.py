@@ -48,7 +48,7 @@ class Reading:
 
 
 @dataclass
-class _Window:
+class _Timing:
     batches: int = 0
     samples: int = 0
     seconds: float = 0.0
@@ -98,7 +98,7 @@ class Meter:
         began = self._now()
         self._iterator: Iterator[Any] = iter(self.loader)
         try:
-            startup = (first := self._take(self.step, _Window())).waited
+            startup = (first := self._take(self.step, _Timing())).waited
         except _EpochEnded:
             raise InputError("an epoch has no batch: the data is empty, or drop_last drops all of it") from None
         warm_up = self._now() - began
@@ -117,7 +117,7 @@ class Meter:
         self.synchronize()
         return self.clock()
 
-    def _take(self, step: Callable[[Any], object] | None, window: _Window) -> _Window:
+    def _take(self, step: Callable[[Any], object] | None, window: _Timing) -> _Timing:
         if self._position == self._length:
             raise _EpochEnded
         asked, before = self.clock(), self.delivered()
@@ -139,7 +139,7 @@ class Meter:
         self._empty_queue(idle)
         if self.step and self.queue:
             # A loader that outruns the step refills its queue. That one-off work stays out of the window.
-            began, settling = self.clock(), _Window()
+            began, settling = self.clock(), _Timing()
             while settling.batches < self.queue and not self.bound.reached(settling.seconds, settling.batches, 0.25):
                 self._take(self.step, settling).seconds = self.clock() - began
         window = self._time(self.step)
@@ -160,7 +160,7 @@ class Meter:
         pause = max(0.0, gap - self._cycle * window.waited / window.batches)
         return replace(reading, rate=samples / (samples / rate + pause), pause=pause)
 
-    def _from_the_start(self, window: _Window, began: float) -> Reading:
+    def _from_the_start(self, window: _Timing, began: float) -> Reading:
         """Emptying this queue would use up all the data that is not cached. So the start counts, which errs low."""
         startup = window.waited
         while self._position < (self.most_batches or 0) and self.clock() - began < self._limit:
@@ -171,12 +171,12 @@ class Meter:
 
     def _empty_queue(self, idle: float) -> None:
         """Read flat out, with no step. What piled up in `idle` seconds is gone after twice as long, if not sooner."""
-        began, taken, most = self.clock(), _Window(), self.queue + self.reserve
+        began, taken, most = self.clock(), _Timing(), self.queue + self.reserve
         while self._position % self._cycle or (taken.batches < most and self.clock() - began < 2 * idle):
             self._take(None, taken)
 
-    def _time(self, step: Callable[[Any], object] | None, *, may_cut: bool = True) -> _Window:
-        began, window = self._now(), _Window()
+    def _time(self, step: Callable[[Any], object] | None, *, may_cut: bool = True) -> _Timing:
+        began, window = self._now(), _Timing()
         while True:
             self._take(step, window)
             if self._position == self._length:  # the last batch may be short
@@ -194,7 +194,7 @@ class Meter:
         window.seconds = self._now() - began
         return window
 
-    def _is_enough(self, seconds: float, window: _Window) -> bool:
+    def _is_enough(self, seconds: float, window: _Timing) -> bool:
         """Workers that share cores run ahead of each other by up to a cycle, which must be little of the window."""
         is_short = self.workers > 1 and window.batches < _LEAST_CYCLES * self._cycle and not self.bound.batches
         may_stretch = is_short and window.waited > seconds / 2 and seconds < self._limit / 2
@@ -204,7 +204,7 @@ class Meter:
         is_last = not (self.bound.batches or is_short) and self._position + self._cycle >= (self._length or math.inf)
         return self.bound.reached(seconds, window.batches, 0.5 if is_last else 1) and spans_a_burst and not may_stretch
 
-    def _is_losing(self, seconds: float, window: _Window, earlier: float = 0.0) -> bool:
+    def _is_losing(self, seconds: float, window: _Timing, earlier: float = 0.0) -> bool:
         """`earlier` are seconds before the window that count towards the cutoff."""
         floor = self.floor * (_HIGHER_FLOOR if self.bound.reached(seconds + earlier, window.batches, 0.5) else 1)
         return self.bound.reached(seconds + earlier, window.batches, 0.25) and window.samples < floor * seconds
@@ -228,7 +228,7 @@ class Meter:
 
     def _whole_epochs(self, startup: float, spent: float) -> Reading:
         """For epochs shorter than the window. Each starts with an empty queue, so the count cannot run ahead."""
-        began, window = self._now(), _Window()
+        began, window = self._now(), _Timing()
         while not (window.cut_short or window.pruned):
             asked = self.clock()
             next(self._iterator, None)

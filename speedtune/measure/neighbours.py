@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import psutil
 
-from speedtune.measure.process.tree import family
+from speedtune.measure.process.family import family
 from speedtune.system import machine
 
 _SHORTEST_SECONDS = 2.0

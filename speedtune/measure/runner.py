@@ -8,33 +8,34 @@ import math
 import os
 import time
 import uuid
-from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import TypeVar
 
-from speedtune.cache.budget import CopyBudget
-from speedtune.cache.convert import Copy
-from speedtune.config import REUSE, Config
+from speedtune.config import READS, REUSE, Config
+from speedtune.copies.copy import Copy
 from speedtune.errors import InputError, SpeedtuneError, UnsupportedError, one_line
-from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Folder
-from speedtune.libraries.registry import engine_of, get_library, pixel_route
-from speedtune.libraries.torch import is_per_sample
-from speedtune.loading.footprint import known_sample_bytes, why_too_big
-from speedtune.measure.equivalence import OfTheSteps
+from speedtune.libraries.registry import get_library
+from speedtune.loading.sampler import samples_in_an_epoch
+from speedtune.loading.warm_cache import WarmCache
+from speedtune.measure.budget import CopyBudget
+from speedtune.measure.equivalence import has_pixels_to_check
+from speedtune.measure.filling import Filled
 from speedtune.measure.limits import Limits
 from speedtune.measure.meter import Bound, Reading
 from speedtune.measure.process import entry
 from speedtune.measure.process.client import Fault, Host
+from speedtune.measure.process.family import Gauge, Usage
 from speedtune.measure.process.setup import Packed, pack
-from speedtune.measure.process.tree import Gauge, Usage
 from speedtune.measure.splitting import Pass
 from speedtune.measure.stage_time import StageTime
-from speedtune.measure.tables import TrialTables
 from speedtune.measure.training import Training
+from speedtune.planning.footprint import known_sample_bytes, why_too_big
+from speedtune.planning.job import Job
+from speedtune.planning.plans import build_plan, pixel_route, usual_workers
 from speedtune.system import deadline
 from speedtune.system.launch import rank_and_world
 from speedtune.system.machine import cpus_of_ranks, node_cores
@@ -48,6 +49,7 @@ _BREAKDOWN_SECONDS = 0.5
 _FASTER_DECODER = 2.0
 """Allows for a library that decodes only the part of an image that a crop keeps."""
 _BRIEF_SECONDS = 1.0
+_CUTOFFS_TO_FILL = 10
 
 T = TypeVar("T")
 
@@ -60,28 +62,21 @@ class EngineRefused(UnsupportedError):
     """A setting is left out for a reason that need not hold with another engine."""
 
 
-def pack_setup(job: Job, training: Training, ranks: int = 1) -> Packed:
-    served = job.at("decoded") if job.is_frozen else job
-    if served.source.images:
-        _ = served.digest, served.sample_keys, served.decoded_sizes, served.output_sizes  # once, not in every trial
-    if job.parent:
-        _ = job.parent[0].digest, job.parent[0].decoded_sizes
+def pack_setup(job: Job, training: Training, ranks: int = 1) -> tuple[entry.Setup, Packed]:
+    served = job.snapshot if isinstance(job.snapshot, Job) else job
+    for each in (served, *(job.parent or ())[:1]):  # These are worked out once, and not in every trial.
+        for contents in filter(None, map(each.contents, ("encoded", "decoded"))):
+            _ = contents.digest, contents.sample_keys
+    setup = entry.Setup(job.device, training != Training(), training.step is not None, cpus_of_ranks(ranks))
+    if ranks > 1 and rank_and_world()[1] == 1 and "OMP_NUM_THREADS" not in os.environ:
+        setup = replace(setup, settings=replace(setup.settings, threads=1))  # torchrun would set this.
     try:
-        setup = entry.Setup(job, training.portable(), cpus=cpus_of_ranks(ranks))
-        if ranks > 1 and rank_and_world()[1] == 1 and "OMP_NUM_THREADS" not in os.environ:
-            setup = replace(setup, settings=replace(setup.settings, threads=1))  # as torchrun would set it
-        return pack(setup)
+        return setup, pack((job, training.portable()))
     except Exception as error:
         raise InputError(
             f"The data, transform or model cannot be copied to a trial's process ({one_line(error)}). "
             "Open connections on first use, not in __init__."
         ) from error
-
-
-def runs_as_it_is(job: Job, config: Config) -> bool:
-    """Whether the setting runs the user's own code, so that there are no pixels to check."""
-    is_users = job.at(config.layout).source.is_opaque or REUSE in config.options
-    return (is_users and not engine_of(config)) or is_per_sample(config)
 
 
 def decodes_on_the_cpu(config: Config) -> bool:
@@ -111,40 +106,62 @@ def host_for_library(root: Host, name: str) -> Host:
 
 
 class TrialRunner:
-    def __init__(self, job: Job, setup: Packed, limits: Limits, ranks: int = 1) -> None:
+    def __init__(self, job: Job, setup: tuple[entry.Setup, Packed], limits: Limits, ranks: int = 1) -> None:
         self._ranks = ranks
         self._job, self._setup, self._limits = job, setup, limits
         self.budget = CopyBudget(job, limits.max_disk)
-        self.tables = TrialTables(job, limits)
+        self.filled: Filled | None = None
+        """It describes the call cache that trials read, once one has needed it."""
+        self._held, self._may_unpickle = ExitStack(), True
         self._root: Host | None = None
         self._hosts: dict[str, tuple[Host, set[str]]] = {}
         self._differences: dict[object, float] = {}
-        self._of_the_steps: dict[object, OfTheSteps | None] = {}
         self._count = 0
         self._too_slow: set[str] = set()
-        self._starts: dict[object, float] = defaultdict(float)
+        self._starts: dict[object, float] = {}
         self.converted: dict[str, float] = {}
         """The seconds that each copy made here took, by its name."""
         self.loading_seconds = 0.0
         self.notes: list[str] = []
         """For the summary."""
-        self._engines: dict[str, str | None] = {}
-        """Those that were loaded, each with why that failed."""
+        self._why_no_kernels: str | None = None
 
     @property
     def setup_seconds(self) -> float:
         """Spent here on conversion, and on each library's first start."""
-        return sum(self._starts.values()) + sum(self.converted.values()) + self.tables.seconds
+        return sum(self._starts.values()) + sum(self.converted.values())
 
     def library_seconds(self, config: Config) -> float:
         """What importing and compiling for this setting took."""
-        parts = config.library, (config.library, config.layout), ("engine", engine_of(config))
-        return sum(self._starts[part] for part in parts)
+        parts = config.library, (config.library, config.layout), "kernels" * build_plan(self._job, config).uses_kernels
+        return sum(self._starts.get(part, 0.0) for part in parts)
 
     def job_setup(self, config: Config, rate: float) -> float:
         """The seconds that a job with this setting spends beyond running at `rate`: conversion, or a slower epoch."""
         cost = self.budget.cost(config)
-        return self.library_seconds(config) + (cost[1] if cost else 0.0) + self.tables.first_epoch_cost(config, rate)
+        filled, samples = self.filled_for(config), samples_in_an_epoch(self._job.source) or 0
+        filling = max(0.0, samples / filled.rate - samples / rate) if filled and filled.size else 0.0
+        return self.library_seconds(config) + (cost[1] if cost else 0.0) + filling
+
+    def filled_for(self, config: Config) -> Filled | None:
+        return self.filled if config.options.get(REUSE) == READS else None
+
+    def _warm_cache(self, config: Config, host: Host) -> WarmCache | None:
+        """Return the call cache for a setting that has one. Filling it may raise `Fault`."""
+        if config.options.get(REUSE) != READS:
+            return None
+        if self.filled is None:
+            job = self._job
+            held = self._held.enter_context(job.cache.scratch(f"trial-{uuid.uuid4().hex}", "decoded files, for trials"))
+            held.path.chmod(0o700)
+            empty = WarmCache(
+                held.path, min(job.disk_budget(), 2 * job.sample_bound.size if job.sample_bound else 2**62)
+            )
+            seconds = min(max(_BRIEF_SECONDS, _CUTOFFS_TO_FILL * self._limits.bound.seconds), deadline.left() / 8)
+            usual = config if job.source.stream_key else replace(config, num_workers=usual_workers(job), prefetch=1)
+            with self._starting("filling"), host.fork() as trial:
+                self.filled = trial.call(entry.fill, usual, empty, seconds, timeout=self._limits.hang_timeout)
+        return self.filled.warm
 
     @contextmanager
     def _starting(self, what: object) -> Iterator[None]:
@@ -163,7 +180,7 @@ class TrialRunner:
                 self._root.close()
         finally:
             self.budget.release()
-            self.tables.release()
+            self._held.close()
 
     def admit(self, config: Config) -> float | None:
         """Get a library and layout ready; give its pixel difference. Raises `UnsupportedError` to leave it out."""
@@ -181,19 +198,17 @@ class TrialRunner:
     def _admit(self, config: Config) -> float | None:
         try:
             host = self._warm_host(config)
-            self.tables.table_for(config, host)
+            self._warm_cache(config, host)
         except Fault as fault:
             raise UnsupportedError(str(fault)) from None
-        if runs_as_it_is(self._job, config):
+        if not has_pixels_to_check(build_plan(self._job, config)):
             return None
         if (key := pixel_route(config)) not in self._differences:
             small = replace(config, num_workers=min(config.num_workers, 1), prefetch=1)
-            engine = engine_of(config), self._job.at(config.layout) is self._job
-            arguments = small, self._limits.tolerance, self._of_the_steps.get(engine)
             try:
                 with host.fork() as trial:
-                    found = trial.call(entry.check, *arguments, timeout=self._limits.hang_timeout)
-                self._differences[key], self._of_the_steps[engine] = found
+                    tolerance, timeout = self._limits.tolerance, self._limits.hang_timeout
+                    self._differences[key] = trial.call(entry.check, small, tolerance, timeout=timeout)
             except Fault as fault:
                 raise EngineRefused(str(fault)) from None
         return self._differences[key]
@@ -217,7 +232,7 @@ class TrialRunner:
     ) -> tuple[Reading, Usage]:
         self._count += 1
         host = self._warm_host(config)
-        table = self.tables.table_for(config, host)
+        warm = self._warm_cache(config, host)
         cold = None if part == "step" else self.budget.stage(config)
         with host.fork() as trial:
             gauge = Gauge(trial.process)
@@ -235,7 +250,7 @@ class TrialRunner:
                 if most is not None or gauge.is_due:
                     watch()
 
-            arguments = config, bound, floor, self._count, ranks or self._ranks, cold, part, table
+            arguments = config, bound, floor, self._count, ranks or self._ranks, cold, part, warm
             tick = 0.5 if most is None else 0.15
             reading = trial.call(
                 entry.measure, *arguments, timeout=self._limits.hang_timeout, on_tick=on_tick, tick=tick
@@ -248,19 +263,19 @@ class TrialRunner:
         seconds, timeout = min(_BREAKDOWN_SECONDS, self._limits.bound.seconds), self._limits.hang_timeout
         with suppress(Fault, deadline.OutOfTime), deadline.limited(deadline.left() / 5):
             host = self._first_host() if is_plain else self._warm_host(config)
-            table = self.tables.table_for(config, host)
+            warm = self._warm_cache(config, host)
             self.budget.stage(config)
             with host.fork() as trial:
                 if is_plain:
                     return trial.call(entry.break_down, config, seconds, timeout=timeout)
-                return trial.call(entry.break_down_a_setting, config, seconds, table, timeout=timeout)
+                return trial.call(entry.break_down_a_setting, config, seconds, warm, timeout=timeout)
         return []
 
     def best_possible(self, config: Config) -> float:
         """A rate that the setting cannot reach, going by the work that it must do for each sample."""
         if not decodes_on_the_cpu(config):
             return math.inf
-        has_files = self._job.source.files or (self._job.is_frozen and self._job.at("encoded").source.files)
+        has_files = (contents := self._job.contents("source")) and contents.survey.checksums is not None
         return _FASTER_DECODER * node_cores() / self._decoding if has_files and self._decoding else math.inf
 
     @cached_property
@@ -283,7 +298,7 @@ class TrialRunner:
     @cached_property
     def sample_bytes(self) -> int:
         """0 if it cannot be told."""
-        if self._job.has_user_code and not self._job.source.is_stream:
+        if self._job.has_unknown_steps:
             with suppress(Fault, deadline.OutOfTime), self._first_host().fork() as trial:
                 return trial.call(entry.weigh, timeout=self._limits.hang_timeout)
         return known_sample_bytes(self._job)
@@ -298,18 +313,24 @@ class TrialRunner:
                 try:
                     with _closed_on_error(self._root):  # as when time runs out: it must not stay on without the job
                         self._install(self._root)
+                        can_fork = not self._may_unpickle or self._root.call(entry.unpickle, timeout=SETUP_SECONDS)
                 except Fault as fault:
                     raise SpeedtuneError(f"The job cannot be loaded in a trial's process: {fault}") from None
+            if not can_fork:  # Each trial then imports the user's modules for itself.
+                self._may_unpickle = False
+                self._root.close()
+                return self._first_host()
         return self._root
 
     def _install(self, host: Host) -> None:
         """The file of large arrays goes on being mapped once it is removed."""
-        pickled, on_gpu = self._setup.pickled, self._setup.has_gpu_tensors
-        if not self._setup.buffers:
-            return host.call(entry.install, pickled, None, [], on_gpu, timeout=SETUP_SECONDS)
+        setup, packed = self._setup
+        pickled, on_gpu = packed.pickled, packed.has_gpu_tensors
+        if not packed.buffers:
+            return host.call(entry.install, setup, pickled, None, [], on_gpu, timeout=SETUP_SECONDS)
         with self._job.cache.scratch(f"arrays-{uuid.uuid4().hex}", "a job's arrays, for its trials") as held:
-            places = self._setup.write_buffers(path := held.path / "arrays")
-            return host.call(entry.install, pickled, path, places, on_gpu, timeout=SETUP_SECONDS)
+            places = packed.write_buffers(path := held.path / "arrays")
+            return host.call(entry.install, setup, pickled, path, places, on_gpu, timeout=SETUP_SECONDS)
 
     def _library_host(self, name: str) -> tuple[Host, set[str]]:
         root = self._first_host()
@@ -322,9 +343,9 @@ class TrialRunner:
 
     def _warm_host(self, config: Config) -> Host:
         host, warm = self._library_host(config.library)
-        if (engine := engine_of(config)) and engine not in warm:
-            self._load_engine(host, engine)
-            warm.add(engine)
+        if "kernels" not in warm and build_plan(self._job, config).uses_kernels:
+            self._load_kernels(host)
+            warm.add("kernels")
         path = self._copy_path(config)
         if config.layout not in warm:
             with _closed_on_error(host), self._starting((config.library, config.layout)):
@@ -332,21 +353,21 @@ class TrialRunner:
             warm.add(str(config.layout))
         return host
 
-    def _load_engine(self, host: Host, name: str) -> None:
-        """A library's host risks it, and compiles it if need be. The first process then pays what a job would."""
-        if is_new := name not in self._engines:
+    def _load_kernels(self, host: Host) -> None:
+        """A library's host compiles them if need be. What a job would pay is timed in the first process."""
+        if self._why_no_kernels is None:
             try:
-                with self._starting(("compiling", name)):
-                    host.call(entry.load_engine, name, timeout=SETUP_SECONDS)
-                self._engines[name] = None
+                with self._starting("compiling") if "kernels" not in self._starts else nullcontext():
+                    host.call(entry.load_engine, timeout=SETUP_SECONDS)
             except Fault as fault:
-                self._engines[name] = str(fault)
+                self._why_no_kernels = str(fault)
             except deadline.OutOfTime:
-                self._engines[name] = "compiling the engine would take too much of the timeout"
-        if reason := self._engines[name]:
-            raise EngineRefused(reason)
-        with self._starting(("engine", name)) if is_new else nullcontext():
-            (self._first_host() if is_new else host).call(entry.load_engine, name, timeout=SETUP_SECONDS)
+                self._why_no_kernels = "compiling the engine would take too much of the timeout"
+        if self._why_no_kernels:
+            raise EngineRefused(self._why_no_kernels)
+        if "kernels" not in self._starts:
+            with self._starting("kernels"):
+                self._first_host().call(entry.load_engine, timeout=SETUP_SECONDS)
 
     def _copy_path(self, config: Config) -> Folder | None:
         return self.budget.folder(config, self._convert)
@@ -354,7 +375,7 @@ class TrialRunner:
     def _convert(self, config: Config, copy: Copy) -> None:
         if copy.name in self._too_slow:
             raise deadline.OutOfTime
-        host, count = self._library_host(config.library)[0], len(copy.job.source)
+        host, count = self._library_host(config.library)[0], len(copy.contents)
         began, first = time.monotonic(), None
 
         def on_beat(done: int) -> None:

@@ -5,18 +5,21 @@ import pickle
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
-from torch.utils.data._utils import worker as torch_worker
 
-from speedtune.libraries.shared.workers import START_METHOD, show_in_worker_info, start
+from speedtune.libraries.shared.workers import START_METHOD, show_in_worker_info
 from speedtune.samples.tree import leaves
 from speedtune.sources.base import Source
+from speedtune.system.children import start_loader
 from speedtune.system.seeding import seeded
+from speedtune.system.torch_internals import worker_info
 
 _SECONDS = 5.0
 _MOST_SAMPLES = 200_000
@@ -57,15 +60,17 @@ def why_changed(workers: int, given: Pass, one: Pass, repeatable: bool, *, is_th
 
 def probe(source: Source, workers: int, seed: int, known: int | None, beat: Callable[[], object]) -> Pass:
     """`known` is how many samples there should be. Reading then goes on to one more, however long that takes."""
-    spy = _Spy()
+    spy, for_good = _Spy(), ExitStack()
 
     def begin(number: int) -> None:
         show_in_worker_info(source.own_dataset)
-        spy.info, torch_worker._worker_info = get_worker_info(), spy  # type: ignore[assignment]
+        spy.info = get_worker_info()
+        for_good.enter_context(worker_info(spy))
         if source.loader_options.worker_init:
             source.loader_options.worker_init(number)
 
-    loader = DataLoader(
+    loader = partial(
+        DataLoader,
         _Digests(source.own_dataset, spy, known),
         batch_size=None,
         collate_fn=lambda item: item,
@@ -77,7 +82,7 @@ def probe(source: Source, workers: int, seed: int, known: int | None, beat: Call
     digests: list[list[int]] = [[] for _ in range(max(1, workers))]
     ends, asked = 0, False
     with seeded(seed):
-        for worker, more, ended, has_asked in start(loader):
+        for worker, more, ended, has_asked in start_loader(loader):
             digests[worker] += more
             ends, asked = ends + ended, asked or has_asked
             beat()

@@ -20,6 +20,7 @@ from speedtune.measure.process.setup import as_bytes
 from speedtune.sources.base import Source
 from speedtune.system import vision
 from speedtune.system.launch import in_a_group
+from speedtune.system.torch_internals import BatchNorm
 from speedtune.system.units import positive
 from speedtune.system.user_code import load_object
 
@@ -62,9 +63,9 @@ class Training:
         return next((parameter.device for parameter in parameters), None)
 
     def check(self, source: Source) -> None:
-        if not isinstance(self.model, str) or source.images is None:
+        if not isinstance(self.model, str) or (schema := source.image_schema) is None:
             return
-        if self.model.startswith(_DETECTORS) != source.has_boxes:
+        if self.model.startswith(_DETECTORS) != schema.has_boxes:
             needs, other = ("boxes", "resnet18") if self.model.startswith(_DETECTORS) else ("one label", "fasterrcnn")
             raise InputError(f"{self.model} trains on {needs} for each image, unlike this data. Try {other}.")
 
@@ -99,10 +100,6 @@ class Training:
         model = _named(self.model, source) if isinstance(self.model, str) else self.model
         return with_progress(_training_step(model.to(device).train(), together), model, beat)
 
-    def placeholder(self) -> Step | None:
-        """For a rank that only loads."""
-        return None if self.model is self.step is self.step_time is None else lambda batch: None
-
 
 @dataclass(frozen=True)
 class _Sealed:
@@ -124,16 +121,14 @@ def _named(name: str, source: Source) -> torch.nn.Module:
     if name.startswith(_DETECTORS):
         classes = max(len(source.classes), 91)
         return vision.models.get_model(_ALIASES.get(name, name), weights_backbone=None, num_classes=classes)
-    images = None if source.target_transform else source.images
-    seen = int(images.labels.max()) + 1 if images and not images.other_fields else 1000
-    return vision.models.get_model(name, num_classes=max(seen, len(source.classes)))
+    return vision.models.get_model(name, num_classes=max(source.label_count or 1000, len(source.classes)))
 
 
 def _training_step(model: torch.nn.Module, together: bool) -> Step:
     # A rate of zero does the same arithmetic, and cannot diverge into NaNs, which some CPUs compute slowly.
     optimizer = torch.optim.SGD([{"params": list(model.parameters())}], lr=0.0, momentum=0.9)
     parameters = inspect.signature(model.forward).parameters
-    norms = [each for each in model.modules() if isinstance(each, torch.nn.modules.batchnorm._BatchNorm)]
+    norms = [each for each in model.modules() if isinstance(each, BatchNorm)]
 
     trains = any(each.requires_grad for each in model.parameters())
     if together and trains:

@@ -3,18 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
-from speedtune.cache.store import Cache
 from speedtune.identity.fingerprint import name_of
 from speedtune.pipeline import ops
 from speedtune.pipeline.program import Border
-from speedtune.pipeline.readers.torchvision import flatten
+from speedtune.pipeline.reading import flatten
 from speedtune.pipeline.stages import Pipeline, Stage, ToFloat
-from speedtune.sources.base import Source, Transform
+from speedtune.sources.base import Transform
 from speedtune.system import vision
-
-_LOOKED_AT = 500
-_CIFAR10 = (0.4914, 0.4822, 0.4465), (0.2470, 0.2435, 0.2616)
-_IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 @dataclass(frozen=True)
@@ -48,19 +43,6 @@ class DefaultPipeline:
         pairs = list(zip(*(self.mean_and_std or ((0.0,), (1.0,))), strict=True))
         to_float = ToFloat(tuple(1 / 255 / std for _, std in pairs), tuple((0 - mean) / std for mean, std in pairs))
         return Pipeline(Stage("pil", "tensor", tuple(geometry), to_float))
-
-
-def default_transform(source: Source, cache: Cache) -> DefaultPipeline | None:
-    if (images := source.images) is None or images.form != "pil" or source.loader_options.collate:
-        return None  # a collate_fn may be waiting for PIL images
-    if source.default_pipeline == "cifar10":
-        return DefaultPipeline(crop=32, padding=4, flip=True, mean_and_std=_CIFAR10)
-    if source.has_boxes:
-        return DefaultPipeline(flip=True)
-    sizes = (images.sample(min(len(source), _LOOKED_AT)) if images.is_large else images).survey(cache).sizes
-    if source.default_pipeline == "random":
-        return DefaultPipeline(crop=max(1, int(sizes[0, 0]) * 7 // 8), flip=True, mean_and_std=_IMAGENET)
-    return DefaultPipeline() if (sizes == sizes[0]).all() else DefaultPipeline(crop=224)
 
 
 def describe(transform: Transform | None) -> str:

@@ -1,86 +1,95 @@
-"""The geometric ops of a pipeline. Each draws its choices for a whole batch, from torchvision's distributions.
+"""The steps that run on a whole batch. Each takes the very numbers from a generator that torchvision's would.
 
 Libraries are handed the choices and never draw their own, so one seed gives one augmentation in all of them.
 """
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
+from speedtune.engines.draws import Draws, as_float32, logarithms
 from speedtune.errors import InputError
-from speedtune.pipeline.program import Border, Mirror, Program, Scale, Window
+from speedtune.pipeline.program import Border, Crop, Mirror, Program, Scale
 
 Size = tuple[int, int]
 Margins = tuple[int, int, int, int]
-"""Left, top, right and bottom."""
+"""These are the left, top, right and bottom."""
 
 
 def _each(size: Size, sizes: np.ndarray) -> np.ndarray:
     return np.full(sizes.shape, size, np.int64)
 
 
-def up_to(most: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Uniform whole numbers from 0 to `most`. `rng.integers` takes several times as long with an array of bounds."""
-    return (rng.random(most.shape) * (most + 1)).astype(np.int64)
-
-
-def ten_rectangles(
-    sizes: np.ndarray, scale: tuple[float, float], ratio: tuple[float, float], rng: np.random.Generator
-) -> np.ndarray:
-    """Heights and widths for each image, by their share of its area and their width over height."""
-    tries = (len(sizes), 10)
-    area = sizes.prod(axis=1, keepdims=True) * rng.uniform(*scale, tries)
-    aspect = np.exp(rng.uniform(np.log(ratio[0]), np.log(ratio[1]), tries))
-    return np.rint(np.sqrt(np.stack([area / aspect, area * aspect], 2))).astype(np.int64)
-
-
 class Op(ABC):
+    """One of the user's steps, described by its settings."""
+
     random: ClassVar[bool] = False
 
-    @abstractmethod
-    def draw(self, sizes: np.ndarray, rng: np.random.Generator) -> Program:
-        """For images of these heights and widths. The instructions' kinds and order depend on neither argument."""
+    def count_draws(self, size: Size) -> int | None:
+        """Return how many numbers it draws for an image of this size, or None if that is random too."""
+        return 0
 
+    def choose(self, draws: Draws, size: Size) -> tuple[Any, ...]:
+        """Make the random choices for one image, or for all images side by side."""
+        return ()
+
+    def sizes_after(self, sizes: np.ndarray) -> np.ndarray:
+        """Return the heights and widths of its results, which are never random."""
+        return sizes
+
+    @abstractmethod
+    def program(self, sizes: np.ndarray, choices: np.ndarray) -> Program:
+        """Return its instructions. Their kinds and order depend on neither argument."""
+
+    @abstractmethod
     def key(self) -> str:
-        """Its line in the keys of results and copies, which never changes. Only the ops of this file have one."""
-        raise NotImplementedError
+        """Return its line in the keys of results and copies, which never changes."""
 
 
 @dataclass(frozen=True)
 class Resize(Op):
     size: tuple[int, ...]
-    """Height and width, or the shorter side alone."""
+    """It holds a height and a width, or the shorter side alone."""
     filter: str
     max_size: int | None = None
 
     def key(self) -> str:
         return f"Resize(size={self.size}, filter='{self.filter}', max_size={self.max_size})"
 
-    def draw(self, sizes: np.ndarray, rng: np.random.Generator) -> Program:
+    def sizes_after(self, sizes: np.ndarray) -> np.ndarray:
         if len(self.size) == 2:
-            return [Scale(_each((self.size[0], self.size[1]), sizes), self.filter)]
+            return _each((self.size[0], self.size[1]), sizes)
         short = np.full(len(sizes), self.size[0])
         long = short * sizes.max(axis=1) // sizes.min(axis=1)
         if self.max_size is not None:
             short = np.where(long > self.max_size, self.max_size * short // long, short)
             long = np.minimum(long, self.max_size)
         upright = (sizes[:, 1] <= sizes[:, 0])[:, None]
-        return [Scale(np.where(upright, np.stack([long, short], 1), np.stack([short, long], 1)), self.filter)]
+        return np.where(upright, np.stack([long, short], 1), np.stack([short, long], 1))
+
+    def program(self, sizes: np.ndarray, choices: np.ndarray) -> Program:
+        return [Scale(self.sizes_after(sizes), self.filter)]
 
 
 @dataclass(frozen=True)
-class CenterCrop(Op):
+class _ToSize(Op):
     size: Size
 
+    def sizes_after(self, sizes: np.ndarray) -> np.ndarray:
+        return _each(self.size, sizes)
+
+
+@dataclass(frozen=True)
+class CenterCrop(_ToSize):
     def key(self) -> str:
         return f"CenterCrop(size={self.size})"
 
-    def draw(self, sizes: np.ndarray, rng: np.random.Generator) -> Program:
+    def program(self, sizes: np.ndarray, choices: np.ndarray) -> Program:
         spare = sizes - self.size
         corners = np.where(spare >= 0, np.rint(spare / 2), -(-spare // 2)).astype(np.int64)
-        return [Window(corners, _each(self.size, sizes), Border())]
+        return [Crop(corners, _each(self.size, sizes), Border())]
 
 
 @dataclass(frozen=True)
@@ -91,44 +100,58 @@ class Pad(Op):
     def key(self) -> str:
         return f"Pad(margins={self.margins}, border={self.border.key()})"
 
-    def draw(self, sizes: np.ndarray, rng: np.random.Generator) -> Program:
+    def sizes_after(self, sizes: np.ndarray) -> np.ndarray:
         left, top, right, bottom = self.margins
-        return [Window(_each((-top, -left), sizes), sizes + np.array([top + bottom, left + right]), self.border)]
+        return sizes + np.array([top + bottom, left + right])
+
+    def program(self, sizes: np.ndarray, choices: np.ndarray) -> Program:
+        return [Crop(_each((-self.margins[1], -self.margins[0]), sizes), self.sizes_after(sizes), self.border)]
 
 
 @dataclass(frozen=True)
-class RandomCrop(Op):
+class RandomCrop(_ToSize):
     random = True
-    size: Size
     margins: Margins
     pad_if_needed: bool
     border: Border
+    is_v2: bool = False
+    """v2 draws nothing for a side with no room to spare, and v1 only if neither side has any."""
 
     def key(self) -> str:
         padding = f"margins={self.margins}, pad_if_needed={self.pad_if_needed}, border={self.border.key()}"
         return f"RandomCrop(size={self.size}, {padding})"
 
-    def padded(self, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Where each image starts inside its padded form, and that form's size."""
-        left, top, right, bottom = self.margins
-        padded = sizes + np.array([top + bottom, left + right])
-        lacking = np.maximum(np.array(self.size) - padded, 0) * self.pad_if_needed
-        return lacking + np.array([top, left]), padded + 2 * lacking
+    def _room(self, size: Size, axis: int) -> tuple[int, int]:
+        """Return the padding before the image along an axis, and how much longer than the crop it is when padded."""
+        before, after = self.margins[1 - axis :: 2]
+        spare = size[axis] + before + after - self.size[axis]
+        if spare < 0 and not self.pad_if_needed:
+            raise InputError(f"RandomCrop{self.size} is larger than an image of {size[0]}x{size[1]}.")
+        return before - min(0, spare), abs(spare)
 
-    def draw(self, sizes: np.ndarray, rng: np.random.Generator) -> Program:
-        start, padded = self.padded(sizes)
-        spare = padded - self.size
-        if spare.min() < 0:
-            small = padded[spare.min(axis=1).argmin()].tolist()
-            raise InputError(f"RandomCrop{self.size} is larger than an image of {small[0]}x{small[1]}.")
-        border = self.border if any(self.margins) or self.pad_if_needed else None
-        return [Window(up_to(spare, rng) - start, _each(self.size, sizes), border)]
+    def sizes_after(self, sizes: np.ndarray) -> np.ndarray:
+        for axis in (0, 1):
+            self._room(sizes[sizes[:, axis].argmin()].tolist(), axis)
+        return _each(self.size, sizes)
+
+    def count_draws(self, size: Size) -> int:
+        sides = sum(self._room(size, axis)[1] > 0 for axis in (0, 1))
+        return sides if self.is_v2 else 2 * bool(sides)
+
+    def choose(self, draws: Draws, size: Size) -> tuple[Any, ...]:
+        rooms = self._room(size, 0), self._room(size, 1)
+        always = not self.is_v2 and (rooms[0][1] or rooms[1][1])
+        return tuple((draws.below(spare + 1) if spare or always else 0) - before for before, spare in rooms)
+
+    def program(self, sizes: np.ndarray, choices: np.ndarray) -> Program:
+        return [
+            Crop(choices, _each(self.size, sizes), self.border if any(self.margins) or self.pad_if_needed else None)
+        ]
 
 
 @dataclass(frozen=True)
-class RandomResizedCrop(Op):
+class RandomResizedCrop(_ToSize):
     random = True
-    size: Size
     scale: tuple[float, float]
     ratio: tuple[float, float]
     filter: str
@@ -136,16 +159,14 @@ class RandomResizedCrop(Op):
     def key(self) -> str:
         return f"RandomResizedCrop(size={self.size}, scale={self.scale}, ratio={self.ratio}, filter='{self.filter}')"
 
-    def draw(self, sizes: np.ndarray, rng: np.random.Generator) -> Program:
-        # Ten tries each; the first that fits counts, and with none the crop is the largest central one.
-        tried = ten_rectangles(sizes, self.scale, self.ratio, rng)
-        fits = np.asarray(((tried > 0) & (tried <= sizes[:, None])).all(axis=2))
-        found = fits.any(axis=1, keepdims=True)
-        heights, widths = sizes.T
-        central = np.minimum(sizes, np.rint(np.stack([widths / self.ratio[0], heights * self.ratio[1]], 1)))
-        crops = np.where(found, tried[np.arange(len(sizes)), fits.argmax(axis=1)], central.astype(np.int64))
-        corners = np.where(found, up_to(sizes - crops, rng), (sizes - crops) // 2)
-        return [Window(corners, crops), Scale(_each(self.size, sizes), self.filter)]
+    def count_draws(self, size: Size) -> None:
+        return None
+
+    def choose(self, draws: Draws, size: Size) -> tuple[Any, ...]:
+        return draws.box((size[1], size[0]), self.scale, self.ratio, logarithms(*self.ratio))
+
+    def program(self, sizes: np.ndarray, choices: np.ndarray) -> Program:
+        return [Crop(choices[:, :2], choices[:, 2:]), Scale(_each(self.size, sizes), self.filter)]
 
 
 @dataclass(frozen=True)
@@ -157,5 +178,11 @@ class Flip(Op):
     def key(self) -> str:
         return f"Flip(axis={self.axis}, p={self.p})"
 
-    def draw(self, sizes: np.ndarray, rng: np.random.Generator) -> Program:
-        return [Mirror(rng.random(len(sizes)) < self.p, self.axis)]
+    def count_draws(self, size: Size) -> int:
+        return 1
+
+    def choose(self, draws: Draws, size: Size) -> tuple[Any, ...]:
+        return (draws.rand() < as_float32(self.p),)
+
+    def program(self, sizes: np.ndarray, choices: np.ndarray) -> Program:
+        return [Mirror(choices[:, 0] != 0, self.axis)]

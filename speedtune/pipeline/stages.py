@@ -1,14 +1,16 @@
 """A pipeline as alternating runs of steps that speedtune knows and steps that it does not."""
 
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
 
+from speedtune.engines.draws import Draws
 from speedtune.identity.fingerprint import fingerprint, name_of
 from speedtune.pipeline.ops import Op
-from speedtune.pipeline.program import Program, sizes_after
+from speedtune.pipeline.program import Program
+from speedtune.sources.arrays import as_form
 from speedtune.sources.base import Form, Transform
 
 
@@ -22,12 +24,6 @@ class ToFloat:
 
     scale: tuple[float, ...]
     bias: tuple[float, ...] = (0.0,)
-    divides: bool = False
-    """Exactly uint8 / 255, as v1 does it, where the product's last bit would differ. Code may compare masks with it."""
-
-    @property
-    def is_unit(self) -> bool:
-        return (self.scale, self.bias) == (UNIT.scale, UNIT.bias)
 
     def key(self) -> str:
         scale, bias = ([float(f"{value:.6g}") for value in values] for values in (self.scale, self.bias))
@@ -42,7 +38,7 @@ class ToFloat:
             raise UnknownStep from None
 
 
-UNIT, DIVIDED = ToFloat((1 / 255,)), ToFloat((1 / 255,), divides=True)
+UNIT = ToFloat((1 / 255,))
 
 
 @lru_cache(maxsize=64)
@@ -69,17 +65,27 @@ class Stage:
     def steps(self) -> tuple[Transform, ...]:
         return tuple(original for original, _ in self.originals)
 
-    def draw(self, sizes: np.ndarray, seed: int) -> list[Program]:
-        """Each op's instructions."""
-        rng = np.random.default_rng(seed)
-        drawn = []
-        for op in self.ops:
-            drawn.append(op.draw(sizes, rng))
-            sizes = sizes_after(drawn[-1], sizes)
-        return drawn
+    def program(self, sizes: np.ndarray, draws: Draws | None = None) -> Program:
+        """Return the instructions for images of these sizes. Random ops draw as they would for one image after another."""
+        given = [sizes]
+        for op in self.ops[:-1]:
+            given.append(op.sizes_after(given[-1]))
+        steps = list(zip(self.ops, given, strict=False))
+        choices = iter(_choices([step for step in steps if step[0].random], draws) if draws else ())
+        return [each for op, own in steps for each in op.program(own, next(choices) if op.random else own[:, :0])]
 
-    def program(self, sizes: np.ndarray, seed: int) -> Program:
-        return [instruction for part in self.draw(sizes, seed) for instruction in part]
+    @cached_property
+    def _tables(self) -> dict[int, np.ndarray]:
+        return {}
+
+    def table(self, channels: int) -> np.ndarray | None:
+        """Return the float of each level in each channel, which the user's own conversions make of a small image."""
+        if self.to_float and channels not in self._tables:
+            image = as_form(np.arange(256, dtype=np.uint8).repeat(channels).reshape(16, 16, channels), self.takes)
+            for step in (original for original, op in self.originals if op is None):
+                image = step(image)
+            self._tables[channels] = np.array(image.numpy().reshape(channels, 256), np.float32, order="C")
+        return self._tables.get(channels)
 
     def then(self, original: Transform, op: Op | None) -> "Stage":
         """With one more of the user's objects, and its op if it has one."""
@@ -92,13 +98,31 @@ class Stage:
         return replace(self, ops=self.ops[count:], originals=originals)
 
     def sizes_after(self, sizes: np.ndarray) -> np.ndarray:
-        """No op's output size is random, so any seed will do."""
-        chunks = np.array_split(sizes, len(sizes) // 65536 + 1)
-        return np.concatenate([sizes_after(self.program(chunk, 0), chunk) for chunk in chunks])
+        for op in self.ops:
+            sizes = op.sizes_after(sizes)
+        return sizes
+
+
+def _choices(steps: list[tuple[Op, np.ndarray]], draws: Draws) -> list[np.ndarray]:
+    """Return each op's choices, with a row for each sample."""
+    if not steps:
+        return []
+    samples, counts = len(steps[0][1]), [op.count_draws(sizes[0].tolist()) for op, sizes in steps]
+    if None in counts or (steps[0][1] != steps[0][1][0]).any():
+        listed = [(op, sizes.tolist()) for op, sizes in steps]
+        rows = [[op.choose(draws, sizes[row]) for op, sizes in listed] for row in range(samples)]
+        return [np.array(column, np.int64) for column in zip(*rows, strict=True)]
+    draws, tables = draws.side_by_side(samples, sum(filter(None, counts))), []
+    for op, sizes in steps:
+        columns = op.choose(draws, sizes[0].tolist())
+        tables.append(table := np.empty((samples, len(columns)), np.int64))
+        for place, column in enumerate(columns):
+            table[:, place] = column
+    return tables
 
 
 @dataclass(frozen=True)
-class Python:
+class OwnSteps:
     """Unknown steps, which run as the user's own code, a sample at a time."""
 
     steps: tuple[Transform, ...]
@@ -108,22 +132,22 @@ class Python:
 class Pipeline:
     first: Stage
     """May be empty."""
-    rest: tuple[Stage | Python, ...] = ()
+    rest: tuple[Stage | OwnSteps, ...] = ()
 
     @property
     def unknown(self) -> list[str]:
         """The names of the steps that only the user's code can run."""
-        return [name_of(step) for part in self.rest if isinstance(part, Python) for step in part.steps]
+        return [name_of(step) for part in self.rest if isinstance(part, OwnSteps) for step in part.steps]
 
     @property
-    def last(self) -> Stage | Python:
-        return self.rest[-1] if self.rest else self.first
+    def steps(self) -> list[Transform]:
+        return [step for part in (self.first, *self.rest) for step in part.steps]
 
     def identity(self) -> list[str]:
         """Equal for pipelines that mean the same, in torchvision v1 or v2."""
         lines = []
         for part in (self.first, *self.rest):
-            if isinstance(part, Python):
+            if isinstance(part, OwnSteps):
                 lines += [f"{name_of(step)} {fingerprint(step)}" for step in part.steps]
             else:
                 lines += [each.key() for each in (*part.ops, part.to_float) if each]
@@ -138,4 +162,6 @@ class Pipeline:
         fixed = next((place for place, op in enumerate(ops) if op.random), len(ops))
         pixels = [replace(self.first, ops=ops[:cut]).sizes_after(sizes).prod(1).sum() for cut in range(fixed + 1)]
         cut = min(reversed(range(fixed + 1)), key=pixels.__getitem__)
-        return Stage(self.first.takes, self.first.takes, ops[:cut]), replace(self, first=self.first.after(cut))
+        originals = tuple(each for each in self.first.originals if each[1])[:cut]
+        fixed_steps = Stage(self.first.takes, self.first.takes, ops[:cut], originals=originals)
+        return fixed_steps, replace(self, first=self.first.after(cut))

@@ -37,7 +37,7 @@ def as_json(record: Record, storage_url: str) -> dict[str, Any]:
         "scaling": record.scaling,
         "waits_on": bottleneck(record),
         "step_ceiling": record.ceiling,
-        "sample_seconds": record.breakdown,
+        "sample_seconds": _by_kind(record),
         "stages": record.stages,
         "dataloader_kwargs": record.dataloader_kwargs,
         "dataloader_samples_per_second": record.best_plain and record.best_plain.rate,
@@ -58,3 +58,10 @@ def as_json(record: Record, storage_url: str) -> dict[str, Any]:
 
 def _score(score: Score) -> dict[str, Any]:
     return {**as_dict(score.config), "samples_per_second": score.rate, "rounds": score.rates}
+
+
+def _by_kind(record: Record) -> dict[str, float]:
+    seconds: dict[str, float] = {}
+    for stage in record.stages.get("baseline", []):
+        seconds[stage["kind"]] = seconds.get(stage["kind"], 0.0) + stage["seconds"]
+    return seconds

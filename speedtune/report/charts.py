@@ -9,9 +9,9 @@ from statistics import fmean
 from typing import Any
 
 from speedtune.measure.stage_time import StageTime
-from speedtune.report.cells import PLAIN, Cell, by_library
-from speedtune.report.stages import show_time
-from speedtune.search.history import Entry
+from speedtune.report.breakdown_rows import show_time
+from speedtune.report.grid_results import PLAIN, Cell, by_library
+from speedtune.search.history import StoredTrial
 from speedtune.store.record import Record
 from speedtune.system.units import show_rate
 
@@ -100,7 +100,7 @@ class Charts:
         ]
         return _figure("Speed against memory", dots, _axis("peak memory of the process tree, MB"), _rates(cells))
 
-    def progress(self, entries: Sequence[Entry], record: Record | None) -> Figure:
+    def progress(self, entries: Sequence[StoredTrial], record: Record | None) -> Figure:
         numbers = list(range(1, len(entries) + 1))
         so_far = [rate or None for rate in accumulate((entry.trial.rate or 0.0 for entry in entries), max)]
         line = {"shape": "hv", "color": "#111827", "width": 1}

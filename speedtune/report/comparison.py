@@ -5,7 +5,7 @@ from statistics import median
 from typing import Any
 
 from speedtune.config import as_dict
-from speedtune.report.cells import Cell, by_library, by_run, cells_of
+from speedtune.report.grid_results import Cell, by_library, by_run, cells_of
 from speedtune.report.summary import STAND_IN, Section
 from speedtune.search.history import History
 from speedtune.system.units import show_bytes, show_rate

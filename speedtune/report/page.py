@@ -6,9 +6,9 @@ from itertools import count
 import plotly.io
 import plotly.offline
 
-from speedtune.report.cells import by_run, cells_of
 from speedtune.report.charts import Charts, Figure, finals, stages
 from speedtune.report.comparison import comparison_sections, grid_section
+from speedtune.report.grid_results import by_run, cells_of
 from speedtune.report.html import section_html, text_html
 from speedtune.report.summary import STAND_IN, Section, sections
 from speedtune.search.history import History

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from speedtune.report.columns import table
+from speedtune.report.breakdown_rows import show_time, stage_rows, total
 from speedtune.report.reuse import reuse_rows
-from speedtune.report.stages import show_time, stage_rows, total
+from speedtune.report.text_table import table
 from speedtune.report.verdict import verdict_rows, winner_rows
 from speedtune.store.record import Record, Score
 from speedtune.system.log import printable

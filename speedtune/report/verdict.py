@@ -4,9 +4,9 @@ import math
 import statistics
 
 from speedtune.config import REUSE
+from speedtune.report.breakdown_rows import advice, total
 from speedtune.report.reuse import Row, kept_on_disk
-from speedtune.report.stages import advice, total
-from speedtune.search.finals import beats
+from speedtune.search.winner import beats, gains_of
 from speedtune.store.record import Record, Score
 from speedtune.system.units import counted, show_bytes, show_rate, show_seconds
 
@@ -70,7 +70,6 @@ def verdict_rows(record: Record) -> list[Row]:
     return [
         *_waits_on(record),
         *_next_thing(record),
-        *([] if record.stages else _sample(record)),
         *_epoch(record),
         *([] if record.in_a_job else [("Start", start + library)]),
         *_copy(record),
@@ -115,7 +114,7 @@ def _is_noise(record: Record) -> bool:
         return False
     ratios = record.winner.ratios(record.baseline)
     level = [1.0] * len(ratios)
-    return not beats(ratios, level) and not beats(level, ratios)
+    return not beats(gains_of(ratios, level)) and not beats(gains_of(level, ratios))
 
 
 def _has_gain(record: Record) -> bool:
@@ -170,15 +169,6 @@ def _next_thing(record: Record) -> list[Row]:
 
 def _runs_their_pipeline(record: Record) -> bool:
     return record.pixel_difference is None and REUSE not in record.winner.config.options
-
-
-def _sample(record: Record) -> list[Row]:
-    """For a result of an earlier release, which has no stages."""
-    if not (whole := sum(record.breakdown.values())):
-        return []
-    names = {"dataset": "your Dataset (read, decode and its own transform)"}
-    parts = ", ".join(f"{names.get(part, part)} {seconds / whole:.0%}" for part, seconds in record.breakdown.items())
-    return [("A sample", f"takes {1000 * whole:.3g} ms on one core in the baseline's pipeline:"), ("", parts)]
 
 
 def _epoch(record: Record) -> list[Row]:

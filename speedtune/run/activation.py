@@ -9,7 +9,6 @@ from types import TracebackType
 from typing import TYPE_CHECKING
 
 from speedtune.errors import SpeedtuneError
-from speedtune.run import hooks
 from speedtune.run.messages import say
 from speedtune.run.settings import Settings
 from speedtune.system.paths import PathLike
@@ -18,10 +17,16 @@ if TYPE_CHECKING:
     from speedtune.run.session import Session
 
 
+TESTED_TORCH = tuple(f"2.{minor}" for minor in range(6, 17))
+"""These have the private names that `system/torch_internals.py` relies on."""
+
+
 class _Activation:
     """The hooks in torch, and the session that starts with the first loader."""
 
     def __init__(self, settings: Settings) -> None:
+        from speedtune.run import hooks
+
         self.settings = settings
         self._session: Session | None = None
         self._undo: Callable[[], None] = hooks.install(self.session)
@@ -123,12 +128,14 @@ def start_as_launched() -> None:
 
 def _start(settings: Settings) -> None:
     global _active
-    version = hooks.torch_version()  # Under the command, importing torch comes back here.
+    import torch  # Under the command, importing it comes back here.
+
+    version = ".".join(torch.__version__.split(".")[:2])
     if _active and _active.settings == settings:
         return
     disable()
-    if version not in hooks.TESTED_TORCH:
-        tested = f"{hooks.TESTED_TORCH[0]} to {hooks.TESTED_TORCH[-1]}"
+    if version not in TESTED_TORCH:
+        tested = f"{TESTED_TORCH[0]} to {TESTED_TORCH[-1]}"
         say(f"torch {version} is not among the tested versions ({tested}), so its DataLoader is left alone.")
         return
     _active = _Activation(settings)

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from speedtune.run.arena import Arena
+from speedtune.fetching.arena import Arena
 from speedtune.run.hooks import Shape
 from speedtune.run.tuner import Tuner
-from speedtune.run.windows import Step, Tally
+from speedtune.run.windows import Step, StepTotals
 
 _MOST_LEAVES = 16
 
@@ -22,7 +22,7 @@ _MOST_LEAVES = 16
 class LoaderState:
     """It lives as long as its loader, which gets no new attribute, and so is copied and pickled as before."""
 
-    tally: Tally = field(default_factory=Tally)
+    tally: StepTotals = field(default_factory=StepTotals)
     tuner: Tuner | None = None
     single_batches: int = 0
     """How many epochs in a row were left after one batch, as by `next(iter(loader))` in each step."""

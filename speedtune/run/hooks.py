@@ -1,17 +1,16 @@
-"""The places at which speedtune joins torch's `DataLoader`, and all that it reads of a loader's private state."""
+"""The places at which speedtune joins torch's `DataLoader`."""
 
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial, wraps
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from speedtune.run.session import Session
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-TESTED_TORCH = tuple(f"2.{minor}" for minor in range(6, 17))
-"""These have the iterator protocol that this module relies on."""
+from speedtune.system import torch_internals
+
 _EPOCH = "_speedtune_epoch"
 
 
@@ -32,26 +31,18 @@ class Shape:
         return self.workers * self.prefetch
 
 
-def torch_version() -> str:
-    import torch
-
-    return ".".join(torch.__version__.split(".")[:2])
-
-
-def install(session: Callable[[], "Session"]) -> Callable[[], None]:
-    """Hook torch's iterators, and return the function that undoes it."""
-    from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
-
+def install(session: Callable[[], Any]) -> Callable[[], None]:
+    """Hook torch's iterators, and return the function that undoes it. `session` returns this process's `Session`."""
     undo: list[Callable[[], None]] = [
         _wrap(DataLoader, "__iter__", partial(_iter, session)),
-        _wrap(_BaseDataLoaderIter, "__init__", partial(_init, session)),
-        _wrap(_BaseDataLoaderIter, "_reset", _reset),
-        _wrap(_BaseDataLoaderIter, "_next_index", _next_index),
-        _wrap(_BaseDataLoaderIter, "__next__", _next),
+        _wrap(*torch_internals.ITERATOR_INIT, partial(_init, session)),
+        _wrap(*torch_internals.ITERATOR_RESET, _reset),
+        _wrap(*torch_internals.ITERATOR_NEXT_INDEX, _next_index),
+        _wrap(*torch_internals.ITERATOR_NEXT, _next),
         partial(delattr, DataLoader, "stats"),
     ]
 
-    DataLoader.stats = _Stats(session)  # type: ignore[attr-defined]
+    DataLoader.stats = _StatsMethod(session)  # type: ignore[attr-defined]
 
     def uninstall() -> None:
         while undo:
@@ -60,10 +51,10 @@ def install(session: Callable[[], "Session"]) -> Callable[[], None]:
     return uninstall
 
 
-class _Stats:
+class _StatsMethod:
     """The method `DataLoader.stats`. It gives way to whatever a subclass's `__getattr__` finds under that name."""
 
-    def __init__(self, session: Callable[[], "Session"]) -> None:
+    def __init__(self, session: Callable[[], Any]) -> None:
         self._session = session
 
     def __get__(self, loader: Any, kind: Any = None) -> Any:
@@ -74,9 +65,7 @@ class _Stats:
 
 def hook_fetchers(join: Callable[..., Any]) -> None:
     """Pass each fetcher that this process makes from now on through `join`, with torch's function for making it."""
-    from torch.utils.data.dataloader import _DatasetKind
-
-    _wrap(_DatasetKind, "create_fetcher", join)
+    _wrap(*torch_internals.CREATE_FETCHER, join)
 
 
 def _wrap(holder: type, name: str, hook: Callable[..., Any]) -> Callable[[], None]:
@@ -98,8 +87,6 @@ def _wrap(holder: type, name: str, hook: Callable[..., Any]) -> Callable[[], Non
 
 def _is_the_users(loader: Any) -> bool:
     """Return False for a loader through which speedtune itself reads, and for one inside another's worker."""
-    from torch.utils.data import DataLoader, get_worker_info
-
     if not isinstance(loader, DataLoader) or get_worker_info() is not None:
         return False
     collate = loader.collate_fn
@@ -110,15 +97,13 @@ def _is_the_users(loader: Any) -> bool:
     return not any(str(module).startswith("speedtune.") for module in modules)
 
 
-def _iter(session: Callable[[], "Session"], original: Callable[..., Any], loader: Any) -> Any:
+def _iter(session: Callable[[], Any], original: Callable[..., Any], loader: Any) -> Any:
     """With `tune_workers`, start an epoch as if the loader had been made with other workers."""
     wanted = session().workers_for(loader) if _is_the_users(loader) else None
     if wanted is None:
         return original(loader)
-    own, running = (loader.num_workers, loader.prefetch_factor), loader._iterator
-    if running is not None and (running._num_workers, running._prefetch_factor) != wanted:
-        loader._iterator = None
-        running._shutdown_workers()
+    own = loader.num_workers, loader.prefetch_factor
+    torch_internals.stop_persistent_workers(loader, unless=wanted)
     loader.num_workers, loader.prefetch_factor = wanted[0], wanted[1] or None
     try:
         return original(loader)
@@ -126,24 +111,21 @@ def _iter(session: Callable[[], "Session"], original: Callable[..., Any], loader
         loader.num_workers, loader.prefetch_factor = own
 
 
-def _init(session: Callable[[], "Session"], original: Callable[..., None], iterator: Any, loader: Any) -> None:
-    from torch.utils.data.dataloader import _DatasetKind
-
+def _init(session: Callable[[], Any], original: Callable[..., None], iterator: Any, loader: Any) -> None:
     began = perf_counter()
     original(iterator, loader)
     if not _is_the_users(loader):
         return
-    workers = iterator._num_workers
-    shape = Shape(
-        workers,
-        loader.prefetch_factor or 0 if workers else 0,
-        loader.batch_size,
-        iterator._auto_collation,
-        iterator._dataset_kind == _DatasetKind.Iterable,
-        iterator._pin_memory,
-    )
-    epoch, iterator._collate_fn = session().begin(loader, shape, iterator._collate_fn, began)
-    setattr(iterator, _EPOCH, epoch)
+    workers, is_batched, pins = torch_internals.describe(iterator)
+    prefetch, is_stream = loader.prefetch_factor or 0 if workers else 0, isinstance(loader.dataset, IterableDataset)
+    shape = Shape(workers, prefetch, loader.batch_size, is_batched, is_stream, pins)
+
+    def join(collate: Any) -> Any:
+        epoch, linked = session().begin(loader, shape, collate, began)
+        setattr(iterator, _EPOCH, epoch)
+        return linked
+
+    torch_internals.replace_collate(iterator, join)
 
 
 def _reset(original: Callable[..., None], iterator: Any, loader: Any, first_iter: bool = False) -> None:
@@ -153,7 +135,7 @@ def _reset(original: Callable[..., None], iterator: Any, loader: Any, first_iter
     if epoch := vars(iterator).get(_EPOCH):
         if not first_iter:
             setattr(iterator, _EPOCH, epoch := epoch.following(began))
-        epoch.started([worker.pid for worker in getattr(iterator, "_workers", ())])
+        epoch.started([worker.pid for worker in torch_internals.workers_of(iterator)])
 
 
 def _next_index(original: Callable[..., Any], iterator: Any) -> Any:

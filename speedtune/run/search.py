@@ -2,32 +2,50 @@
 
 import time
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from speedtune.run.link import Setting
 from speedtune.run.windows import Window
+from speedtune.search import winner
 
 _LONGEST_FILL = 30.0
-"""Seconds. In a longer first epoch, the search goes ahead while the call cache is still filling."""
-_SLOWER, _SLOWER_WHILE_FILLING = 1.05, 1.25
-"""The fast path is given up if the loader's own setting is this many times as fast. Filling the cache pays later."""
+"""After this many seconds of a longer first epoch, the search goes ahead while the call cache is still filling."""
+_FILLING_CREDIT = 0.2
+"""While the cache fills, the fast path may be behind by this logarithm of a ratio, since that pays later."""
 _DEEP_PREFETCH = 4
 
 
-class Trial(NamedTuple):
+@dataclass(frozen=True)
+class Setting:
+    """One way to make a loader's batches. Only `workers` and `prefetch` can change them."""
+
+    is_fast: bool
+    workers: int
+    prefetch: int
+    threads: int = 1
+    handover: str = "torch"
+
+    def __str__(self) -> str:
+        threads = f"{self.threads} threads" if self.threads > 1 else "1 thread"
+        handover = f", {self.handover} in reused memory" if self.handover != "torch" else ""
+        return f"the fast path ({threads}{handover})" if self.is_fast else "the library's own calls"
+
+
+class Measurement(NamedTuple):
+    """One window of the job's steps with one setting."""
+
     setting: Setting
     window: Window
     is_filling: bool
     """Whether the call cache was still missing often."""
 
 
-Measuring = Generator[Setting, Trial, Trial]
-"""It yields each setting that it wants a window of, and is sent the trial."""
+Measuring = Generator[Setting, Measurement, Measurement]
+"""It yields each setting that it wants a window of, and is sent the measurement."""
 
 
-class Search:
-    """One search: the fast path as it starts, the loader's own setting, and then variants while the job still waits."""
+class JobSearch:
+    """It measures the fast path as that starts, the loader's own setting, and then variants while the job waits."""
 
     def __init__(
         self,
@@ -39,9 +57,9 @@ class Search:
         """`most_workers` is given only where workers may be searched."""
         self._first, self._own, self._variants, self._most_workers = first, own, variants, most_workers
         self.began = time.monotonic()
-        self.trials: list[Trial] = []
-        self.own: Trial | None = None
-        self.best: Trial | None = None
+        self.trials: list[Measurement] = []
+        self.own: Measurement | None = None
+        self.best: Measurement | None = None
 
     def run(self) -> Measuring:
         best = yield self._first
@@ -50,31 +68,36 @@ class Search:
         self.trials.append(best)
         self.best = best
         self.own = own = yield from self._try(self._own)
-        for setting in self._variants(self._first):
+        # A job that does not wait keeps its own setting, unless the fast path wins. In any other, that has to lose.
+        best = yield from self._duel(best, own) if own.window.waits else self._duel(own, best)
+        for setting in self._variants(self._first) if best.setting.is_fast else ():
             if best.window.waits:
-                self.best = best = yield from self._challenge(best, setting)
-        is_needless = not own.window.waits and not best.window.beats(own.window)
-        if is_needless or own.window.rate > best.window.rate * (_SLOWER_WHILE_FILLING if best.is_filling else _SLOWER):
-            self.best = best = own
+                best = yield from self._challenge(best, setting)
         if self._most_workers:
             best = yield from self._climb(best, self._most_workers)
         return best
 
     def _try(self, setting: Setting) -> Measuring:
-        trial = yield setting
-        self.trials.append(trial)
-        return trial
+        measured = yield setting
+        self.trials.append(measured)
+        return measured
 
-    def _challenge(self, best: Trial, setting: Setting) -> Measuring:
-        """Return the better of the two. One lucky window is not enough, so the challenger has to win twice in turn."""
-        for is_rematch in (False, True):
-            if is_rematch:
-                best = yield from self._try(best.setting)
-            if not (trial := (yield from self._try(setting))).window.beats(best.window):
-                return best
-        return trial
+    def _challenge(self, best: Measurement, setting: Setting) -> Measuring:
+        return (yield from self._duel(best, (yield from self._try(setting))))
 
-    def _climb(self, best: Trial, most_workers: Callable[[], int]) -> Measuring:
+    def _duel(self, incumbent: Measurement, challenger: Measurement) -> Measuring:
+        """Go on from a first window of each until the rule has decided, and return the winner's last."""
+        pair, gains = [incumbent, challenger], list[float]()
+        while True:
+            credit = _FILLING_CREDIT * (pair[0].is_filling - pair[1].is_filling)
+            gains.append(pair[1].window.gain_over(pair[0].window) - credit)
+            if winner.is_decided(gains):
+                self.best = pair[winner.beats(gains)]
+                return self.best
+            for side in (1, 0) if len(gains) % 2 else (0, 1):
+                pair[side] = yield from self._try(pair[side].setting)
+
+    def _climb(self, best: Measurement, most_workers: Callable[[], int]) -> Measuring:
         """Double the workers while that helps. If it never does, halve them. Then try a deeper queue."""
         start = best.setting.workers
         for factor in (2, 0.5):
@@ -85,11 +108,9 @@ class Search:
                 setting = replace(best.setting, workers=workers, prefetch=best.setting.prefetch or 2)
                 if not best.setting.workers and setting.is_fast:
                     setting = replace(setting, threads=1, handover="floats")
-                if not (trial := (yield from self._try(setting))).window.beats(best.window):
+                if (best := (yield from self._challenge(best, setting))).setting != setting:
                     break
-                self.best = best = trial
         has_room = 0 < best.setting.workers <= most_workers() * best.setting.prefetch / _DEEP_PREFETCH
         if best.window.waits and has_room and best.setting.prefetch < _DEEP_PREFETCH:
-            trial = yield from self._try(replace(best.setting, prefetch=_DEEP_PREFETCH))
-            self.best = best = trial if trial.window.beats(best.window) else best
+            best = yield from self._challenge(best, replace(best.setting, prefetch=_DEEP_PREFETCH))
         return best

@@ -11,23 +11,25 @@ from functools import partial
 from types import FunctionType
 from typing import Any
 
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import Subset
 
 from speedtune.adapters import patches
+from speedtune.engines.kit import is_exact_here
 from speedtune.errors import one_line
-from speedtune.run import records
+from speedtune.fetching.link import Link
+from speedtune.run import storing
+from speedtune.run.closing_lines import say_summary
 from speedtune.run.epochs import Epoch, LoaderState
-from speedtune.run.fetcher import Linked
-from speedtune.run.helpers import start_helper
 from speedtune.run.hooks import Shape
-from speedtune.run.link import Link
+from speedtune.run.joining import Linked
 from speedtune.run.messages import say
 from speedtune.run.resources import Resources
 from speedtune.run.settings import Settings
-from speedtune.run.summary import say_summary
 from speedtune.run.tuner import Tuner
+from speedtune.system.children import start_helper
 from speedtune.system.launch import rank_and_world, ranks_on_this_node
 from speedtune.system.signals import is_from_a_handler
+from speedtune.system.torch_internals import has_stock_iterator
 
 _STORING_SECONDS = 15.0
 
@@ -89,7 +91,8 @@ class Session:
         tuner.switches.can_expand = resources.load_kit()
         tuner.switches.off = " ".join(self.differences).encode()
         arena = resources.arena(shape.workers) if shape.workers else None
-        link = Link(self.settings, tuner.switches, resources.cache, arena, shape.pins, partial(self._report, tuner))
+        report, rules = partial(self._report, tuner), (is_exact_here(), self.settings.check, self.settings.tolerance)
+        link = Link(tuner.switches, resources.cache, arena, shape.pins, report, *rules)
         return Epoch(tuner, state, shape, arena, began), Linked(collate, link)
 
     def _recognise(self, loader: Any, shape: Shape) -> Tuner:
@@ -102,7 +105,7 @@ class Session:
             return known.tuner
         tuner = Tuner(self._name_for(loader.dataset), shape, self.settings, self._store)
         # A stream splits itself among its workers, and a `StatefulDataLoader` saves a state for each.
-        is_plain = type(loader)._get_iterator is DataLoader._get_iterator and not hasattr(type(loader), "state_dict")
+        is_plain = has_stock_iterator(loader) and not hasattr(type(loader), "state_dict")
         tuner.may_change_workers = self.settings.tune_workers and is_plain and not shape.is_stream
         self._known.append(_Known(tuner, kind, dataset, weakref.ref(loader)))
         return tuner
@@ -128,10 +131,10 @@ class Session:
         if rank_and_world()[0] or not (tuner.search and tuner.search.own):
             return
         try:
-            helper = start_helper("records", stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            helper = start_helper("speedtune.run.storing", stdin=subprocess.PIPE, stdout=subprocess.PIPE)
             assert helper.stdin is not None
             with helper.stdin as pipe:
-                pipe.write(records.describe(tuner, self.settings, ranks_on_this_node()))
+                pipe.write(storing.describe(tuner, self.settings, ranks_on_this_node()))
             helper.stdin = None
             self._storing.append(helper)
         except OSError as error:

@@ -5,11 +5,9 @@ import os
 from dataclasses import asdict, dataclass
 
 from speedtune.errors import InputError
+from speedtune.system.children import RUN_VARIABLE
 from speedtune.system.paths import PathLike, user_path
 from speedtune.system.units import parse_bytes, positive
-
-VARIABLE = "SPEEDTUNE_RUN"
-"""Through which they reach the script, and every Python process that it starts."""
 
 
 @dataclass(frozen=True)
@@ -53,10 +51,10 @@ class Settings:
 
     @classmethod
     def of_the_launcher(cls) -> "Settings | None":
-        return cls(**json.loads(os.environ[VARIABLE])) if VARIABLE in os.environ else None
+        return cls(**json.loads(os.environ[RUN_VARIABLE])) if RUN_VARIABLE in os.environ else None
 
     def as_environment(self) -> dict[str, str]:
-        return {VARIABLE: json.dumps(asdict(self))}
+        return {RUN_VARIABLE: json.dumps(asdict(self))}
 
 
 def _anchored(place: PathLike | None) -> str | None:

@@ -4,17 +4,14 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from speedtune.fetching.link import HANDOVERS, new_switches, spare_threads
 from speedtune.run.hooks import Shape
-from speedtune.run.link import Setting, new_switches
 from speedtune.run.messages import say
-from speedtune.run.search import Measuring, Search, Trial
+from speedtune.run.search import JobSearch, Measurement, Measuring, Setting
 from speedtune.run.settings import Settings
-from speedtune.run.windows import Meter, Step, Tally, Window
-from speedtune.run.workers import most_workers
-from speedtune.system.launch import ranks_on_this_node
-from speedtune.system.machine import usable_cores
+from speedtune.run.windows import Step, StepTotals, Window, WindowCollector
+from speedtune.run.worker_limits import most_workers
 
-_MOST_THREADS = 8
 _FILLING = 0.1
 """The call cache is still filling while more than this share of its lookups miss."""
 _RISE, _FIRST_PATIENCE = 1.5, 5.0
@@ -26,18 +23,17 @@ class Tuner:
 
     def __init__(self, name: str, shape: Shape, settings: Settings, on_result: Callable[["Tuner"], None]) -> None:
         self.name, self.shape, self._settings, self._on_result = name, shape, settings, on_result
-        self.tally, self.counts = Tally(), Counter[str]()
+        self.tally, self.counts = StepTotals(), Counter[str]()
         self.epoch_samples, self.batch_bytes, self.pids = 0, 0, list[int]()
         self.may_change_workers = False
         self.after: Window | None = None
         """All the windows since the last search ended."""
-        self.search: Search | None = None
+        self.search: JobSearch | None = None
         self.switches = new_switches()
-        self._cores = usable_cores(ranks=ranks_on_this_node())
         self._own = Setting(False, shape.workers, shape.prefetch)
         self.setting = self._own if settings.watch else self._first_setting()
-        self.switches.set(self.setting)
-        self._meter, self._carried, self._seen = Meter(), Step(0, 0.0, 0.0), Counter[str]()
+        self._apply()
+        self._meter, self._carried, self._seen = WindowCollector(), Step(0, 0.0, 0.0), Counter[str]()
         self._measuring: Measuring | None = None
         self._has_stopped = False
         self._patience, self._slow_seconds = _FIRST_PATIENCE, 0.0
@@ -64,8 +60,8 @@ class Tuner:
         if (window := self._meter.add(step, shape.workers, shape.depth)) is None:
             return
         hits, misses = (self.counts[name] - self._seen[name] for name in ("hits", "misses"))
-        self._meter, self._seen = Meter(), self.counts.copy()
-        trial = Trial(self.setting, window, misses > _FILLING * (hits + misses))
+        self._meter, self._seen = WindowCollector(), self.counts.copy()
+        trial = Measurement(self.setting, window, misses > _FILLING * (hits + misses))
         if self._measuring is None:
             self._monitor(trial)
             return
@@ -79,8 +75,7 @@ class Tuner:
     def _first_setting(self) -> Setting:
         workers, pins = self.shape.workers, self.shape.pins
         handover = "torch" if self._settings.check or not workers else "uint8" if pins else "floats"
-        threads = min(_MOST_THREADS, max(1, self._cores // max(1, workers)))
-        return replace(self._own, is_fast=True, threads=threads, handover=handover)
+        return replace(self._own, is_fast=True, threads=spare_threads(workers), handover=handover)
 
     def _variants(self, first: Setting) -> Iterator[Setting]:
         """Yield the settings that could make a difference, given what the fast path has done so far."""
@@ -95,17 +90,22 @@ class Tuner:
             return most_workers(workers, self.pids, self.batch_bytes) if self.may_change_workers else workers
 
         first = self.setting if self.setting.is_fast else self._first_setting()
-        self.search = Search(first, self._own, self._variants, most if self._settings.tune_workers else None)
+        self.search = JobSearch(first, self._own, self._variants, most if self._settings.tune_workers else None)
         self._measuring, self.after = self.search.run(), None
         self._switch(next(self._measuring))
 
     def _switch(self, setting: Setting) -> None:
         if setting != self.setting:
-            self._meter = Meter(self.setting.workers * self.setting.prefetch + 1)
+            self._meter = WindowCollector(self.setting.workers * self.setting.prefetch + 1)
         self.setting = setting
-        self.switches.set(setting)
+        self._apply()
 
-    def _monitor(self, trial: Trial) -> None:
+    def _apply(self) -> None:
+        switches, setting = self.switches, self.setting
+        switches.threads, switches.handover = setting.threads, HANDOVERS.index(setting.handover)
+        switches.is_fast = setting.is_fast
+
+    def _monitor(self, trial: Measurement) -> None:
         self.after = trial.window + self.after
         if self.search is None or (best := self.search.best) is None:
             return

@@ -1,11 +1,13 @@
 """Measure a setting on a stretch of the job's own steps."""
 
+import math
 import operator
 import statistics
 from dataclasses import astuple, dataclass
 from typing import NamedTuple
 
 from speedtune.loading.stats import Stats
+from speedtune.search.winner import PLAIN_GAIN
 from speedtune.system.units import show_rate
 
 WAITS = 0.1
@@ -16,7 +18,7 @@ _PAUSE, _LEAST_PAUSE = 4, 0.05
 """A step is a pause if it takes this many times as long as usual, and this many seconds."""
 _REGULAR = 3
 """So many pauses in one window are part of the job, as with accumulated batches that are fetched together."""
-_GAIN, _LEVEL = 1.05, 0.98
+_LEVEL = math.log(0.98)
 
 
 class Step(NamedTuple):
@@ -66,10 +68,13 @@ class Window:
     def worked_a_sample(self) -> float:
         return self.worked / self.samples
 
-    def beats(self, other: "Window") -> bool:
-        """A rank that no longer waits is held to the pace of one that still does."""
-        waits_less = other.waits and self.waited_a_sample < other.waited_a_sample / 2
-        return self.rate > other.rate * (_LEVEL if waits_less else _GAIN)
+    def gain_over(self, other: "Window") -> float:
+        """Return the logarithm of the ratio of the rates.
+
+        A rank that no longer waits is held to the pace of one that still does, so halving the wait is a plain gain.
+        """
+        gain, waits_less = math.log(self.rate / other.rate), self.waited_a_sample < other.waited_a_sample / 2
+        return max(gain, PLAIN_GAIN) if other.waits and waits_less and gain > _LEVEL else gain
 
 
 def window_of(steps: list[Step], depth: int) -> tuple[Window, int]:
@@ -87,7 +92,7 @@ def window_of(steps: list[Step], depth: int) -> tuple[Window, int]:
     return Window(sum(step.samples for step in kept), sum(step.waited for step in kept), worked, paused), len(kept)
 
 
-class Meter:
+class WindowCollector:
     """It collects steps until they make a window."""
 
     def __init__(self, skipped: int = 0) -> None:
@@ -109,7 +114,7 @@ class Meter:
         return window if kept >= least and window.seconds >= LEAST_SECONDS * 0.9 else None
 
 
-class Tally:
+class StepTotals:
     """The totals of all steps, with the waiting by its stage."""
 
     def __init__(self) -> None:

@@ -141,11 +141,6 @@ def _is_dense(tensor: torch.Tensor) -> bool:
     return tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested)
 
 
-def is_plain_tensor(value: Any) -> bool:
-    """Nothing but values, in the CPU's memory."""
-    return type(value) is torch.Tensor and _is_dense(value) and value.is_cpu and not value.requires_grad
-
-
 class TensorCodec(Codec):
     """Plain tensors, and torchvision's subclasses with their attributes."""
 

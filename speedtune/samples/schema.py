@@ -51,6 +51,10 @@ class Schema:
     fields: tuple[Field, ...]
     """In the order of the tree's leaves."""
 
+    @cached_property
+    def has_boxes(self) -> bool:
+        return bool(self.of_kind("boxes"))
+
     def of_kind(self, kind: Kind) -> list[Field]:
         return [field for field in self.fields if field.kind == kind]
 

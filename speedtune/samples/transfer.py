@@ -7,6 +7,7 @@ from collections.abc import Callable
 from types import MemberDescriptorType, ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 
 from speedtune.samples.tree import children, rebuilt
@@ -90,3 +91,8 @@ class Pinnable:
 
     def pin_memory(self) -> Any:
         return pinned(self._batch)
+
+
+def new_tensor(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """Return empty levels or floats on the CPU. NumPy asks for huge pages, which are far quicker to fill first."""
+    return torch.from_numpy(np.empty(shape, np.uint8 if dtype is torch.uint8 else np.float32))

@@ -8,7 +8,7 @@ from speedtune.errors import SpeedtuneError
 from speedtune.measure.process.client import Fault
 from speedtune.measure.process.entry import Part
 from speedtune.measure.runner import OverBudget, TrialRunner
-from speedtune.search.memory import OVER_BUDGET
+from speedtune.search.out_of_memory import OVER_BUDGET
 from speedtune.search.study_log import StudyLog, Trial
 from speedtune.system.units import show_rate
 

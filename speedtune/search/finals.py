@@ -7,26 +7,17 @@ only its figures are reported. All comparisons are of logarithms within a round,
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from statistics import fmean, stdev
+from statistics import fmean
 
 from speedtune.config import Config
+from speedtune.search import winner
 from speedtune.system.deadline import OutOfTime
-
-ROUNDS = 5
-"""Of the duel. One that is still open then gets as many again."""
-LEAST_ROUNDS = 3
-"""A duel that is decided by then ends there, and one with a large gain a round sooner."""
 
 _LEADERS = 5
 _IN_REACH = 0.7
 _HEAT_ROUNDS = 10
 _BEHIND_ERRORS = 1.3
 _TIE = math.log(1.02)
-_LEAST_GAIN = math.log(1.03)
-_LIKELY_GAIN = math.log(1.1)
-_PLAIN_GAIN, _LARGE_GAIN = math.log(1.5), math.log(4)
-_T_LIMITS = {2: 15.9, 3: 4.85, 4: 3.48, 5: 3.0, 6: 2.76, 7: 2.61, 8: 2.52, 9: 2.45, 10: 2.4}
-"""Student's t by the number of rounds, at 2%, one-sided. Two looks then stay under 5% together."""
 
 Measure = Callable[[Config], float | None]
 """A setting's merit, measured anew. None is a failure, which drops it."""
@@ -91,10 +82,11 @@ def duel(
     """The merits, a round each, of those that lasted. The two may be one. The deadline ends it with whole rounds."""
     merits: dict[Config, list[float]] = {challenger: [], baseline: []}
     with suppress(OutOfTime):
-        for number in range(2 * ROUNDS):
-            if number < ROUNDS and is_decided(*merits.values()):
+        for number in range(2 * winner.ROUNDS):
+            gains = winner.gains_of(*merits.values())
+            if number < winner.ROUNDS and winner.is_decided(gains):
                 break
-            if number == ROUNDS and not (may_extend and _is_open(*merits.values())):
+            if number == winner.ROUNDS and not (may_extend and winner.is_open(gains)):
                 break
             found = {}
             for config in list(merits)[:: -1 if number % 2 else 1]:
@@ -108,34 +100,6 @@ def duel(
                 merits[config].append(merit)
             after_round(number)
     return merits
-
-
-def is_decided(challenger: Sequence[float], baseline: Sequence[float] | None = None) -> bool:
-    """Whether the rounds so far are enough: one side is far ahead in each, or the challenger is ahead in none."""
-    gains = _gains(challenger, baseline or challenger)
-    if len(gains) < min(ROUNDS, LEAST_ROUNDS):
-        return len(gains) == LEAST_ROUNDS - 1 and min(gains) >= _LARGE_GAIN
-    return len(gains) >= ROUNDS or min(gains) >= _PLAIN_GAIN or max(gains) <= _LEAST_GAIN
-
-
-def _is_open(challenger: Sequence[float], baseline: Sequence[float] | None = None) -> bool:
-    return (
-        baseline is not None and not beats(challenger, baseline) and fmean(_gains(challenger, baseline)) > _LEAST_GAIN
-    )
-
-
-def beats(challenger: Sequence[float], baseline: Sequence[float]) -> bool:
-    """By more than the noise. Too few rounds cannot tell that, and then the best so far is a likely winner."""
-    gains = _gains(challenger, baseline)
-    if len(gains) < ROUNDS:
-        return fmean(gains) > _LIKELY_GAIN
-    if min(gains) >= _PLAIN_GAIN:
-        return True
-    return fmean(gains) > max(_LEAST_GAIN, _T_LIMITS[len(gains)] * stdev(gains) / math.sqrt(len(gains)))
-
-
-def _gains(challenger: Sequence[float], baseline: Sequence[float]) -> list[float]:
-    return [math.log(one / other) for one, other in zip(challenger, baseline, strict=True)]
 
 
 def thrift(config: Config) -> tuple[object, ...]:

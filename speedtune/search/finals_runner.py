@@ -11,10 +11,10 @@ from speedtune.config import Config
 from speedtune.measure.meter import Reading
 from speedtune.measure.process.client import Fault
 from speedtune.measure.runner import TrialRunner
-from speedtune.search import finals
-from speedtune.search.candidates import Candidates
+from speedtune.planning.candidates import Candidates
+from speedtune.search import finals, winner
 from speedtune.search.goal import Goal
-from speedtune.search.memory import is_ruled_out
+from speedtune.search.out_of_memory import is_ruled_out
 from speedtune.search.study_log import Trial, usual_seconds
 from speedtune.store.record import Score
 from speedtune.system import deadline
@@ -24,7 +24,7 @@ from speedtune.system.units import show_seconds
 
 _HEAT_RUNS_A_TRIAL = 0.6
 _LEAST_HEAT_RUNS = 6
-_CEILING_ROUNDS = range(0, finals.ROUNDS, 2)
+_CEILING_ROUNDS = range(0, winner.ROUNDS, 2)
 _LONG_SECONDS = 120
 _FAR_BEHIND = 0.5
 """A baseline below this share of the challenger in the search gets brief runs."""
@@ -86,7 +86,7 @@ class FinalsRunner:
             return next(iter(entered))
         runs = max(_LEAST_HEAT_RUNS, round(_HEAT_RUNS_A_TRIAL * len(self._trials)))
         self._warn_if_long("heats", runs)
-        for_the_duel = 3 * finals.ROUNDS * usual_seconds(self._trials)
+        for_the_duel = 3 * winner.ROUNDS * usual_seconds(self._trials)
         with deadline.limited(deadline.left() - for_the_duel), self._measuring("Heats", runs, entered) as measure:
             return finals.heats(entered, measure, runs)
 
@@ -100,7 +100,7 @@ class FinalsRunner:
 
         self._readings.clear()
         may_lose = self._goal.may_win(baseline)
-        runs = finals.ROUNDS * len({challenger, baseline})
+        runs = winner.ROUNDS * len({challenger, baseline})
         self._warn_if_long("finals", runs + self._has_step * len(_CEILING_ROUNDS))
         rates = {trial.config: trial.rate for trial in self._trials if trial.rate}
         plain = rates.get(baseline) or rates.get(self._candidates.baseline, math.inf)  # else at another batch size
@@ -110,7 +110,7 @@ class FinalsRunner:
         if not merits:
             return None
         readings = {config: self._readings[config][: len(each)] for config, each in merits.items()}
-        confirmed = finals.is_decided(*merits.values())
+        confirmed = winner.is_decided(winner.gains_of(*merits.values()))
         waiting = {
             config: statistics.median(each.waiting for each in found) for config, found in readings.items() if found
         }
@@ -124,11 +124,12 @@ class FinalsRunner:
                 merits[trial.config] = [self._goal.merit(trial.rate, trial.setup)]
             if challenger not in merits:
                 return None
-        loses = may_lose and baseline in merits and not finals.beats(merits[challenger], merits[baseline])
+        gains = winner.gains_of(merits[challenger], merits.get(baseline))
+        loses = may_lose and baseline in merits and not winner.beats(gains)
         scores = {config: Score(config, [reading.rate for reading in each]) for config, each in readings.items()}
         starts = {config: statistics.median(reading.startup for reading in each) for config, each in readings.items()}
-        winner = scores[baseline if loses else challenger]
-        return Decision(winner, scores.get(baseline), starts, waiting, ceiling, confirmed)
+        best = scores[baseline if loses else challenger]
+        return Decision(best, scores.get(baseline), starts, waiting, ceiling, confirmed)
 
     def _merit(self, config: Config, reading: Reading) -> float:
         return self._goal.merit(reading.rate, self._runner.job_setup(config, reading.rate) + reading.startup)

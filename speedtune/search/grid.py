@@ -11,20 +11,22 @@ from typing import Any, NamedTuple
 from speedtune.config import LAYOUTS, Config
 from speedtune.errors import SpeedtuneError, UnsupportedError
 from speedtune.identity.keys import key_of
-from speedtune.libraries.job import Job
-from speedtune.libraries.registry import get_library, with_default_options
-from speedtune.libraries.torch import plain_loader
+from speedtune.libraries.registry import get_library
 from speedtune.measure.cpu_lock import cpu_lock
 from speedtune.measure.limits import Limits
 from speedtune.measure.process.entry import Part
 from speedtune.measure.runner import EngineRefused, TrialRunner, pack_setup
 from speedtune.measure.training import Training
+from speedtune.planning.candidates import Candidates, candidates_for, with_default_options
+from speedtune.planning.describing import pipeline_identity
+from speedtune.planning.job import Job
+from speedtune.planning.plans import plain_loader
+from speedtune.planning.sampling import job_for_trials
+from speedtune.planning.space import Space
 from speedtune.search.attempt import attempt, outcome
-from speedtune.search.candidates import Candidates, enumerate_candidates
 from speedtune.search.proposer import choices_in
-from speedtune.search.space import Space
 from speedtune.search.study_log import StudyLog, quiet_optuna
-from speedtune.search.tuning import about, job_for_trials, remove_losers
+from speedtune.search.tuning import about, remove_losers
 from speedtune.search.worker_counts import barred_workers
 from speedtune.store.database import Store
 from speedtune.system.log import logger
@@ -57,7 +59,7 @@ class Grid:
     @property
     def key(self) -> str:
         jobs = [
-            [each.name, each.job.source.identity(), dict(each.job.source.key_options), each.job.pipeline_identity()]
+            [each.name, each.job.source.identity(), dict(each.job.source.key_options), pipeline_identity(each.job)]
             for each in self.conditions
         ]
         step = [
@@ -82,7 +84,7 @@ class _Arm(NamedTuple):
 def run_grid(grid: Grid, store: Store) -> str:
     """Gives the study's token. An interrupted comparison resumes; a finished one is measured again."""
     conditions = [replace(each, job=job_for_trials(each.job, grid.space, each.ranks)) for each in grid.conditions]
-    all_candidates = [enumerate_candidates(each.job, grid.space, usable_cores(ranks=each.ranks)) for each in conditions]
+    all_candidates = [candidates_for(each.job, grid.space, usable_cores(ranks=each.ranks)) for each in conditions]
     setups = [pack_setup(each.job, grid.training, each.ranks) for each in conditions]
     plans = [
         _settings(each, candidates, grid.space) for each, candidates in zip(conditions, all_candidates, strict=True)
@@ -122,9 +124,7 @@ def _settings(condition: Condition, candidates: Candidates, space: Space) -> lis
         order = ("encoded", "decoded", "source") if condition.streaming_only else ("encoded", "source", "decoded")
         layouts = {library: [min(own, key=order.index)] for library, own in layouts.items()}
     settings = [
-        with_default_options(get_library(config.library), job, config)
-        for config in candidates.settings
-        if config.layout in layouts[config.library]
+        with_default_options(job, config) for config in candidates.settings if config.layout in layouts[config.library]
     ]
     for config in list(settings):
         knobs = get_library(config.library).knobs
@@ -170,8 +170,8 @@ def _run(grid: Grid, arms: Sequence[_Arm], log: StudyLog) -> None:
 
 
 def _allowed(arm: _Arm, space: Space) -> list[Config]:
-    if (job := arm.condition.job).source.is_stream:
-        arm.candidates.barred_workers |= barred_workers(job, space, usable_cores(ranks=arm.condition.ranks), arm.runner)
+    job, cores = arm.condition.job, usable_cores(ranks=arm.condition.ranks)
+    arm.candidates.barred_workers |= barred_workers(job, space, cores, arm.runner)
     return [config for config in arm.plan if config.num_workers not in arm.candidates.barred_workers]
 
 
@@ -205,7 +205,7 @@ def _formats(arms: Sequence[_Arm], known: list[dict[str, Any]]) -> list[dict[str
                 "name": name,
                 "bytes": entry.size,
                 "seconds": entry.seconds,
-                "samples": len(copy.job.source),
+                "samples": len(copy.contents),
             }
     return list(formats.values())
 

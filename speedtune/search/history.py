@@ -13,7 +13,7 @@ from speedtune.store.record import Record
 
 
 @dataclass(frozen=True)
-class Entry:
+class StoredTrial:
     number: int
     trial: Trial
     details: dict[str, Any]
@@ -24,7 +24,7 @@ class History:
     name: str
     facts: dict[str, Any]
     """The study's attributes."""
-    entries: list[Entry]
+    entries: list[StoredTrial]
     record: Record | None
     """None for a comparison, and for a search that has not finished."""
 
@@ -62,7 +62,7 @@ def read_history(store: Store, name: str | None = None, *, token: str | None = N
                 raise NotTunedError(f"There are no studies in {store.name}. Run `speedtune optimize` first.")
             return History(record.study, {"dataset": record.dataset}, [], record)
         trials = optuna.load_study(study_name=found.study_name, storage=storage).get_trials(deepcopy=False)
-    entries = [Entry(stored.number, trial_of(stored), stored.user_attrs) for stored in trials if counts(stored)]
+    entries = [StoredTrial(stored.number, trial_of(stored), stored.user_attrs) for stored in trials if counts(stored)]
     return History(found.study_name, found.user_attrs, entries, record)
 
 

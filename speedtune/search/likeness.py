@@ -6,11 +6,11 @@ from typing import Any
 
 from speedtune.identity.differences import names_of
 from speedtune.identity.fingerprint import essentials_only, fingerprint
-from speedtune.identity.settings import named_settings
+from speedtune.identity.named_settings import named_settings
 from speedtune.identity.workload import Likeness, Workload
-from speedtune.libraries.job import Job
 from speedtune.measure.training import Training
-from speedtune.reuse.parts import parts_of
+from speedtune.planning.describing import own_objects, pipeline_identity
+from speedtune.planning.job import Job
 from speedtune.store.lookup import where_and_what
 from speedtune.store.record import Record
 
@@ -22,7 +22,7 @@ _STATISTICS = ("count", "bytes", "largest", "classes", "code", "shards", "data_v
 def workload_fields(job: Job, training: Training, ranks: int) -> dict[str, Any]:
     return {
         **where_and_what(job.source, job.cache),
-        "transform": job.pipeline_identity(),
+        "transform": pipeline_identity(job),
         "model": training.model_identity(),
         "step_time": training.step_time,
         "device": job.device.partition(":")[0],
@@ -31,12 +31,11 @@ def workload_fields(job: Job, training: Training, ranks: int) -> dict[str, Any]:
 
 
 def likeness_of(job: Job, training: Training) -> Likeness:
-    dataset = job.source.own_dataset if job.source.is_opaque else None
+    classes, objects = own_objects(job)
     with essentials_only():
         fields = workload_fields(job, training, 1)
-        code = fingerprint([type(part) for part in parts_of(dataset)])
-    steps = [job.transform if job.pipeline.unknown else None, job.collate, job.source.target_transform]
-    settings = {"data": dataset, "transform": [step for step in steps if step], "model": training.step}
+        code = fingerprint(classes)
+    settings = {**objects, "model": training.step}
     return Likeness(
         {name: fields[name] for name in settings},
         code,

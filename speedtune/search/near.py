@@ -10,7 +10,7 @@ from speedtune.identity.differences import explained
 from speedtune.measure.meter import Reading
 from speedtune.measure.process.client import Fault
 from speedtune.measure.runner import TrialRunner
-from speedtune.search.candidates import Candidates
+from speedtune.planning.candidates import Candidates
 from speedtune.search.finals_runner import Decision
 from speedtune.search.likeness import nearest, within
 from speedtune.search.request import Request
@@ -29,7 +29,7 @@ _RATES = 2.0
 
 def near_result(request: Request, store: Store) -> Record | None:
     """The newest that a whole search has found. A stream's worker counts would have to be checked again."""
-    if request.job.source.is_stream:
+    if request.job.source.stream_key:
         return None
     return nearest(request.alike_searches(store), request.workload.to_json(), lambda: request.likeness)
 

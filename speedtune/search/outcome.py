@@ -6,17 +6,19 @@ from collections.abc import Callable, Hashable
 from dataclasses import asdict
 from datetime import UTC, datetime
 
-from speedtune.cache.budget import CopyBudget
 from speedtune.config import REUSE, Config
 from speedtune.errors import without_secrets
-from speedtune.libraries.job import Job
 from speedtune.libraries.registry import library_names, usable_versions
 from speedtune.loading.sampler import samples_in_an_epoch
-from speedtune.measure.runner import TrialRunner, runs_as_it_is
-from speedtune.reuse.findings import Findings
-from speedtune.search.candidates import Candidates
+from speedtune.measure.budget import CopyBudget
+from speedtune.measure.equivalence import has_pixels_to_check
+from speedtune.measure.runner import TrialRunner
+from speedtune.planning.candidates import Candidates
+from speedtune.planning.describing import pipeline_in_words
+from speedtune.planning.job import Job
+from speedtune.planning.plans import build_plan, may_reuse
 from speedtune.search.finals_runner import Decision
-from speedtune.search.memory import too_large_a_batch
+from speedtune.search.out_of_memory import too_large_a_batch
 from speedtune.search.request import Request
 from speedtune.search.study_log import StudyLog, Trial
 from speedtune.store.record import Cost, Record, Reused, Score
@@ -44,7 +46,7 @@ def record_of(
         dataset=job.source.label,
         named=job.source.default_pipeline,
         stand_in=job.source.stand_in,
-        pipeline=job.pipeline_in_words,
+        pipeline=pipeline_in_words(job),
         arguments=request.arguments,
         winner=winner,
         baseline=baseline,
@@ -60,7 +62,7 @@ def record_of(
         copy_bytes=cost["bytes"] if cost else 0,
         versions=usable_versions(library_names()),
         notes=_notes(job, trials) + runner.notes + ([] if decision.confirmed else [_UNCONFIRMED]),
-        own_baseline=job.loader_options.num_workers == candidates.baseline.num_workers,
+        own_baseline=job.options.num_workers == candidates.baseline.num_workers,
         opened_in=job.source.opened_in,
         copy_seconds=cost["seconds"] if cost else 0.0,
         costs={library: each for library, each in costs.items() if each},
@@ -87,12 +89,12 @@ def record_of(
         copy_family=copy.family if copy else None,
         search_key=request.search_key,
         likeness=asdict(request.likeness),
-        reuse=_reused(job, winner.config, runner) if _tells_of_reuse(request.job, winner.config) else None,
+        reuse=_reused(job, winner.config, runner) if may_reuse(job, "source") else None,
     )
 
 
 def plain_batches(job: Job) -> str:
-    options = job.loader_options
+    options = job.options
     return "none" if not options.batched else "batch_size" if options.batch_sampler is None else "batch_sampler"
 
 
@@ -134,39 +136,18 @@ def unsteadiness(record: Record) -> str | None:
 
 def _pixel_difference(job: Job, winner: Config, runner: TrialRunner, log: StudyLog) -> float | None:
     """A resumed search that ran out of time may not have checked the winner itself."""
-    if runs_as_it_is(job, winner):
+    if not has_pixels_to_check(build_plan(job, winner)):
         return None
     found = runner.checked_difference(winner)
     return log.detail(winner, "pixel_difference") if found is None else found
 
 
-def _tells_of_reuse(job: Job, winner: Config) -> bool:
-    return (job.source.is_opaque and job.may_reuse) or REUSE in winner.options
-
-
 def _reused(job: Job, winner: Config, runner: TrialRunner) -> Reused:
-    reused = reused_by(job, winner)
-    if filled := runner.tables.filled(winner):
-        reused["bytes"], reused["share"] = filled.size, filled.table.share
-        reused["first_epoch_rate"] = filled.rate if filled.size else None
-    return reused
-
-
-def reused_by(job: Job, winner: Config) -> Reused:
-    """Without what its table takes."""
-    found = job.findings or Findings(why_no_cut="it takes the library torch and the layout source")
-    means = winner.options.get(REUSE)
-    cuts = found.cuts if job.source.is_opaque else {}
+    means, filled = winner.options.get(REUSE), runner.filled_for(winner)
+    size, share, rate = (filled.size, filled.warm.share, filled.rate) if filled else (0, 1.0, 0.0)
+    first_rate = rate if size else None
     return Reused(
-        means="view" if job.is_seen_through and winner.layout != "source" else (means and str(means)) or None,
-        cuts={kind.partition(":")[2].rpartition(".")[2]: cut.where or None for kind, cut in cuts.items()},
-        why_no_cut=found.why_no_cut,
-        reads=list(found.reads),
-        swaps=list(found.swaps),
-        bytes=0,
-        share=1.0,
-        first_epoch_rate=None,
-        max_disk=job.max_disk,
+        means=str(means) if means else None, bytes=size, share=share, first_epoch_rate=first_rate, max_disk=job.max_disk
     )
 
 
@@ -187,9 +168,9 @@ def _notes(job: Job, trials: list[Trial]) -> list[str]:
     notes = list(job.source.notes)
     for reason, count in Counter(trial.reason for trial in trials if not trial.rate).most_common(3):
         notes.append(f"{count} of {len(trials)} trials gave no rate: {reason}")
-    if job.is_frozen and not job.is_seen_through:
+    if isinstance(job.snapshot, Job):
         notes.append("convert=True: a copy holds each sample as it came once, so the Dataset's augmentation is frozen.")
-    if job.loader_options.sets_own_batches:
+    if job.options.sets_own_batches:
         notes.append("Your DataLoader makes its own batches, which are kept as they are.")
     endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
     if endpoint and (job.source.remote or job.cache.bucket):

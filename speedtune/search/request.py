@@ -9,11 +9,12 @@ import torch
 from speedtune.errors import InputError
 from speedtune.identity.keys import key_of
 from speedtune.identity.workload import Likeness, Workload
-from speedtune.libraries.job import Job
 from speedtune.measure.limits import Limits
 from speedtune.measure.training import Training
+from speedtune.planning.describing import forbids_reuse
+from speedtune.planning.job import Job
+from speedtune.planning.space import Space
 from speedtune.search.likeness import likeness_of
-from speedtune.search.space import Space
 from speedtune.sources.base import SORTED
 from speedtune.store.database import Store
 from speedtune.store.record import Record
@@ -50,10 +51,10 @@ class Request:
 
     @property
     def _choices(self) -> list[object]:
-        options = self.job.loader_options
+        options = self.job.options
         baseline = [options.num_workers, options.prefetch, options.persistent, options.pin_memory]
         choices = [self.space.key(), self.limits.key(), self.seed, self.name, self.epochs]
-        return [*choices, *["no reuse"] * (self.job.source.is_opaque and not self.job.source.allows_reuse), baseline]
+        return [*choices, *["no reuse"] * forbids_reuse(self.job), baseline]
 
     @property
     def study_key(self) -> str:
@@ -97,7 +98,7 @@ def ranks_of(given: object) -> int:
 
 def check_job(job: Job, training: Training, values: Space, ranks: int) -> None:
     check_step_time(training, values)
-    if training.step is not None and (job.on_cuda or torch.cuda.is_initialized()) and ranks > 1:
+    if training.step is not None and (job.device.startswith("cuda") or torch.cuda.is_initialized()) and ranks > 1:
         raise InputError("A step holds one GPU's tensors, and cannot be copied to other ranks' GPUs. Pass model=.")
     training.check(job.source)
     if job.source.stand_in:

@@ -5,14 +5,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from speedtune.config import REUSE, Config
+from speedtune.config import COMPILED, ENGINE, Config
 from speedtune.errors import UnsupportedError
-from speedtune.libraries.registry import engine_of
 from speedtune.measure.runner import EngineRefused, TrialRunner, decodes_on_the_cpu
+from speedtune.planning.candidates import Candidates
 from speedtune.search.attempt import attempt, outcome
-from speedtune.search.candidates import Candidates
 from speedtune.search.goal import Goal
-from speedtune.search.memory import is_ruled_out
+from speedtune.search.out_of_memory import is_ruled_out
 from speedtune.search.proposer import Proposer, nearest, parameters
 from speedtune.search.study_log import StudyLog, Trial, usual_seconds
 from speedtune.system import deadline
@@ -89,18 +88,14 @@ class Search:
             return False
         leader, candidates = max(rivals, key=self._merit), self._candidates
         best, limit = leader.rate or 0.0, partial(self._best_possible, self._decoding_limit(leader.config))
-        if REUSE in config.options and candidates.is_seen_through and leader.config.layout == "decoded":
-            self._untried = [each for each in self._untried if REUSE not in each.options]
-            candidates.skipped["reuse"] = "it does the same work on pixels as the decoded copy, and runs your code too"
-        elif limit(config) < best:
-            kept = {replace(each, batch_size=size) for each in self._plain_ones() for size in self._sizes} - {config}
-            self._untried = [each for each in self._untried if each in kept or limit(each) >= best]
-            candidates.skipped["encoded and source"] = (
-                f"decoding every image limits them to {show_rate(limit(config))} samples/s, "
-                f"and a trial had reached {show_rate(best)}"
-            )
-        else:
+        if limit(config) >= best:
             return False
+        kept = {replace(each, batch_size=size) for each in self._plain_ones() for size in self._sizes} - {config}
+        self._untried = [each for each in self._untried if each in kept or limit(each) >= best]
+        candidates.skipped["encoded and source"] = (
+            f"decoding every image limits them to {show_rate(limit(config))} samples/s, "
+            f"and a trial had reached {show_rate(best)}"
+        )
         return True
 
     def _best_possible(self, measured: float, config: Config) -> float:
@@ -109,8 +104,7 @@ class Search:
     def _decoding_limit(self, leader: Config) -> float:
         """From the trials that decoded in every epoch, once one with the leader's engine has run out of cores."""
         trials = [trial for trial in self._log.trials if trial.rate and _decodes_for_an_engine(trial.config)]
-        has_run_out = any(_is_busy(trial) and engine_of(trial.config) == engine_of(leader) for trial in trials)
-        if leader.layout != "decoded" or not has_run_out:
+        if leader.layout != "decoded" or not any(map(_is_busy, trials)):
             return math.inf
         return _BETTER_LIBRARY * max(trial.rate or 0.0 for trial in trials)
 
@@ -160,7 +154,8 @@ class Search:
         ]
         for config, origin in planned:
             yield from ((each, origin) for each in self._until_one_fits(config, is_baseline=origin == "baseline"))
-            if (fallback := candidates.fallback_for(config)) != config:
+            if (fallback := candidates.stand_in_for(config)) != config and not candidates.is_left_out(fallback):
+                self._allow(fallback)
                 yield from ((each, origin) for each in self._until_one_fits(fallback, is_baseline=False))
         if not any(trial.rate or trial.state == "pruned" for trial in trials):
             return  # the job itself is at fault, and more trials would only wait out more hangs
@@ -174,6 +169,12 @@ class Search:
         yield from ((config, "plain") for config in plain if config in self._untried)
         while self._untried:
             yield self._proposer.ask(self._promising() or self._untried), "sampler"
+
+    def _allow(self, fallback: Config) -> None:
+        """Add a setting that is not searched, and stands in for one whose engine cannot be used."""
+        if fallback not in self._candidates.settings and self._log.can_hold(fallback):
+            self._candidates.settings.append(fallback)
+            self._untried += [fallback] * all(trial.config != fallback for trial in self._log.trials)
 
     def _promising(self) -> list[Config]:
         """The untried settings, but for those of a library and layout that have been far behind in every trial."""
@@ -223,4 +224,4 @@ def _is_busy(trial: Trial) -> bool:
 
 
 def _decodes_for_an_engine(config: Config) -> bool:
-    return bool(engine_of(config)) and decodes_on_the_cpu(config)
+    return config.options.get(ENGINE) == COMPILED and decodes_on_the_cpu(config)

@@ -5,34 +5,29 @@ import time
 from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from typing import cast
 
-from speedtune.cache.budget import CopyBudget
-from speedtune.cache.materialize import frozen, seen_through, surveyed, with_its_parent
-from speedtune.config import LAYOUTS, REUSE, Config
+from speedtune.config import LAYOUTS, Config
 from speedtune.errors import SpeedtuneError
-from speedtune.libraries.job import Job
-from speedtune.libraries.torch import Torch
-from speedtune.loading.build import check_batchable, runnable
-from speedtune.loading.probing import probed
 from speedtune.loading.sampler import samples_in_an_epoch
-from speedtune.measure.breakdown import by_kind
+from speedtune.measure.budget import CopyBudget
 from speedtune.measure.cpu_lock import cpu_lock
 from speedtune.measure.neighbours import Neighbours
 from speedtune.measure.process.client import Fault
-from speedtune.measure.runner import TrialRunner, pack_setup, runs_as_it_is
+from speedtune.measure.runner import TrialRunner, pack_setup
 from speedtune.measure.stage_time import StageTime
-from speedtune.search.candidates import Candidates, enumerate_candidates
+from speedtune.planning.candidates import Candidates, candidates_for
+from speedtune.planning.describing import pipeline_in_words
+from speedtune.planning.job import Job
+from speedtune.planning.plans import build_plan, fallback_for
+from speedtune.planning.sampling import job_for_trials
 from speedtune.search.finals_runner import FinalsRunner
 from speedtune.search.goal import Goal
 from speedtune.search.near import confirm, near_result
 from speedtune.search.outcome import record_of, unsteadiness
 from speedtune.search.proposer import choices_in
 from speedtune.search.request import Request
-from speedtune.search.space import Space
 from speedtune.search.study_log import StudyLog, Trial, quiet_optuna
-from speedtune.search.subset import sampled
 from speedtune.search.trials import Search
 from speedtune.search.worker_counts import barred_workers
 from speedtune.store.database import Store
@@ -49,16 +44,6 @@ _SAMPLE_FOR_A_CHECK = 0.2
 _LEAST_HANG_TIMEOUT = 5.0
 
 
-def job_for_trials(job: Job, space: Space, ranks: int, share: float = 1.0) -> Job:
-    """Cut down to a sample if it is large, and with all that the search will ask about it."""
-    shrink = partial(sampled, largest_batch=2 * ranks * max(space.batch_size), share=share)
-    job = shrink(runnable(job))
-    if job.scale > 1:
-        logger.info(f"Measuring on a sample of {len(job.source):,} of the {job.full_count:,} samples")
-    check_batchable(job := surveyed(job), max(space.batch_size))
-    return job if space.layouts == ("source",) else with_its_parent(seen_through(frozen(job), shrink))
-
-
 def search_and_store(request: Request, store: Store) -> Record:
     record = (near := near_result(request, store)) and _tune(request, store, near)
     return record or cast(Record, _tune(request, store, None))
@@ -68,10 +53,7 @@ def _tune(request: Request, store: Store, near: Record | None) -> Record | None:
     """With `near`, it only checks that winner, and may give nothing."""
     space, cores, ranks = request.space, request.cores, request.workload.ranks
     job = job_for_trials(request.job, space, ranks, _SAMPLE_FOR_A_CHECK if near else 1.0)
-    if job.may_reuse and "source" in space.layouts and Torch.name in (space.libraries or [Torch.name]):
-        pack_setup(job, request.training, ranks)  # a job that cannot reach the trials is refused before the probe
-        job = probed(job, request.limits.hang_timeout)
-    candidates = enumerate_candidates(job, space, cores)
+    candidates = candidates_for(job, space, cores)
     setup = pack_setup(job, request.training, ranks)
     asked = time.monotonic()
     with store.turn(request.study_key), cpu_lock(request.study_key):
@@ -81,9 +63,11 @@ def _tune(request: Request, store: Store, near: Record | None) -> Record | None:
         timeout = min(request.limits.hang_timeout, max(_LEAST_HANG_TIMEOUT, round(deadline.left() / 4, 0)))
         limits = replace(request.limits, hang_timeout=timeout)  # one hang must not use up the timeout
         with quiet_optuna(), store.studies(create=True) as storage, TrialRunner(job, setup, limits, ranks) as runner:
-            if job.source.is_stream:
-                candidates = enumerate_candidates(job, space, cores, barred_workers(job, space, cores, runner))
-            choices = choices_in([candidates.baseline, *candidates.settings]) | {"layout": list(LAYOUTS)}
+            if barred := barred_workers(job, space, cores, runner):
+                candidates = candidates_for(job, space, cores, barred)
+            choices = choices_in([candidates.baseline, *candidates.settings, *map(fallback_for, candidates.probes)]) | {
+                "layout": list(LAYOUTS)
+            }
             title = study_title(job, request.name, request.workload.model, request.workload.step_time, ranks)
             log = StudyLog(storage, request.study_key, title, choices, fresh=request.fresh, about=about(job))
             began, set_up = time.monotonic(), runner.setup_seconds
@@ -152,9 +136,9 @@ def _search(
 
 def _with_stages(record: Record, job: Job, runner: TrialRunner, baseline: list[StageTime]) -> Record:
     winner = record.winner.config
-    is_plain = REUSE not in winner.options and runs_as_it_is(job, winner)
+    is_plain = winner.layout == "source" and not build_plan(job, winner).is_fast
     stages = {"baseline": baseline, "winner": [] if is_plain else runner.break_down(winner, is_plain=False)}
-    return replace(record, stages=stages, breakdown=by_kind(job, baseline) if baseline else {})
+    return replace(record, stages=stages)
 
 
 def study_title(job: Job, name: str | None, model: str | None, step_time: float | None, ranks: int) -> str:
@@ -170,7 +154,7 @@ def study_title(job: Job, name: str | None, model: str | None, step_time: float 
 
 
 def about(job: Job) -> dict[str, str]:
-    facts = {"dataset": job.source.label, "pipeline": job.pipeline_in_words}
+    facts = {"dataset": job.source.label, "pipeline": pipeline_in_words(job)}
     return facts | ({"stand_in": job.source.stand_in} if job.source.stand_in else {})
 
 
@@ -210,5 +194,5 @@ def remove_losers(budget: CopyBudget, store: Store) -> None:
     winners = {record.copy for record in store.results() if not record.sample}
     for name, (copy, _, _) in budget.copies.items():
         # Another machine may be training from a full copy in a bucket, and no lock says so.
-        if name in budget.made - winners and (copy.job.scale > 1 or not copy.remote):
+        if name in budget.made - winners and (copy.contents.scale > 1 or not copy.remote):
             copy.remove()

@@ -3,12 +3,13 @@
 from contextlib import suppress
 
 from speedtune.errors import SpeedtuneError
-from speedtune.libraries.job import Job
-from speedtune.libraries.shared.workers import usual_workers
 from speedtune.measure.process.client import Fault
 from speedtune.measure.runner import TrialRunner
 from speedtune.measure.splitting import why_changed
-from speedtune.search.space import Space
+from speedtune.planning.candidates import barred_for_a_stream
+from speedtune.planning.job import Job
+from speedtune.planning.plans import usual_workers
+from speedtune.planning.space import Space
 from speedtune.system import deadline
 from speedtune.system.log import logger
 from speedtune.system.progress import progress
@@ -18,11 +19,13 @@ _UNCHECKED = "the timeout left no time to check that the samples stay the same"
 
 
 def barred_workers(job: Job, space: Space, cores: int, runner: TrialRunner) -> dict[int, str]:
+    """Return those counts, each with how the samples differ. Other data than a stream has none."""
+    if job.source.stream_key is None:
+        return {}
     counts = sorted({*space.num_workers, usual_workers(job, cores)} - {1})
-    if job.held.generators_now() and not job.loader_options.num_workers:
-        why = "each would start every epoch with the same copy of the dataset's own random generator"
+    if why := barred_for_a_stream(job):
         return {count: why for count in (1, *counts) if count}
-    own = job.loader_options.num_workers
+    own = job.options.num_workers
     counts.sort(key=lambda count: count != own)
     # Until it is checked, only the user's own count is trusted, or else one that cannot split at all.
     barred = {count: _UNCHECKED for count in counts if count != (own or 0)}
@@ -38,12 +41,12 @@ def barred_workers(job: Job, space: Space, cores: int, runner: TrialRunner) -> d
             repeatable = one.ended and runner.read_stream(1, 1, known).samples == one.samples
         except Fault as fault:
             logger.info(f"The dataset cannot be read in a worker: {fault}")
-            if job.loader_options.num_workers or 0 not in space.num_workers:
+            if job.options.num_workers or 0 not in space.num_workers:
                 raise SpeedtuneError(f"The dataset cannot be read: {fault}") from None
             return {count: f"it fails in a worker: {fault}" for count in (1, *counts) if count}
         for done, count in enumerate(counts, 1):
             try:
-                theirs = count == job.loader_options.num_workers
+                theirs = count == job.options.num_workers
                 reason = why_changed(count, runner.read_stream(count, 0, known), one, repeatable, is_theirs=theirs)
             except Fault as fault:
                 reason = str(fault)

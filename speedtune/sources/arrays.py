@@ -23,6 +23,11 @@ def as_form(pixels: np.ndarray, form: Form) -> Any:
     return tv_tensors.Image(tensor) if form == "image" else tensor
 
 
+def as_pixels(image: Any) -> np.ndarray:
+    """Return a PIL image or a uint8 tensor as height x width x channels."""
+    return np.atleast_3d(np.asarray(image)) if isinstance(image, Image.Image) else image.numpy().transpose(1, 2, 0)
+
+
 class ArraySource(ImageSource):
     def __init__(self, images: np.ndarray, labels: np.ndarray, form: Form = "pil") -> None:
         """`images` is uint8, count x height x width x channels. It is read in place."""

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Protocol, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -13,10 +13,6 @@ from speedtune.cache.kept import KeptDownloads
 from speedtune.cache.store import Cache
 from speedtune.samples.schema import LABEL, LABELLED, Columns, Schema
 from speedtune.sources.options import LoaderOptions
-
-if TYPE_CHECKING:
-    from speedtune.sources.encoded import EncodedSource
-    from speedtune.sources.records import RecordSource
 
 Transform = Callable[[Any], Any]
 
@@ -58,9 +54,12 @@ class Survey:
     plain: np.ndarray
     """True for the RGB and gray JPEGs, which every decoder reads alike."""
     has_16_bit: bool = False
+    checksums: np.ndarray | None = None
+    """It holds a uint64 of each file's content."""
 
     def take(self, indices: np.ndarray) -> "Survey":
-        return Survey(self.sizes[indices], self.plain[indices], self.has_16_bit)
+        checksums = None if self.checksums is None else self.checksums[indices]
+        return Survey(self.sizes[indices], self.plain[indices], self.has_16_bit, checksums)
 
 
 @dataclass(frozen=True)
@@ -111,6 +110,8 @@ class Source(ABC):
     allows_reuse: bool = True
     """False with `reuse=False`."""
     thread_safe: bool = True
+    has_local_files: ClassVar[bool] = False
+    """It says whether each image is a file on a disk, which `path` names."""
     opened_in: float = 0.0
     """Seconds that indexing and filtering took."""
     made_in: float = 0.0
@@ -133,7 +134,7 @@ class Source(ABC):
     """And so does a framework's `Wrapper` around that."""
 
     def __getstate__(self) -> dict[str, Any]:
-        stay = {"own_loader", "wrapper", "filtered_from", "_original"}
+        stay = {"own_loader", "wrapper", "filtered_from", "live_labels", "_original"}
         stay |= set() if self.loader_options.worker_init else {"unpacked_from"}
         return {name: value for name, value in vars(self).items() if name not in stay}
 
@@ -154,14 +155,19 @@ class Source(ABC):
         return None
 
     @property
-    def files(self) -> "EncodedSource | None":
-        """Itself, if those are image files."""
+    def files(self) -> Any:
+        """It is the source itself as an `EncodedSource` if those are image files, and else None."""
         return None
 
     @property
-    def records(self) -> "RecordSource | None":
-        """Itself, if it gives whole samples as bytes."""
+    def records(self) -> Any:
+        """It is the source itself as a `RecordSource` if it gives whole samples as bytes, and else None."""
         return None
+
+    @property
+    def image_schema(self) -> Schema | None:
+        """It is the schema, if a transform is applied to the image in it."""
+        return self.schema if self.images else None
 
     @property
     def has_boxes(self) -> bool:
@@ -174,8 +180,27 @@ class Source(ABC):
         return self.unpacked_from
 
     @property
+    def stock_dataset(self) -> Any:
+        """It is the user's object if speedtune has taken that apart, and so has to follow changes to it."""
+        return self.unpacked_from
+
+    @property
+    def stream_key(self) -> str | None:
+        """It identifies an `IterableDataset`, whose worker counts are checked once, and is None for other data."""
+        return None
+
+    def sample_at(self, index: Any) -> Any:
+        return self.samples(np.array([index]))[0]
+
+    @property
     def why_no_copy(self) -> str | None:
         return None
+
+    @property
+    def label_count(self) -> int | None:
+        """It is one more than the highest label, where labels are known to be classes."""
+        images = None if self.target_transform else self.images
+        return int(images.labels.max()) + 1 if images and not images.other_fields else None
 
     @property
     def class_numbers(self) -> Mapping[str, int]:
@@ -192,17 +217,17 @@ class Source(ABC):
     def chunks(self) -> Chunks | None:
         return None
 
+    @property
+    def keeps_downloads(self) -> bool:
+        """It says whether `keeping` has an effect. Deep Lake downloads by itself."""
+        return self.remote is not None and self.format != "deeplake"
+
     def keeping(self, downloads: KeptDownloads) -> Self:
         """The same source, with what it reads from a bucket kept there."""
         return self
 
     def forget(self) -> None:  # noqa: B027
         """Drop whatever reading it has left in this process's memory."""
-
-    def batch(self, indices: np.ndarray) -> Any:
-        from torch.utils.data import default_collate
-
-        return default_collate(self.samples(indices))
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -229,6 +254,10 @@ class ReadableSource(Source):
     @abstractmethod
     def digest(self) -> str:
         """This source's part of a copy's key, which notices one changed sample or label."""
+
+    def content_digest(self, cache: Cache) -> str:
+        """Return a digest that also stays the same when the data is copied or touched."""
+        return self.digest()
 
     def sample_keys(self) -> np.ndarray | None:
         """A uint64 a sample. Among sources of one location, equal keys mean equal images."""
@@ -271,8 +300,13 @@ class ImageSource(ReadableSource):
     channels: int = 3
     form: Form = "pil"
     other_fields: Fields | None = None
-    other_files: Mapping[str, str | None] = {}
-    """Those that its other fields or its images were taken from, with their stamps."""
+
+    live_labels: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None
+    """It is set for a stock dataset. Given some indices and their stored labels, it returns those that they have now."""
+
+    def labels_now(self, indices: np.ndarray, stored: np.ndarray) -> np.ndarray:
+        is_live = self.live_labels and self.unpacked_from is not None and len(self.unpacked_from) == len(self)
+        return self.live_labels(indices, stored) if is_live and self.live_labels else stored
 
     @property
     def images(self) -> Self:
@@ -280,7 +314,7 @@ class ImageSource(ReadableSource):
 
     @property
     def has_boxes(self) -> bool:
-        return bool(self.schema.of_kind("boxes"))
+        return self.schema.has_boxes
 
     def targets(self, labels: np.ndarray) -> Columns:
         """Every field but the image, in new memory."""

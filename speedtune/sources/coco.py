@@ -17,11 +17,12 @@ from speedtune.identity.keys import key_of
 from speedtune.samples.schema import Columns, Field, Schema, pair
 from speedtune.samples.tree import Tree
 from speedtune.sources.base import Survey
-from speedtune.sources.dataset.stock import NotStock, reads_as
+from speedtune.sources.dataset.stock import NotStock, opens_as_pillow, reads_as
 from speedtune.sources.files import FileSource
 from speedtune.sources.format import DataFormat, Wanted
 from speedtune.sources.options import LoaderOptions
 from speedtune.system.config_files import read_json
+from speedtune.system.paths import file_version
 from speedtune.system.units import counted
 
 _MOST_BYTES = 4_000_000_000
@@ -135,7 +136,7 @@ class Coco(DataFormat):
         from torchvision.datasets.vision import StandardTransform
         from torchvision.transforms import v2
 
-        if not reads_as(dataset, CocoDetection, "_load_image", "_load_target"):
+        if not reads_as(dataset, CocoDetection, "_load_image", "_load_target") or not opens_as_pillow():
             raise NotStock(f"{type(dataset).__name__} reads its samples with its own code")
         joint = None if type(dataset.transforms) is StandardTransform else dataset.transforms
         is_awaited = loader_options.given or loader_options.collate or dataset.target_transform
@@ -146,7 +147,7 @@ class Coco(DataFormat):
 
 def _open_annotations(path: Path, images: Path | None, cache: Cache) -> CocoSource:
     status = path.stat()
-    name = f"coco-{key_of([str(path), status.st_size, status.st_mtime_ns])[:24]}.npz"
+    name = f"coco-{key_of([str(path), status.st_size, file_version(status)])[:24]}.npz"
     if status.st_size > _WORTH_KEEPING and (saved := cache.notes.recall(name)):
         annotations = Annotations(**saved)
     else:

@@ -53,18 +53,13 @@ def jpeg_size(data: Any) -> tuple[int, int] | None:
     return None
 
 
-def decode_top(data: Any, size: tuple[int, int], rows: int, shrink: int) -> np.ndarray:
-    """At least the first `rows` of such a JPEG, smaller by a factor of 1, 2, 4 or 8. Raises `ValueError`."""
-    height, width = size
-    if (wanted := rows + _NEIGHBOURS * shrink) < height and (place := _place_of_height(data)):
+def decode_top(data: Any, height: int, rows: int) -> np.ndarray:
+    """Return at least the first `rows` of such a JPEG, or raise `ValueError`."""
+    if (wanted := rows + _NEIGHBOURS) < height and (place := _place_of_height(data)):
         # The decoder stops where the header says that the image ends, and only warns of what follows.
-        data, height = bytearray(data), wanted
-        data[place : place + 2] = height.to_bytes(2, "big")
-    least = {"min_height": -(-height // shrink), "min_width": -(-width // shrink)} if shrink > 1 else {}
-    pixels = simplejpeg.decode_jpeg(data, fastdct=False, fastupsample=False, strict=False, **least)
-    if least and pixels.shape[:2] != tuple(least.values()):
-        raise ValueError("It was decoded at another scale.")
-    return pixels
+        data = bytearray(data)
+        data[place : place + 2] = wanted.to_bytes(2, "big")
+    return simplejpeg.decode_jpeg(data, fastdct=False, fastupsample=False, strict=False)
 
 
 def _place_of_height(data: Any) -> int | None:

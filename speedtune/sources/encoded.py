@@ -30,19 +30,12 @@ class EncodedSource(ImageSource):
     def path(self, index: int) -> str:
         """Where a sample is, for people to read."""
 
-    def place(self, index: int) -> object:
-        """What tells its file from any other."""
-        return self.path(index)
-
     @abstractmethod
     def read(self, indices: np.ndarray) -> list[bytes]: ...
 
     @abstractmethod
     def stamps(self) -> np.ndarray:
         """A uint64 a sample, which changes with its place or its bytes."""
-
-    def sample_keys(self) -> np.ndarray:
-        return self.stamps()
 
     def load(self, index: int) -> Image.Image:
         try:
@@ -86,4 +79,4 @@ class EncodedSource(ImageSource):
                 "Repair or remove them, or leave them out with skip_bad=True (--skip-bad)."
             )
         kinds = table[:, 2]
-        return Survey(table[:, :2].astype(np.int64), plain=kinds == PLAIN_JPEG, has_16_bit=DEEP in kinds)
+        return Survey(table[:, :2].copy(), kinds == PLAIN_JPEG, DEEP in kinds, table[:, 3].astype(np.uint64))

@@ -14,6 +14,7 @@ import numpy as np
 
 from speedtune.sources.encoded import EncodedSource
 from speedtune.system import deadline
+from speedtune.system.paths import file_version
 
 _CHUNK = 1024
 
@@ -62,6 +63,7 @@ class NamedSource(EncodedSource):
 
 class FileSource(NamedSource):
     format = "files"
+    has_local_files = True
     location: Path
     is_of_an_image_folder = False
 
@@ -80,7 +82,7 @@ class FileSource(NamedSource):
             except (OSError, ValueError):
                 yield name, 0, 0, label  # it is named with the other bad files
             else:
-                yield name, status.st_size if stat.S_ISREG(status.st_mode) else 0, status.st_mtime_ns % 2**63, label
+                yield name, status.st_size if stat.S_ISREG(status.st_mode) else 0, file_version(status), label
 
     def _absolute(self, name: bytes) -> bytes:
         return name if name.startswith(b"/") else self._prefix + name
@@ -108,7 +110,7 @@ class FileSource(NamedSource):
                     status = os.stat(self._absolute(self._names[start:end]))
                 except OSError:
                     return True
-                if (status.st_size, status.st_mtime_ns % 2**63) != (size, version):
+                if (status.st_size, file_version(status)) != (size, version):
                     return True
         return False
 

@@ -3,37 +3,53 @@
 import io
 import os
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any, Protocol
 
 import numpy as np
 from PIL import Image, ImageFile, UnidentifiedImageError
-from xxhash import xxh3_64_hexdigest
+from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from speedtune.cache.store import Cache
 from speedtune.cache.team import SharedWork, in_a_team
 from speedtune.errors import InputError
 from speedtune.identity.keys import key_of
 from speedtune.sources.decode import UNREADABLE, is_16_bit
-from speedtune.system.parallel import in_order
+from speedtune.system.children import in_order
 from speedtune.system.progress import progress
 from speedtune.system.s3 import Missing
 from speedtune.system.units import counted
 
-if TYPE_CHECKING:
-    from speedtune.sources.encoded import EncodedSource
-
 OTHER, PLAIN_JPEG, DEEP = range(3)
 """An image's kind. A plain JPEG is RGB or gray, and a deep image has 16 bits."""
 
-_VERSION = 2
-_BAD = (0, 0, 0)
+_VERSION = 3
+_BAD = (0, 0, 0, 0)
 _CHUNK = 128
 _WORTH_PROCESSES = 5_000
 LISTED = 20
 
 
-def inspect_images(source: "EncodedSource", cache: Cache) -> np.ndarray:
-    """A row an image: height, width and kind. A bad image's is all zero.
+class ImageFiles(Protocol):
+    """This is what inspection needs of a source."""
+
+    remote: str | None
+    location: Path | None
+
+    @property
+    def file_sizes(self) -> np.ndarray: ...
+
+    def __len__(self) -> int: ...
+
+    def path(self, index: int) -> str: ...
+
+    def read(self, indices: np.ndarray) -> list[bytes]: ...
+
+    def stamps(self) -> np.ndarray: ...
+
+
+def inspect_images(source: ImageFiles, cache: Cache) -> np.ndarray:
+    """Return a row for each image: its height, width, kind and checksum. A bad image's is all zero.
 
     Good rows are remembered by their stamps, so only new and changed files are read again.
     """
@@ -54,9 +70,9 @@ def inspect_images(source: "EncodedSource", cache: Cache) -> np.ndarray:
     return table
 
 
-def _known(source: "EncodedSource", saved: dict[str, Any] | None) -> tuple[np.ndarray, np.ndarray]:
+def _known(source: ImageFiles, saved: dict[str, Any] | None) -> tuple[np.ndarray, np.ndarray]:
     """The rows, and the indices of those that are yet to be filled."""
-    table, seen = np.zeros((len(source), 3), np.int32), np.zeros(len(source), bool)
+    table, seen = np.zeros((len(source), len(_BAD)), np.int64), np.zeros(len(source), bool)
     if saved:
         known, stamps = saved["stamps"], source.stamps()
         places = np.searchsorted(known, stamps).clip(max=len(known) - 1)
@@ -76,7 +92,7 @@ def _in_chunks(indices: np.ndarray) -> list[np.ndarray]:
     return np.array_split(indices, -(-len(indices) // _CHUNK))
 
 
-def _inspect_all(source: "EncodedSource", indices: np.ndarray, work: SharedWork | None) -> np.ndarray:
+def _inspect_all(source: ImageFiles, indices: np.ndarray, work: SharedWork | None) -> np.ndarray:
     def inspect(number: int) -> np.ndarray:
         return work.take(number)["rows"] if work else _inspect_chunk(source, chunks[number])
 
@@ -89,15 +105,15 @@ def _inspect_all(source: "EncodedSource", indices: np.ndarray, work: SharedWork 
     return np.concatenate(parts)
 
 
-def _inspect_chunk(source: "EncodedSource", chunk: np.ndarray) -> np.ndarray:
+def _inspect_chunk(source: ImageFiles, chunk: np.ndarray) -> np.ndarray:
     try:
         files: list[bytes | None] = list(source.read(chunk))
     except UNREADABLE:
         files = [None] * len(chunk)  # each is then read alone, to tell which
-    return np.array([_inspect(source, *each) for each in zip(chunk.tolist(), files, strict=True)], np.int32)
+    return np.array([_inspect(source, *each) for each in zip(chunk.tolist(), files, strict=True)], np.int64)
 
 
-def _inspect(source: "EncodedSource", index: int, content: bytes | None) -> tuple[int, int, int]:
+def _inspect(source: ImageFiles, index: int, content: bytes | None) -> tuple[int, ...]:
     try:
         return _decode_cheaply(source, index, content)
     except UNREADABLE as error:
@@ -106,16 +122,17 @@ def _inspect(source: "EncodedSource", index: int, content: bytes | None) -> tupl
         return _BAD
 
 
-def _decode_cheaply(source: "EncodedSource", index: int, content: bytes | None = None) -> tuple[int, int, int]:
-    with Image.open(io.BytesIO(source.read(np.array([index]))[0] if content is None else content)) as image:
+def _decode_cheaply(source: ImageFiles, index: int, content: bytes | None = None) -> tuple[int, ...]:
+    content = source.read(np.array([index]))[0] if content is None else content
+    with Image.open(io.BytesIO(content)) as image:
         is_plain = image.format == "JPEG" and image.mode in ("RGB", "L")
         row = image.height, image.width, PLAIN_JPEG if is_plain else DEEP if is_16_bit(image) else OTHER
         image.draft(None, (1, 1))  # a JPEG is still read to its end, at an eighth of its size
         image.load()
-    return row
+    return *row, xxh3_64_intdigest(content) >> 1
 
 
-def problems_in(source: "EncodedSource", table: np.ndarray) -> dict[int, str]:
+def problems_in(source: ImageFiles, table: np.ndarray) -> dict[int, str]:
     """Each bad image's place and fault, by its index. Only as many are explained as can be listed."""
     problems = {}
     for index in np.flatnonzero(table[:, 0] == 0).tolist():

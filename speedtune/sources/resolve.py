@@ -14,8 +14,8 @@ from speedtune.sources.bucket import open_bucket
 from speedtune.sources.cifar10 import open_cifar10
 from speedtune.sources.folder import open_folder
 from speedtune.sources.format import Wanted
+from speedtune.sources.formats import FORMATS, format_of_path
 from speedtune.sources.options import LoaderOptions
-from speedtune.sources.registry import FORMATS, format_of_path
 from speedtune.sources.selection import only_classes, renumbered, without_bad
 from speedtune.sources.synthetic import open_random
 from speedtune.sources.tables.columns import names_in

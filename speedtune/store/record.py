@@ -27,12 +27,7 @@ class Reused(TypedDict):
     """What can be done once of the user's own dataset, and what the winner makes of that."""
 
     means: str | None
-    """The winner's: 'view', 'fixed', 'reads' or 'transforms'."""
-    cuts: dict[str, str | None]
-    """By class: the file and line before which its work is kept, or None for whole samples."""
-    why_no_cut: str | None
-    reads: list[str]
-    swaps: list[str]
+    """It is the winner's option `reuse`."""
     bytes: int
     share: float
     """Of the samples, for how many there is room."""
@@ -110,8 +105,6 @@ class Record:
     """Also on its study, whose name the dashboard can change."""
     ceiling: list[float] = field(default_factory=list)
     """The step's samples per second on one kept batch of the winner's size, round by round."""
-    breakdown: dict[str, float] = field(default_factory=dict)
-    """Seconds a sample in each part of the user's own pipeline."""
     epochs: int | None = None
     library_seconds: float = 0.0
     """To import and compile the winner's library."""
@@ -228,6 +221,10 @@ class Record:
             values[name] = values[name] and _score(values[name])
         for name in ("by_library", "by_batch_size"):
             values[name] = list(map(_score, values[name]))
+        if "stages" not in stored and (parts := stored.get("breakdown")):  # Such a result has only each kind's time.
+            values["stages"] = {
+                "baseline": [StageTime(name=kind, kind=kind, seconds=each, fixed=False) for kind, each in parts.items()]
+            }
         return cls(**values)
 
 

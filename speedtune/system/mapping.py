@@ -32,10 +32,6 @@ class FileMap(mmap.mmap):
         self._end, self._address = offset + len(self), np.frombuffer(self, np.uint8).ctypes.data
         _guarded[id(self)] = self
 
-    def stop_guarding(self) -> None:
-        """For memory that goes to someone who will not ask whether it is zeroed."""
-        _guarded.pop(id(self), None)
-
     def _is_cut(self) -> bool:
         try:
             return self.size() < self._end
@@ -53,7 +49,7 @@ def mapped_file(path: Path) -> np.ndarray:
         return np.frombuffer(FileMap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
 
 
-def survive_cuts() -> None:
+def install_sigbus_handler() -> None:
     """Call it before each read of a `FileMap`: a `DataLoader`'s workers, Deep Lake and SPDL set their own handlers."""
     current = ctypes.create_string_buffer(_SIGACTION_BYTES)
     _libc.sigaction(signal.SIGBUS, None, current)

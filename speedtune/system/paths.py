@@ -63,3 +63,8 @@ def default_cache() -> Path:
 
 def nearest_existing(path: Path) -> Path:
     return next(place for place in (path, *path.parents) if place.exists())
+
+
+def file_version(status: os.stat_result) -> int:
+    """Return an int64 that changes with a file's content. A program can put its mtime back, but not the rest."""
+    return hash((status.st_mtime_ns, status.st_ctime_ns, status.st_ino))

@@ -1,80 +1,91 @@
-"""Repeatable randomness for the user's own code, which draws from global generators."""
+"""Seed the user's code for each batch, so that a seed or a loaded state gives the same augmentation again."""
 
+import pickle
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 
-T = TypeVar("T")
-
-_adopted: list[Any] = []
-
-
-def adopt(generators: list[Any]) -> None:
-    """In a worker: seed these too. Its copies of the user's own generators would repeat in every worker and epoch."""
-    _adopted[:] = generators
-
-
-def adopting(generators: list[Any], items: Iterator[T]) -> Iterator[T]:
-    """In the user's process: seed these too while each item is made, and leave them as they were."""
-    while True:
-        others, states = list(_adopted), list(map(_state_of, generators))
-        adopt(generators)
-        try:
-            item = next(items)
-        except StopIteration:
-            return
-        finally:
-            adopt(others)
-            for generator, state in zip(generators, states, strict=True):
-                _restore(generator, state)
-        yield item
-
-
-def _bits(generator: Any) -> Any:
-    return getattr(generator, "bit_generator", generator)
+GENERATORS = (random.Random, np.random.RandomState, np.random.BitGenerator, torch.Generator)
+GLOBALS = (random._inst, np.random.mtrand._rand, torch.default_generator)
+_TORCH = 2
 
 
 def _state_of(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator | np.random.BitGenerator):
-        return _bits(generator).state
-    if isinstance(generator, random.Random):
-        return None if isinstance(generator, random.SystemRandom) else generator.getstate()
-    return generator.get_state()
+    if isinstance(generator, np.random.BitGenerator):
+        return generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
 
 
 def _restore(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator | np.random.BitGenerator):
-        _bits(generator).state = state
-    elif state is not None:
+    if isinstance(generator, np.random.BitGenerator):
+        generator.state = state
+    else:
         (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(state)
 
 
 def _reseed(generator: Any, seed: int) -> None:
-    if isinstance(generator, np.random.Generator | np.random.BitGenerator):
-        bits = _bits(generator)
-        bits.state = type(bits)(seed).state
+    if isinstance(generator, np.random.BitGenerator):
+        generator.state = type(generator)(seed).state
     else:
         (generator.manual_seed if isinstance(generator, torch.Generator) else generator.seed)(seed)
 
 
-@contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Seed Python, NumPy and torch for a while, and leave them as they were. Not for use from a second thread."""
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    # Each gets a number of its own: all three are Mersenne Twisters, and could otherwise draw in step.
-    for_python, for_numpy, for_torch, *more = np.random.SeedSequence(seed).generate_state(3 + len(_adopted)).tolist()
-    for generator, own in zip(_adopted, more, strict=True):
-        _reseed(generator, own)
-    random.seed(for_python)
-    np.random.seed(for_numpy)
-    torch.default_generator.manual_seed(for_torch)
-    try:
+def _value(generator: Any) -> bytes:
+    state = _state_of(generator)
+    return state.numpy().tobytes() if isinstance(state, torch.Tensor) else pickle.dumps(state)
+
+
+def _numbers(seed: int, count: int) -> list[int]:
+    """Return a seed for each generator. The global ones are all Mersenne Twisters, and must not draw in step."""
+    return np.random.SeedSequence(seed).generate_state(count).tolist()
+
+
+def torch_generator(seed: int) -> torch.Generator:
+    """Return a new generator in the state that `seeded` gives torch's global one."""
+    return torch.Generator().manual_seed(_numbers(seed, len(GLOBALS))[_TORCH])
+
+
+class Seeder:
+    """It seeds the global generators, and those of the user's objects, whose copies in workers would all repeat."""
+
+    def __init__(self, find_own: Callable[[], Sequence[Any]] = list) -> None:
+        self._find_own = find_own
+        self._seeded: list[tuple[Any, int]] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Seeder, (self._find_own,)
+
+    def refresh(self) -> list[tuple[Any, int]]:
+        """Find the generators anew, and number their seeds. Those that are equal now share one, and so stay equal."""
+        own, numbers = self._find_own(), dict[bytes, int]()
+        grouped = [(each, len(GLOBALS) + numbers.setdefault(_value(each), len(numbers))) for each in own]
+        self._seeded = [*zip(GLOBALS, range(len(GLOBALS)), strict=True), *grouped]
+        return self._seeded
+
+    @contextmanager
+    def sparing_what_is_seeded(self) -> Iterator[None]:
+        """Leave each generator that is seeded within this block to itself from then on."""
+        before = [(pair, _value(pair[0])) for pair in self._seeded or self.refresh()]
         yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])
+        self._seeded = [pair for pair, value in before if _value(pair[0]) == value]
+
+    @contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        """Seed the generators for a while, and then put them back. This is not for use from a second thread."""
+        generators = self.refresh() if self._seeded is None else self._seeded
+        states = [_state_of(generator) for generator, _ in generators]
+        numbers = _numbers(seed, 1 + max((place for _, place in generators), default=0))
+        for generator, place in generators:
+            _reseed(generator, numbers[place])
+        try:
+            yield
+        finally:
+            for (generator, _), state in zip(generators, states, strict=True):
+                _restore(generator, state)
+
+
+seeded = Seeder().seeded

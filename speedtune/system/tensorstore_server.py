@@ -14,7 +14,7 @@ Target = tuple[dict[str, Any], bool]
 """A spec, and whether the array's axes are stored in reverse."""
 
 
-class _Arrays:
+class _OpenArrays:
     def __init__(self, threads: int, cache_bytes: int) -> None:
         import tensorstore
 
@@ -71,7 +71,7 @@ def _end_with_parent(parent: int) -> None:
 def _serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
-    requests, answers, arrays = sys.stdin.buffer, sys.stdout.buffer, _Arrays(*map(int, sys.argv[1:]))
+    requests, answers, arrays = sys.stdin.buffer, sys.stdout.buffer, _OpenArrays(*map(int, sys.argv[1:]))
     while True:
         request, target, arguments = pickle.load(requests)
         try:

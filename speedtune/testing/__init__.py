@@ -1,17 +1,17 @@
-"""The conformance suite, for any library behind speedtune's protocol. It needs pytest, and is provisional.
-
-`sources.py` and `engines.py` hold speedtune's own sources and engines to their contracts.
-"""
+"""The conformance suite, for any library behind speedtune's protocol. It needs pytest, and is provisional."""
 
 import pytest
 
 pytest.register_assert_rewrite(
-    *(f"{__name__}.{module}" for module in ("base", "engines", "epochs", "pixels", "samples", "schemas", "sources"))
+    *(
+        f"{__name__}.{module}"
+        for module in ("contract", "epoch_contract", "pixel_contract", "awkward_samples", "schema_contract")
+    )
 )
 
-from speedtune.testing.epochs import EpochContract  # noqa: E402
-from speedtune.testing.pixels import PixelContract  # noqa: E402
-from speedtune.testing.schemas import SchemaContract  # noqa: E402
+from speedtune.testing.epoch_contract import EpochContract  # noqa: E402
+from speedtune.testing.pixel_contract import PixelContract  # noqa: E402
+from speedtune.testing.schema_contract import SchemaContract  # noqa: E402
 
 __all__ = ["LibraryContract"]
 

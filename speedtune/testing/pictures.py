@@ -9,8 +9,6 @@ from PIL import Image
 COUNT = 103
 """A prime, so that no batch size, worker count or rank count divides it."""
 CLASSES = 5
-GRID = 16
-"""The side of a grid picture."""
 
 
 def _save(path: Path, pixels: np.ndarray, **options: Any) -> None:
@@ -33,15 +31,6 @@ def write_numbered(root: Path) -> Path:
 def numbers_in(images: Any) -> list[int]:
     """The numbers of a batch of numbered pictures, as `ToTensor` gives them."""
     return ((np.asarray(images)[:, 0, 2::4, 16] > 0.5) @ (1 << np.arange(8))).tolist()
-
-
-def write_grids(root: Path, count: int = 500) -> Path:
-    """Copies of one picture whose red grows with the column and green with the row. Blue is always full."""
-    rows, columns = np.mgrid[:GRID, :GRID]
-    pixels = np.stack([columns * 16, rows * 16, np.full_like(rows, 255)], axis=2)
-    for number in range(count):
-        _save(root / "grid" / f"{number}.jpg", pixels, quality=100, subsampling=0)
-    return root
 
 
 def write_awkward(root: Path) -> Path:

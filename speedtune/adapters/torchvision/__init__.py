@@ -1,5 +1,6 @@
 """torchvision: its draws, the ops that it does not leave to Pillow, the steps that make tensors, and its decoders."""
 
-from speedtune.adapters.torchvision import compose, crops, decoders, draws, folder, pixels, steps
+from speedtune.adapters.torchvision import compose, conversions, crops, decoders, filters, pil_loader, random_steps
 
-PATCHES = [patch for part in (compose, crops, decoders, draws, folder, pixels, steps) for patch in part.PATCHES]
+_PARTS = compose, crops, decoders, random_steps, pil_loader, filters, conversions
+PATCHES = [patch for part in _PARTS for patch in part.PATCHES]

@@ -5,13 +5,15 @@ from typing import Any
 
 from PIL import Image, ImageOps
 
-from speedtune.engines.exact import ops
-from speedtune.fastpath.draws import Draws, as_float32, draws_of, is_number
+from speedtune.adapters.torchvision.conversions import V2_METHODS
+from speedtune.engines import opcodes
+from speedtune.engines.draws import Draws, as_float32
+from speedtune.fastpath.drawing import draws_of, is_number
 from speedtune.fastpath.images import copied_info, fits, lazy_image, pixels_of
 from speedtune.fastpath.patches import Patch
 from speedtune.fastpath.pixels import Pixels
 from speedtune.fastpath.scope import Scope
-from speedtune.fastpath.steps import V2_METHODS, know
+from speedtune.fastpath.steps import know
 
 _FEATURE = "crop_flip"
 _V1, _V2 = "torchvision.transforms.transforms", "torchvision.transforms.v2"
@@ -41,7 +43,7 @@ def _spare(step: Any, pixels: Pixels, edges: Edges, level: Any) -> tuple[int, in
 def _cropped(step: Any, pixels: Pixels, edges: Edges, level: int, top: int, left: int, info: Any) -> Image.Image:
     height, width = step.size
     corner = left - edges[0], top - edges[1]
-    program = (ops.CROP, 3, width, height, len(pixels.mode), *corner, ops.packed(level, level, level))
+    program = (opcodes.CROP, 3, width, height, len(pixels.mode), *corner, opcodes.packed(level, level, level))
     redo = _padded_crop, edges, level, (left, top, left + width, top + height)
     return lazy_image(pixels.then(_FEATURE, pixels.mode, (width, height), program, *redo), info)
 
@@ -80,7 +82,7 @@ def _flip(method: int, scope: Scope, step: Any, image: Any) -> Image.Image | Non
     pixels, draws = inputs
     if draws.rand() >= as_float32(step.p):
         return image
-    program = (ops.TRANSPOSE, 1, *pixels.size, len(pixels.mode), method)
+    program = (opcodes.TRANSPOSE, 1, *pixels.size, len(pixels.mode), method)
     made = pixels.then(_FEATURE, pixels.mode, pixels.size, program, Image.Image.transpose, method)
     return lazy_image(made, copied_info(image))
 

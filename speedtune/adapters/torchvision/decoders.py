@@ -7,12 +7,12 @@ import torch
 import torchvision
 from torchvision.io import ImageReadMode
 
-from speedtune.fastpath.draws import torch_is_plain
+from speedtune.fastpath.cached_reads import Content, cached_read, file_content
 from speedtune.fastpath.patches import Patch
-from speedtune.fastpath.readers import Content, cached_read, file_content
 from speedtune.fastpath.scope import Scope
 from speedtune.fastpath.stacking import is_dense
 from speedtune.fastpath.tensors import array_of
+from speedtune.system.torch_internals import is_view, torch_is_plain
 
 _MODULE = "torchvision.io.image"
 
@@ -32,7 +32,7 @@ def _decoded(scope: Scope, patch: Patch, content: Callable[[], Content | None], 
 
     def read() -> tuple[Any, int]:
         made.append(tensor := patch.original(source, *settings))
-        return array_of(tensor) if tensor.dtype is torch.uint8 else None, tensor._is_view()
+        return array_of(tensor) if tensor.dtype is torch.uint8 else None, is_view(tensor)
 
     result = cached_read(scope, "decode_image", (torchvision.__version__, patch.target.name, settings), content, read)
     if made or result is NotImplemented:

@@ -26,14 +26,15 @@ from ffcv.loader import Loader
 from ffcv.memory_managers.os_cache import OSCacheContext
 from ffcv.pipeline.compiler import Compiler
 
-from speedtune.config import Config
-from speedtune.engines.compiled import CompiledEngine, tables
+from speedtune.batches.batchers import KernelBatcher
+from speedtune.batches.plan import PendingBatch, Plan, Task
+from speedtune.engines import kit
+from speedtune.engines.kernels import with_slack
 from speedtune.errors import SpeedtuneError
-from speedtune.libraries.ffcv.mapped import BetonSamples
+from speedtune.libraries.ffcv.beton import BetonSamples
 from speedtune.libraries.ffcv.writer import JPEG, VerbatimImageField
-from speedtune.libraries.job import Job
-from speedtune.libraries.protocol import Reader, Task
-from speedtune.libraries.shared.batches import Images
+from speedtune.libraries.protocol import Reader
+from speedtune.pipeline.rendering import jobs_for
 
 _ADDRESS, _INT = ctypes.c_size_t, ctypes.c_int
 _new_decoder = ctypes.CFUNCTYPE(_ADDRESS)(("tjInitDecompress", lib))
@@ -51,17 +52,13 @@ def _decode_jpeg(data: np.ndarray, image: np.ndarray, height: int, width: int) -
 
 
 class _Buffers(NamedTuple):
-    """One batch's. The first five are the arguments of the engine's `run_batch`."""
+    """These are the arrays of one batch."""
 
-    samples: np.ndarray
-    programs: np.ndarray
-    lookup_tables: np.ndarray
-    affine: np.ndarray
-    form: int
+    jobs: np.ndarray
+    """The kernels run them, once each has its source."""
     scratch: np.ndarray
-    """Room for its largest JPEG, which so is still in the CPU's cache when it is transformed."""
+    """It has room for the largest JPEG, which so is still in the CPU's cache when it is transformed."""
     status: np.ndarray
-    out: np.ndarray
 
 
 class _Unsliced:
@@ -81,21 +78,19 @@ class _PipelineDecoder(SimpleRGBImageDecoder):
         return replace(previous_state, jit_mode=True), None
 
     def generate_code(self) -> Callable[..., Any]:
-        from speedtune.engines.compiled.kernels import run_batch
-
-        read, decode_jpeg = self.memory_read, Compiler.compile(_decode_jpeg)
+        read, decode_jpeg, run_jobs = self.memory_read, Compiler.compile(_decode_jpeg), kit.load().kernels.run_jobs
 
         def decode(indices: Any, buffers: Any, metadata: Any, storage: Any) -> Any:
-            samples, programs, lookup_tables, affine, form, scratch, status, out = buffers
+            jobs, scratch, status = buffers
             for row in range(len(indices)):
                 field = metadata[indices[row]]
                 data = read(field["data_ptr"], storage)
-                samples[row, 0] = data.ctypes.data
+                jobs[row, 0] = data.ctypes.data
                 if field["mode"] == JPEG:
-                    status[row] = decode_jpeg(data, scratch, samples[row, 1], samples[row, 2])
-                    samples[row, 0] = scratch.ctypes.data
-                run_batch(samples[row : row + 1], programs[row : row + 1], lookup_tables, affine, form)
-            return out
+                    status[row] = decode_jpeg(data, scratch, int(jobs[row, 2]), int(jobs[row, 1]))
+                    jobs[row, 0] = scratch.ctypes.data
+                run_jobs(jobs[row].ctypes.data, 1, 0)
+            return status
 
         return decode
 
@@ -126,7 +121,7 @@ def _loader(path: Path, written: int) -> Any:
 
 
 class BetonReader(Reader):
-    def __init__(self, job: Job, config: Config, samples: BetonSamples) -> None:
+    def __init__(self, plan: Plan, samples: BetonSamples) -> None:
         self.loader, self.samples = copy.copy(_loader(samples.path, samples.path.stat().st_ctime_ns)), samples
         self.loader.reader = copy.copy(self.loader.reader)
         self.loader.reader.metadata = samples.metadata
@@ -135,41 +130,28 @@ class BetonReader(Reader):
         manager.ptrs, manager.sizes = in_order["ptr"].copy(), in_order["size"].copy()
         manager.context = OSCacheContext(manager)
         manager.context.mmap = self.samples.bytes
-        self.loader.batch_size = config.batch_size
-        self.loader.batches_ahead = config.prefetch
-        self._workers = config.num_workers
+        self.loader.batch_size = plan.config.batch_size
+        self.loader.batches_ahead = plan.config.prefetch
+        self._workers = plan.config.num_workers
         self.image_node, self.label_node = (self.loader.graph.leaf_nodes[name].id for name in ("image", "label"))
-        self._job = job
-        self._stage = job.pipeline_for(config.layout).first
-        self._sizes = job.sizes_in(config.layout)
-        self._shape = (job.images.channels, *job.output_sizes[0].tolist())
-        self._has_jpegs = config.layout == "encoded"
-        self._to_float = self._stage.to_float if job.device == "cpu" else None
+        self._contents, self._batcher = plan.contents, KernelBatcher(plan)
 
-    def buffers(self, task: Task) -> _Buffers:
-        count, channels, sizes = len(task.indices), self._shape[0], self._sizes[task.indices]
-        out = np.empty((count, *self._shape), np.float32 if self._to_float else np.uint8)
-        return _Buffers(
-            tables.samples(0, np.column_stack([sizes, np.full(count, channels)]), tables.addresses(out)),
-            tables.programs(self._stage.program(sizes, task.seed), count),
-            tables.lookup_tables([]),
-            tables.affine(self._to_float, channels),
-            tables.planar_form(self._to_float),
-            np.empty(sizes.prod(axis=1).max() * channels if self._has_jpegs else 0, np.uint8),
-            np.zeros(count, np.int64),
-            out.reshape(-1).view(np.uint8),
-        )
+    def prepare(self, task: Task) -> tuple[_Buffers, Callable[[], PendingBatch]]:
+        """Return a batch's buffers, and the function that returns the batch once FFCV has filled them."""
+        contents, batcher = self._contents, self._batcher
+        count, sizes, labels = len(task.indices), contents.sizes[task.indices], contents.labels[task.indices]
+        table, program = batcher.table if batcher.writes_floats else None, batcher.program(task, sizes)
+        shape, dtype = (count, contents.channels, *contents.output_sizes[0]), np.uint8 if table is None else np.float32
+        images = torch.from_numpy(np.empty(shape, dtype))
+        scratch = with_slack(0 if contents.holds_pixels else sizes.prod(axis=1).max() * contents.channels)
+        jobs, status = jobs_for(kit.load(), sizes, contents.channels, program, images, table), np.zeros(count, np.int64)
 
-    def batch(self, task: Task, buffers: _Buffers, labels: np.ndarray) -> Images:
-        images = buffers.out.view(np.float32 if self._to_float else np.uint8).reshape(-1, *self._shape)
-        batch = torch.from_numpy(images)
-        if buffers.status.any():  # FFCV goes on after a JPEG that it cannot decode. Pillow reads the file or names it.
-            pixels, program = (
-                self._job.images.pixels(task.indices),
-                self._stage.program(self._sizes[task.indices], task.seed),
-            )
-            batch = CompiledEngine().render(pixels, program, self._to_float, stack=True)
-        return Images(batch, labels[:, 0].copy(), None if self._to_float else self._stage.to_float)
+        def batch() -> PendingBatch:
+            if status.any():  # FFCV goes on after a JPEG that it cannot decode. Pillow reads the file or names it.
+                return batcher.from_pixels(task, contents.source.pixels(task.indices), labels)
+            return batcher.joined(task, images, labels, sizes, program)
+
+        return _Buffers(jobs, scratch, status), batch
 
     def epoch(self, tasks: Sequence[Task]) -> Generator[Any, None, None]:
         threads, count = torch.get_num_threads(), min(self._workers, len(tasks))
@@ -218,17 +200,17 @@ class _Lane(_EpochIterator):
             self.error = error
             self.output_queue.put(None)
 
-    def run_pipeline(self, number: int, indices: np.ndarray, slot: int, event: Any) -> Images:
+    def run_pipeline(self, number: int, indices: np.ndarray, slot: int, event: Any) -> PendingBatch:
         if self.terminate_event.is_set():
             raise StopIteration
         task = self._tasks[number]
         if len(indices) != len(task.indices):
             raise SpeedtuneError("FFCV can serve a short batch only at the end of an epoch.")
         self._reader.samples.check(task.indices)
-        buffers = self._reader.buffers(task)
+        buffers, batch = self._reader.prepare(task)
         self.memory_allocations["operation"][self._reader.image_node] = {slot: _Unsliced(buffers)}
-        _, labels = super().run_pipeline(number, indices, slot, event)
-        return self._reader.batch(task, buffers, labels)
+        super().run_pipeline(number, indices, slot, event)
+        return batch()
 
     def stop(self) -> None:
         self.close()
@@ -238,18 +220,18 @@ class _Lane(_EpochIterator):
             self.join(0.002)
 
 
-def compile_now(job: Job, layout: str, samples: BetonSamples) -> None:
+def compile_now(plan: Plan, samples: BetonSamples) -> None:
     """Run one sample through the pipeline, with no thread."""
-    reader = BetonReader(job, Config(library="ffcv", layout=layout, batch_size=1, num_workers=1), samples)
+    reader = BetonReader(plan, samples)
     loader, task = reader.loader, Task(np.zeros(1, np.int64), 0)
-    stage = loader.code[0][0][0]
+    stage, (buffers, _batch) = loader.code[0][0][0], reader.prepare(task)
     context = loader.memory_manager.schedule_epoch([])
     context.__enter__()
     given = {
         "batch_indices": task.indices.astype(np.uint64),
         "metadata": loader.reader.metadata,
         "storage_state": context.state,
-        f"memory_{reader.image_node}": tuple(reader.buffers(task)),
+        f"memory_{reader.image_node}": tuple(buffers),
         f"memory_{reader.label_node}": np.empty((1, 1), np.int64),
     }
     stage(**{name: given.get(name) for name in inspect.signature(stage).parameters})

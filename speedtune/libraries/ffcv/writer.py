@@ -12,8 +12,8 @@ from ffcv.memory_allocator import MemoryAllocator
 from ffcv.types import ALLOC_TABLE_TYPE, HeaderType
 from ffcv.writer import DatasetWriter, handle_sample
 
-from speedtune.libraries.job import Job
-from speedtune.libraries.protocol import CHECKPOINT_SECONDS, Chunk
+from speedtune.batches.contents import Chunk, Contents
+from speedtune.libraries.protocol import CHECKPOINT_SECONDS
 from speedtune.libraries.shared.pack import raw_bytes
 
 FILE = "samples.beton"
@@ -34,13 +34,13 @@ class VerbatimImageField(RGBImageField):
         storage[:] = data
 
 
-def write_beton(folder: Path, job: Job, layout: str, chunks: Iterator[Chunk], page_size: int) -> None:
+def write_beton(folder: Path, contents: Contents, chunks: Iterator[Chunk], page_size: int) -> None:
     """Drives FFCV's writer in this process. Its own worker pool waits for ever when a sample fails."""
-    fields = {"record": BytesField()} if job.source.records else {"image": VerbatimImageField()}
+    fields = {"record": BytesField()} if contents.holds_records else {"image": VerbatimImageField()}
     fields["label"] = IntField()
     resuming = (folder / CHECKPOINT).exists()
     writer = DatasetWriter(os.devnull if resuming else str(folder / FILE), fields, page_size=page_size)
-    writer.num_samples = len(job.source)
+    writer.num_samples = len(contents)
     writer.prepare()
     writer.fname = str(folder / FILE)
     writer.metadata_sm.unlink()  # it stays mapped, and a killed conversion leaves nothing in /dev/shm
@@ -53,7 +53,7 @@ def write_beton(folder: Path, job: Job, layout: str, chunks: Iterator[Chunk], pa
         with allocator:
             for chunk in chunks:
                 for index, item, label in zip(chunk.indices.tolist(), chunk.items, chunk.labels, strict=True):
-                    sample = _stored(job, layout, index, item), label
+                    sample = _stored(contents, index, item), label
                     handle_sample(sample, index, metadata.dtype.names, metadata, allocator, fields)
                 if time.monotonic() - saved >= CHECKPOINT_SECONDS:
                     _save(folder, metadata, allocator)
@@ -65,11 +65,11 @@ def write_beton(folder: Path, job: Job, layout: str, chunks: Iterator[Chunk], pa
         writer.metadata_sm.close()
 
 
-def _stored(job: Job, layout: str, index: int, item: Any) -> Any:
+def _stored(contents: Contents, index: int, item: Any) -> Any:
     """As its field takes it."""
-    if job.source.records:
+    if contents.holds_records:
         return np.frombuffer(item, np.uint8)
-    return item, job.sizes_in(layout)[index]
+    return item, contents.sizes[index]
 
 
 def _save(folder: Path, metadata: np.ndarray, allocator: Any) -> None:

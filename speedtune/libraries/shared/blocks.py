@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from speedtune.batches.checksums import errors_as_damage
+from speedtune.batches.contents import Chunk, Contents
+from speedtune.batches.plan import Plan, Task
 from speedtune.config import Config
-from speedtune.libraries.checksums import errors_as_damage
-from speedtune.libraries.job import Job
-from speedtune.libraries.protocol import Chunk, Streams, Task
+from speedtune.libraries.protocol import Streams
 from speedtune.libraries.shared.pack import checked, raw_bytes
 from speedtune.libraries.shared.shards import (
     ReadShard,
@@ -41,15 +42,15 @@ class BlockFormat(ShardFormat):
     name = "blocks"
     overhead = 8
 
-    def write(self, folder: Path, job: Job, layout: str, chunks: Iterator[Chunk]) -> None:
-        super().write(folder, job, layout, checked(chunks, job, layout))
+    def write(self, folder: Path, contents: Contents, chunks: Iterator[Chunk]) -> None:
+        super().write(folder, contents, checked(chunks, contents))
 
     def write_shard(self, folder: Path, number: int, records: list[ShardSample]) -> None:
         with _shard(folder, number).open("wb") as file:
             file.writelines(raw_bytes(record.item) for record in records)
 
-    def shard_reader(self, folder: Any, job: Job, layout: str) -> ReadShard:
-        shards, lengths, labels = written_shards(folder), job.bytes_in(layout), job.readable.labels
+    def shard_reader(self, folder: Any, contents: Contents) -> ReadShard:
+        shards, lengths, labels = written_shards(folder), contents.lengths, contents.labels
 
         def read(number: int) -> Generator[ShardSample, None, None]:
             with _shard(folder, number).open("rb") as file:
@@ -81,19 +82,21 @@ def _blocks_ahead(config: Config) -> int:
     return int(np.clip(2 * config.num_workers, _LEAST_AHEAD, CONCURRENT))
 
 
-def samples_ahead(job: Job, config: Config) -> int:
+def samples_ahead(plan: Plan) -> int:
     """With the block in use."""
-    block = min(shard_samples(job, config.layout), 1 + BLOCK_BYTES // max(1, job.bytes_in(config.layout).mean()))
-    return int((_blocks_ahead(config) + 1) * block)
+    contents = plan.contents
+    block = min(shard_samples(contents), 1 + BLOCK_BYTES // max(1, contents.lengths.mean()))
+    return int((_blocks_ahead(plan.config) + 1) * block)
 
 
 class Blocks:
-    def __init__(self, job: Job, config: Config, copy: S3Path) -> None:
-        shards, lengths = written_shards(copy), job.bytes_in(config.layout).astype(np.int64)
-        self.streams = Streams(shards, 1, buffer_samples(job, config.layout))
-        self._ahead = _blocks_ahead(config)
-        self._copy, self._labels, self._checksums = copy, job.readable.labels, job.checksums
-        self._sizes = job.decoded_sizes if job.holds_pixels(config.layout) else None
+    def __init__(self, plan: Plan, copy: S3Path) -> None:
+        contents = plan.contents
+        shards, lengths = written_shards(copy), contents.lengths.astype(np.int64)
+        self.streams = Streams(shards, 1, buffer_samples(contents))
+        self._ahead = _blocks_ahead(plan.config)
+        self._copy, self._labels, self._checksums = copy, contents.labels, plan.checksums
+        self._sizes = contents.sizes if contents.holds_pixels else None
         self._shard_of, self._starts = np.zeros((2, len(lengths)), np.int64)
         for number, samples in enumerate(shards):
             self._shard_of[samples], self._starts[samples] = number, np.cumsum(lengths[samples]) - lengths[samples]

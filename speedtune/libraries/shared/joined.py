@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from speedtune.batches.checksums import DTYPE
+from speedtune.batches.contents import Contents
 from speedtune.cache.manifest import checksums_of
 from speedtune.errors import DamagedCopy
-from speedtune.libraries.checksums import DTYPE
-from speedtune.libraries.job import Job
 from speedtune.libraries.protocol import Folder, Format
 
 KEYS, PARTS = "keys.bin", "parts"
@@ -24,23 +24,23 @@ class Joinable(Format):
     """A format whose reader takes samples from a local copy's parts too."""
 
     @abstractmethod
-    def labels_in(self, part: Path, job: Job) -> np.ndarray: ...
+    def labels_in(self, part: Path, contents: Contents) -> np.ndarray: ...
 
-    def places_in(self, folder: Folder, job: Job) -> "Places | None":
+    def places_in(self, folder: Folder, contents: Contents) -> "Places | None":
         """None where it holds just this job's samples and labels."""
-        if not (isinstance(folder, Path) and (folder / KEYS).exists()) or (keys := job.sample_keys) is None:
+        if not (isinstance(folder, Path) and (folder / KEYS).exists()) or (keys := contents.sample_keys) is None:
             return None
-        if np.array_equal(keys, keys_in(folder)) and np.array_equal(job.readable.labels, self.labels_in(folder, job)):
+        if np.array_equal(keys, keys_in(folder)) and np.array_equal(contents.labels, self.labels_in(folder, contents)):
             return None
         if ((places := locate(keys, parts_of(folder))).parts < 0).any():
             raise DamagedCopy("it lacks some of the samples")
         return places
 
-    def checksums_in(self, folder: Path, places: "Places", job: Job) -> np.ndarray:
+    def checksums_in(self, folder: Path, places: "Places", contents: Contents) -> np.ndarray:
         """With the job's labels in place of the stored ones."""
-        expected = job.readable.labels.astype(DTYPE)
+        expected = contents.labels.astype(DTYPE)
         for number, part in enumerate(parts_of(folder)):
-            of_the_items = np.fromfile(checksums_of(part), DTYPE) ^ self.labels_in(part, job).astype(DTYPE)
+            of_the_items = np.fromfile(checksums_of(part), DTYPE) ^ self.labels_in(part, contents).astype(DTYPE)
             expected[places.parts == number] ^= of_the_items[places.rows[places.parts == number]]
         return expected
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from speedtune.libraries.checksums import Checksums
-from speedtune.system.mapping import survive_cuts
+from speedtune.batches.checksums import Checksums
+from speedtune.system.mapping import install_sigbus_handler
 
 
 class MappedSamples:
@@ -22,7 +22,7 @@ class MappedSamples:
 
     def check(self, indices: np.ndarray) -> None:
         """Call it before reading these samples from `bytes`."""
-        survive_cuts()
+        install_sigbus_handler()
         if self._checksums and len(indices := self._checksums.unchecked(indices)):
             self._checksums.check(indices, self._views(indices), self._labels[indices])
 

@@ -1,66 +1,69 @@
 """One flat file of samples, mapped or read by ranges: the format of the libraries that have none of their own."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from speedtune.batches.batchers import batcher_for
+from speedtune.batches.checksums import Checksums, errors_as_damage
+from speedtune.batches.contents import Chunk, Contents
+from speedtune.batches.plan import PendingBatch, Plan, Task
 from speedtune.cache.held import RESIZED
-from speedtune.engines.numpy import SMALL_BYTES
 from speedtune.errors import DamagedCopy, InputError
-from speedtune.libraries.checksums import Checksums, errors_as_damage
-from speedtune.libraries.job import Job
-from speedtune.libraries.protocol import Chunk, Folder
+from speedtune.libraries.protocol import Folder
 from speedtune.libraries.shared.joined import Joinable, Places, parts_of
 from speedtune.libraries.shared.mapped import MappedSamples
 from speedtune.system.mapping import mapped_file
 from speedtune.system.s3 import concurrently
 
 _RUN_BYTES = 8 << 20
+_SMALL_BYTES = 80 * 80 * 3
+"""Up to this size, Python's cost for each image outweighs that of copying a batch into one array."""
 
 
 def raw_bytes(item: bytes | np.ndarray) -> bytes:
     return item if isinstance(item, bytes) else item.tobytes()
 
 
-def checked(chunks: Iterator[Chunk], job: Job, layout: str) -> Iterator[Chunk]:
+def checked(chunks: Iterator[Chunk], contents: Contents) -> Iterator[Chunk]:
     """For a format that finds its samples by the lengths that the job gives."""
-    lengths = job.bytes_in(layout)
+    lengths = contents.lengths
     for chunk in chunks:
         found = [len(item) if isinstance(item, bytes) else item.nbytes for item in chunk.items]
         if found != lengths[chunk.indices].tolist():
-            raise InputError(f"{job.source.label} changed while it was being converted. Try again.")
+            raise InputError(f"{contents.source.label} changed while it was being converted. Try again.")
         yield chunk
 
 
 class PackFormat(Joinable):
     name = "pack"
 
-    def labels_in(self, part: Path, job: Job) -> np.ndarray:
+    def labels_in(self, part: Path, contents: Contents) -> np.ndarray:
         return index_of(part)[2]
 
-    def resume(self, folder: Path, job: Job, layout: str) -> int:
-        ends = np.cumsum(job.bytes_in(layout))
+    def resume(self, folder: Path, contents: Contents) -> int:
+        ends = np.cumsum(contents.lengths)
         with (folder / "samples.bin").open("ab") as file:
             done = int(np.searchsorted(ends, file.tell(), "right"))
             file.truncate(ends[done - 1] if done else 0)
         return done
 
-    def write(self, folder: Path, job: Job, layout: str, chunks: Iterator[Chunk]) -> None:
-        lengths = job.bytes_in(layout)
+    def write(self, folder: Path, contents: Contents, chunks: Iterator[Chunk]) -> None:
+        lengths = contents.lengths
         with (folder / "samples.bin").open("ab") as file:
-            for chunk in checked(chunks, job, layout):
+            for chunk in checked(chunks, contents):
                 file.writelines(map(raw_bytes, chunk.items))
                 file.flush()
         shapes = np.full((len(lengths), 1), -1, np.int32)
-        if job.holds_pixels(layout):
-            shapes = np.column_stack([job.decoded_sizes, np.full(len(lengths), job.images.channels)]).astype(np.int32)
-        labels = job.readable.labels
+        if contents.holds_pixels:
+            shapes = np.column_stack([contents.sizes, np.full(len(lengths), contents.channels)]).astype(np.int32)
+        labels = contents.labels
         np.savez(folder / "index.npz", offsets=np.cumsum(np.insert(lengths, 0, 0)), shapes=shapes, labels=labels)
 
-    def read(self, folder: Folder, job: Job, layout: str) -> Iterator[Chunk]:
+    def read(self, folder: Folder, contents: Contents) -> Iterator[Chunk]:
         offsets, _, labels = index_of(folder)
         with (folder / "samples.bin").open("rb") as file:
             for indices in runs_of(np.diff(offsets)):
@@ -95,7 +98,7 @@ class Pack:
             shape = self._shapes[0]
             if len(self._mapped.bytes) != self._offsets[-1]:
                 raise DamagedCopy(RESIZED)
-            if len(shape) == 3 and shape.prod() <= SMALL_BYTES and (self._shapes == shape).all():
+            if len(shape) == 3 and shape.prod() <= _SMALL_BYTES and (self._shapes == shape).all():
                 self._array = self._mapped.bytes.reshape(-1, *shape)
 
     def items(self, indices: np.ndarray) -> Any:
@@ -116,9 +119,9 @@ class Pack:
 
 
 class JoinedPack:
-    def __init__(self, folder: Path, places: Places, job: Job) -> None:
+    def __init__(self, folder: Path, places: Places, plan: Plan) -> None:
         self._packs, self._places = [Pack(part, None) for part in parts_of(folder)], places
-        self._checksums, self.labels = job.checksums, job.readable.labels
+        self._checksums, self.labels = plan.checksums, plan.contents.labels
 
     def items(self, indices: np.ndarray) -> Any:
         """As `Pack.items`."""
@@ -138,7 +141,16 @@ class JoinedPack:
         return [items[place] for place in back.tolist()]
 
 
-def open_pack(folder: Folder, job: Job) -> Pack | JoinedPack:
+def open_pack(folder: Folder, plan: Plan) -> Pack | JoinedPack:
     with errors_as_damage():
-        places = PackFormat().places_in(folder, job)
-    return JoinedPack(folder, places, job) if places and isinstance(folder, Path) else Pack(folder, job.checksums)
+        places = PackFormat().places_in(folder, plan.contents)
+    return JoinedPack(folder, places, plan) if places and isinstance(folder, Path) else Pack(folder, plan.checksums)
+
+
+def from_pack_or_source(plan: Plan, copy: Folder | None) -> Callable[[Task], PendingBatch]:
+    """Return the function that makes a task's batch from a pack, or with no copy from the source."""
+    batcher = batcher_for(plan)
+    if copy is None:
+        return batcher.from_source
+    pack = open_pack(copy, plan)
+    return lambda task: batcher(task, pack.items(task.indices), pack.labels[task.indices])

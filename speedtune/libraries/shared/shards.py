@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
-from speedtune.config import Config
+from speedtune.batches.batchers import Batcher, batcher_for
+from speedtune.batches.checksums import Checksums, errors_as_damage
+from speedtune.batches.contents import Chunk, Contents
+from speedtune.batches.plan import PendingBatch, Plan, Task
 from speedtune.errors import DamagedCopy
-from speedtune.libraries.checksums import Checksums, errors_as_damage
-from speedtune.libraries.job import Job
-from speedtune.libraries.protocol import Chunk, Folder, Format, Reader, Streams, Task
-from speedtune.libraries.shared.batches import Batcher, Images
-from speedtune.libraries.shared.workers import batches_of, start, stop
+from speedtune.libraries.protocol import Folder, Format, Reader, Streams
+from speedtune.libraries.shared.workers import Pool
 
 ORDER = "order.bin"
 """The samples of the shards that are whole, in their order."""
@@ -35,30 +35,30 @@ class ShardSample(NamedTuple):
 ReadShard = Callable[[int], Generator[ShardSample, None, None]]
 
 
-def _samples_in(budget: int, job: Job, layout: str | None) -> int:
-    return int(np.clip(budget // max(1, job.bytes_in(layout).mean()), 1, _MOST_SAMPLES))
+def _samples_in(budget: int, contents: Contents) -> int:
+    return int(np.clip(budget // max(1, contents.lengths.mean()), 1, _MOST_SAMPLES))
 
 
-def buffer_samples(job: Job, layout: str | None) -> int:
-    return _samples_in(_BUFFER_BYTES, job, layout)
+def buffer_samples(contents: Contents) -> int:
+    return _samples_in(_BUFFER_BYTES, contents)
 
 
-def shard_samples(job: Job, layout: str | None) -> int:
-    return _samples_in(SHARD_BYTES, job, layout)
+def shard_samples(contents: Contents) -> int:
+    return _samples_in(SHARD_BYTES, contents)
 
 
 class ShardFormat(Format):
     sequential = True
 
-    def resume(self, folder: Path, job: Job, layout: str) -> int:
-        size = shard_samples(job, layout)
+    def resume(self, folder: Path, contents: Contents) -> int:
+        size = shard_samples(contents)
         with (folder / ORDER).open("ab") as order:
             done = order.tell() // 8 // size * size
             order.truncate(8 * done)
         return done
 
-    def write(self, folder: Path, job: Job, layout: str, chunks: Iterator[Chunk]) -> None:
-        size = shard_samples(job, layout)
+    def write(self, folder: Path, contents: Contents, chunks: Iterator[Chunk]) -> None:
+        size = shard_samples(contents)
         records = (
             ShardSample(*parts)
             for chunk in chunks
@@ -74,10 +74,10 @@ class ShardFormat(Format):
     def write_shard(self, folder: Path, number: int, records: list[ShardSample]) -> None: ...
 
     @abstractmethod
-    def shard_reader(self, folder: Any, job: Job, layout: str) -> ReadShard: ...
+    def shard_reader(self, folder: Any, contents: Contents) -> ReadShard: ...
 
-    def read(self, folder: Folder, job: Job, layout: str) -> Iterator[Chunk]:
-        read = self.shard_reader(folder, job, layout)
+    def read(self, folder: Folder, contents: Contents) -> Iterator[Chunk]:
+        read = self.shard_reader(folder, contents)
         for number, expected in enumerate(written_shards(folder)):
             samples, labels, items = zip(*read(number), strict=True)
             if list(samples) != expected.tolist():
@@ -88,7 +88,7 @@ class ShardFormat(Format):
         return range(0 if file.name in (ORDER, _SHARD_SIZE) else file.stat().st_size)
 
 
-class Lanes(IterableDataset[Images]):
+class Lanes(IterableDataset[PendingBatch]):
     """Each worker makes every n-th batch, from its own run of shards."""
 
     def __init__(
@@ -102,7 +102,7 @@ class Lanes(IterableDataset[Images]):
         self._tasks, self._shard_of, self._read, self._batcher = tasks, shard_of, read, batcher
         self._checksums = checksums
 
-    def __iter__(self) -> Iterator[Images]:
+    def __iter__(self) -> Iterator[PendingBatch]:
         worker = get_worker_info()
         tasks = self._tasks[worker.id :: worker.num_workers] if worker else self._tasks
         for lap in _laps(tasks):
@@ -160,20 +160,18 @@ def written_shards(copy: Folder) -> list[np.ndarray]:
 
 
 class ShardReader(Reader):
-    """Workers start anew each epoch, since that is how they come by its plan."""
+    """Its workers start anew in each epoch, since that is how they come by the tasks."""
 
     def __init__(
-        self, job: Job, config: Config, shards: list[np.ndarray], read: ReadShard, loader: Callable[[Lanes], Any]
+        self, plan: Plan, shards: list[np.ndarray], read: ReadShard, wrap: Callable[[Lanes], Any] = lambda lanes: lanes
     ) -> None:
-        self._shard_of = np.zeros(len(job.source), np.int64)
+        """`wrap` may put the library's own dataset around ours."""
+        self._shard_of = np.zeros(len(plan.source), np.int64)
         self._shard_of[np.concatenate(shards)] = np.repeat(np.arange(len(shards)), list(map(len, shards)))
-        self.streams = Streams(shards, max(1, config.num_workers), buffer_samples(job, config.layout))
-        self._batcher = Batcher(job, config.layout, in_process=not config.num_workers)
-        self._read, self._loader, self._checksums = read, loader, job.checksums
+        self.streams = Streams(shards, max(1, plan.config.num_workers), buffer_samples(plan.contents))
+        self._plan, self._batcher, self._read, self._wrap = plan, batcher_for(plan), read, wrap
 
     def epoch(self, tasks: Sequence[Task]) -> Generator[Any, None, None]:
-        iterator = start(self._loader(Lanes(tasks, self._shard_of, self._read, self._batcher, self._checksums)))
-        try:
-            yield from batches_of(iterator)
-        finally:
-            stop(iterator)
+        lanes = Lanes(tasks, self._shard_of, self._read, self._batcher, self._plan.checksums)
+        with closing(Pool(self._wrap(lanes), self._plan)) as pool:
+            yield from pool.batches(tasks[0].seed if tasks else 0)

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import cloudpickle
 from torch.utils.data import IterableDataset
 
-from speedtune.libraries.job import Job
+from speedtune.batches.plan import Plan
 from speedtune.sources.options import LoaderOptions
 
 _STAY = ("sampler", "batch_sampler", "generator")
@@ -39,11 +39,11 @@ def _is_in_the_script(value: Any) -> bool:
 
 
 class _Sent:
-    def __init__(self, dataset: Any, job: Job) -> None:
-        self._dataset, self.job = dataset, job
+    def __init__(self, dataset: Any, plan: Plan) -> None:
+        self._dataset, self.plan = dataset, plan
 
     def __reduce__(self) -> tuple[Any, ...]:
-        _ByValue(file := io.BytesIO()).dump((self._dataset, self.job))
+        _ByValue(file := io.BytesIO()).dump((self._dataset, self.plan))
         return _received, (type(self), file.getvalue())
 
 
@@ -61,6 +61,6 @@ class _SentStream(_Sent, IterableDataset[Any]):
         return iter(self._dataset)
 
 
-def sent(dataset: Any, job: Job) -> Any:
-    """In its worker, it has the job as an attribute."""
-    return (_SentStream if isinstance(dataset, IterableDataset) else _SentMap)(dataset, job)
+def sent(dataset: Any, plan: Plan) -> Any:
+    """In its worker, it has the plan as an attribute."""
+    return (_SentStream if isinstance(dataset, IterableDataset) else _SentMap)(dataset, plan)

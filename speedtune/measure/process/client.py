@@ -20,8 +20,9 @@ import cloudpickle
 import psutil
 
 from speedtune.errors import SpeedtuneError, without_secrets
-from speedtune.measure.process.tree import family, kill
+from speedtune.measure.process.family import family, kill
 from speedtune.system import deadline
+from speedtune.system.children import start_python
 from speedtune.system.launch import without_rank_variables
 
 OUT_OF_MEMORY = "out of memory"
@@ -57,15 +58,9 @@ class Host:
             "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # asking whether there is a GPU must not start CUDA before a fork
         }
         with theirs, (scratch / "output").open("ab") as log:
-            child = subprocess.Popen(
-                [sys.executable, "-P", "-m", "speedtune.measure.process.host", str(theirs.fileno()), str(scratch)],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                env=environment,
-                start_new_session=True,  # Ctrl-C comes to us alone, and we end the rest
-            )
+            streams = {"pass_fds": [theirs.fileno()], "stdout": log, "stderr": log}
+            module = "speedtune.measure.process.host"
+            child = start_python(module, theirs.fileno(), scratch, environment=environment, **streams)
 
         def end() -> int:
             # An idle host has seen its socket close, and is ending its descendants.

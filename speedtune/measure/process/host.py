@@ -22,7 +22,7 @@ from typing import Any, NoReturn
 import psutil
 
 from speedtune.errors import InputError, one_line
-from speedtune.measure.process.tree import family, kill
+from speedtune.measure.process.family import family, kill
 from speedtune.system.handles import take_own_offsets
 
 Beat = Callable[..., None]

@@ -21,6 +21,7 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from speedtune.system.handles import Handles
 from speedtune.system.pickling import Pickler
+from speedtune.system.torch_internals import typed, untyped
 
 _LARGE = 1 << 22
 
@@ -50,12 +51,12 @@ def pack(value: object) -> Packed:
             buffers.append(buffer)
         return not is_large
 
-    (pickler := _Pickler(file := io.BytesIO(), 5, is_small)).dump(value)
+    (pickler := _JobPickler(file := io.BytesIO(), 5, is_small)).dump(value)
     return Packed(file.getvalue(), buffers, pickler.has_gpu_tensors)
 
 
 def as_bytes(value: object) -> bytes:
-    _Pickler(file := io.BytesIO(), 5).dump(value)
+    _JobPickler(file := io.BytesIO(), 5).dump(value)
     return file.getvalue()
 
 
@@ -80,7 +81,7 @@ def _device_of(value: Any) -> torch.device:
     return value.device
 
 
-class _Pickler(Pickler):
+class _JobPickler(Pickler):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._handles, self._storages, self._wholes = Handles(), dict[int, Any](), dict[int, np.ndarray]()
@@ -88,10 +89,10 @@ class _Pickler(Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is torch.TypedStorage:
-            storage = value._untyped_storage
+            storage = untyped(value)
             if (device := _device_of(storage)).type != "cpu":
                 self.has_gpu_tensors = True
-                return _typed, (self._moved.setdefault(storage.data_ptr(), _Moved(storage, device)), value.dtype)
+                return typed, (self._moved.setdefault(storage.data_ptr(), _Moved(storage, device)), value.dtype)
             if storage.nbytes() >= _LARGE:
                 content = torch.empty(0, dtype=torch.uint8).set_(storage).numpy()
                 return _storage, (self._storages.setdefault(storage.data_ptr(), content), value.dtype)
@@ -114,9 +115,7 @@ class _Pickler(Pickler):
             return _view, (whole, start, value.shape, value.dtype, value.strides)
         reduced = super().reducer_override(value)
         if isinstance(value, type) and isinstance(reduced, tuple) and len(reduced) > 2:
-            reduced[2][0]["__qualname__"] = (
-                value.__qualname__
-            )  # which cloudpickle drops, and a Dataset's cut is found by
+            reduced[2][0]["__qualname__"] = value.__qualname__  # cloudpickle drops it, and records name classes by it.
         return reduced
 
     def _whole_of(self, view: np.ndarray) -> np.ndarray:
@@ -136,11 +135,7 @@ def _view(whole: np.ndarray, start: int, shape: Any, dtype: Any, strides: Any) -
 
 
 def _storage(content: Any, dtype: torch.dtype) -> Any:
-    return _typed(torch.from_numpy(content).untyped_storage(), dtype)
-
-
-def _typed(storage: Any, dtype: torch.dtype) -> Any:
-    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+    return typed(torch.from_numpy(content).untyped_storage(), dtype)
 
 
 class _Moved:

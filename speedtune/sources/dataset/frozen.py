@@ -19,8 +19,9 @@ from speedtune.samples.classes import find_classes
 from speedtune.samples.records import pack, schema_from_json, schema_of, schema_to_json, unpack
 from speedtune.samples.schema import Schema
 from speedtune.samples.tree import BUILT_IN, containers
+from speedtune.sources.arrays import as_pixels
 from speedtune.sources.base import ImageSource, ReadableSource, Survey
-from speedtune.sources.records import RecordSource
+from speedtune.sources.record_source import RecordSource
 
 _SAMPLES, _INDEX = "samples.bin", "index.npz"
 _READ_AT_ONCE = 32
@@ -76,8 +77,7 @@ class FrozenImages(_Stored, ImageSource):
         return unpack(self.read(np.array([index]))[0])[0]
 
     def pixels(self, indices: np.ndarray) -> list[np.ndarray]:
-        images = (unpack(record)[0] for record in self.read(indices))
-        return [np.atleast_3d(each) if self.form == "pil" else each.numpy().transpose(1, 2, 0) for each in images]
+        return [as_pixels(unpack(record)[0]) for record in self.read(indices)]
 
     def survey(self, cache: Cache) -> Survey:
         return Survey(sizes=self._rows[:, 2:4], plain=np.zeros(len(self), bool))

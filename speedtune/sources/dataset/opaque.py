@@ -20,6 +20,13 @@ class OpaqueSource(Source):
         return self.dataset
 
     @property
+    def stock_dataset(self) -> Any:
+        return self.dataset if self.reads_batches else None
+
+    def sample_at(self, index: Any) -> Any:
+        return self.dataset[index]
+
+    @property
     def why_no_copy(self) -> str | None:
         reason = f"it needs a copy, and the Dataset can only be read in place: {self.why}"
         if self.is_stream or self.count is None or not self.loader_options.batched:
@@ -56,6 +63,10 @@ class StreamSource(OpaqueSource):
 
     def __init__(self, dataset: Any) -> None:
         super().__init__(dataset, "an IterableDataset gives its samples in its own order")
+
+    @property
+    def stream_key(self) -> str:
+        return str(self.identity()["code"])
 
 
 class TensorSource(OpaqueSource):

@@ -14,12 +14,13 @@ from speedtune.samples.schema import LABELLED
 from speedtune.sources.arrays import ArraySource
 from speedtune.sources.base import ImageSource, Source
 from speedtune.sources.dataset.opaque import OpaqueSource, StreamSource, TensorSource
-from speedtune.sources.dataset.stock import NotStock, reads_as
+from speedtune.sources.dataset.stock import LiveLabels, NotStock, opens_as_pillow, reads_as
 from speedtune.sources.dataset.wrappers import unwrapped
 from speedtune.sources.files import FileSource
+from speedtune.sources.formats import format_of_dataset
 from speedtune.sources.options import LoaderOptions, options_of
-from speedtune.sources.registry import format_of_dataset
 from speedtune.system.paths import user_path
+from speedtune.system.targets import has_stock_methods
 
 
 def unpack(data: Any, loader_options: LoaderOptions) -> Source:
@@ -103,11 +104,13 @@ def _images(dataset: Any, rows: np.ndarray) -> ImageSource:
         raise own_code
     import torchvision
     from torchvision import datasets
-    from torchvision.datasets.folder import default_loader, pil_loader
+    from torchvision.datasets import folder
 
     source: ImageSource
     if reads_as(dataset, datasets.DatasetFolder):
-        if dataset.loader not in (default_loader, pil_loader) or torchvision.get_image_backend() != "PIL":
+        is_stock = has_stock_methods(folder, "torchvision", ["default_loader", "pil_loader"])
+        is_stock &= dataset.loader in (folder.default_loader, folder.pil_loader)
+        if not is_stock or torchvision.get_image_backend() != "PIL":
             raise NotStock("it has its own loader")
         samples = [dataset.samples[row] for row in rows]
         labels = _labels([label for _, label in samples])
@@ -122,6 +125,9 @@ def _images(dataset: Any, rows: np.ndarray) -> ImageSource:
         source = ArraySource(_pixels(np.asarray(dataset.data)[..., None], 1), targets[: len(dataset)]).take(rows)
     else:
         raise own_code
+    if not opens_as_pillow():
+        raise NotStock("Pillow's functions have been replaced")
+    source.live_labels = LiveLabels(dataset, rows, has_files=isinstance(source, FileSource))
     source.transform, source.target_transform = dataset.transform, dataset.target_transform
     return source
 

@@ -23,7 +23,7 @@ from speedtune.sources.tables.columns import Choice
 from speedtune.sources.tables.fields import TableFields, record_of
 from speedtune.sources.tables.table import Member, Table, TableChunk, damage, parsed
 from speedtune.system import deadline
-from speedtune.system.parallel import in_order
+from speedtune.system.children import in_order
 from speedtune.system.progress import progress
 
 BAD = -1

@@ -21,8 +21,8 @@ from speedtune.sources.format import DataFormat, Wanted
 from speedtune.sources.inspection import LISTED
 from speedtune.sources.tables.cells import whole
 from speedtune.sources.tables.columns import LABELS, Choice, Column, Kind, choose, find_column
+from speedtune.sources.tables.data_files import Place, contents, files_at, has_ending
 from speedtune.sources.tables.fields import TableFields, record_of
-from speedtune.sources.tables.files import Place, contents, files_at, has_ending
 from speedtune.sources.tables.problems import note_on_bad_rows
 from speedtune.sources.tables.table import parsed
 from speedtune.system.s3 import S3Path
@@ -130,7 +130,7 @@ def _kind(cells: Sequence[Any]) -> Kind:
     return "url" if cells and all(str(cell).startswith(("http://", "https://")) for cell in cells) else "text"
 
 
-class _Table:
+class _LabelRows:
     def __init__(self, path: Place, images: Place | None) -> None:
         self.path, (names, self._rows) = path, _read(path)
         folders, self.folders, self.columns = _folders(path, images), dict[str, _Folder](), list[Column]()
@@ -225,7 +225,7 @@ class LabelTable(DataFormat):
         return has_ending(path.name, _ENDINGS) and (isinstance(path, S3Path) or not os.path.isdir(path))
 
     def open(self, path: Place, wanted: Wanted, cache: Cache) -> Source:
-        table = _Table(path, wanted.data_dir)
+        table = _LabelRows(path, wanted.data_dir)
         choice = table.choice(wanted.columns)
         assert choice.image is not None
         everything = list(table.rows(choice))

@@ -18,7 +18,7 @@ from speedtune.sources.base import Source
 from speedtune.sources.format import DataFormat, Wanted
 from speedtune.sources.tables.cells import numeric, whole
 from speedtune.sources.tables.columns import Column, Kind
-from speedtune.sources.tables.files import DataFile, Place, contents, files_at, has_ending, holds_only
+from speedtune.sources.tables.data_files import DataFile, Place, contents, files_at, has_ending, holds_only
 from speedtune.sources.tables.table import Row, Table, TableChunk, damage, parsed
 from speedtune.system.config_files import parse_json
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+from xxhash import xxh3_128
 
 from speedtune.cache.kept import KeptDownloads
 from speedtune.cache.store import Cache
@@ -19,7 +20,7 @@ from speedtune.sources.base import SORTED, Chunks, ImageSource, ReadableSource, 
 from speedtune.sources.encoded import EncodedSource
 from speedtune.sources.files import stamp_of
 from speedtune.sources.format import Wanted
-from speedtune.sources.records import RecordSource
+from speedtune.sources.record_source import RecordSource
 from speedtune.sources.tables.cells import in_a_sample
 from speedtune.sources.tables.chunks import HELD_BYTES, ChunkReader
 from speedtune.sources.tables.columns import Choice, choose
@@ -27,12 +28,16 @@ from speedtune.sources.tables.fields import schema_for
 from speedtune.sources.tables.index import BAD, Index, index_of
 from speedtune.sources.tables.problems import note_on_bad_rows
 from speedtune.sources.tables.table import Table, TableChunk, damage
+from speedtune.system import deadline
 from speedtune.system.s3 import S3Path, concurrently
 
 _ROW_OVERHEAD = 300
 """Bytes that Python takes for a row that is held."""
 _MIXING_CHUNKS = 16
 """With fewer of them in the shuffle buffer, data that is sorted by class gives batches of few classes."""
+
+
+_READ_AT_ONCE = 64
 
 
 class TableSource(ReadableSource):
@@ -155,6 +160,19 @@ class TableSource(ReadableSource):
 
     def digest(self) -> str:
         return hashlib.sha256(self.stamps().tobytes() + self.labels.tobytes()).hexdigest()
+
+    def content_digest(self, cache: Cache) -> str:
+        """Files on a disk are read once for it, and again whenever one of them may have changed."""
+        if self.remote:
+            return self.digest()
+        if (known := cache.notes.recall(name := f"content-{self.digest()[:24]}.npz")) is None:
+            content = xxh3_128(self.labels.tobytes())
+            for indices in np.array_split(np.arange(len(self)), len(self) // _READ_AT_ONCE + 1):
+                deadline.check("reading the data")
+                content.update(b"".join(map(pack, self._items(indices))))
+            self.forget()
+            cache.notes.keep(name, **(known := {"digest": content.hexdigest()}))
+        return str(known["digest"])
 
     def take(self, indices: np.ndarray) -> Self:
         per_row = {name: values[indices] for name, values in self._per_row.items()}

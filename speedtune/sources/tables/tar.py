@@ -19,7 +19,7 @@ from speedtune.sources.folder import is_image
 from speedtune.sources.format import DataFormat, Wanted
 from speedtune.sources.tables.cells import from_bytes
 from speedtune.sources.tables.columns import CAPTIONS, Column, Kind
-from speedtune.sources.tables.files import DataFile, Place, files_at, has_ending, holds_only
+from speedtune.sources.tables.data_files import DataFile, Place, files_at, has_ending, holds_only
 from speedtune.sources.tables.table import Member, Row, Table, TableChunk, damage, parsed
 
 _COMPRESSED: dict[str, Callable[..., Any]] = {"gz": gzip.open, "tgz": gzip.open, "xz": lzma.open, "bz2": bz2.open}

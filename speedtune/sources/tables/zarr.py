@@ -15,10 +15,10 @@ from speedtune.sources.format import DataFormat, Wanted
 from speedtune.sources.tables.cells import numeric, whole
 from speedtune.sources.tables.chunks import HELD_BYTES
 from speedtune.sources.tables.columns import CHOOSE, Column, Kind
-from speedtune.sources.tables.files import DataFile, Place, all_files, contents
+from speedtune.sources.tables.data_files import DataFile, Place, all_files, contents
 from speedtune.sources.tables.table import Row, Table, TableChunk, damage, parsed
 from speedtune.system.config_files import parse_json
-from speedtune.system.tensorstore import Array, TensorStoreProcess
+from speedtune.system.tensorstore_client import Array, TensorStoreProcess
 
 _DRIVERS = {".zarray": "zarr", "zarr.json": "zarr3", "attributes.json": "n5"}
 _DEEPEST = 3

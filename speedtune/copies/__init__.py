@@ -1,0 +1,1 @@
+"""Whole datasets, converted for a loading library."""

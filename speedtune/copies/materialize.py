@@ -1,0 +1,58 @@
+"""Hold a copy, and write it first if it is missing."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import replace
+from functools import partial
+
+from speedtune.cache.description import Writer
+from speedtune.cache.held import HeldCopy
+from speedtune.cache.team import in_a_team
+from speedtune.copies.addition import Addition
+from speedtune.copies.copy import Copy
+from speedtune.copies.snapshot import Snapshot
+from speedtune.errors import DamagedCopy, UnsupportedError
+from speedtune.system.progress import Watch, progress
+from speedtune.system.units import show_bytes
+
+_most_bytes: ContextVar[int | None] = ContextVar("most_bytes", default=None)
+
+
+@contextmanager
+def copies_within(limit: int | None) -> Iterator[None]:
+    """Within this, a local copy that would take more bytes is refused."""
+    token = _most_bytes.set(limit)
+    try:
+        yield
+    finally:
+        _most_bytes.reset(token)
+
+
+def materialize(copy: Copy | Snapshot, watch: Watch = progress, *, may_write: bool = True) -> HeldCopy:
+    """The copy, written first if it is missing or damaged. Nothing else writes one."""
+    cache = copy.cache
+    if isinstance(copy, Snapshot):
+        write, read_back = partial(copy.write, watch=watch), partial(copy.read_back, watch=watch)
+        about = f"{copy.source.label}, {copy.count:,} samples"
+        return cache.hold(copy.name, Writer(write, about, 0, read_back=read_back) if may_write else None)
+    if not may_write:
+        return cache.hold(entry.name if (entry := copy.entry) else copy.name, None, remote=copy.remote)
+    with ExitStack() as holding:
+        if (entry := copy.entry) is None and copy.keys is not None and not in_a_team():
+            holding.enter_context(cache.alone(f"family-{copy.family}"))  # folds that start together take turns
+            entry = copy.entry
+        if entry:
+            with suppress(DamagedCopy):
+                return cache.hold(entry.name, None, remote=copy.remote)
+        addition = Addition.for_copy(copy, holding)
+        if (
+            not copy.remote
+            and (limit := _most_bytes.get()) is not None
+            and (needed := addition.new.expected_bytes) > limit
+        ):
+            raise UnsupportedError(f"The copy needs about {show_bytes(needed)}, and max_disk is {show_bytes(limit)}.")
+        if work := (shared := addition.new.shared()).work:
+            work.help_until(lambda: cache.entry(copy.name, remote=copy.remote) is not None)
+            holding.enter_context(work.leading())
+        return cache.hold(copy.name, replace(addition, new=shared).writer(watch), remote=copy.remote)

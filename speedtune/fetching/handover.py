@@ -1,0 +1,120 @@
+"""Send a worker's tensors through the arena.
+
+torch makes a file of shared memory for each tensor, and a connection to pass it. The tensors that arrive here have the
+same values, strides and aliasing. One that the worker's own code still holds goes torch's way, and so stays shared.
+"""
+
+import math
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import torch
+
+from speedtune.fastpath.stacking import Levels, is_dense
+from speedtune.fetching.arena import Arena, Slot
+from speedtune.system import torch_internals
+
+_SLOT = "_speedtune_slot"
+_DEEPEST, _LONGEST = 8, 4096
+
+
+@dataclass
+class _Call:
+    """It is unpickled as the result of a call."""
+
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.function, self.arguments
+
+
+class Sender:
+    """A worker's end of the hand-over. `receive` finds the training process's arena by `link`."""
+
+    def __init__(self, arena: Arena, worker: int, receive: Callable[..., Any], link: int) -> None:
+        self._arena, self._worker, self._receive, self._link = arena, worker, receive, link
+
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        """Return a contiguous tensor that needs no copy to be sent."""
+        size = math.prod(shape) * dtype.itemsize
+        if not size or (slot := self._arena.take(self._worker, size)) is None:
+            storage = torch_internals.new_shared_storage(size)
+        else:
+            storage = storage_of(slot)
+        return torch.empty(0, dtype=dtype).set_(storage, 0, shape)  # type: ignore[call-overload]
+
+    def pack(self, box: list[Any]) -> Any:
+        """Take the batch out of `box`, and return what is pickled in its place."""
+        storages: dict[int, tuple[Any, _Call]] = {}
+        packed = _replaced(box.pop(), storages, {}, 0)
+        for storage, call in storages.values():
+            call.function, call.arguments = self._route(storage)
+        return packed
+
+    def _route(self, storage: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        slot, is_held = vars(storage).get(_SLOT), torch_internals.storage_users(storage) > 1
+        if not (is_held or storage.is_shared()) and (slot := self._arena.take(self._worker, storage.nbytes())):
+            slot.array[:] = torch.empty(0, dtype=torch.uint8).set_(storage).numpy()
+        if is_held or slot is None or slot.arena is not self._arena:
+            return torch.Tensor.untyped_storage, (torch.empty(0, dtype=torch.uint8).set_(storage),)
+        self._arena.send(slot)
+        return self._receive, (self._link, self._worker, slot.number, storage.nbytes())
+
+
+def _replaced(value: Any, storages: dict[int, tuple[Any, _Call]], seen: dict[int, Any], depth: int) -> Any:
+    """Return `value` with a call in place of each plain tensor. Containers of the user's own types are left whole."""
+    kind = type(value)
+    if id(value) in seen:
+        return seen[id(value)]
+    if kind is torch.Tensor and is_dense(value) and value.numel() and not vars(value):
+        storage = value.untyped_storage()
+        call = storages.setdefault(torch_internals.storage_identity(storage), (storage, _Call(bytes, ())))[1]
+        result: Any = _Call(_view, (call, value.dtype, value.storage_offset(), tuple(value.shape), value.stride()))
+    elif kind is Levels:
+        result = Levels(_replaced(value.levels, storages, seen, depth), value.table, value.erasures)
+    elif kind not in (list, tuple, dict) or depth > _DEEPEST or len(value) > _LONGEST:
+        return value
+    else:
+        parts = value.values() if kind is dict else value
+        if {torch.Tensor, Levels, list, tuple, dict}.isdisjoint(map(type, parts)):
+            return value
+        new = [_replaced(part, storages, seen, depth + 1) for part in parts]
+        is_changed = any(one is not other for one, other in zip(new, parts, strict=True))
+        result = value if not is_changed else dict(zip(value, new, strict=True)) if kind is dict else kind(new)
+    seen[id(value)] = result
+    return result
+
+
+def storage_of(slot: Slot) -> Any:
+    """Return a storage that behaves as torch's shared ones do: other processes see its memory, which never moves."""
+    storage: Any = torch.frombuffer(slot.array, dtype=torch.uint8).untyped_storage()
+    vars(storage).update({_SLOT: slot, "is_shared": _yes, "share_memory_": weakref.ref(storage)})
+    return storage
+
+
+def _reduce_storage(storage: Any) -> tuple[Any, ...]:
+    """Pickle a storage for another process. torch would move one of ours, and so lose the edits made meanwhile."""
+    if (slot := vars(storage).get(_SLOT)) is None:
+        return _reduce_any_other(storage)
+    slot.arena.close()
+    return _rebuild_storage, (slot.arena, slot.worker, slot.number, len(slot.array))
+
+
+def _rebuild_storage(arena: Arena, worker: int, number: int, size: int) -> Any:
+    return storage_of(arena.slot(worker, number, size))
+
+
+_reduce_any_other = torch_internals.storage_reducer()
+ForkingPickler.register(torch.UntypedStorage, _reduce_storage)
+
+
+def _yes() -> bool:
+    return True
+
+
+def _view(storage: Any, dtype: torch.dtype, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, offset, shape, strides)

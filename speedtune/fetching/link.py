@@ -1,0 +1,101 @@
+"""What the training process and a loader's workers tell each other."""
+
+import ctypes
+import os
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import count
+from multiprocessing.sharedctypes import RawValue
+from typing import Any
+
+import torch
+
+from speedtune.cache.calls import CallCache
+from speedtune.fastpath.checks import KINDS
+from speedtune.fetching.arena import Arena
+from speedtune.fetching.handover import storage_of
+from speedtune.system.launch import ranks_on_this_node
+from speedtune.system.machine import usable_cores
+
+HANDOVERS = ("torch", "floats", "uint8")
+_MOST_THREADS = 8
+
+
+class Switches(ctypes.Structure):
+    """The setting in force, in memory that the workers share. They read it before each batch."""
+
+    _fields_ = (
+        ("is_fast", ctypes.c_bool),
+        ("threads", ctypes.c_int),
+        ("handover", ctypes.c_int),
+        ("can_expand", ctypes.c_bool),
+        ("checks_due", ctypes.c_double * len(KINDS)),
+        ("off", ctypes.c_char * 1024),
+    )
+
+
+def new_switches() -> Switches:
+    return RawValue(Switches)
+
+
+def spare_threads(workers: int) -> int:
+    """Return how many threads each of this many workers can render on."""
+    return min(_MOST_THREADS, max(1, usable_cores(ranks=ranks_on_this_node()) // max(1, workers)))
+
+
+Report = Callable[[Counter[str], list[str]], None]
+"""It is given the counts of a batch, and the features that have differed from their library."""
+
+_numbers = count()
+_links: "weakref.WeakValueDictionary[int, Link]" = weakref.WeakValueDictionary()
+
+
+@dataclass(eq=False)
+class Link:
+    """All that one iterator's fetchers need. Workers inherit it, or get it pickled."""
+
+    switches: Switches
+    cache: CallCache | None
+    arena: Arena | None
+    pins: bool
+    report: Report | None
+    uses_kernels: bool = True
+    check: bool = False
+    """Whether every faster call is made the library's way too."""
+    tolerance: float = 0.0
+    number: int = field(default_factory=lambda: next(_numbers))
+    pid: int = field(default_factory=os.getpid)
+
+    def __post_init__(self) -> None:
+        _links[self.number] = self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "report": None}
+
+
+@dataclass
+class Envelope:
+    """A worker's batch with its report. It is unpickled as the batch alone."""
+
+    link: int
+    batch: Any
+    counts: Counter[str]
+    differences: list[str]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _open, (self.link, self.batch, dict(self.counts), self.differences)
+
+
+def _open(number: int, batch: Any, counts: dict[str, int], differences: list[str]) -> Any:
+    if (link := _links.get(number)) and link.report:
+        link.report(Counter(counts), differences)
+    return batch
+
+
+def receive(number: int, worker: int, slot: int, size: int) -> Any:
+    """Return the storage that a worker has filled."""
+    link = _links.get(number)
+    # While an iterator is being collected, its pinning thread may still unpickle a batch that nobody will get.
+    return storage_of(link.arena.receive(worker, slot, size)) if link and link.arena else torch.UntypedStorage(size)

@@ -1,0 +1,33 @@
+"""A call cache as a job's later epochs would find it, though only part of an epoch has filled it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from speedtune.batches.plan import Task
+
+
+@dataclass(frozen=True)
+class WarmCache:
+    """Trials read it in place of the job's own cache."""
+
+    folder: Path
+    limit: int
+    batches: list[np.ndarray] = field(default_factory=list)
+    """These are in the cache, and stand in for the others. The list is empty where nothing has to."""
+    share: float = 1.0
+    """The job will have room for this share of the samples."""
+
+    def onto(self, tasks: Sequence[Task], *, as_they_are: bool) -> list[Task]:
+        """Move that share of the tasks onto cached samples. With `as_they_are`, those stay in their own batches."""
+        if not self.batches:
+            return list(tasks)
+        order, starts, moved = np.concatenate(self.batches * 2), np.cumsum([0, *map(len, self.batches)]), []
+        for number, task in enumerate(tasks):
+            place, size = task.seed % len(self.batches), len(task.indices)
+            indices = self.batches[place] if as_they_are else np.resize(order[starts[place] :][:size], size)
+            is_cached = int((number + 1) * self.share) > int(number * self.share)
+            moved.append(task._replace(indices=indices) if is_cached else task)
+        return moved

@@ -1,0 +1,150 @@
+"""The copies that a search reads: their disk budget, their cost, and whether they are timed warm or cold."""
+
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+
+from speedtune.batches.contents import Contents
+from speedtune.cache.held import files_in
+from speedtune.config import Config
+from speedtune.copies.copy import Copy
+from speedtune.copies.materialize import materialize
+from speedtune.errors import DamagedCopy, UnsupportedError
+from speedtune.libraries.protocol import Folder
+from speedtune.planning.job import Job
+from speedtune.planning.preparing import copy_for
+from speedtune.system.log import logger
+from speedtune.system.page_cache import Cold, PageCache, evict, fits
+from speedtune.system.units import show_bytes
+
+
+class CopyBudget:
+    def __init__(self, job: Job, max_disk: int | None) -> None:
+        self._job, self._is_default = job, max_disk is None
+        self._disk = job.updated(max_disk=max_disk).disk_budget()
+        if isinstance(job.snapshot, Job) and max_disk is not None:
+            self._disk -= sum(map(os.path.getsize, job.snapshot.source.local_files()))
+        self._held = ExitStack()
+        self._folders: dict[str, Folder] = {}
+        self._page_cache = PageCache()
+        self.copies: dict[str, tuple[Copy, int, float]] = {}
+        """Each copy used so far, by name, with its bytes and the seconds that it took."""
+        self.made: set[str] = set()
+        """Those of them that were not there before."""
+
+    def release(self) -> None:
+        self._held.close()
+
+    def copy_of(self, config: Config) -> Copy | None:
+        return copy_for(self._job, config)
+
+    def folder(self, config: Config, convert: Callable[[Config, Copy], None]) -> Folder | None:
+        """The setting's copy, which `convert` makes if it is missing and within the budget."""
+        copy = self.copy_of(config)
+        if copy is None:
+            return None
+        if copy.name not in self._folders:
+            if copy.is_damaged:
+                logger.warning(f"The copy {copy.name} in {self._job.cache} is damaged. Making it again.")
+            entry = copy.entry
+            if not copy.remote:
+                self._charge(copy, entry.size if entry else None)
+            elif not copy.format.sequential and (entry is None or copy.contents.scale > 1):
+                self._check_staging(copy)
+            if entry is None:
+                self.made |= set() if copy.is_damaged or copy.is_begun else {copy.name}
+                convert(config, copy)
+            try:
+                held = materialize(copy, may_write=False)
+            except DamagedCopy as error:
+                if entry is None or copy.entry:
+                    raise UnsupportedError(f"its copy {copy.name} is damaged: {error}") from None
+                return self.folder(config, convert)
+            self._folders[copy.name] = self._held.enter_context(held).path
+            entry = copy.entry
+            self.copies[copy.name] = copy, entry.size if entry else 0, entry.seconds if entry else 0.0
+        return self._folders[copy.name]
+
+    def has_lost(self, config: Config) -> bool:
+        """Whether the setting's copy has been found damaged. If so, `folder` makes it again."""
+        copy = self.copy_of(config)
+        if copy is None or copy.name not in self._folders or copy.entry:
+            return False
+        del self._folders[copy.name], self.copies[copy.name]
+        return True
+
+    def cost(self, config: Config) -> tuple[int, float] | None:
+        """The bytes and seconds of the setting's full copy, going by the one that was measured."""
+        copy = self.copy_of(config)
+        if copy is None:
+            return None
+        if copy.name in self.copies:
+            _, size, seconds = self.copies[copy.name]
+        else:  # a resumed search may not have read this copy itself
+            size, seconds = (entry.size, entry.seconds) if (entry := copy.entry) else (copy.expected_bytes, 0.0)
+        return int(size * copy.contents.scale), (seconds + copy.contents.source.made_in) * copy.contents.scale
+
+    def _check_staging(self, copy: Copy) -> None:
+        if (needed := copy.expected_bytes * copy.contents.scale) > (free := self._job.cache.free_bytes()):
+            raise UnsupportedError(
+                f"its copy of {show_bytes(needed)} must be whole on the local disk before it goes to the bucket, "
+                f"and {show_bytes(free)} is free"
+            )
+
+    def _charge(self, copy: Copy, size: int | None) -> None:
+        if size is not None and self._is_default:
+            self._disk += size  # it is not taken from the free space again
+        needed = size or copy.expected_bytes
+        left = self._disk - sum(used for each, used, _ in self.copies.values() if not each.remote)
+        if needed > left:
+            raise UnsupportedError(
+                f"its copy needs {show_bytes(needed)}, and {show_bytes(max(left, 0))} of the disk budget "
+                f"(max_disk, {show_bytes(self._disk)}) is left"
+            )
+        if needed * copy.contents.scale > self._disk:
+            raise UnsupportedError(
+                f"its full copy would need {show_bytes(needed * copy.contents.scale)}, "
+                f"and the disk budget (max_disk) is {show_bytes(self._disk)}"
+            )
+
+    def condition(self, config: Config) -> str | None:
+        """How the real job would find the data: 'warm', 'cold' or 'remote'. None where only the user's code knows."""
+        source, size = self._job.source, 0.0
+        if (copy := self.copy_of(config)) and (cost := self.cost(config)):
+            remote, size = copy.remote, cost[0]
+        elif files := self._files_in_place:
+            remote, size = bool(source.remote), files.lengths.sum() * self._job.scale
+        else:
+            return None
+        return "remote" if remote else "warm" if fits(size) else "cold"
+
+    def stage(self, config: Config) -> Cold | None:
+        """Put the data in that condition."""
+        condition = self.condition(config)
+        if condition in (None, "remote"):
+            return Cold([]) if condition else None
+        copy, source = self.copy_of(config), self._job.source
+        if condition == "cold":
+            evict(paths := self._files(copy))
+            return Cold(paths)
+        size = (
+            self.copies[copy.name][1]
+            if copy
+            else int(self._files_in_place.lengths.sum())
+            if self._files_in_place
+            else 0
+        )
+        self._page_cache.warm(copy.name if copy else source.label, lambda: self._files(copy), size)
+        return None
+
+    @property
+    def _files_in_place(self) -> Contents | None:
+        contents = self._job.contents("source")
+        return contents if contents and contents.survey.checksums is not None else None
+
+    def _files(self, copy: Copy | None) -> list[str]:
+        if copy is None:
+            return self._job.source.local_files()
+        folder = self._folders[copy.name]
+        return files_in(folder) if isinstance(folder, Path) else []

@@ -1,0 +1,131 @@
+"""Which stage of a sample's making a stack of Python frames is in: reading, a step, a line of the user's, and so on."""
+
+import linecache
+import os
+import re
+import sys
+import sysconfig
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any, Literal, NamedTuple, TypeVar
+
+from speedtune.errors import without_secrets
+from speedtune.identity.fingerprint import is_installed
+
+T = TypeVar("T")
+Kind = Literal["read", "decode", "dataset", "transform", "engine", "loader", "collate", "transfer"]
+
+
+class Label(NamedTuple):
+    kind: Kind
+    name: str
+
+
+READ, DECODE = Label("read", "reading"), Label("decode", "decoding")
+DATASET, TRANSFORM = Label("dataset", "the Dataset"), Label("transform", "the transform")
+COLLATE, TRANSFER = Label("collate", "collation"), Label("transfer", "hand-over")
+ENGINE = Label("engine", "the engine's work on pixels")
+
+_INPUT = [
+    (re.compile(pattern), label)
+    for pattern, label in [
+        (r"PIL/Image\.py:open$|PIL/.*:load_read$|torchvision/io/.*:read_file$|speedtune/system/s3\.py", READ),
+        (r"/(tarfile|zipfile|socket|ssl|sqlite3|h5py|lmdb|fsspec|botocore|zarr|requests)(\.py|/)", READ),
+        (r"numpy/lib/_?npyio|torch/serialization\.py|pandas/io/|pathlib.*:read_(bytes|text)$", READ),
+        (r"PIL/ImageFile\.py:load$|torchvision/io/|/(soundfile\.py|torchcodec/|av/|decord/|nibabel/|pydicom/)", DECODE),
+        (r"speedtune/(sources/decode|pipeline/undecoded|fastpath/decoding)\.py", DECODE),
+    ]
+]
+_OURS = [
+    (re.compile(pattern), label)
+    for pattern, label in [
+        (r"speedtune/(engines|pipeline|fastpath|adapters)/", ENGINE),
+        (
+            r"speedtune/(sources/(?!dataset)|cache/calls|batches/checksums|libraries/shared/(pack|mapped|joined|shards))",
+            READ,
+        ),
+        (r"speedtune/samples/collate|torch/utils/data/_utils/collate\.py", COLLATE),
+    ]
+]
+_DECODES_IN_C = re.compile(r"\b(imread|imdecode)\(")
+"""Such a function has no frame, so the line that calls it counts as decoding."""
+_LIBRARIES = tuple(
+    f"{path}{os.sep}"
+    for path in (Path(__file__).parents[1], *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
+)
+_CALLS = ("__call__", "forward")
+_NO_STEPS = ("datasets", "webdataset", "speedtune")
+"""Their callables wrap the user's steps."""
+_STRING = re.compile(r"\"[^\"]*\"|'[^']*'")
+_LONGEST_LINE, _LONGEST_STRING = 60, 16
+
+
+def in_stage(label: Label, function: Callable[..., T], *arguments: Any) -> T:
+    """Only what runs below this call counts."""
+    return function(*arguments)
+
+
+@cache
+def _about(code: CodeType) -> tuple[Label | None, Label | None, bool]:
+    """Its label if it reads or decodes; if it is another part that is known; and whether it is the user's."""
+    if not (code.co_filename.startswith((*_LIBRARIES, "<frozen")) or is_installed(code.co_filename)):
+        return None, None, True
+    place = f"{code.co_filename}:{code.co_name}"
+    found = (next((label for pattern, label in table if pattern.search(place)), None) for table in (_INPUT, _OURS))
+    return next(found), next(found), False
+
+
+@cache
+def _line(file: str, number: int) -> str:
+    """Without long strings, which may be secrets."""
+    text = without_secrets(linecache.getline(file, number).strip())
+    text = _STRING.sub(lambda found: found[0] if len(found[0]) <= _LONGEST_STRING else '"..."', text)
+    return f"{os.path.basename(file)}:{number} {text[:_LONGEST_LINE]}{'...' * (len(text) > _LONGEST_LINE)}".strip()
+
+
+def without_its_number(name: str) -> str:
+    """What stays of a line's name when lines are added above it."""
+    return re.sub(r"(\.py):\d+", r"\1", name)
+
+
+def stage_of(frame: FrameType | None) -> Label | None:
+    frames = []
+    while frame and frame.f_code is not in_stage.__code__:
+        frames.append(frame)
+        frame = frame.f_back
+    if frame is None:
+        return None
+    label = outer = frame.f_locals["label"]
+    step: Kind = "collate" if outer is COLLATE else "transform"
+    within = "lines"  # or a 'container' of steps, the 'own step' of the user, a 'library step', or 'input'
+    for frame in reversed(frames):
+        code, (reads, known, is_own) = frame.f_code, _about(frame.f_code)
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        is_foreign = package not in _NO_STEPS and package not in sys.stdlib_module_names
+        if reads:
+            label, within = reads, "input"
+        elif within == "input":
+            continue
+        elif code.co_name in _CALLS and (is_own or (is_foreign and within != "library step")) and code.co_argcount:
+            called = frame.f_locals.get(code.co_varnames[0])
+            label = Label(step, type(called).__name__)
+            within = "container" if _holds_steps(called) else "own step" if is_own else "library step"
+        elif is_own and within == "container":
+            where = f" ({os.path.basename(code.co_filename)}:{code.co_firstlineno})" * (code.co_name == "<lambda>")
+            label, within = Label(step, code.co_name.strip("<>") + where), "own step"
+        elif is_own and within != "own step":
+            line = _line(code.co_filename, frame.f_lineno or code.co_firstlineno)
+            label, within = Label("decode" if _DECODES_IN_C.search(line) else outer.kind, line), "lines"
+        elif known and not within.endswith("step") and outer not in (DATASET, TRANSFORM, COLLATE):
+            label = known
+        elif label is DATASET and package not in ("torch", "speedtune") and package not in sys.stdlib_module_names:
+            label = Label("dataset", f"the library {package}")
+    return label
+
+
+def _holds_steps(step: object) -> bool:
+    attributes = getattr(step, "__dict__", {})
+    held = attributes.keys() | attributes.get("_modules", {}).keys()
+    return bool({"transforms", "lambd"} & held) or type(step).__name__ == "Sequential"

@@ -1,0 +1,122 @@
+"""Libraries from outside, missing or broken ones, and those that change the data."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import SMALL, command, studies, versions_of
+
+import speedtune
+from speedtune.libraries import registry
+from speedtune.testing.contract import require
+
+pytestmark = pytest.mark.slow
+
+BROKEN = ("missing", "outdated", "unimportable", "crashing")
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Writes the metadata that installing a package with these entry points would."""
+
+    def install(*folders, **entry_points):
+        folder = tmp_path / "site" / "outside-1.0.dist-info"
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "METADATA").write_text("Metadata-Version: 2.1\nName: outside\nVersion: 1.0\n")
+        lines = [f"{name} = {target or f'outside_libraries:{name.title()}'}" for name, target in entry_points.items()]
+        (folder / "entry_points.txt").write_text("\n".join(["[speedtune.libraries]", *lines]))
+        monkeypatch.syspath_prepend(folder.parent)
+        places = [folder.parent, Path(__file__).parent, *folders]
+        monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, places)))
+        registry._discover.cache_clear()
+
+    yield install
+    registry._discover.cache_clear()
+
+
+def test_broken_or_dishonest_libraries_are_left_out_with_the_reason(install, numbered):
+    names = [*BROKEN, "nameless", "darkening", "relabelling"]
+    install(**dict.fromkeys(names))
+    best = speedtune.tune(numbered, **{**SMALL, "libraries": ["torch", *names], "num_workers": 0, "trials": 6})
+    reasons = {name.split()[0]: reason for name, reason in best._record.left_out.items()}
+    assert "not installed. Run: pip install the-missing-one" in reasons["missing"]
+    assert "<1 is needed. Run: pip install the-old-one" in reasons["outdated"]
+    assert "no_such_module'). Run: pip install the-module" in reasons["unimportable"]
+    assert "Segmentation fault" in reasons["crashing"]
+    assert "does not set format.name" in reasons["nameless"]
+    assert "pixels differ" in reasons["darkening"]
+    assert "labels differ" in reasons["relabelling"]
+    assert {trial.params["library"] for trial in studies()[0].trials} == {"torch"}
+
+
+def test_doctor_gives_each_librarys_version_or_fix(install):
+    install(**dict.fromkeys(BROKEN), unloadable="nowhere:Nothing")
+    report = json.loads(command("doctor", "--json").stdout)
+    assert report["machine"]["cores"] >= 1
+    assert report["libraries"]["torchdata"] == {"version": "0.11.0", "problem": None}
+    assert all("Run: pip install" in report["libraries"][name]["problem"] for name in BROKEN)
+    assert "nowhere" in report["libraries"]["unloadable"]["problem"]
+
+
+def test_compiling_is_paid_once_and_a_vanished_winner_falls_back(install, numbered, tmp_path, monkeypatch, capsys):
+    install(compiling=None)
+    monkeypatch.setenv("COMPILE_LOG", str(tmp_path / "log"))
+    best = speedtune.tune(numbered, **{**SMALL, "libraries": "compiling", "trials": 4})
+    assert [trial.state.name for trial in studies()[0].trials[1:3]] == ["COMPLETE"] * 2
+    assert (best.library, (tmp_path / "log").read_text()) == ("compiling", "compiled\n")
+    install()
+    with pytest.warns(UserWarning, match="compiling, cannot be used.*Falling back"):
+        assert speedtune.load_best(numbered).loader().config.library == "torch"
+
+
+def test_a_newly_installed_library_brings_a_notice_and_no_new_search(install, numbered, capsys):
+    search = {**SMALL, "libraries": None, "trials": 1}
+    speedtune.tune(numbered, **search)
+    install(compiling=None)
+    speedtune.tune(numbered, **search)
+    assert "Installed since this result was measured: compiling" in capsys.readouterr().err
+    assert len(studies()) == 1
+
+
+def test_ffcv_compiles_nothing_after_warming(numbered):
+    require("ffcv")
+    script = f"""
+import numba.core.event, speedtune
+from speedtune.cache.store import Cache
+from speedtune.sources.resolve import open_source
+from speedtune.libraries.registry import load_library
+from speedtune.loading.build import make_job
+from speedtune.copies.copy import Copy
+from speedtune.copies.materialize import materialize, surveyed
+library, job = load_library("ffcv"), surveyed(make_job(open_source({str(numbered)!r}, Cache()), None, None, Cache()))
+def compilations(work):
+    with numba.core.event.install_recorder("numba:compile") as recorder:
+        work()
+    return len(recorder.buffer)
+print(compilations(lambda: library.warm(job, "decoded", materialize(Copy(job, library.format, "decoded")).path)) > 0)
+for size, workers, prefetch in [(8, 1, 1), (32, 2, 4)]:
+    config = speedtune.Config(library="ffcv", batch_size=size, num_workers=workers, prefetch=prefetch)
+    print(compilations(lambda: list(speedtune.make_loader({str(numbered)!r}, config))))
+"""
+    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert run.stdout.split() == ["True", "0", "0"], run.stderr
+
+
+@versions_of("own_library/sqlite_library.py", "own_library/test_sqlite_library.py")
+def test_the_example_library_passes_the_suite_from_outside(examples, install, tmp_path):
+    install(examples / "own_library", sqlite="sqlite_library:SQLite")
+    pytest_command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        f"--basetemp={tmp_path / 'inner'}",
+    ]
+    run = subprocess.run([*pytest_command, examples / "own_library"], capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout
+    assert "skipped" not in run.stdout
