@@ -1,4 +1,4 @@
-"""One loader setting, and the file that `best.save` keeps it in, with no path, address or data."""
+"""A loader setting, and the file that `best.save` writes it to. The file holds no path, address or data."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -12,7 +12,7 @@ from speedtune.system.units import counted, whole
 
 LAYOUTS = ("source", "encoded", "decoded")
 ENGINE, REUSE = "engine", "reuse"
-"""These options belong to no library. The first is for images that speedtune reads, and the second for an own Dataset."""
+"""These options belong to no library: `engine` is for images that speedtune reads, `reuse` for the user's Dataset."""
 COMPILED, PYTHON = ENGINES = "compiled", "python"
 READS, TRANSFORMS = REUSES = "reads", "transforms"
 
@@ -48,14 +48,14 @@ class Options(Mapping[str, Option]):
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """One way to load, for `make_loader`.
+    """A loader setting, as `make_loader` takes it.
 
     Args:
-        library: Its name, such as "torch" or "ffcv".
-        batch_size: Samples in a batch, for each rank.
-        num_workers: Worker processes or threads, whichever the library has.
-        prefetch: Batches held ready for each worker.
-        layout: "source", "encoded" or "decoded". By default the library's usual one.
+        library: The loading library's name, such as "torch" or "ffcv".
+        batch_size: The number of samples in a batch, for each rank.
+        num_workers: The number of worker processes or threads, whichever the library has.
+        prefetch: The number of batches that each worker loads ahead.
+        layout: "source", "encoded" or "decoded". The default is the library's usual layout.
         options: The library's own options, and `engine`: "compiled" or "python". For your own `Dataset`, `reuse`
             turns the fast path on: "reads" with the call cache, or "transforms" without.
 
@@ -96,13 +96,13 @@ class Config:
 
 
 def with_option(config: Config, name: str, value: Option | None) -> Config:
-    """Return the setting with this option, or without it for None."""
+    """Return the setting with this option set, or with it removed if `value` is None."""
     others = {each: config.options[each] for each in config.options if each != name}
     return replace(config, options=others | ({} if value is None else {name: value}))
 
 
 def as_dict(config: Config) -> dict[str, Any]:
-    """The JSON form, which `Config(**...)` reads back."""
+    """Return the setting as a JSON object, which `Config(**...)` reads back."""
     return {
         "library": config.library,
         "batch_size": config.batch_size,
@@ -114,13 +114,13 @@ def as_dict(config: Config) -> dict[str, Any]:
 
 
 def save_config(target: PathLike, config: Config, device: str, stream: str | None = None) -> None:
-    """`stream` is the fingerprint of the `IterableDataset` that was found to split itself among these workers."""
+    """Write a setting to a file. `stream` fingerprints an `IterableDataset` known to split among these workers."""
     content = {"format_version": FORMAT_VERSION, **as_dict(config), "device": device}
     write_whole(target, json.dumps(content | ({"stream": stream} if stream else {}), indent=2) + "\n")
 
 
 def load_config(source: PathLike) -> tuple[Config, str | None, str | None]:
-    """The setting, and the device and stream that it is for. The output of `speedtune best --json` is read too."""
+    """Read a setting, its device and its stream from a saved file or the output of `speedtune best --json`."""
     path = user_path(source)
     content = read_json(path, SMALL)
     try:

@@ -26,11 +26,11 @@ class NotTunedError(SpeedtuneError, LookupError):
 
 
 class DamagedCopy(SpeedtuneError):
-    """A converted copy no longer holds what was written. The message says how that showed."""
+    """A converted copy no longer holds what was written. The message says how the damage was detected."""
 
 
 def unknown(what: str, name: object, known: Iterable[str]) -> InputError:
-    """The error for a name that is not one of `known`, with a guess at what was meant."""
+    """Return the error for a name that is not in `known`, with a guess at what was meant."""
     known = list(known)
     close = difflib.get_close_matches(str(name).lower(), known, n=1)
     guess = f" Did you mean {close[0]!r}?" if close else ""
@@ -51,7 +51,7 @@ def full_disk_explained() -> Iterator[None]:
 
 
 def keep_secret(*secrets: str | None) -> None:
-    """Very short ones are left alone: blanking them would garble messages, and give them away by their place."""
+    """Register secrets to mask in messages. Very short ones are skipped: masking would garble text and reveal them."""
     _secrets.update(secret for secret in secrets if secret and len(secret) >= 6)
 
 
@@ -62,7 +62,7 @@ def without_secrets(text: str) -> str:
 
 
 def one_line(error: BaseException) -> str:
-    """An error as a table cell. Worker errors arrive with a traceback in their text, whose last line is the cause."""
+    """Format an error as one line. A worker's error contains a traceback, whose last line is the cause."""
     text = without_secrets(str(error).strip())
     if "Traceback (most recent call last)" in text:
         return text.splitlines()[-1].removeprefix("speedtune.errors.")

@@ -1,4 +1,4 @@
-"""`profile`: where a sample's time goes, with no search."""
+"""Measure where a sample's time goes, with no search."""
 
 import statistics
 from collections.abc import Callable, Sequence
@@ -31,20 +31,20 @@ _WORTH_KEEPING, _WORTH_NAMING = 0.3, 0.1
 class ProfiledStage(NamedTuple):
     name: str
     seconds: float
-    """For one sample, on one core."""
+    """The stage takes this long for one sample, on one core."""
     fixed: bool
-    """It says whether the stage reads or decodes, and so is the same in every epoch."""
+    """A stage is fixed if it reads or decodes, and so is the same in every epoch."""
 
 
 class Profile:
-    """What `profile` returns. Printing it gives a table, and what to try."""
+    """The result of `profile`. Printing it shows a table of the stages, and what to try next."""
 
     def __init__(self, source: Source, found: Breakdown) -> None:
         self._label, self._is_a_stand_in, self._found = source.label, bool(source.stand_in), found
 
     @property
     def stages(self) -> list[ProfiledStage]:
-        """The slowest first."""
+        """The stages are listed slowest first."""
         return [ProfiledStage(each["name"], each["seconds"], each["fixed"]) for each in self._found.stages]
 
     def __str__(self) -> str:
@@ -79,7 +79,7 @@ def profile(
     """Time each stage of making a sample, in a few seconds. Your code runs in a worker, and nothing is stored.
 
     Args:
-        data: As for `tune`, and so are the keywords.
+        data: The data to profile. It and the keywords mean the same as for `tune`.
 
     Returns:
         The profile. Its `stages` each have a `name`, the `seconds` for one sample, and `fixed`.
@@ -98,7 +98,7 @@ def profile(
 def profiler_for(
     data: Any, transform: Any, hang_timeout: float, cache_dir: PathLike | None, **keywords: Any
 ) -> Callable[[tuple[int, int] | None], Profile]:
-    """The function takes the shape of an earlier profile's rounds."""
+    """Return a function that profiles the data, given the shape of an earlier profile's rounds or None."""
     cache, timeout = Cache(cache_dir), 2 * _SECONDS + positive("hang_timeout", hang_timeout)
     job = make_job(open_source(data, cache, **keywords), transform, "cpu", cache)
     size, plan = job.options.batch_size or _USUAL_BATCH, build_plan(job, plain_loader(job, 1, 1))
@@ -144,15 +144,15 @@ def load_profile(source: PathLike) -> Breakdown:
 
 class Change(NamedTuple):
     slowdown: float
-    """0.1 where a sample takes a tenth longer."""
+    """A slowdown of 0.1 means that a sample takes 10% longer."""
     stage: str
-    """The one that grew most."""
+    """This stage's time grew most."""
     before: float
     after: float
 
 
 def change(now: Profile, then: Breakdown) -> Change:
-    """With the machine's speed taken out."""
+    """Compare a profile with an earlier one, correcting for the machine's speed."""
     found, before, after = now._found, dict[str, float](), dict[str, float]()
     factor, names = speed_factor(found.rounds, then.rounds), dict[str, str]()
     for stages, seconds, scale in ((then.stages, before, 1.0), (found.stages, after, factor)):

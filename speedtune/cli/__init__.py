@@ -1,4 +1,4 @@
-"""The `speedtune` command. Each subcommand imports what it needs when it runs, so that the others start at once."""
+"""The `speedtune` command. Each subcommand imports what it needs only when it runs, so that start-up is fast."""
 
 import atexit
 import gc
@@ -53,10 +53,10 @@ def _options(
 def main() -> NoReturn:
     # A scheduler ends a job with SIGTERM, and that deserves the same orderly stop as Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a class's name must not be what loses the summary
+    if isinstance(sys.stdout, io.TextIOWrapper):  # An unencodable class name must not break the summary.
         sys.stdout.reconfigure(errors="backslashreplace")
     warnings.showwarning = lambda message, *_, **__: logger.warning(message)
-    atexit.register(gc.freeze)  # Python's last collections go through all of torch, which takes most of a second
+    atexit.register(gc.freeze)  # Python's final collections scan all of torch, which takes most of a second.
     try:
         app(prog_name="speedtune")
     except SpeedtuneError as error:

@@ -1,5 +1,3 @@
-"""`speedtune cache`."""
-
 import time
 from typing import TYPE_CHECKING, Annotated, Any
 

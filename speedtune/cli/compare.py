@@ -1,5 +1,3 @@
-"""`speedtune compare`."""
-
 from typing import Annotated
 
 import typer

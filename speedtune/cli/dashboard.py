@@ -1,5 +1,3 @@
-"""`speedtune dashboard`."""
-
 from socketserver import ThreadingMixIn
 from typing import Annotated, Any
 from wsgiref.simple_server import WSGIRequestHandler, WSGIServer, make_server
@@ -23,7 +21,7 @@ class _QuietHandler(WSGIRequestHandler):
 
 
 def _with_bodies(app: Any) -> Any:
-    """optuna-dashboard 0.21's page parses every answer as JSON, and so takes its server's 204 for a failure."""
+    """Wrap a WSGI app to send `{}` for a 204, which optuna-dashboard 0.21's page would fail to parse as JSON."""
 
     def answer(environment: dict[str, Any], start: Any) -> Any:
         is_empty = False

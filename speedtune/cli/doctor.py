@@ -1,5 +1,3 @@
-"""`speedtune doctor`."""
-
 from pathlib import Path
 from typing import Any
 
@@ -60,7 +58,7 @@ def doctor(
 
 
 def _libraries() -> dict[str, dict[str, Any]]:
-    """Each is imported in a process of its own, since a broken one can crash on import."""
+    """Return each library's version and problem. Each is imported in its own process, as a broken one can crash."""
     from speedtune.libraries.registry import library_names, usable_versions
     from speedtune.measure.runner import host_for_library, start_host
 

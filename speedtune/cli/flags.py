@@ -18,7 +18,7 @@ DATA_KEYWORDS = ("classes", "split", "data_dir", "skip_bad", "convert", "data_ve
 
 
 def _use_endpoint(url: str | None) -> None:
-    """Through the environment, which is how it reaches trials and workers."""
+    """Set the S3 endpoint in the environment, so that trials and workers inherit it."""
     if url is not None:
         if not url.lower().startswith(("http://", "https://")):
             raise InputError("--endpoint-url must start with http:// or https://.")

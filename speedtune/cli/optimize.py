@@ -1,5 +1,3 @@
-"""`speedtune optimize`."""
-
 import time
 from typing import Annotated
 
@@ -11,7 +9,7 @@ from speedtune.system import deadline
 from speedtune.system.log import logger
 
 _AROUND = 1.0
-"""Seconds that Python takes to start and to end."""
+"""Python takes about this many seconds to start and exit, which count against the timeout."""
 
 
 def optimize(
@@ -67,7 +65,7 @@ def optimize(
         from speedtune.system.launch import rank_and_world
 
         is_first = rank_and_world()[0] == 0
-        with deadline.limited(deadline.for_work(timeout if is_first else None, began)):  # importing torch counts too
+        with deadline.limited(deadline.for_work(timeout if is_first else None, began)):  # Importing torch counts too.
             best = tune(dataset, **keywords)
     except KeyboardInterrupt:
         logger.info("Interrupted. Finished trials are kept, and the same command resumes.")

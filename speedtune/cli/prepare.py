@@ -1,5 +1,3 @@
-"""`speedtune prepare`."""
-
 from typing import Annotated, Any
 
 import typer
@@ -62,7 +60,7 @@ def prepare(
             else:
                 loader = make_loader(dataset, config, **data, device="cpu", **order)
             with loader:
-                surveyed(loader.readers.job)  # which a loader skips for large data that it streams from a bucket
+                surveyed(loader.readers.job)  # A loader skips this for large data that it streams from a bucket.
                 setting, copy = loader.config, loader.readers.copy
                 size = entry.size if copy and (entry := copy.entry) else 0
     except KeyboardInterrupt:

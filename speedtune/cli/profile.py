@@ -1,5 +1,3 @@
-"""`speedtune profile`."""
-
 import re
 from json import dumps
 from typing import Annotated
@@ -48,7 +46,7 @@ def profile(
     measure = profiler_for(dataset, transform, hang_timeout, cache_dir, skip_bad=skip_bad, **keywords)
     found, verdict, facts = measure(earlier.shape if earlier else None), "", {}
     if earlier:
-        if change(found, earlier).slowdown > allowed:  # the files may not have been in the page cache
+        if change(found, earlier).slowdown > allowed:  # The files may not have been in the page cache.
             found = min(found, measure(earlier.shape), key=lambda each: change(each, earlier).slowdown)
         slowdown, stage, before, after = change(found, earlier)
         facts = {"slowdown": slowdown, "too_slow": slowdown > allowed, "grew_most": stage}
@@ -66,7 +64,7 @@ def profile(
 
 
 def _share(text: str) -> float:
-    """0.1 could mean a tenth, or a tenth of a percent."""
+    """Parse a percentage into a fraction. A bare number below 2 is refused: 0.1 could mean 10% or 0.1%."""
     if not (match := re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(%?)\s*", text)) or not (match[2] or float(match[1]) >= 2):
         raise InputError(f"--max-slowdown must be a percentage such as 10%, not {text!r}.")
     return float(match[1]) / 100

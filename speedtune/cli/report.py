@@ -1,5 +1,3 @@
-"""`speedtune report`."""
-
 from pathlib import Path
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""`speedtune best`, `list` and `forget`. None imports torch, unless it is given the user's code."""
+"""The `best`, `list` and `forget` commands. None of them imports torch, unless it is given the user's code."""
 
 from typing import TYPE_CHECKING, Annotated
 

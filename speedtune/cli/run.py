@@ -1,5 +1,3 @@
-"""`speedtune run`."""
-
 import os
 from typing import Annotated
 
@@ -11,7 +9,7 @@ from speedtune.run.exec_python import become_python
 from speedtune.run.settings import Settings
 
 CONTEXT = {"allow_interspersed_args": False, "ignore_unknown_options": True}
-"""All that follows the script's name is the script's."""
+"""These settings pass every argument after the script's name on to the script."""
 
 
 def run(

@@ -1,1 +1,1 @@
-"""Results as people and programs read them."""
+"""Format results for people and for programs."""

@@ -28,7 +28,7 @@ def as_csv(history: History) -> str:
 
 
 def _as_text(cell: object) -> object:
-    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
+    """Prefix an apostrophe to text that starts like a formula, which a spreadsheet would otherwise run."""
     if not isinstance(cell, str):
         return cell
     text = printable(cell)

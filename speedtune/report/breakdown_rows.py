@@ -1,4 +1,4 @@
-"""Where a sample's time goes, and what to try next, in plain words."""
+"""Say where a sample's time goes, and what to try next."""
 
 from collections.abc import Sequence
 

@@ -35,8 +35,9 @@ _MOST_STAGES = 8
 
 
 class Charts:
+    """The charts that compare a study's trials. Each library has the same colour in all of them."""
+
     def __init__(self, libraries: Iterable[str]) -> None:
-        """A library has one colour in all of them."""
         names = sorted(set(libraries) - {PLAIN})
         self._colours = {name: _PALETTE[place % len(_PALETTE)] for place, name in enumerate(names)} | {PLAIN: _GRAY}
 
@@ -133,7 +134,7 @@ class Charts:
 
 
 def finals(record: Record) -> Figure:
-    """The measurements that the summary quotes."""
+    """Chart the rounds of the finals, which are the measurements that the summary quotes."""
     scores = {"baseline": record.baseline} if record.baseline and record.baseline.config != record.winner.config else {}
     rates = {name: score.rates for name, score in (scores | {"winner": record.winner}).items()}
     rates = ({"the step alone": record.ceiling} if record.ceiling else {}) | rates
@@ -171,7 +172,7 @@ def stages(side: str, times: Sequence[StageTime]) -> Figure:
     }
     labels = [f"{escape(each['name'][:32])}{' (fixed)' * each['fixed']} " for each in shown]
     names = {"tickvals": bars["y"], "ticktext": labels, "showgrid": False, "zeroline": False}
-    names["range"] = [len(shown) - _MOST_STAGES - 0.5, len(shown) - 0.5]  # so that a lone bar is no thicker
+    names["range"] = [len(shown) - _MOST_STAGES - 0.5, len(shown) - 0.5]  # A lone bar must be no thicker.
     figure = _figure(f"A sample with the {side}", [bars], _axis("ms on one core"), names)
     figure["layout"]["height"] = 300
     return figure
@@ -191,7 +192,7 @@ def _axis(title: str) -> Figure:
 
 
 def _rates(cells: Sequence[Cell]) -> Figure:
-    """On a logarithmic scale where a linear one would flatten the slow libraries."""
+    """Return the axis for rates, on a log scale if a linear one would flatten the slow libraries."""
     rates = [cell.rate for cell in cells]
     if max(rates) < 10 * min(rates):
         return _axis(_RATE)

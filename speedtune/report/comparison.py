@@ -1,4 +1,4 @@
-"""A comparison as people read it."""
+"""Format the results of `speedtune compare` as tables or JSON."""
 
 from collections.abc import Sequence
 from statistics import median

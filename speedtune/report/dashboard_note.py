@@ -20,7 +20,7 @@ from speedtune.system.log import printable
 
 @dataclass
 class _Plot:
-    """All that the dashboard asks of a figure. Plotly's own class is slow to import."""
+    """A minimal figure for the dashboard, used because Plotly's own class is slow to import."""
 
     figure: Figure
 
@@ -36,7 +36,7 @@ def annotate(store: Store, history: History) -> None:
         for number, (run, entries) in enumerate(by_run(history).items()):
             if cells := cells_of(entries):
                 figure = charts.libraries(cells)
-                del figure["layout"]["height"]  # it fills the dashboard's card
+                del figure["layout"]["height"]  # The chart fills the dashboard's card.
                 figure["layout"]["title"]["text"] += f" ({escape(run)})" if run else ""
                 optuna_dashboard.save_plotly_graph_object(study, _Plot(figure), graph_object_id=f"libraries-{number}")
 
@@ -55,6 +55,6 @@ def _note(history: History) -> str:
 
 
 def _fenced(text: str, language: str) -> str:
-    """Longer than any run of backticks in the text, so that no path can end it and become Markdown."""
+    """Put text in a code fence longer than any run of backticks in it, so that no path can escape into Markdown."""
     fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence}{language}\n{text}\n{fence}"

@@ -18,7 +18,7 @@ class Cell:
     rates: list[float] = field(default_factory=list)
     memory_mb: int = 0
     first_batches: list[float] = field(default_factory=list)
-    """Seconds."""
+    """Each measurement took this many seconds to deliver its first batch."""
 
     @property
     def rate(self) -> float:
@@ -26,12 +26,12 @@ class Cell:
 
     @property
     def library(self) -> str:
-        """What people write stands apart from speedtune's use of torch."""
+        """The label is the library's name, but a plain `DataLoader` is told apart from speedtune's use of torch."""
         return PLAIN if self.config.options.get("transform") == "sample" else self.config.library
 
 
 def cells_of(entries: Iterable[StoredTrial]) -> list[Cell]:
-    """The fastest first."""
+    """Group the trials that have a rate by setting, fastest first."""
     cells: dict[Config, Cell] = {}
     for entry in entries:
         if entry.trial.rate:
@@ -50,7 +50,7 @@ def by_library(cells: Iterable[Cell]) -> dict[str, list[Cell]]:
 
 
 def by_run(history: History) -> dict[str, list[StoredTrial]]:
-    """A search is one run, with no name."""
+    """Group a study's trials by run. A search has a single run, whose name is empty."""
     runs: dict[str, list[StoredTrial]] = {run: [] for run in history.runs}
     for entry in history.entries:
         runs.setdefault(entry.trial.run or "", []).append(entry)

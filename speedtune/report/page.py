@@ -1,4 +1,4 @@
-"""A study as one HTML file that needs nothing else."""
+"""Render a study as one self-contained HTML file."""
 
 from collections import Counter
 from itertools import count

@@ -1,4 +1,4 @@
-"""A result as people read it: its sections, and those as plain text."""
+"""Build the sections of a result's summary, and format them as plain text."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ class Section:
     rows: Sequence[Sequence[str]] = ()
     lines: Sequence[str] = ()
     right: Sequence[int] = ()
-    """The columns that are numbers."""
+    """These columns hold numbers, and are aligned right."""
     is_code: bool = False
 
 
@@ -98,7 +98,7 @@ def _score(score: Score) -> tuple[str, str]:
 
 
 def _libraries(record: Record) -> Section:
-    """Where a bucket is involved, a library that streams is not to be compared with one that copies, unawares."""
+    """List each library's best setting. With a bucket, say which stream and which copy, so the comparison is fair."""
     machine = record.workload.machine
     remote = machine["storage"] == "s3" or "copies" in machine
 

@@ -1,12 +1,10 @@
-"""Rows as lines of plain text."""
-
 from collections.abc import Sequence
 
 from speedtune.system.log import printable
 
 
 def table(rows: Sequence[Sequence[str]], right: Sequence[int] = (), indent: str = "  ") -> list[str]:
-    """Columns lined up. Those in `right` are numbers."""
+    """Format rows as lines of text with aligned columns. The columns in `right` hold numbers, and align right."""
     cells = [[printable(cell).replace("\n", "\\n") for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return [

@@ -13,7 +13,7 @@ from speedtune.system.units import counted, show_bytes, show_rate, show_seconds
 _NEGLIGIBLE = 0.15
 """A smaller gap to the step's ceiling cannot be told from noise in so few rounds."""
 _SEEN_WAITING = 1 / 3
-"""The part of a larger gap that the loop must be seen to wait, if the rounds are too unsteady to show it."""
+"""If the rounds are too noisy to show a larger gap, the loop's measured wait must explain this share of it."""
 _CONDITIONS = {
     "warm": "warm: the data fits in memory",
     "cold": "cold: the data does not fit in memory, so it was evicted from the page cache",
@@ -78,7 +78,7 @@ def verdict_rows(record: Record) -> list[Row]:
 
 
 def bottleneck(record: Record) -> dict[str, str | None]:
-    """What the job waits on with the baseline and with the winner: 'data', 'model', or None where that is unknown."""
+    """Return what the job waits on with the baseline and with the winner: 'data', 'model', or None if unknown."""
 
     return {
         name: None if not (score and record.ceiling) else "data" if _lost(record, name, score) else "model"
@@ -93,7 +93,7 @@ def epoch_seconds(record: Record) -> dict[str, float | None]:
 
 
 def seconds_saved(record: Record) -> float | None:
-    """Over `epochs`, once tuning, conversion and start-up are paid."""
+    """Return the time saved over `epochs`, net of tuning, conversion and start-up, or None if it is unknown."""
     before, after = epoch_seconds(record).values()
     if not (record.epochs and before and after):
         return None
@@ -109,7 +109,7 @@ def _differs(record: Record) -> bool:
 
 
 def _is_noise(record: Record) -> bool:
-    """A baseline that may not win loses the duel untested."""
+    """Return whether the winner is within noise of an ineligible baseline, which loses the duel without a test."""
     if record.baseline_may_win or record.baseline is None:
         return False
     ratios = record.winner.ratios(record.baseline)
@@ -131,7 +131,7 @@ def _rate(score: Score) -> str:
 
 
 def _lost(record: Record, name: str, score: Score) -> float:
-    """The share of the time that loading costs, or 0. An unsteady step alone can open a gap to its ceiling."""
+    """Return the share of time lost to loading, or 0 if the gap to the ceiling is small or may be the step's noise."""
     gap = 1 - score.rate / statistics.fmean(record.ceiling)
     is_real = record.waiting.get(name, 1.0) >= _SEEN_WAITING * gap or max(score.rates) < min(record.ceiling)
     return gap if gap > _NEGLIGIBLE and is_real else 0.0
@@ -155,7 +155,7 @@ def _waits_on(record: Record) -> list[Row]:
 
 
 def _next_thing(record: Record) -> list[Row]:
-    """Where the winner still waits for data, or no step says whether it does."""
+    """Suggest what to try next, if the winner still waits for data or there is no step to tell whether it does."""
     stages = record.stages.get("winner") or (record.stages.get("baseline") if _runs_their_pipeline(record) else None)
     if not stages or not total(stages) or (_has_step(record) and bottleneck(record)["winner"] != "data"):
         return []
@@ -180,7 +180,7 @@ def _epoch(record: Record) -> list[Row]:
 
 
 def _seconds(seconds: float) -> str:
-    """Fine enough to tell before from after."""
+    """Format a duration precisely enough to tell before from after."""
     return show_seconds(seconds) if seconds >= 1000 else f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.2g} s"
 
 

@@ -1,1 +1,1 @@
-"""`speedtune run` and `enable`: join torch's own `DataLoader`s, and tune what cannot change a byte of their batches."""
+"""`speedtune run` and `enable` hook torch's own `DataLoader`s, and tune only what leaves their batches identical."""

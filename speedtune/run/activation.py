@@ -1,4 +1,4 @@
-"""`enable` and `disable`. This module is imported as soon as torch has been, so it imports little itself."""
+"""Turn the hooks on and off. This module is imported right after torch, so it imports little itself."""
 
 import atexit
 import os
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 TESTED_TORCH = tuple(f"2.{minor}" for minor in range(6, 17))
-"""These have the private names that `system/torch_internals.py` relies on."""
+"""These torch versions have the private names that `system/torch_internals.py` relies on."""
 
 
 class _Activation:
@@ -52,7 +52,7 @@ _active: _Activation | None = None
 
 
 class Enabled:
-    """What `enable` returns. Leaving a `with` block calls `disable`."""
+    """The context manager that `enable` returns. Leaving its `with` block calls `disable`."""
 
     def __enter__(self) -> None:
         pass
@@ -61,7 +61,7 @@ class Enabled:
         disable()
 
     def _ipython_display_(self) -> None:
-        """A notebook cell that ends with `enable()` shows nothing."""
+        """Show nothing for a notebook cell that ends with `enable()`."""
 
 
 def enable(
@@ -76,19 +76,19 @@ def enable(
     storage: PathLike | None = None,
     cache_dir: PathLike | None = None,
 ) -> Enabled:
-    """Speed up every `DataLoader` of this process. Each gives the very batches that it would have, and gains `stats()`.
+    """Speed up every `DataLoader` of this process. Each yields exactly the same batches, and gains `stats()`.
 
-    Under `speedtune run`, the command's flags hold in place of these arguments.
+    Under `speedtune run`, the command's flags override these arguments.
 
     Args:
         watch: Only report how long the job waits for data, and change nothing.
-        check: Make every faster call the library's way too, deliver that result, and fail at the end on a difference.
+        check: Repeat each faster call with the library, deliver that result, and fail at the end on a difference.
         tune_workers: Also search workers and prefetch, with the effects that editing them by hand has.
         reuse: Keep decoded files in the call cache.
         data_version: Keep the call cache for later runs.
         tolerance: The mean difference, of 255, that a kernel's pixels may have from its library's.
         max_disk: The most that the call cache may hold. By default that is a quarter of the free space.
-        storage: As for `tune`, and so is `cache_dir`.
+        storage: The store. It and `cache_dir` mean the same as for `tune`.
 
     Returns:
         A context manager, which need not be used.
@@ -107,7 +107,7 @@ def enable(
 
 
 def disable() -> None:
-    """Leave every `DataLoader` to itself again, store what has been measured, and print the summary.
+    """Remove the hooks from every `DataLoader`, store what has been measured, and print the summary.
 
     Raises:
         SpeedtuneError: `check` has found a difference.
@@ -128,7 +128,7 @@ def start_as_launched() -> None:
 
 def _start(settings: Settings) -> None:
     global _active
-    import torch  # Under the command, importing it comes back here.
+    import torch  # Under `speedtune run`, this import calls `_start` again.
 
     version = ".".join(torch.__version__.split(".")[:2])
     if _active and _active.settings == settings:
@@ -143,7 +143,7 @@ def _start(settings: Settings) -> None:
 
 @atexit.register
 def _at_exit() -> None:
-    """Only leaving at once can change the exit status now. Handlers that the script has registered ran before this."""
+    """Disable after the script's own exit handlers. A failed check exits at once, as only that can set the status."""
     try:
         disable()
     except SpeedtuneError as error:

@@ -1,4 +1,4 @@
-"""The few lines that end a job."""
+"""Print the short summary at the end of a job."""
 
 from collections.abc import Sequence
 

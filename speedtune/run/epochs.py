@@ -1,4 +1,4 @@
-"""One pass over one of the user's loaders, and where its time goes."""
+"""Time each epoch of the user's loaders."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -20,18 +20,18 @@ _MOST_LEAVES = 16
 
 @dataclass
 class LoaderState:
-    """It lives as long as its loader, which gets no new attribute, and so is copied and pickled as before."""
+    """Per-loader state. It is stored outside the loader, so that the loader copies and pickles as before."""
 
     tally: StepTotals = field(default_factory=StepTotals)
     tuner: Tuner | None = None
     single_batches: int = 0
-    """How many epochs in a row were left after one batch, as by `next(iter(loader))` in each step."""
+    """This many epochs in a row stopped after one batch, as with `next(iter(loader))` in each step."""
     given: float = 0.0
-    """When its last batch was delivered."""
+    """The loader delivered its last batch at this `perf_counter` time."""
 
 
 class Epoch:
-    """It is told what the iterator does, and passes each step on to the tuner."""
+    """The timer of one epoch. The hooks report the iterator's events to it, and it passes each step to the tuner."""
 
     def __init__(self, tuner: Tuner, state: LoaderState, shape: Shape, arena: Arena | None, began: float) -> None:
         self._tuner, self._state, self._shape, self._arena = tuner, state, shape, arena
@@ -92,7 +92,7 @@ class Epoch:
         return Step(samples, waited, away)
 
     def _samples_in(self, batch: Any) -> int:
-        """Count where no indices tell. An item that is itself a batch shows it by the length that its tensors share."""
+        """Count a batch's samples without indices. An item that is itself a batch has the length its tensors share."""
         lengths = [len(part) if part.ndim else 0 for part in islice(_arrays_in(batch), _MOST_LEAVES)]
         length, most = lengths[0] if len(set(lengths)) == 1 else 0, self._shape.batch_size or 1
         if self._shape.is_batched:
@@ -101,7 +101,7 @@ class Epoch:
 
 
 def _arrays_in(batch: Any, depth: int = 0) -> Iterator[Any]:
-    """Yield a batch's first arrays. Looking into a container of the user's own type would run their code."""
+    """Yield a batch's first arrays. Containers of the user's own types are skipped, so that their code never runs."""
     if type(batch) is np.ndarray or (
         type(batch) is torch.Tensor and batch.layout is torch.strided and not batch.is_nested
     ):

@@ -13,10 +13,10 @@ _BOOTSTRAP = Path(__file__).with_name("bootstrap")
 
 
 def become_python(arguments: Sequence[str], settings: Settings) -> NoReturn:
-    """It is `python arguments` from here on, so that `__main__`, streams, signals and the exit status are its own."""
+    """Replace this process with `python arguments`, so the script owns `__main__`, streams, signals and exit status."""
     path = os.pathsep.join(filter(None, [str(_BOOTSTRAP), os.environ.get("PYTHONPATH")]))
     environment = {**os.environ, **settings.as_environment(), "PYTHONPATH": path}
-    flags = [each for each in sys.orig_argv[1 : -len(sys.argv)] if each != "-m"]  # such as torchrun's -u
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # this Python has set them aside
+    flags = [each for each in sys.orig_argv[1 : -len(sys.argv)] if each != "-m"]  # One example is torchrun's -u.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # This Python ignores them, and exec would inherit that.
         signal.signal(number, signal.SIG_DFL)
     os.execve(sys.executable, [sys.executable, *flags, *arguments], environment)

@@ -1,4 +1,4 @@
-"""The places at which speedtune joins torch's `DataLoader`."""
+"""The hooks that speedtune installs in torch's `DataLoader`."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,13 +16,13 @@ _EPOCH = "_speedtune_epoch"
 
 @dataclass(frozen=True)
 class Shape:
-    """How one iterator loads."""
+    """The workers, prefetch and batching of one iterator."""
 
     workers: int
     prefetch: int
     batch_size: int | None
     is_batched: bool
-    """Whether the sampler's indices, or a stream's items, are collated."""
+    """An iterator is batched if it collates the sampler's indices, or a stream's items."""
     is_stream: bool
     pins: bool
 
@@ -52,7 +52,7 @@ def install(session: Callable[[], Any]) -> Callable[[], None]:
 
 
 class _StatsMethod:
-    """The method `DataLoader.stats`. It gives way to whatever a subclass's `__getattr__` finds under that name."""
+    """The method `DataLoader.stats`. Whatever a subclass's `__getattr__` finds under that name takes precedence."""
 
     def __init__(self, session: Callable[[], Any]) -> None:
         self._session = session
@@ -129,7 +129,7 @@ def _init(session: Callable[[], Any], original: Callable[..., None], iterator: A
 
 
 def _reset(original: Callable[..., None], iterator: Any, loader: Any, first_iter: bool = False) -> None:
-    """torch calls this once the workers have started, and again for each later epoch of persistent ones."""
+    """Mark an epoch as started. torch calls this once workers are up, and for each later epoch of persistent ones."""
     began = perf_counter()
     original(iterator, loader, first_iter)
     if epoch := vars(iterator).get(_EPOCH):

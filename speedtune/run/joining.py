@@ -1,4 +1,4 @@
-"""Join torch's own fetcher. The link travels with the `collate_fn`, which reaches the fetcher by every start method."""
+"""Wrap torch's own fetcher. The link travels with the `collate_fn`, which reaches it under every start method."""
 
 import os
 from collections.abc import Callable
@@ -37,7 +37,7 @@ def _create(
 
 
 class JoinedFetcher:
-    """It has the attributes of the fetcher inside it, which a `StatefulDataLoader` reads and sets."""
+    """A fetcher on the fast path. It shares the wrapped one's attributes, which `StatefulDataLoader` reads and sets."""
 
     __slots__ = ("__dict__", "_fast", "_fetcher")
 

@@ -1,4 +1,4 @@
-"""Lines for the person who runs the job. They never go through `logging`, which the script may have sent to stdout."""
+"""Print messages for the user to stderr. They bypass `logging`, which the script may have sent to stdout."""
 
 import sys
 from contextlib import suppress
@@ -12,5 +12,5 @@ def say(text: str, *, on_any_rank: bool = False) -> None:
     rank, world = rank_and_world()
     if sys.stderr and (on_any_rank or not rank):
         who = f"speedtune, rank {rank}" if world > 1 else "speedtune"
-        with suppress(OSError, ValueError):  # it is closed
+        with suppress(OSError, ValueError):  # The stream may be closed.
             print(printable(f"{who}: {text}"), file=sys.stderr, flush=True)

@@ -17,7 +17,7 @@ _SPARE_ARENAS = 2
 
 
 class Resources:
-    """Each is set up when a loader first needs it."""
+    """The resources that loaders share. Each is set up when a loader first needs it."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -37,7 +37,7 @@ class Resources:
             return None
 
     def load_kit(self) -> bool:
-        """Load the kernels, or have them compiled, and return whether they are there."""
+        """Load the kernels, or start compiling them, and return whether they are available."""
         if "PIL.Image" not in sys.modules or not kit.is_exact_here():
             return False
         if not kit.available() and self._preparing is None:
@@ -52,7 +52,7 @@ class Resources:
         return kit.available(looks_now=True) is not None
 
     def arena(self, workers: int) -> Arena | None:
-        """Return memory for new workers, which is that of earlier ones if they have ended."""
+        """Return shared memory for new workers, reusing that of earlier workers if they have exited."""
         self._arenas = [arena for arena in self._arenas if not arena.is_closed]
         idle = [arena for arena in self._arenas if arena.is_idle()]
         arena = next((each for each in reversed(idle) if each.workers == workers), None)

@@ -11,13 +11,13 @@ from speedtune.search import winner
 _LONGEST_FILL = 30.0
 """After this many seconds of a longer first epoch, the search goes ahead while the call cache is still filling."""
 _FILLING_CREDIT = 0.2
-"""While the cache fills, the fast path may be behind by this logarithm of a ratio, since that pays later."""
+"""While the cache fills, the fast path may trail by this log ratio, since the cache pays off later."""
 _DEEP_PREFETCH = 4
 
 
 @dataclass(frozen=True)
 class Setting:
-    """One way to make a loader's batches. Only `workers` and `prefetch` can change them."""
+    """A setting for one loader. Only `workers` and `prefetch` can change its batches."""
 
     is_fast: bool
     workers: int
@@ -37,15 +37,15 @@ class Measurement(NamedTuple):
     setting: Setting
     window: Window
     is_filling: bool
-    """Whether the call cache was still missing often."""
+    """The call cache was still filling if it missed often during the window."""
 
 
 Measuring = Generator[Setting, Measurement, Measurement]
-"""It yields each setting that it wants a window of, and is sent the measurement."""
+"""A search yields each setting that it wants measured, and is sent the measurement of one window."""
 
 
 class JobSearch:
-    """It measures the fast path as that starts, the loader's own setting, and then variants while the job waits."""
+    """A search that measures the fast path, then the loader's own setting, then variants while the job still waits."""
 
     def __init__(
         self,
@@ -54,7 +54,7 @@ class JobSearch:
         variants: Callable[[Setting], Iterator[Setting]],
         most_workers: Callable[[], int] | None,
     ) -> None:
-        """`most_workers` is given only where workers may be searched."""
+        """Set up the search. Pass `most_workers` only if the number of workers may be searched."""
         self._first, self._own, self._variants, self._most_workers = first, own, variants, most_workers
         self.began = time.monotonic()
         self.trials: list[Measurement] = []
@@ -68,7 +68,7 @@ class JobSearch:
         self.trials.append(best)
         self.best = best
         self.own = own = yield from self._try(self._own)
-        # A job that does not wait keeps its own setting, unless the fast path wins. In any other, that has to lose.
+        # A job that waits keeps the fast path unless it loses. Any other keeps its own setting unless that loses.
         best = yield from self._duel(best, own) if own.window.waits else self._duel(own, best)
         for setting in self._variants(self._first) if best.setting.is_fast else ():
             if best.window.waits:
@@ -86,7 +86,7 @@ class JobSearch:
         return (yield from self._duel(best, (yield from self._try(setting))))
 
     def _duel(self, incumbent: Measurement, challenger: Measurement) -> Measuring:
-        """Go on from a first window of each until the rule has decided, and return the winner's last."""
+        """Measure both settings in rounds until the duel is decided, and return the winner's last measurement."""
         pair, gains = [incumbent, challenger], list[float]()
         while True:
             credit = _FILLING_CREDIT * (pair[0].is_filling - pair[1].is_filling)

@@ -39,12 +39,12 @@ class _Known:
     tuner: Tuner
     kind: tuple[Any, ...]
     dataset: int
-    """Its `id`, which only counts while `loader` is alive."""
+    """The dataset's `id` is only valid while `loader` is alive."""
     loader: "weakref.ref[Any]"
 
 
 class Session:
-    """It begins with a process's first loader, and ends with `disable` or the process."""
+    """The state of a process's loaders. It begins with the first loader, and ends with `disable` or the process."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings, self.pid = settings, os.getpid()
@@ -63,7 +63,7 @@ class Session:
         return self._states[id(loader)]
 
     def workers_for(self, loader: Any) -> tuple[int, int] | None:
-        """Return the workers and prefetch for the loader's next epoch, or None to leave it its own."""
+        """Return the workers and prefetch for the loader's next epoch, or None to leave them unchanged."""
         tuner = self.state_of(loader).tuner if self.settings.tune_workers else None
         return (tuner.setting.workers, tuner.setting.prefetch) if tuner and tuner.may_change_workers else None
 
@@ -96,7 +96,7 @@ class Session:
         return Epoch(tuner, state, shape, arena, began), Linked(collate, link)
 
     def _recognise(self, loader: Any, shape: Shape) -> Tuner:
-        """A loader that is made anew for each epoch or fold goes on where the last one of its kind left off."""
+        """Find or make a tuner. A loader that is rebuilt for each epoch or fold resumes the last tuner of its kind."""
         kind, dataset = (_kind_of(loader), shape), id(loader.dataset)
         alike = [known for known in reversed(self._known) if known.kind == kind]
         same_data = [known for known in alike if known.dataset == dataset]

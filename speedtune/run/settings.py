@@ -1,5 +1,3 @@
-"""What `speedtune run` and `enable` were asked for."""
-
 import json
 import os
 from dataclasses import asdict, dataclass
@@ -12,6 +10,8 @@ from speedtune.system.units import parse_bytes, positive
 
 @dataclass(frozen=True)
 class Settings:
+    """The validated options of `speedtune run` and `enable`."""
+
     watch: bool
     check: bool
     tune_workers: bool
@@ -58,7 +58,7 @@ class Settings:
 
 
 def _anchored(place: PathLike | None) -> str | None:
-    """The script may change its working directory."""
+    """Make a path absolute, since the script may change its working directory. URLs pass through."""
     if isinstance(place, str) and "://" in place:
         return place
     return None if place is None else str(user_path(place))

@@ -1,4 +1,4 @@
-"""Store a job's search as an Optuna study and a result. A helper does it, so that training never waits."""
+"""Store a job's search as an Optuna study and a result. A helper process does it, so that training never waits."""
 
 import json
 import os
@@ -21,7 +21,7 @@ _UNCONFIRMED = "The job ended before the search did, so this result is unconfirm
 
 
 def describe(tuner: "Tuner", settings: "Settings", ranks: int) -> bytes:
-    """Return what the helper needs to know of a search that has measured the loader's own setting."""
+    """Serialise a search for the helper process. The search must have measured the loader's own setting."""
     search = tuner.search
     assert search and search.own and search.best
 

@@ -1,4 +1,4 @@
-"""The study of one loader: it measures windows of the job's steps, and switches the setting that workers read."""
+"""Tune one loader: measure windows of the job's steps, and switch the setting that its workers read."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -15,11 +15,11 @@ from speedtune.run.worker_limits import most_workers
 _FILLING = 0.1
 """The call cache is still filling while more than this share of its lookups miss."""
 _RISE, _FIRST_PATIENCE = 1.5, 5.0
-"""It searches again once the waiting has been this many times the winner's for this many seconds, which then double."""
+"""The search restarts once the wait is this many times the winner's for this many seconds, which then double."""
 
 
 class Tuner:
-    """It outlives its loader, so that one that is made anew for each epoch or fold goes on where the last left off."""
+    """The tuner of one loader. It outlives the loader, so one rebuilt for each epoch or fold resumes its search."""
 
     def __init__(self, name: str, shape: Shape, settings: Settings, on_result: Callable[["Tuner"], None]) -> None:
         self.name, self.shape, self._settings, self._on_result = name, shape, settings, on_result
@@ -27,7 +27,7 @@ class Tuner:
         self.epoch_samples, self.batch_bytes, self.pids = 0, 0, list[int]()
         self.may_change_workers = False
         self.after: Window | None = None
-        """All the windows since the last search ended."""
+        """This window sums all those since the last search ended."""
         self.search: JobSearch | None = None
         self.switches = new_switches()
         self._own = Setting(False, shape.workers, shape.prefetch)
@@ -45,11 +45,11 @@ class Tuner:
         return self._measuring is not None
 
     def stop(self) -> None:
-        """Leave the loader to its library for good. Iterators that are still running follow."""
+        """Turn the fast path off for good, including in iterators that are still running."""
         self._has_stopped, self.switches.is_fast = True, False
 
     def carry(self, step: Step) -> None:
-        """Count time in which no batch came towards the next step."""
+        """Add time in which no batch arrived to the next step."""
         self._carried = Step(0, self._carried.waited + step.waited, self._carried.away + step.away)
 
     def delivered(self, shape: Shape, step: Step) -> None:

@@ -11,13 +11,13 @@ from speedtune.search.winner import PLAIN_GAIN
 from speedtune.system.units import show_rate
 
 WAITS = 0.1
-"""The share of its time from which a job counts as waiting for data."""
+"""A job counts as waiting for data if it waits for at least this share of its time."""
 LEAST_SECONDS = 1.0
 _LEAST_BATCHES, _ROUNDS = 8, 3
 _PAUSE, _LEAST_PAUSE = 4, 0.05
-"""A step is a pause if it takes this many times as long as usual, and this many seconds."""
+"""A step is a pause if it takes this many times as long as usual, and more than this many seconds."""
 _REGULAR = 3
-"""So many pauses in one window are part of the job, as with accumulated batches that are fetched together."""
+"""This many pauses in one window are part of the job, as with accumulated batches that are fetched together."""
 _LEVEL = math.log(0.98)
 
 
@@ -25,18 +25,18 @@ class Step(NamedTuple):
     samples: int
     waited: float
     away: float
-    """Seconds between the batch before and asking for this one."""
+    """The job spent this many seconds between receiving the previous batch and asking for this one."""
 
 
 @dataclass(frozen=True)
 class Window:
-    """Without checkpoints, validation and compilation."""
+    """The totals of a stretch of steps, without pauses such as checkpoints, validation and compilation."""
 
     samples: int
     waited: float
     worked: float
     paused: float = 0.0
-    """In regular pauses. They count for whether the job waits, and never for a rate."""
+    """Regular pauses took this many seconds. They count towards whether the job waits, and never towards a rate."""
 
     def __add__(self, other: "Window | None") -> "Window":
         return Window(*map(operator.add, astuple(self), astuple(other))) if other else self
@@ -71,14 +71,14 @@ class Window:
     def gain_over(self, other: "Window") -> float:
         """Return the logarithm of the ratio of the rates.
 
-        A rank that no longer waits is held to the pace of one that still does, so halving the wait is a plain gain.
+        A rank that no longer waits is limited by one that still does, so halving the wait counts as a clear gain.
         """
         gain, waits_less = math.log(self.rate / other.rate), self.waited_a_sample < other.waited_a_sample / 2
         return max(gain, PLAIN_GAIN) if other.waits and waits_less and gain > _LEVEL else gain
 
 
 def window_of(steps: list[Step], depth: int) -> tuple[Window, int]:
-    """With how many of the steps count. During a pause, workers get `depth` batches ready, so those do not."""
+    """Return the steps' window and how many count. A pause spoils `depth` more steps, as workers load ahead in it."""
     usual = statistics.median(step.away for step in steps)
     longest = max(_LEAST_PAUSE, _PAUSE * usual)
     pauses = [number for number, step in enumerate(steps) if step.away > longest]
@@ -93,10 +93,9 @@ def window_of(steps: list[Step], depth: int) -> tuple[Window, int]:
 
 
 class WindowCollector:
-    """It collects steps until they make a window."""
+    """Collect steps until they fill a window. The first `skipped` do not count, as another setting made them."""
 
     def __init__(self, skipped: int = 0) -> None:
-        """The first `skipped` batches do not count, since they were made with another setting."""
         self._skipped, self._steps, self._seconds, self._due = skipped, list[Step](), 0.0, LEAST_SECONDS
 
     def add(self, step: Step, workers: int, depth: int) -> Window | None:

@@ -1,4 +1,4 @@
-"""How many workers a loader may be given under `tune_workers`."""
+"""Limit the number of workers that a loader may be given under `tune_workers`."""
 
 import resource
 from contextlib import suppress
@@ -9,11 +9,11 @@ from speedtune.system import machine
 from speedtune.system.launch import ranks_on_this_node
 
 _WORKERS_A_CORE = 4
-"""Workers that wait for storage leave their core free."""
+"""Several workers can share a core, since those that wait for storage leave it free."""
 _DESCRIPTORS_A_WORKER = 16
-"""Its queue and process take some, and so does each tensor that is on its way."""
+"""A worker's queue and process take file descriptors, and so does each tensor in flight."""
 _BATCHES_A_WORKER = 3
-"""Two wait in the queue while it makes a third."""
+"""Two batches wait in the queue while the worker makes a third."""
 
 
 def most_workers(running: int, pids: list[int], batch_bytes: int) -> int:

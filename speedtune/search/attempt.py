@@ -1,5 +1,3 @@
-"""One trial, from its entry in the study to its end."""
-
 import time
 from dataclasses import replace
 
@@ -24,7 +22,7 @@ def attempt(
     part: Part = "both",
     brief: bool = False,
 ) -> Trial:
-    """The setting has been admitted."""
+    """Run one trial of a setting that has already been admitted, and record it in the study."""
     began, too_big = time.monotonic(), runner.why_too_big(config)
     number = log.begin(config, origin, run)
     details: dict[str, object] = {}
@@ -46,7 +44,7 @@ def attempt(
 
 
 def outcome(trial: Trial) -> str:
-    """For the line of progress."""
+    """Describe a trial's outcome for the progress line."""
     if trial.rate:
         return f"{trial.config}: {show_rate(trial.rate)} samples/s{' (stopped early)' if trial.reason else ''}"
     return f"{trial.config}: {trial.state}: {trial.reason}"
@@ -68,6 +66,6 @@ def _measure(
     if reading.flag:
         details["flag"] = reading.flag
     state, reason = ("pruned", "stopped early: behind the best") if reading.pruned else ("complete", None)
-    rate = float(f"{reading.rate:.6g}")  # the dashboard shows every digit
+    rate = float(f"{reading.rate:.6g}")  # The dashboard shows every digit.
     setup = runner.job_setup(config, rate) + reading.startup
     return Trial(config, state, rate, reason, reading.startup, setup, cores=usage.cores), details

@@ -1,4 +1,4 @@
-"""Who wins: heats among the leaders, and then a duel of their winner with the baseline.
+"""Pick the winner with heats among the leaders, and then a duel of their winner with the baseline.
 
 The best trial of a search is partly the luckiest, and so is the winner of the heats. So the duel starts afresh, and
 only its figures are reported. All comparisons are of logarithms within a round, where the machine's drift cancels.
@@ -20,11 +20,11 @@ _BEHIND_ERRORS = 1.3
 _TIE = math.log(1.02)
 
 Measure = Callable[[Config], float | None]
-"""A setting's merit, measured anew. None is a failure, which drops it."""
+"""A measure runs a setting again and returns its merit, or None for a failure, which drops the setting."""
 
 
 def entrants(merits: Mapping[Config, float]) -> dict[Config, float]:
-    """The search's leaders, and the most frugal setting that is tied with the first."""
+    """Return the search's leaders, and the most frugal setting that is tied with the first."""
     ranked = sorted(merits, key=lambda config: -merits[config])
     top = merits[ranked[0]]
     frugal = min((config for config in ranked if math.log(top / merits[config]) <= _TIE), key=thrift)
@@ -32,7 +32,7 @@ def entrants(merits: Mapping[Config, float]) -> dict[Config, float]:
 
 
 def heats(entered: Mapping[Config, float], measure: Measure, runs: int) -> Config | None:
-    """Race them for up to `runs` measurements. Each round drops those that are clearly behind. None if all failed."""
+    """Race the entrants for up to `runs` runs, dropping clear losers. Return the winner, or None if all failed."""
     logs = {config: [math.log(merit)] for config, merit in entered.items()}
     racing, most = list(logs), len(logs)
     with suppress(OutOfTime):
@@ -53,7 +53,7 @@ def heats(entered: Mapping[Config, float], measure: Measure, runs: int) -> Confi
                 error, most = _error([logs[config] for config in racing]), max(2, most - 1)
                 floor = fmean(logs[racing[0]]) - max(_TIE, _BEHIND_ERRORS * error)
                 racing = [config for config in racing[:most] if fmean(logs[config]) >= floor]
-                if error < _TIE / 2:  # what is left is tied, and known to be
+                if error < _TIE / 2:  # The remaining settings are known to be tied.
                     break
     if not racing:
         return None
@@ -62,7 +62,7 @@ def heats(entered: Mapping[Config, float], measure: Measure, runs: int) -> Confi
 
 
 def _error(table: Sequence[Sequence[float]]) -> float:
-    """The standard error of the difference of two rows' means, from the noise of all rows."""
+    """Return the standard error of the difference of two rows' means, estimated from the noise of all rows."""
     rounds, grand = len(table[0]), fmean(map(fmean, table))
     columns = [fmean(column) for column in zip(*table, strict=True)]
     squares = sum(
@@ -79,7 +79,7 @@ def duel(
     may_extend: bool = True,
     after_round: Callable[[int], None] = lambda number: None,
 ) -> dict[Config, list[float]]:
-    """The merits, a round each, of those that lasted. The two may be one. The deadline ends it with whole rounds."""
+    """Return each surviving setting's merit by round. The two may be the same. A deadline keeps only whole rounds."""
     merits: dict[Config, list[float]] = {challenger: [], baseline: []}
     with suppress(OutOfTime):
         for number in range(2 * winner.ROUNDS):
@@ -103,5 +103,5 @@ def duel(
 
 
 def thrift(config: Config) -> tuple[object, ...]:
-    """A tie goes to the smaller batch, then to the setting that uses less."""
+    """Return the sort key that breaks ties: the smaller batch first, then the setting that uses fewer resources."""
     return config.batch_size, config.layout != "source", config.num_workers, config.prefetch

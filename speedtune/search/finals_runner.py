@@ -1,5 +1,3 @@
-"""Run the finals in trials, within the time that is left."""
-
 import math
 import statistics
 from collections import defaultdict
@@ -35,15 +33,17 @@ class Decision:
     winner: Score
     baseline: Score | None
     first_batches: dict[Config, float]
-    """Seconds."""
+    """Each setting took this many seconds to deliver its first batch."""
     waiting: dict[Config, float]
-    """The share of the time spent asking for a batch. Empty where the duel had no round."""
+    """Each setting spent this share of its time waiting for batches. The dict is empty if the duel had no round."""
     ceiling: list[float]
     confirmed: bool = True
-    """False where the deadline cut the duel short. If it left no round, the figures are the search's."""
+    """A result is unconfirmed if the deadline cut the duel short. With no whole round, the figures are the search's."""
 
 
 class FinalsRunner:
+    """Run the heats and the duel as trials, within the time that is left."""
+
     def __init__(
         self,
         candidates: Candidates,
@@ -59,7 +59,7 @@ class FinalsRunner:
         self._readings: dict[Config, list[Reading]] = defaultdict(list)
 
     def decide(self) -> Decision | None:
-        """None if nothing that may win can be measured."""
+        """Run the finals and return the decision, or None if no eligible setting can be measured."""
         left = self._merits()
         while left := {config: merit for config, merit in left.items() if config not in self._failed}:
             if (challenger := self._heats(finals.entrants(left))) and (decision := self._duel(challenger)):
@@ -103,7 +103,7 @@ class FinalsRunner:
         runs = winner.ROUNDS * len({challenger, baseline})
         self._warn_if_long("finals", runs + self._has_step * len(_CEILING_ROUNDS))
         rates = {trial.config: trial.rate for trial in self._trials if trial.rate}
-        plain = rates.get(baseline) or rates.get(self._candidates.baseline, math.inf)  # else at another batch size
+        plain = rates.get(baseline) or rates.get(self._candidates.baseline, math.inf)  # Or use another batch size.
         is_far_behind = plain < _FAR_BEHIND * rates.get(challenger, 0.0)
         with self._measuring("Finals, until decided", runs, [baseline] * is_far_behind) as measure:
             merits = finals.duel(challenger, baseline, measure, may_extend=may_lose, after_round=time_the_step)

@@ -1,4 +1,4 @@
-"""What a search is after."""
+"""The objective of a search."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,10 +10,10 @@ from speedtune.config import Config
 class Goal:
     may_win: Callable[[Config], bool] = lambda config: True
     samples: int | None = None
-    """In the whole job. None is a job so long that its start does not matter."""
+    """The whole job reads this many samples. None means a job so long that its start-up does not matter."""
 
     def merit(self, rate: float | None, setup: float) -> float:
-        """Samples per second over the whole job, which first spends `setup` seconds."""
+        """Return the samples per second over the whole job, which first spends `setup` seconds."""
         if not rate or self.samples is None:
             return rate or 0.0
         return self.samples / (self.samples / rate + setup)

@@ -37,7 +37,7 @@ from speedtune.system.units import counted
 
 @dataclass(frozen=True)
 class Condition:
-    """The data, where its copies are, and the ranks. It is run without the step, with it, or both."""
+    """A choice of data, copy location and ranks. It is run without the step, with it, or both."""
 
     name: str
     job: Job
@@ -51,7 +51,7 @@ class Grid:
     conditions: Sequence[Condition]
     training: Training
     parts: Mapping[Part, str]
-    """With what each adds to a run's name."""
+    """Each part that is measured maps to the suffix that it adds to a run's name."""
     space: Space
     limits: Limits
     repeats: int
@@ -82,7 +82,7 @@ class _Arm(NamedTuple):
 
 
 def run_grid(grid: Grid, store: Store) -> str:
-    """Gives the study's token. An interrupted comparison resumes; a finished one is measured again."""
+    """Measure the grid, and return the study's token. An interrupted comparison resumes; a finished one is redone."""
     conditions = [replace(each, job=job_for_trials(each.job, grid.space, each.ranks)) for each in grid.conditions]
     all_candidates = [candidates_for(each.job, grid.space, usable_cores(ranks=each.ranks)) for each in conditions]
     setups = [pack_setup(each.job, grid.training, each.ranks) for each in conditions]
@@ -116,7 +116,7 @@ def run_grid(grid: Grid, store: Store) -> str:
 
 
 def _settings(condition: Condition, candidates: Candidates, space: Space) -> list[Config]:
-    """Each library with its usual options on the same encoded files, and beside them a plain `DataLoader`."""
+    """Return each library's settings, with its default options on the same encoded files, and a plain `DataLoader`."""
     job, layouts = condition.job, dict[str, list[str | None]]()
     for probe in candidates.probes:
         layouts.setdefault(probe.library, []).append(probe.layout)
@@ -141,7 +141,7 @@ def _settings(condition: Condition, candidates: Candidates, space: Space) -> lis
 
 
 def _run(grid: Grid, arms: Sequence[_Arm], log: StudyLog) -> None:
-    """Each repeat is a shuffled round of the settings. A setting's runs follow each other, so that drift cancels."""
+    """Run each repeat as a shuffled round of the settings. A setting's runs are consecutive, so that drift cancels."""
     groups: dict[Config, list[tuple[_Arm, Config, Part]]] = {}
     for arm in arms:
         for config, part in product(filter(log.can_hold, _allowed(arm, grid.space)), grid.parts):
@@ -195,7 +195,7 @@ def _admit(config: Config, candidates: Candidates, runner: TrialRunner) -> bool:
 
 
 def _formats(arms: Sequence[_Arm], known: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Of the first run, and of one that writes to a bucket."""
+    """Return the size and write time of each copy in the first run, and in any run that writes to a bucket."""
     shown = [arm for arm in arms if arm is arms[0] or arm.condition.streaming_only]
     formats = {each["name"]: each for each in known}
     for copy in (arm.runner.budget.copy_of(config) for arm in shown for config in arm.plan):

@@ -1,4 +1,4 @@
-"""From the flags of `speedtune compare` to its grid."""
+"""Build the grid from the flags of `speedtune compare`."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -26,7 +26,7 @@ from speedtune.system.s3 import is_s3
 from speedtune.system.units import whole
 
 _RUNS = {"plain": None, "filtered": "classes", "ranks": "ranks", "remote": "remote"}
-"""With the flag that each needs."""
+"""Each run maps to the flag that it needs."""
 _PAPER_CLASSES = (("dog", "truck"), ("pizza", "couch", "cat"))
 _PAPER_BATCHES, _PAPER_RANKS = 10, 2
 

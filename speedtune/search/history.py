@@ -23,10 +23,10 @@ class StoredTrial:
 class History:
     name: str
     facts: dict[str, Any]
-    """The study's attributes."""
+    """The facts are the Optuna study's user attributes."""
     entries: list[StoredTrial]
     record: Record | None
-    """None for a comparison, and for a search that has not finished."""
+    """The record is None for a comparison, and for a search that has not finished."""
 
     @property
     def is_comparison(self) -> bool:
@@ -34,7 +34,7 @@ class History:
 
     @property
     def runs(self) -> list[str]:
-        """A comparison's, in the order to show them."""
+        """A comparison's runs are listed in display order. A search has none."""
         return self.facts[OURS]["choices"]["run"] if self.is_comparison else []
 
     @property
@@ -47,7 +47,7 @@ class History:
 
 
 def read_history(store: Store, name: str | None = None, *, token: str | None = None) -> History:
-    """By default of the study that was worked on last. A result outlives its study, with no trials."""
+    """Read a study, by default the one last worked on. A result whose study was deleted comes with no trials."""
     if not store.has_studies():
         raise NotTunedError(f"There are no studies in {store.name}. Run `speedtune optimize` first.")
     with quiet_optuna(), store.studies(create=False) as storage:
@@ -67,7 +67,7 @@ def read_history(store: Store, name: str | None = None, *, token: str | None = N
 
 
 def _ours(storage: optuna.storages.BaseStorage) -> list[Any]:
-    """The latest first."""
+    """Return speedtune's studies, the most recently updated first."""
     studies = [study for study in storage.get_all_studies() if "token" in study.user_attrs.get(OURS, {})]
     return sorted(studies, key=lambda study: study.user_attrs[OURS]["updated"], reverse=True)
 
@@ -84,7 +84,7 @@ def comparisons(store: Store) -> list[dict[str, Any]]:
 
 
 def forget_studies(store: Store, names: Sequence[str]) -> list[str]:
-    """With their results, and only if all are known. Gives their full names."""
+    """Delete these studies and their results, and return their full names. Delete nothing if any name is unknown."""
     if not store.has_studies():
         raise InputError(f"There are no studies in {store.name}.")
     with quiet_optuna(), store.studies(create=False) as storage:
@@ -100,7 +100,7 @@ def forget_studies(store: Store, names: Sequence[str]) -> list[str]:
 
 
 def _token_of(name: str, studies: list[Any], store: Store) -> str:
-    """A name without its number, as given to `name=`, means the newest of that name."""
+    """Return a study's token. A name without its number, as given to `name=`, means the newest of that name."""
     tokens = {study.study_name: study.user_attrs[OURS]["token"] for study in studies}
     for record in store.each_result():
         tokens.setdefault(record.study, record.token)

@@ -1,4 +1,4 @@
-"""A job's workload, and what tells how like another job it is."""
+"""Describe a job's workload, and find stored results for similar jobs."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
@@ -15,7 +15,7 @@ from speedtune.store.lookup import where_and_what
 from speedtune.store.record import Record
 
 _COUNTS, _SIZES = 1.5, 1.25
-"""By how many times the number of samples, and their mean size, may differ in a near match."""
+"""In a near match, the number of samples and their mean size may differ by these factors."""
 _STATISTICS = ("count", "bytes", "largest", "classes", "code", "shards", "data_version")
 
 
@@ -47,7 +47,7 @@ def likeness_of(job: Job, training: Training) -> Likeness:
 
 
 def nearest(records: Iterable[Record], wanted: Mapping[str, Any], likeness: Callable[[], Likeness]) -> Record | None:
-    """The first that a whole search has found for nearly this job. Fields that are left out match anything."""
+    """Return the first result of a full search for nearly this job. Fields not in `wanted` match anything."""
     searched = (each for each in records if each.likeness and each.confirmed and each.near is None)
     return next(
         (each for each in searched if _is_near(each.workload, wanted) and each.likeness["code"] == likeness().code),

@@ -1,4 +1,4 @@
-"""For a job that is nearly one that was tuned, confirm that winner in a short check."""
+"""Confirm an earlier winner in a short check, for a job that is nearly the same as one already tuned."""
 
 import statistics
 import time
@@ -28,7 +28,7 @@ _RATES = 2.0
 
 
 def near_result(request: Request, store: Store) -> Record | None:
-    """The newest that a whole search has found. A stream's worker counts would have to be checked again."""
+    """Return the newest full search for nearly this job. A stream gets None: its worker counts need checking again."""
     if request.job.source.stream_key:
         return None
     return nearest(request.alike_searches(store), request.workload.to_json(), lambda: request.likeness)
@@ -37,7 +37,7 @@ def near_result(request: Request, store: Store) -> Record | None:
 def confirm(
     near: Record, request: Request, candidates: Candidates, runner: TrialRunner, log: StudyLog
 ) -> Decision | None:
-    """None if its winner cannot be used, or has lost much of its gain. The first round stays in the study."""
+    """Check `near`'s winner and log the first round. Return None if it is unusable or has lost much of its gain."""
     winner, baseline = near.winner.config, candidates.baseline_at(near.winner.config.batch_size)
     if (
         near.baseline is None
@@ -77,7 +77,7 @@ def confirm(
 
 
 def _holds(near: Record, winner: Score, baseline: Score) -> bool:
-    """At another rate than before, the work has changed, and another setting may suit it."""
+    """Return whether the winner keeps its gain and rate. A new rate means new work, which may suit another setting."""
     gain, earlier = statistics.median(winner.ratios(baseline)), near.speedup or 1.0
     has_its_gain = gain >= _LEAST_OF_THE_GAIN * earlier and (gain > 1 or earlier <= 1)
     return has_its_gain and within(_RATES, winner.rate, near.winner.rate)

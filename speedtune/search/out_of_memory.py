@@ -1,4 +1,4 @@
-"""What a trial that ran out of memory says about the settings not yet tried."""
+"""Rule out untried settings from the trials that ran out of memory."""
 
 from collections.abc import Sequence
 
@@ -10,14 +10,14 @@ OVER_BUDGET = "over max_memory"
 
 
 def too_large_a_batch(trials: Sequence[Trial]) -> int | None:
-    """The smallest batch size that ran out of memory, and that no trial has managed."""
+    """Return the smallest batch size that ran out of memory and is above any that succeeded, or None."""
     managed = max((trial.config.batch_size for trial in trials if trial.rate), default=0)
     failed = [trial.config.batch_size for trial in trials if (trial.reason or "").startswith(OUT_OF_MEMORY)]
     return min((size for size in failed if size > managed), default=None)
 
 
 def is_ruled_out(config: Config, trials: Sequence[Trial]) -> bool:
-    """By its batch size, or because the same loader with no more of anything did not fit."""
+    """Return whether the batch size is too large, or the same loader with no more of anything ran out of memory."""
     limit = too_large_a_batch(trials)
     return (limit is not None and config.batch_size >= limit) or any(
         (trial.reason or "").startswith((OUT_OF_MEMORY, OVER_BUDGET)) and _needs_as_much(config, trial.config)

@@ -1,5 +1,3 @@
-"""What a finished search comes to, as the record that is stored."""
-
 import os
 from collections import Counter
 from collections.abc import Callable, Hashable
@@ -31,7 +29,7 @@ _UNCONFIRMED = "The timeout cut the finals short, so this result is unconfirmed,
 def record_of(
     request: Request, job: Job, candidates: Candidates, runner: TrialRunner, log: StudyLog, decision: Decision
 ) -> Record:
-    """`job` is what the trials read, which may be a sample of the request's."""
+    """Build the record of a finished search. `job` is what the trials read, which may be a sample of the request's."""
     winner, baseline = decision.winner, decision.baseline
     trials, served = log.trials, job.at(winner.config.layout)
     copy, cost = runner.budget.copy_of(winner.config), _cost(winner.config, runner.budget)
@@ -99,7 +97,7 @@ def plain_batches(job: Job) -> str:
 
 
 def _better_plain(trials: list[Trial], baseline: Score | None) -> Score | None:
-    """At the baseline's batch size. One trial must be well ahead to count against the finals."""
+    """Return a better plain `DataLoader` at the baseline's batch size. One trial must lead well to beat the finals."""
     if baseline is None:
         return None
 
@@ -124,7 +122,7 @@ def _better_plain(trials: list[Trial], baseline: Score | None) -> Score | None:
 
 
 def unsteadiness(record: Record) -> str | None:
-    """Why the result is less sure than usual."""
+    """Return a warning if other load or noise makes the result less certain than usual, or else None."""
     if record.other_load >= max(_BUSY_CORES, _BUSY_SHARE * record.workload.machine["cores"]):
         cause = f"other programs used {record.other_load:.1f} of the {record.workload.machine['cores']} cores"
     elif record.is_noisy:
@@ -135,7 +133,7 @@ def unsteadiness(record: Record) -> str | None:
 
 
 def _pixel_difference(job: Job, winner: Config, runner: TrialRunner, log: StudyLog) -> float | None:
-    """A resumed search that ran out of time may not have checked the winner itself."""
+    """Return the winner's pixel difference. A resumed search that timed out may only have the study's stored value."""
     if not has_pixels_to_check(build_plan(job, winner)):
         return None
     found = runner.checked_difference(winner)

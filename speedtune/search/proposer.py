@@ -1,4 +1,4 @@
-"""What to measure next.
+"""Choose the next setting to measure.
 
 Left alone, Optuna's TPE sampler repeats points, proposes settings that do not exist, and returns to those that failed.
 So it works on a study of its own in memory, where a failure is the worst score, and each of its proposals is moved to
@@ -23,7 +23,7 @@ def parameters(config: Config) -> dict[str, Any]:
 
 
 def _point(config: Config) -> dict[str, Any]:
-    """Other options are left out where they do not apply. For this one, that is a choice like any other."""
+    """Return a setting's parameters for the sampler. Unlike other options, an absent `reuse` is a choice of its own."""
     return {REUSE: "none"} | parameters(config)
 
 
@@ -49,6 +49,8 @@ def nearest(wanted: dict[str, Any], settings: Sequence[Config]) -> Config:
 
 
 class Proposer:
+    """A wrapper of Optuna's TPE sampler that proposes only untried settings."""
+
     def __init__(self, settings: Sequence[Config], seed: int | None) -> None:
         self._choices = choices_in(settings, _point if any(REUSE in each.options for each in settings) else parameters)
         self._distributions: dict[str, BaseDistribution] = {
@@ -68,5 +70,5 @@ class Proposer:
 
     def ask(self, untried: Sequence[Config]) -> Config:
         trial = self._study.ask(self._distributions)
-        self._study.tell(trial, state=optuna.trial.TrialState.FAIL)  # ignored by TPE; `tell` brings the real point
+        self._study.tell(trial, state=optuna.trial.TrialState.FAIL)  # TPE ignores this; `tell` adds the real point.
         return nearest(trial.params | {name: self._choices[name][trial.params[name]] for name in ORDERED}, untried)

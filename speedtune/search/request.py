@@ -1,4 +1,4 @@
-"""One call of `tune` in its final form, and the checks that lead there."""
+"""The normalised arguments of a `tune` call, and the checks that validate them."""
 
 import warnings
 from dataclasses import dataclass, replace
@@ -29,6 +29,8 @@ _MOST_RANKS = 128
 
 @dataclass(frozen=True)
 class Request:
+    """One validated call of `tune`, with the keys that identify its study and its result."""
+
     job: Job
     training: Training
     workload: Workload
@@ -42,11 +44,11 @@ class Request:
     epochs: int | None
     timeout: float | None
     began: float
-    """When the call did, by `time.monotonic`."""
+    """The call began at this `time.monotonic` time."""
 
     @property
     def cores(self) -> int:
-        """For each rank."""
+        """Each rank may use this many cores."""
         return usable_cores(ranks=self.workload.ranks)
 
     @property
@@ -58,7 +60,7 @@ class Request:
 
     @property
     def study_key(self) -> str:
-        """Without `trials` and `timeout`, so that asking for more goes on with the same study."""
+        """The study's key omits `trials` and `timeout`, so that asking for more resumes the same study."""
         return key_of([self.workload.key, *self._choices])
 
     @property
@@ -67,7 +69,7 @@ class Request:
 
     @property
     def search_key(self) -> str:
-        """Without the workload, and without the name, which may be a fold's."""
+        """The search's key omits the workload, and the name, which may differ for each fold."""
         return key_of([*replace(self, name=None)._choices, self.trials, self.timeout])
 
     @cached_property
@@ -75,7 +77,7 @@ class Request:
         return likeness_of(self.job, self.training)
 
     def alike_searches(self, store: Store) -> list[Record]:
-        """With the same arguments, for any workload."""
+        """Return the results of searches with the same arguments, for any workload."""
         key = self.search_key
         return [] if self.fresh else [record for record in store.each_result() if record.search_key == key]
 

@@ -1,4 +1,4 @@
-"""A search's trials, kept in an Optuna study that the dashboard can show and a later run can resume."""
+"""Record a search's trials in an Optuna study that the dashboard can show and a later run can resume."""
 
 import re
 import statistics
@@ -27,19 +27,19 @@ INTERRUPTED = "interrupted; it does not count, and will be run again"
 class Trial:
     config: Config
     state: str
-    """complete, pruned or failed."""
+    """The state is "complete", "pruned" or "failed"."""
     rate: float | None = None
     reason: str | None = None
     startup: float = 0.0
-    """Seconds to the first batch."""
+    """The first batch took this many seconds."""
     setup: float = 0.0
-    """The same for a job, which also has to convert, import and compile."""
+    """A real job, which also has to convert, import and compile, needs this many seconds for its first batch."""
     seconds: float = 0.0
-    """The trial's own."""
+    """The trial itself took this many seconds."""
     run: str | None = None
-    """The part of a comparison that it belongs to."""
+    """The trial belongs to this run of a comparison."""
     cores: float = 0.0
-    """How many it kept busy, on average."""
+    """The trial kept this many cores busy, on average."""
 
 
 def usual_seconds(trials: Sequence[Trial]) -> float:
@@ -58,6 +58,8 @@ def quiet_optuna() -> Iterator[None]:
 
 
 class StudyLog:
+    """The Optuna study of one search or comparison, and its finished trials."""
+
     def __init__(
         self,
         storage: optuna.storages.BaseStorage,
@@ -75,14 +77,14 @@ class StudyLog:
         self._state = ours[-1].user_attrs[OURS] if ours else {}
         # A fresh search resumes only itself, after an interruption.
         resumable = ("running", "finished") if not fresh else ("running",) if self._state.get("fresh") else ()
-        # A study from before an option was added could hold no setting that has it.
+        # A study that lacks one of these options cannot record the settings that have it.
         if self._state.get("status") in resumable and choices.keys() <= self._state["choices"].keys():
             self._study = optuna.load_study(study_name=ours[-1].study_name, storage=storage)
         else:
             stem = re.sub(r"\s+", " ", title)[:100]
             taken = {study.study_name for study in studies}
             for name in (name for number in count(1) if (name := f"{stem} #{number}") not in taken):
-                with suppress(optuna.exceptions.DuplicatedStudyError):  # another machine has just taken it
+                with suppress(optuna.exceptions.DuplicatedStudyError):  # Another machine may have just taken it.
                     self._study = optuna.create_study(storage=storage, study_name=name, direction="maximize")
                     break
             self._study.set_metric_names(["samples/s"])
@@ -106,7 +108,7 @@ class StudyLog:
         return all(value in self._choices.get(name, ()) for name, value in parameters(config).items())
 
     def seconds_with(self, seconds: float) -> float:
-        """All that was spent on the study, with this much by the present run."""
+        """Return the total time spent on the study, given the `seconds` that the present run has taken."""
         return self._earlier_seconds + seconds
 
     def set_status(self, status: str, **facts: Any) -> None:
@@ -114,7 +116,7 @@ class StudyLog:
         self._study.set_user_attr(OURS, self._state)
 
     def detail(self, config: Config, name: str) -> Any:
-        """What a trial of this setting recorded."""
+        """Return the named attribute of a trial of this setting, or None if there is none."""
         trials = filter(counts, self._study.get_trials(deepcopy=False))
         return next((each.user_attrs.get(name) for each in trials if trial_of(each).config == config), None)
 
@@ -132,7 +134,7 @@ class StudyLog:
         trial = optuna.trial.create_trial(
             state=TrialState.RUNNING, params=params, distributions=distributions, user_attrs={"origin": origin}
         )
-        # Not `add_trial`: it gives no number, and counting the trials reads them all.
+        # `add_trial` is not used: it returns no number, and counting the trials reads them all.
         return self._storage.get_trial_number_from_id(self._storage.create_new_trial(self._study_id, trial))
 
     def end(self, number: int, trial: Trial, details: Mapping[str, Any]) -> None:
@@ -153,7 +155,7 @@ class StudyLog:
 
 
 def counts(stored: FrozenTrial) -> bool:
-    """It was neither interrupted nor added in the dashboard."""
+    """Return whether a trial has finished, and was neither interrupted nor added in the dashboard."""
     return stored.state.is_finished() and stored.user_attrs.get("reason") != INTERRUPTED and "library" in stored.params
 
 

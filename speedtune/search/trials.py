@@ -21,20 +21,22 @@ from speedtune.system.progress import progress
 from speedtune.system.units import show_rate
 
 _CLEAR_LOSER, _LOSING_PROBE = 0.6, 0.3
-"""A trial below this share of the best is stopped early. A probe's setting is only a guess."""
+"""A trial below this share of the best is stopped early. A probe's share is lower, as its setting is only a guess."""
 _HOPELESS = 0.4
-"""The sampler leaves a library and layout whose every trial is below this share of the best."""
+"""The sampler skips a library and layout whose every trial is below this share of the best."""
 _BUSY = 0.8
 """A trial that used this share of the cores, its start included, was limited by them."""
 _BETTER_LIBRARY = 2.0
-"""The most that another library can gain on such a trial, where both decode and augment with the same code."""
+"""Another library can be at most this many times faster than such a trial, if both decode and augment alike."""
 _SHARE_FOR_FINALS, _RUNS_FOR_FINALS = 0.35, 40
-"""Under a timeout, the search leaves them whichever of these is less."""
+"""Under a timeout, the finals are left this share of the time or this many runs, whichever is less."""
 _SHARE_FOR_A_START = 2 / 3
-"""Of the search's remaining time, for one layout's conversion and compilation."""
+"""One layout's conversion and compilation may take this share of the search's remaining time."""
 
 
 class Search:
+    """The search phase, which chooses settings, runs their trials, and drops those that cannot win."""
+
     def __init__(
         self, candidates: Candidates, runner: TrialRunner, log: StudyLog, seed: int | None, goal: Goal
     ) -> None:
@@ -69,7 +71,7 @@ class Search:
             logger.info(f"The timeout ends the search after {len(trials)} of {total} trials")
 
     def admit(self, config: Config) -> bool:
-        """Whether this setting's library and layout can compete. If not, they are left out from here on."""
+        """Return whether this setting's library and layout can compete. If not, leave them out from here on."""
         try:
             self._runner.admit(config)
             return True
@@ -82,7 +84,7 @@ class Search:
         return any(trial.rate and self._goal.may_win(trial.config) for trial in self._log.trials)
 
     def _cannot_win(self, config: Config, origin: str) -> bool:
-        """If so, it is dropped before its copy is made. With `epochs`, a slow setting may win by its quick start."""
+        """Return True for a hopeless setting, and drop it before conversion. With `epochs`, a quick start may win."""
         rivals = [trial for trial in self._log.trials if trial.rate and self._goal.may_win(trial.config)]
         if origin in ("baseline", "plain") or self._goal.samples is not None or not rivals:
             return False
@@ -102,14 +104,14 @@ class Search:
         return min(self._runner.best_possible(config), measured if _decodes_for_an_engine(config) else math.inf)
 
     def _decoding_limit(self, leader: Config) -> float:
-        """From the trials that decoded in every epoch, once one with the leader's engine has run out of cores."""
+        """Cap the rate of compiled settings that decode every epoch, if one was CPU-bound and a decoded copy leads."""
         trials = [trial for trial in self._log.trials if trial.rate and _decodes_for_an_engine(trial.config)]
         if leader.layout != "decoded" or not any(map(_is_busy, trials)):
             return math.inf
         return _BETTER_LIBRARY * max(trial.rate or 0.0 for trial in trials)
 
     def _plain_ones(self) -> list[Config]:
-        """The likeliest improvements on the baseline, for those who want no dependency."""
+        """Return the plain `DataLoader` settings most likely to beat the baseline, for users who want no dependency."""
         plain = self._candidates.baseline
         plain = (
             replace(plain, options={**plain.options, "persistent": True}) if "persistent" in plain.options else plain
@@ -158,7 +160,7 @@ class Search:
                 self._allow(fallback)
                 yield from ((each, origin) for each in self._until_one_fits(fallback, is_baseline=False))
         if not any(trial.rate or trial.state == "pruned" for trial in trials):
-            return  # the job itself is at fault, and more trials would only wait out more hangs
+            return  # The job itself is at fault, and more trials would only wait out more hangs.
         # The summary shows the best at each batch size, so the leader so far tries them all.
         leader = max(trials, key=self._merit).config
         for size in self._sizes:
@@ -171,13 +173,13 @@ class Search:
             yield self._proposer.ask(self._promising() or self._untried), "sampler"
 
     def _allow(self, fallback: Config) -> None:
-        """Add a setting that is not searched, and stands in for one whose engine cannot be used."""
+        """Add a fallback from outside the search space, for a setting whose engine cannot be used."""
         if fallback not in self._candidates.settings and self._log.can_hold(fallback):
             self._candidates.settings.append(fallback)
             self._untried += [fallback] * all(trial.config != fallback for trial in self._log.trials)
 
     def _promising(self) -> list[Config]:
-        """The untried settings, but for those of a library and layout that have been far behind in every trial."""
+        """Return the untried settings, except those whose library and layout were far behind in every trial."""
         bests: dict[object, float] = {}
         for trial in (trial for trial in self._log.trials if not self._candidates.is_baseline(trial.config)):
             group = trial.config.library, trial.config.layout
@@ -186,12 +188,12 @@ class Search:
         return [config for config in self._untried if bests.get((config.library, config.layout), least) >= least]
 
     def _until_one_fits(self, config: Config, *, is_baseline: bool) -> Iterator[Config]:
-        """The setting, and for as long as memory runs out, the same at each smaller batch size."""
+        """Yield the setting, and then the same at each smaller batch size for as long as memory runs out."""
         trials = self._log.trials
         for size in [config.batch_size, *(size for size in reversed(self._sizes) if size < config.batch_size)]:
             smaller = replace(config, batch_size=size)
             is_new = smaller not in self._untried and all(trial.config != smaller for trial in trials)
-            if is_baseline and is_new and not is_ruled_out(smaller, trials):  # it may lie outside the space
+            if is_baseline and is_new and not is_ruled_out(smaller, trials):  # It may lie outside the space.
                 self._untried.append(smaller)
             if smaller in self._untried:
                 yield smaller

@@ -1,4 +1,4 @@
-"""From a request to a stored result."""
+"""Run the search for a request, and store its result."""
 
 import os
 import time
@@ -40,7 +40,7 @@ from speedtune.system.units import counted
 _EARLIER_WINNERS = 3
 _SCALING_ROUNDS = 3
 _SAMPLE_FOR_A_CHECK = 0.2
-"""Of the sample that a search would convert of a large dataset."""
+"""A check converts this share of the sample that a search would convert of a large dataset."""
 _LEAST_HANG_TIMEOUT = 5.0
 
 
@@ -50,18 +50,18 @@ def search_and_store(request: Request, store: Store) -> Record:
 
 
 def _tune(request: Request, store: Store, near: Record | None) -> Record | None:
-    """With `near`, it only checks that winner, and may give nothing."""
+    """Search, and store the result. With `near`, only check that winner, and return None if the check fails."""
     space, cores, ranks = request.space, request.cores, request.workload.ranks
     job = job_for_trials(request.job, space, ranks, _SAMPLE_FOR_A_CHECK if near else 1.0)
     candidates = candidates_for(job, space, cores)
     setup = pack_setup(job, request.training, ranks)
     asked = time.monotonic()
     with store.turn(request.study_key), cpu_lock(request.study_key):
-        request = replace(request, began=request.began + time.monotonic() - asked)  # waiting is not the study's cost
-        if record := request.stored_result(store):  # the process that we waited for was tuning the same
+        request = replace(request, began=request.began + time.monotonic() - asked)  # Waiting is not tuning time.
+        if record := request.stored_result(store):  # The process that we waited for tuned the same job.
             return record
         timeout = min(request.limits.hang_timeout, max(_LEAST_HANG_TIMEOUT, round(deadline.left() / 4, 0)))
-        limits = replace(request.limits, hang_timeout=timeout)  # one hang must not use up the timeout
+        limits = replace(request.limits, hang_timeout=timeout)  # One hang must not use up the timeout.
         with quiet_optuna(), store.studies(create=True) as storage, TrialRunner(job, setup, limits, ranks) as runner:
             if barred := barred_workers(job, space, cores, runner):
                 candidates = candidates_for(job, space, cores, barred)
@@ -159,7 +159,7 @@ def about(job: Job) -> dict[str, str]:
 
 
 def _earlier_winners(request: Request, store: Store) -> list[Config]:
-    """Of the same data with other arguments or on another machine, and of a named dataset's stand-in."""
+    """Return the winners for the same data with other arguments or machines, and for a named dataset's stand-in."""
     named = request.job.source.default_pipeline
     related = [
         record.winner.config
@@ -177,7 +177,7 @@ def _nothing_ran(trials: list[Trial], candidates: Candidates) -> SpeedtuneError:
 
 
 def _scaling(winner: Config, runner: TrialRunner, ranks: int) -> list[float]:
-    """The winner's global rate over its rate with one rank, in alternating rounds."""
+    """Return the ratios of the winner's global rate to its rate with one rank, measured in alternating rounds."""
     ratios = []
     with suppress(Fault, deadline.OutOfTime), progress("Scaling from one rank", _SCALING_ROUNDS) as advance:
         for number in range(_SCALING_ROUNDS):
@@ -190,7 +190,7 @@ def _scaling(winner: Config, runner: TrialRunner, ranks: int) -> list[float]:
 
 
 def remove_losers(budget: CopyBudget, store: Store) -> None:
-    """Only among the copies that this search made."""
+    """Remove the copies that this search made and that no stored winner uses."""
     winners = {record.copy for record in store.results() if not record.sample}
     for name, (copy, _, _) in budget.copies.items():
         # Another machine may be training from a full copy in a bucket, and no lock says so.

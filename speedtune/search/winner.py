@@ -11,15 +11,15 @@ from statistics import fmean, stdev
 ROUNDS = 5
 """A duel has this many rounds. One that is still open then may get as many again."""
 LEAST_ROUNDS = 3
-"""A duel that is decided by then ends there, and one with a large gain a round sooner."""
+"""A duel that is decided after this many rounds ends there. One with a large gain ends a round sooner."""
 PLAIN_GAIN = math.log(1.5)
 _LEAST_GAIN, _LIKELY_GAIN, _LARGE_GAIN = math.log(1.03), math.log(1.1), math.log(4)
 _T_LIMITS = {2: 15.9, 3: 4.85, 4: 3.48, 5: 3.0, 6: 2.76, 7: 2.61, 8: 2.52, 9: 2.45, 10: 2.4}
-"""This is Student's t by the number of rounds, at 2%, one-sided. Two looks then stay under 5% together."""
+"""These are Student's t limits by number of rounds, at 2%, one-sided. Two tests then stay under 5% together."""
 
 
 def gains_of(challenger: Sequence[float], incumbent: Sequence[float] | None = None) -> list[float]:
-    """Return the gain of each round. With no incumbent there are none to be had."""
+    """Return the gain of each round. With no incumbent, every gain is 0."""
     return [math.log(one / other) for one, other in zip(challenger, incumbent or challenger, strict=True)]
 
 

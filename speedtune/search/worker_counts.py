@@ -1,4 +1,4 @@
-"""Before an `IterableDataset` is searched: find the worker counts under which it gives other samples."""
+"""Find the worker counts under which an `IterableDataset` yields different samples, before it is searched."""
 
 from contextlib import suppress
 
@@ -19,7 +19,7 @@ _UNCHECKED = "the timeout left no time to check that the samples stay the same"
 
 
 def barred_workers(job: Job, space: Space, cores: int, runner: TrialRunner) -> dict[int, str]:
-    """Return those counts, each with how the samples differ. Other data than a stream has none."""
+    """Return the worker counts that change a stream's samples, each with how. Data that is not a stream has none."""
     if job.source.stream_key is None:
         return {}
     counts = sorted({*space.num_workers, usual_workers(job, cores)} - {1})

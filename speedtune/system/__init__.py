@@ -1,1 +1,1 @@
-"""The machine, its files and its processes, with no knowledge of data."""
+"""Access to the machine, its files and its processes. Nothing here knows about datasets."""

@@ -1,4 +1,4 @@
-"""Read the files that people write, in whatever way their editor saved them."""
+"""Read the files that people write, in whatever encoding their editor saved them."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from speedtune.errors import InputError
 from speedtune.system.units import show_bytes
 
 SMALL = 1_000_000
-"""The most bytes in a file of settings."""
+"""A settings file may hold at most this many bytes."""
 
 Pairs = list[tuple[str, Any]]
 
@@ -34,7 +34,7 @@ def plain_key(written: str) -> str:
 
 
 def parse_json(content: bytes, origin: object) -> Any:
-    """For what a program has written."""
+    """Parse JSON that a program wrote, leaving its keys as they are."""
     try:
         return json.loads(content)
     except (ValueError, RecursionError) as error:
@@ -42,7 +42,7 @@ def parse_json(content: bytes, origin: object) -> Any:
 
 
 def read_json(path: Path, most_bytes: int, keep: Callable[[str], bool] = lambda key: True) -> dict[str, Any]:
-    """One object, with its keys at every depth in lower case. Those that `keep` turns down are dropped at once."""
+    """Read one JSON object, with keys at every depth in lower case. Keys that `keep` rejects are dropped at once."""
     keys: dict[str, str | None] = {}
 
     def table(pairs: Pairs) -> dict[str, Any]:

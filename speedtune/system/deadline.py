@@ -1,4 +1,4 @@
-"""The time that `timeout` leaves. Long work calls `check` as it goes."""
+"""Track the time that `timeout` leaves. Long-running work calls `check` as it goes."""
 
 import math
 import time
@@ -17,12 +17,12 @@ class OutOfTime(SpeedtuneError):
     def __init__(self, doing: str = "") -> None:
         super().__init__(doing)
         self.doing = doing
-        """What was cut short, as in "waiting for a lock", where that is known."""
+        """This names the work that was cut short, as in "waiting for a lock", if that is known."""
 
 
 @contextmanager
 def limited(seconds: float) -> Iterator[None]:
-    """An inner limit cannot outlast an outer one."""
+    """Set the deadline to `seconds` from now within the block. An inner limit cannot outlast an outer one."""
     token = _end.set(min(_end.get(), time.monotonic() + seconds))
     try:
         yield
@@ -31,7 +31,7 @@ def limited(seconds: float) -> Iterator[None]:
 
 
 def for_work(timeout: float | None, began: float) -> float:
-    """The seconds from now that a timeout leaves, less a little for ending the trials and storing the result."""
+    """Return the seconds that a timeout leaves from now, less a little for ending the trials and storing the result."""
     return math.inf if timeout is None else began + timeout - min(_TO_WRAP_UP, timeout / 5) - time.monotonic()
 
 

@@ -19,14 +19,14 @@ def device_name(device: object, ranks: int = 1) -> str:
         raise InputError("device is 'mps', which needs a Mac's GPU, and serves one rank.")
     if parsed.type == "cuda" and (parsed.index or 0) >= torch.cuda.device_count():
         raise InputError(f"device is {device!r}, but torch finds {torch.cuda.device_count()} CUDA devices here.")
-    # A launcher may show each rank only its own.
+    # A launcher may show each rank only its own GPU.
     if parsed.type == "cuda" and ranks > torch.cuda.device_count() and ranks > ranks_on_this_node():
         raise InputError(f"{ranks} ranks need a GPU each, and torch finds {torch.cuda.device_count()} here.")
     return str(parsed) if parsed.type == "cuda" else parsed.type
 
 
 def stored_device(name: Any) -> Any:
-    """A GPU's number holds for a job of one process. A rank takes its current GPU, as does a machine with fewer."""
+    """Drop a stored GPU index in a multi-rank job or on a machine with fewer GPUs, so that the current GPU is used."""
     kind, _, number = str(name).partition(":")
     is_elsewhere = number.isdecimal() and (rank_and_world()[1] > 1 or int(number) >= torch.cuda.device_count())
     return kind if is_elsewhere else name

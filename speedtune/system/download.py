@@ -22,7 +22,7 @@ class DownloadError(SpeedtuneError):
 
 
 def download(url: str, md5: str, target: Path) -> None:
-    """`target` appears only when it is whole and its checksum is right."""
+    """Download `url` to `target`, which appears only once it is complete and its checksum is right."""
     if os.environ.get("SPEEDTUNE_OFFLINE", "0").lower() not in ("", "0", "false", "no"):
         raise DownloadError("SPEEDTUNE_OFFLINE forbids downloads")
     partial = target.with_name(f"{target.name}.{os.getpid()}.partial")
@@ -51,7 +51,7 @@ def has_checksum(path: Path, md5: str) -> bool:
 
 
 def _connect(url: str) -> Any:
-    """In a thread, because a socket's timeout does not cover looking up the name."""
+    """Open the URL in a thread, because a socket's timeout does not cover the DNS lookup."""
     answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
     def connect() -> None:

@@ -1,4 +1,4 @@
-"""Open files, databases and locks, which a fork inherits and pickle refuses: how to open each again."""
+"""Describe how to reopen files, databases and locks, which a fork inherits and pickle refuses."""
 
 import fcntl
 import io
@@ -25,11 +25,11 @@ class Handle(NamedTuple):
     open: Callable[..., Any]
     arguments: tuple[Any, ...]
     files: tuple[str, ...] = ()
-    """Those that it reads."""
+    """The handle reads these files."""
 
 
 class Handles:
-    """For one pass over an object. Files are opened again for reading only, so that a trial cannot change them."""
+    """Find the handles in one traversal of an object. Files reopen read-only, so that a trial cannot change them."""
 
     def __init__(self) -> None:
         self._environments: dict[int, Any] = {}
@@ -42,14 +42,14 @@ class Handles:
         if _name_of(kind) in _LMDB_ENVIRONMENT:
             self._environments[id(value)] = value
             return _lmdb(value)
-        # A transaction does not say whose it is.
+        # A transaction does not name its environment, so the last one seen is assumed.
         if kind.__name__ == "Transaction" and kind.__module__ in _LMDB_MODULES and self._environments:
             return Handle(_call, (methodcaller("begin"), [*self._environments.values()][-1]))
         return None
 
 
 def _name_of(kind: type) -> tuple[str, str]:
-    """With its package. The `__module__` of Cython's function class is no text."""
+    """Return a type's package and name. The `__module__` of Cython's function class is not a string."""
     return str(kind.__module__).partition(".")[0], kind.__name__
 
 
@@ -71,7 +71,7 @@ def _hdf5_file(file: Any) -> Handle | None:
     if not file:
         return None
     _, slots, size, _ = file.id.get_access_plist().get_cache()
-    # Without a lock, which the user's process may hold for writing.
+    # It is opened without a lock, which the user's process may hold for writing.
     return _opened("h5py", "File", file.filename, mode="r", rdcc_nslots=slots, rdcc_nbytes=size, locking=False)
 
 
@@ -123,7 +123,7 @@ def _remap(path: str, start: int, shape: Any, dtype: Any, strides: Any, mapped: 
 
 
 def _array(array: np.ndarray) -> Handle | None:
-    """A mapped file, or a view of one."""
+    """Return a handle for a memory-mapped file or a view of one, or None for any other array."""
     whole: Any = array
     while isinstance(whole.base, np.ndarray):
         whole = whole.base
@@ -165,9 +165,9 @@ _READERS: dict[tuple[str, str], Callable[[Any], Handle | None]] = {
 
 
 def take_own_offsets(held: Collection[str] = ()) -> None:
-    """After a fork. Processes that share a file's position read each other's bytes, as from an open zip archive.
+    """Reopen files after a fork, since processes that share an offset read each other's bytes, as in a zip archive.
 
-    Those that write need the shared one. So of the files that are open for both, only those `held` by a dataset count.
+    Writers need the shared offset, so a file that is open for writing too is reopened only if it is in `held`.
     """
     wanted = {(found.st_dev, found.st_ino) for found in map(os.stat, filter(os.path.exists, held))}
     for shared, flags, found in _open_files():
@@ -176,7 +176,7 @@ def take_own_offsets(held: Collection[str] = ()) -> None:
 
 
 def _open_files() -> list[tuple[int, int, os.stat_result]]:
-    """Those that can be read."""
+    """Return the descriptor, flags and status of each regular file that is open for reading."""
     files = []
     for descriptor in set(map(int, os.listdir("/dev/fd"))) - {1, 2}:
         with suppress(OSError):
@@ -195,7 +195,7 @@ def _open_again(shared: int, flags: int) -> None:
 
 
 def _path_of(descriptor: int) -> str | bytes:
-    """One that opens its file anew. On macOS, /dev/fd gives the same position again."""
+    """Return a path that opens the descriptor's file anew. On macOS, /dev/fd would share the same offset."""
     if sys.platform == "darwin":
         return fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0")
     return f"/proc/self/fd/{descriptor}"

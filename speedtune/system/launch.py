@@ -1,4 +1,4 @@
-"""Under a launcher such as torchrun, every rank calls `tune()`. Rank 0 tunes, and the others wait for its word.
+"""Under a launcher such as torchrun, every rank calls `tune()`. Rank 0 tunes, and the others wait for its result.
 
 They wait on the rendezvous store. In a collective they would time out, and spin on the cores being measured.
 """
@@ -27,7 +27,7 @@ _RANK_VARIABLES = re.compile(
     r"|SLURM_(PROCID|LOCALID|NTASKS)|OMPI_COMM_WORLD_.*|PMI_(RANK|SIZE)"
 )
 _FIRST_PORT, _PORTS = 25_000, 4_000
-"""Above Lightning's, and below torch's usual one."""
+"""This range of ports lies above Lightning's, and below torch's default port."""
 _POLL_SECONDS = 0.25
 _SILENCE_SECONDS = 600.0
 
@@ -53,23 +53,23 @@ def rank_and_world() -> tuple[int, int]:
 
 
 def task_and_tasks() -> tuple[int, int]:
-    """As `rank_and_world`, but srun's tasks count even where they are no ranks of one job."""
+    """Return the same as `rank_and_world`, but count srun's tasks even if they are not ranks of one job."""
     if rank_and_world()[1] == 1 and is_a_slurm_task():
         return int(os.environ["SLURM_PROCID"]), int(os.environ["SLURM_NTASKS"])
     return rank_and_world()
 
 
 def _is_a_slurm_rank() -> bool:
-    """srun's tasks may as well be unrelated jobs, unless they have a meeting place or Lightning will give them one."""
+    """Return whether srun's tasks form one job, which needs a rendezvous address or Lightning to supply one."""
     frameworks = {"lightning", "lightning_fabric", "pytorch_lightning"}
     return is_a_slurm_task() and ("MASTER_ADDR" in os.environ or not frameworks.isdisjoint(sys.modules))
 
 
 def _meeting_place() -> tuple[str, int]:
-    if {"RANK", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():  # else a child of this task may need that port
+    if {"RANK", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():  # Otherwise a child may need that port.
         return os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
     nodes = os.environ.get("SLURM_STEP_NODELIST") or os.environ.get("SLURM_NODELIST") or "127.0.0.1"
-    first = re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).partition(",")[0]  # as in gpu[07-09,12],big3
+    first = re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).partition(",")[0]  # The list reads like gpu[07-09,12],big3.
     step = 97 * int(os.environ.get("SLURM_JOB_ID", 0)) + int(os.environ.get("SLURM_STEP_ID", 0))
     return os.environ.get("MASTER_ADDR", first), _FIRST_PORT + step % _PORTS
 
@@ -80,12 +80,12 @@ def ranks_on_this_node(world: int | None = None) -> int:
         if os.environ.get(name, "").isdigit():
             return max(1, min(world, int(os.environ[name])))
     if is_a_slurm_task() and (first := re.match(r"\d+", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))):
-        return max(1, min(world, int(first[0])))  # as in 4(x2),3
+        return max(1, min(world, int(first[0])))  # The variable reads like 4(x2),3.
     return min(world, torch.cuda.device_count() or world) if world > 1 else 1
 
 
 def from_rank_zero(work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    """What `work` gives on rank 0, or its error, on every rank."""
+    """Run `work` on rank 0, and return its result or raise its error on every rank."""
     rank, world = rank_and_world()
     if world == 1:
         return work()
@@ -96,7 +96,7 @@ def from_rank_zero(work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
 
 @cache
 def _rendezvous_store(rank: int) -> Any:
-    """The one that `init_process_group` will use: torchrun's, or else one in rank 0, which it then shares."""
+    """Return the store that `init_process_group` will use: torchrun's, or else one that rank 0 hosts and shares."""
     hosts = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     (address, port), timeout = _meeting_place(), timedelta(seconds=_SILENCE_SECONDS)
     return torch.distributed.TCPStore(address, port, None, hosts, timeout, wait_for_workers=False, multi_tenant=True)
@@ -128,9 +128,9 @@ def _lead(store: Any, key: str, work: Callable[[], dict[str, Any]], world: int) 
 
 
 def _answer(store: Any, key: str, word: str, others: int) -> None:
-    """Each waiting rank has taken a ticket. The store may outlive a restart, and no rank is to read an old word.
+    """Post the result to each waiting rank's ticket, so that none reads a stale one if the store outlives a restart.
 
-    It waits a little for them, since the store may end with this process, and a launcher ends the others when it does.
+    Wait briefly for the ranks: the store may end with this process, and a launcher then ends the others.
     """
     expected, deadline = store.add(f"{key}/heard", 0) + others, time.monotonic() + 5
     answered = max(0, store.add(f"{key}/tickets", 0) - others)

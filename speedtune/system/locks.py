@@ -17,11 +17,11 @@ from speedtune.system import deadline
 
 POLL_SECONDS = 0.1
 NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
-"""How a file system says that it has none, as Lustre does when it is mounted without `flock`."""
+"""These errors mean that a file system has no locks, as with Lustre when it is mounted without `flock`."""
 
 
 def node_locks() -> Path:
-    """A folder for all users of this node. It is not under TMPDIR, which differs from job to job on a cluster."""
+    """Return a lock folder for all users of this node. It avoids TMPDIR, which differs between a cluster's jobs."""
     folder = Path("/tmp" if os.access("/tmp", os.W_OK) else tempfile.gettempdir()) / "speedtune.locks"
     with suppress(FileExistsError):
         folder.mkdir()
@@ -30,7 +30,7 @@ def node_locks() -> Path:
 
 
 def stand_in_for(path: Path) -> Path:
-    """A file to lock in place of one that cannot be, which holds for this node only."""
+    """Return a fallback for a file that cannot be locked. Its lock holds for this node only."""
     return node_locks() / xxh3_64_hexdigest(os.fsencode(path))
 
 
@@ -38,12 +38,12 @@ def open_for_locking(path: Path) -> int:
     try:
         file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
     except OSError:
-        # Another user's lock file, or a read-only disk.
+        # It may be another user's lock file, or on a read-only disk.
         if not path.exists():
             raise
         return os.open(path, os.O_RDONLY)
     with suppress(OSError):
-        os.fchmod(file, 0o666)  # on NFS, only those who may write to it can lock it exclusively
+        os.fchmod(file, 0o666)  # On NFS, an exclusive lock needs write permission.
     return file
 
 
@@ -56,16 +56,18 @@ def _try(fd: int, kind: int) -> bool:
 
 
 class Lock:
+    """A lock on a file, which falls back to a node-local lock if the file cannot be locked."""
+
     def __init__(self, path: Path, *, on_wait: Callable[[], None] = lambda: None) -> None:
         self._path = path
         self._on_wait = on_wait
         self._fd: int | None = None
         self._owner = os.getpid()
         self.scope = ""
-        """Empty, unless the lock keeps out only some. It then differs for all whom it does not keep out."""
+        """The scope is empty unless the lock excludes only some processes. It then differs between the others."""
 
     def acquire(self, *, shared: bool = False, wait: bool = True) -> bool:
-        """Take the lock, or change its kind. False if it is taken and `wait` is off."""
+        """Take the lock, or change its kind. Return False if another process holds it and `wait` is off."""
         if self._fd is None:
             self._fd = open_for_locking(self._path)
         try:
@@ -74,7 +76,7 @@ class Lock:
             self.release()
             if error.errno not in (*NO_LOCKS, errno.EBADF):
                 raise
-            if error.errno == errno.EBADF and not wait:  # its owner may hold it
+            if error.errno == errno.EBADF and not wait:  # The file's owner may hold the lock.
                 return False
         if self.scope:
             self.scope += f"-{os.getpid()}"

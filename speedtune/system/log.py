@@ -7,7 +7,7 @@ logger = logging.getLogger("speedtune")
 
 
 def printable(text: str) -> str:
-    """File and class names may hold control characters or bytes that are not text; a terminal gets neither."""
+    """Escape control characters and bytes that are not text, which file and class names may hold, for a terminal."""
     return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)
 
 
@@ -17,7 +17,7 @@ def _make_printable(record: logging.LogRecord) -> bool:
 
 
 class _Stderr(logging.Handler):
-    """Looks `sys.stderr` up for each message, since notebooks and progress bars replace it."""
+    """A handler that looks up `sys.stderr` for each message, since notebooks and progress bars replace it."""
 
     def emit(self, record: logging.LogRecord) -> None:
         if not self._is_shown_anyway(record):
@@ -25,7 +25,7 @@ class _Stderr(logging.Handler):
             print(prefix + record.getMessage(), file=sys.stderr, flush=True)
 
     def _is_shown_anyway(self, record: logging.LogRecord) -> bool:
-        """By a handler of the user's, as after `logging.basicConfig()`. One that writes a file does not count."""
+        """Return whether a console handler of the user's shows the record, as after `logging.basicConfig()`."""
         consoles = (sys.stderr, sys.stdout, sys.__stderr__, sys.__stdout__)
         return any(
             isinstance(handler, logging.StreamHandler)

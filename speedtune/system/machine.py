@@ -1,4 +1,4 @@
-"""What this machine offers a job, found without importing torch."""
+"""Find the cores, memory and storage that this machine offers a job, without importing torch."""
 
 import functools
 import math
@@ -28,7 +28,7 @@ def allowed_cpus() -> list[int]:
 
 
 def core_limits(environ: Mapping[str, str] = os.environ, cgroups: Path = _CGROUPS) -> dict[str, float]:
-    """Every limit on this process's cores, by its origin."""
+    """Return every limit on this process's cores, keyed by its origin."""
     limits: dict[str, float] = {"affinity": len(allowed_cpus())}
     quotas = []
     for folder in _cgroup_folders(cgroups, "cpu"):
@@ -46,12 +46,12 @@ def core_limits(environ: Mapping[str, str] = os.environ, cgroups: Path = _CGROUP
 
 
 def node_cores(environ: Mapping[str, str] = os.environ, cgroups: Path = _CGROUPS) -> int:
-    """The smallest limit."""
+    """Return the number of cores that the tightest limit allows."""
     return max(1, math.floor(min(core_limits(environ, cgroups).values())))
 
 
 def usable_cores(environ: Mapping[str, str] = os.environ, cgroups: Path = _CGROUPS, ranks: int | None = None) -> int:
-    """One rank's share of the node's. A launcher may have bound this process to that share already."""
+    """Return one rank's share of the node's cores. A launcher may have bound this process to that share already."""
     launched, limits = environ.get("LOCAL_WORLD_SIZE", ""), core_limits(environ, cgroups)
     ranks = max(1, ranks or (int(launched) if launched.isdigit() else 1))
     own, limits["affinity"] = limits["affinity"], len(_launchers_cpus(environ)) if ranks > 1 else limits["affinity"]
@@ -61,7 +61,7 @@ def usable_cores(environ: Mapping[str, str] = os.environ, cgroups: Path = _CGROU
 
 
 def is_a_slurm_task(environ: Mapping[str, str] = os.environ) -> bool:
-    """One of several that srun has started. A batch script has most of their variables, but no step."""
+    """Return whether this is one of several srun tasks. A batch script has most of their variables, but no step."""
     task, tasks = environ.get("SLURM_PROCID", ""), environ.get("SLURM_NTASKS", "")
     in_a_step = task != "0" or "SLURM_STEP_ID" in environ
     is_a_shell = environ.get("SLURM_JOB_NAME") in ("bash", "interactive")
@@ -69,7 +69,7 @@ def is_a_slurm_task(environ: Mapping[str, str] = os.environ) -> bool:
 
 
 def _launchers_cpus(environ: Mapping[str, str]) -> list[int]:
-    """Those of the first process above that is not part of this rank, as a wrapper script is."""
+    """Return the CPUs of the nearest ancestor process outside this rank. A wrapper script is part of the rank."""
     own = allowed_cpus()
     name = next((name for name in _RANK_NAMES if name in environ), None)
     with suppress(OSError, psutil.Error):
@@ -82,7 +82,7 @@ def _launchers_cpus(environ: Mapping[str, str]) -> list[int]:
 
 
 def cpus_of_ranks(ranks: int) -> list[list[int]]:
-    """Where a launcher has bound this process: its CPUs, and as many others for each further rank."""
+    """Return each rank's CPUs if a launcher has bound this process: its own, then as many for each further rank."""
     own = allowed_cpus()
     others = [cpu for cpu in _launchers_cpus(os.environ) if cpu not in own] if ranks > 1 else []
     sets = [own, *(others[start : start + len(own)] for start in range(0, len(others), len(own)))]
@@ -98,7 +98,7 @@ def memory_limit(cgroups: Path = _CGROUPS) -> int:
 
 
 def free_memory(cgroups: Path = _CGROUPS) -> int:
-    """Return what neither the machine nor any control group of this process is using. Cached files count as free."""
+    """Return the bytes that are free on the machine and in every cgroup of this process. Cached files count as free."""
     free = [psutil.virtual_memory().available]
     for folder in _cgroup_folders(cgroups, "memory"):
         limit = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
@@ -112,7 +112,7 @@ def free_memory(cgroups: Path = _CGROUPS) -> int:
 
 
 def shared_memory() -> tuple[int, int] | None:
-    """Bytes used and free in /dev/shm, through which worker processes hand over batches."""
+    """Return the bytes used and free in /dev/shm, through which workers hand over batches, or None if it is absent."""
     if not os.path.isdir("/dev/shm"):
         return None
     usage = shutil.disk_usage("/dev/shm")
@@ -120,7 +120,7 @@ def shared_memory() -> tuple[int, int] | None:
 
 
 def storage_kind(path: Path | None) -> str:
-    """'memory', 'network' or 'local'. Data with no path is in memory."""
+    """Return where a path is stored: 'memory', 'network' or 'local'. Data with no path is in memory."""
     if path is None:
         return "memory"
     real = nearest_existing(path).resolve()
@@ -150,7 +150,7 @@ def cpu_model() -> str:
 
 
 def machine_identity() -> dict[str, Any]:
-    """The kind of machine that a result holds for. Memory is rounded, since like nodes differ by a little."""
+    """Describe the kind of machine that a result holds for. Memory is rounded, since similar nodes differ a little."""
     return {
         "cpu": cpu_model(),
         "cores": node_cores(),
@@ -160,7 +160,7 @@ def machine_identity() -> dict[str, Any]:
 
 
 def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
-    """This process's control group and its ancestors, for cgroups 1 and 2: any of them may hold the limit."""
+    """Yield the folders of this process's cgroup and its ancestors, in v1 and v2, since any may hold the limit."""
     groups = {Path()}
     for line in _words(Path("/proc/self/cgroup")):
         controllers, _, group = line.partition(":")[2].partition(":")

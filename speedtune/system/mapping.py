@@ -1,7 +1,7 @@
-"""Mapped files that can be cut short without ending the process.
+"""Memory-mapped files that can be truncated without killing the process.
 
-Reading a mapping past its file's end raises SIGBUS, and no look at the file beforehand can rule that out. Here the
-mapping then turns into zeros. So whoever reads one must ask, afterwards, whether the file has changed.
+Reading a mapping past its file's end raises SIGBUS, and no check of the file beforehand can rule that out. Here the
+mapping then turns into zeros. So a reader must check afterwards whether the file has changed.
 """
 
 import ctypes
@@ -18,7 +18,7 @@ _MAP_FIXED = 0x10
 _SIGACTION_BYTES = 256
 _Handler = ctypes.CFUNCTYPE(None, ctypes.c_int)
 
-_libc = ctypes.PyDLL(None)  # which keeps the GIL: these calls are short, and getting it back is not
+_libc = ctypes.PyDLL(None)  # PyDLL keeps the GIL: these calls are short, and reacquiring it is slow.
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
 _earlier_handler = ctypes.create_string_buffer(_SIGACTION_BYTES)
 _handling = threading.Lock()
@@ -26,6 +26,8 @@ _guarded: "weakref.WeakValueDictionary[int, FileMap]" = weakref.WeakValueDiction
 
 
 class FileMap(mmap.mmap):
+    """A memory map that the SIGBUS handler replaces with zeros if its file is truncated."""
+
     is_zeroed = False
 
     def __init__(self, *arguments: Any, offset: int = 0, **keywords: Any) -> None:
@@ -35,7 +37,7 @@ class FileMap(mmap.mmap):
     def _is_cut(self) -> bool:
         try:
             return self.size() < self._end
-        except OSError:  # on NFS, another node has removed it
+        except OSError:  # On NFS, another node has removed the file.
             return True
 
     def _zero(self) -> None:
@@ -50,7 +52,7 @@ def mapped_file(path: Path) -> np.ndarray:
 
 
 def install_sigbus_handler() -> None:
-    """Call it before each read of a `FileMap`: a `DataLoader`'s workers, Deep Lake and SPDL set their own handlers."""
+    """Install the handler. Call it before each `FileMap` read: `DataLoader` workers, Deep Lake and SPDL replace it."""
     current = ctypes.create_string_buffer(_SIGACTION_BYTES)
     _libc.sigaction(signal.SIGBUS, None, current)
     if ctypes.c_void_p.from_buffer(current).value != _OUR_HANDLER:
@@ -60,15 +62,15 @@ def install_sigbus_handler() -> None:
 
 @_Handler
 def _on_bus_error(number: int) -> None:
-    """The read is repeated when this returns. A fault that is not ours then reaches the earlier handler."""
-    with _handling:  # another thread may be in the middle of zeroing the same mapping
+    """Zero the truncated maps. The read repeats on return, and any other fault then reaches the earlier handler."""
+    with _handling:  # Another thread may be in the middle of zeroing the same mapping.
         maps = [reference() for reference in _guarded.valuerefs()]
         cut = [each for each in maps if each is not None and not (each.is_zeroed or each.closed) and each._is_cut()]
         for each in cut:
             each._zero()
         if not cut:
             _libc.sigaction(signal.SIGBUS, _earlier_handler, None)
-            _earlier_handler.raw = bytes(_SIGACTION_BYTES)  # the default, in case that one passes the fault back
+            _earlier_handler.raw = bytes(_SIGACTION_BYTES)  # Use the default next, in case it passes the fault back.
 
 
 _OUR_HANDLER = ctypes.cast(_on_bus_error, ctypes.c_void_p).value

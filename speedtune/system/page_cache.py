@@ -15,34 +15,34 @@ from speedtune.system import deadline
 from speedtune.system.machine import free_memory, memory_limit
 
 _SHARE = 0.7
-"""Of memory. The job needs the rest."""
+"""The data may take this share of memory. The job needs the rest."""
 _SPOT_CHECKS = 32
 _MOST_SECONDS = 20.0
 
 
 def fits(size: float) -> bool:
-    """Whether a job would read this many bytes from memory after its first epoch."""
+    """Return whether a job would read this many bytes from memory after its first epoch."""
     return size <= _SHARE * memory_limit()
 
 
 @dataclass(frozen=True)
 class Cold:
-    """Marks a trial whose data the real job could not keep in any cache."""
+    """The marker of a trial whose data the real job could not keep in any cache."""
 
     paths: list[str]
-    """None of them, for data in a bucket."""
+    """These files are evicted. The list is empty for data in a bucket."""
 
 
 def evict(paths: Iterable[str | os.PathLike[str]]) -> None:
-    """Needs no privilege, and touches no other file's pages."""
+    """Evict these files from the page cache. That needs no privilege, and touches no other file's pages."""
     for path in paths:
         with suppress(OSError), open(path, "rb", buffering=0) as file:
-            os.fsync(file.fileno())  # pages not yet written cannot be dropped
+            os.fsync(file.fileno())  # Dirty pages cannot be dropped.
             drop(file.fileno(), 0, 0)
 
 
 def drop(file: int, start: int, length: int) -> None:
-    """macOS has no call for it, so trials there find cached what a job would read from the disk."""
+    """Drop a byte range from the page cache. macOS cannot, so its trials hit the cache where a job would not."""
     if hasattr(os, "posix_fadvise"):
         os.posix_fadvise(file, start, length, os.POSIX_FADV_DONTNEED)
 
@@ -52,7 +52,7 @@ class PageCache:
         self._paths: dict[object, Sequence[str | os.PathLike[str]]] = {}
 
     def warm(self, key: object, paths: Callable[[], Iterable[str | os.PathLike[str]]], size: int) -> None:
-        """Read these files through, unless they are still cached, or too large or too slow for it."""
+        """Read these files into the page cache, unless they are still cached, or are too large or too slow to read."""
         if size > free_memory() // 2 or (key in self._paths and _seem_cached(self._paths[key])):
             return
         until, buffer = time.monotonic() + min(_MOST_SECONDS, deadline.left() / 4), bytearray(1 << 20)
@@ -67,7 +67,7 @@ class PageCache:
 
 
 def _seem_cached(paths: Sequence[str | os.PathLike[str]]) -> bool:
-    """By a few bytes at random places. A file system that cannot tell is taken to have kept them."""
+    """Return whether a few random bytes of the files are cached. If the file system cannot tell, assume they are."""
     chance = random.Random()
     for path in chance.choices(paths, k=_SPOT_CHECKS) if paths and hasattr(os, "RWF_NOWAIT") else ():
         with suppress(OSError), open(path, "rb", buffering=0) as file:

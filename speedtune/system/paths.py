@@ -1,4 +1,4 @@
-"""Where speedtune keeps its files."""
+"""Locate speedtune's files, and write files atomically."""
 
 import os
 import uuid
@@ -19,11 +19,11 @@ def user_path(path: PathLike) -> Path:
 
 
 def write_whole(target: PathLike, text: str) -> None:
-    """The file gets all of the text, or stays as it was."""
+    """Write text atomically: the file gets all of it, or stays as it was."""
     path = user_path(target).resolve()
     partial = path.parent / f".{path.name}.{os.getpid()}.partial"
     try:
-        if path.exists() and not path.is_file():  # such as /dev/stdout, which must not be replaced
+        if path.exists() and not path.is_file():  # A special file such as /dev/stdout must not be replaced.
             path.write_bytes(text.encode())
         else:
             partial.write_bytes(text.encode())
@@ -35,7 +35,7 @@ def write_whole(target: PathLike, text: str) -> None:
 
 
 def replace_whole(path: Path, content: bytes) -> None:
-    """Readers find the old content or the new."""
+    """Replace a file atomically, so that readers see either the old content or the new."""
     unfinished = path.with_name(f"{uuid.uuid4().hex}.tmp")
     try:
         unfinished.write_bytes(content)
@@ -66,5 +66,5 @@ def nearest_existing(path: Path) -> Path:
 
 
 def file_version(status: os.stat_result) -> int:
-    """Return an int64 that changes with a file's content. A program can put its mtime back, but not the rest."""
+    """Return an int64 that changes with a file's content. A program can restore the mtime, but not ctime or inode."""
     return hash((status.st_mtime_ns, status.st_ctime_ns, status.st_ino))

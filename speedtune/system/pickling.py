@@ -9,7 +9,7 @@ import cloudpickle
 
 
 class Pickler(cloudpickle.Pickler):
-    """Only for the same Python. A profile and a traceback name lines by these files."""
+    """A pickler that keeps code's file names, for profiles and tracebacks. Only the same Python can read its output."""
 
     def reducer_override(self, value: Any) -> Any:
         return (marshal.loads, (marshal.dumps(value),)) if type(value) is CodeType else super().reducer_override(value)

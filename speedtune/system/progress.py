@@ -16,9 +16,9 @@ if TYPE_CHECKING:
     from rich.progress import Progress
 
 Advance = Callable[[int], None]
-"""Told how many items are done in all."""
+"""This callback takes the total number of items done so far."""
 Watch = Callable[[str, int], AbstractContextManager[Advance]]
-"""Follows a piece of work, given its title and total, as `progress` does."""
+"""This callback tracks a piece of work, given its title and total, as `progress` does."""
 
 _PLAIN_INTERVAL = 5.0
 _BAR_INTERVAL = 0.1
@@ -26,7 +26,7 @@ _LONGEST_SILENCE = 60.0
 
 
 def sign_of_life(doing: str, expected_seconds: float) -> Callable[[], None]:
-    """To call often during work that has no count. It says a line a minute, so that slow is not taken for hung."""
+    """Return a callback to call often in uncounted work. It logs once a minute, so slow work does not seem hung."""
     began = time.monotonic()
     show = _throttled(
         lambda _: logger.info(f"Still {doing}, after {show_seconds(time.monotonic() - began)}"),
@@ -37,7 +37,7 @@ def sign_of_life(doing: str, expected_seconds: float) -> Callable[[], None]:
 
 @contextmanager
 def progress(title: str, total: int, *, plain: bool = True, quiet_below: int = 0) -> Iterator[Advance]:
-    """Show progress towards `total`. Turn `plain` off where the caller says a line for each item itself.
+    """Show progress towards `total`. Turn `plain` off if the caller logs a line for each item itself.
 
     Advancing raises `OutOfTime` once the deadline has passed.
     """
@@ -77,12 +77,12 @@ def _throttled(show: Advance, interval: float) -> Advance:
 
 @cache
 def _display() -> "Progress":
-    """One for all bars, since a conversion's bar appears while the search's is up."""
+    """Return the display that all bars share, since a conversion's bar appears while the search's is up."""
     from rich import progress as bars
     from rich.console import Console
 
     columns = [bars.TextColumn("{task.description}", markup=False), bars.BarColumn(), bars.MofNCompleteColumn()]
-    # No refresh thread: it would compete with the trial for a core, and be alive when workers fork.
+    # A refresh thread would compete with the trial for a core, and be alive when workers fork.
     return bars.Progress(
         *columns,
         bars.TimeElapsedColumn(),

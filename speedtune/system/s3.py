@@ -21,10 +21,10 @@ from speedtune.system.units import show_seconds
 
 INSTALL = "pip install boto3"
 CONCURRENT = 32
-"""Requests that one process has in flight for a batch."""
+"""One process has up to this many requests in flight for a batch."""
 
 _PATIENCE_SECONDS = 300.0
-"""For how long one request is tried again."""
+"""One request is retried for up to this many seconds."""
 _LONGEST_PAUSE = 10.0
 _SAID_AT = 9
 _PART_ATTEMPTS = 5
@@ -33,7 +33,7 @@ _PASSING_CODES = (
     *("Throttling", "ThrottlingException", "RequestThrottled", "RequestLimitExceeded", "BandwidthLimitExceeded"),
     *("SlowDown", "TooManyRequestsException", "BadDigest"),
 )
-"""Whatever their status."""
+"""These error codes are transient, and are retried whatever their HTTP status."""
 _FILES = re.compile(r"[{*]|\.(tar(\.\w+)?|tgz|parq(uet)?|pq|arrow|feather|[ct]sv|jsonl|ndjson)$", re.IGNORECASE)
 _PAYER = "AWS_REQUEST_PAYER"
 _STALL_SECONDS = 20
@@ -54,15 +54,15 @@ _CAUSES = {
 T = TypeVar("T")
 
 _jitter = random.SystemRandom()
-"""It draws nothing from the user's generators, and differs in forked workers."""
+"""The jitter draws nothing from the user's generators, and differs between forked workers."""
 
 
 class Dropped(SpeedtuneError):
-    """The server could not be reached, or kept breaking off."""
+    """The server could not be reached, or kept dropping the connection."""
 
 
 class Missing(InputError):
-    """An object is not there, or no longer as it was."""
+    """An object is missing, or has changed."""
 
 
 class Listed(NamedTuple):
@@ -77,7 +77,7 @@ def is_s3(value: object) -> bool:
 
 @cache
 def _session(environment: tuple[tuple[str, str], ...]) -> Any:
-    """Forked workers inherit it, with the service's description loaded."""
+    """Return the boto3 session for these AWS variables. Forked workers inherit it, with the service model loaded."""
     try:
         import boto3
     except ImportError:
@@ -90,7 +90,7 @@ def _session(environment: tuple[tuple[str, str], ...]) -> Any:
 
 @cache
 def _credentials(session: Any) -> Any:
-    """botocore remembers those that it has found, but not that there are none, which takes it seconds to tell."""
+    """Return the session's credentials. botocore caches those it finds, but not their absence, which takes seconds."""
     return session.get_credentials()
 
 
@@ -101,7 +101,7 @@ def _accept_the_charges(request: Any, **others: Any) -> None:
 
 @dataclass
 class _Process:
-    """Sockets and threads do not survive a fork, so each process has its own."""
+    """One process's S3 clients and thread pool. Sockets and threads do not survive a fork, so each has its own."""
 
     session: Any
     lock: threading.Lock = field(default_factory=threading.Lock)
@@ -147,23 +147,25 @@ def _here() -> _Process:
 
 @dataclass(frozen=True)
 class S3Path:
+    """An object or prefix in a bucket. Its requests are retried after transient errors."""
+
     bucket: str
     key: str
 
     @classmethod
     def reach(cls, url: str) -> "S3Path":
-        """Names a wrong key, bucket or endpoint within seconds."""
+        """Parse a URL and contact its bucket, so that a wrong access key, bucket or endpoint fails within seconds."""
         bucket, _, key = url[len("s3://") :].partition("/")
         if not re.fullmatch(r"[\w.-]+", bucket) or re.search(r"[?&](x-amz-|signature=)", key, re.IGNORECASE):
             raise InputError("An S3 URL is s3://bucket/prefix. Credentials go in the usual AWS variables or files.")
         path = cls(bucket, key.strip("/"))
-        # With its slash, since a policy may allow listing only what lies under the prefix.
+        # The prefix keeps its slash, since a policy may allow listing only what lies under it.
         prefix = re.split(r"[{*]", path.key)[0] if _FILES.search(path.key) else f"{path.key}/".lstrip("/")
         query = {"Bucket": bucket, "Prefix": prefix, "MaxKeys": 1}
         try:
             path._retry(lambda: _here().client(_FIRST_CONTACT_SECONDS).list_objects_v2(**query), is_first=True)
         except InputError:
-            _credentials.cache_clear()  # the user may add them, and try again in this process
+            _credentials.cache_clear()  # The user may add credentials, and try again in this process.
             _processes.clear()
             raise
         except Dropped as error:
@@ -185,12 +187,12 @@ class S3Path:
         return replace(self, key=self.key.rpartition("/")[0])
 
     def walk(self, prefix: str = "/") -> Iterator[Listed]:
-        """Every object whose key is this one's, followed by `prefix` and anything."""
+        """Yield every object whose key starts with this key followed by `prefix`."""
         for page in self._pages({"Bucket": self.bucket, "Prefix": (self.key + prefix).lstrip("/")}):
             yield from (Listed(each["Key"], each["Size"], each["ETag"]) for each in page.get("Contents", ()))
 
     def children(self) -> tuple[list[Listed], list[str]]:
-        """The objects directly below it, and the names of the folders."""
+        """Return the objects directly below this prefix, and the names of its folders."""
         objects, folders = [], []
         for page in self._pages({"Bucket": self.bucket, "Prefix": f"{self.key}/".lstrip("/"), "Delimiter": "/"}):
             objects += [Listed(each["Key"], each["Size"], each["ETag"]) for each in page.get("Contents", ())]
@@ -213,7 +215,7 @@ class S3Path:
         return io.BufferedReader(_Download(self, 0, None), 1 << 18)
 
     def open_ranges(self, size: int) -> IO[bytes]:
-        """A file that can seek, at the cost of a request for each read."""
+        """Open the object as a seekable file, at the cost of one request for each read."""
         return cast(IO[bytes], _Ranges(self, size))
 
     def read_up_to(self, offset: int, size: int) -> bytes:
@@ -238,14 +240,14 @@ class S3Path:
         self._retry(lambda: _here().client().put_object(Bucket=self.bucket, Key=self.key, Body=content))
 
     def upload(self, file: Path) -> None:
-        # With botocore's own retries, which repeat one part and not the whole file.
+        # This uses botocore's own retries, which repeat one part and not the whole file.
         self._retry(lambda: _here().client(attempts=_PART_ATTEMPTS).upload_file(str(file), self.bucket, self.key))
 
     def delete(self) -> None:
         self._retry(lambda: _here().client().delete_object(Bucket=self.bucket, Key=self.key))
 
     def _retry(self, request: Callable[[], T], *, is_first: bool = False) -> T:
-        """A server that does not answer a first request, twice, is taken for a wrong one."""
+        """Run a request, retrying transient errors. A first contact that twice gets no answer means a wrong server."""
         _here()
         import botocore.exceptions as boto
         import urllib3.exceptions
@@ -271,7 +273,7 @@ class S3Path:
                 if not is_renewal:
                     raise InputError(f"Cannot use {self}: {without_secrets(str(error))[:300]}") from None
                 cause = "the credentials could not be renewed"
-            # At random, so that the workers of a cluster do not all come back at once.
+            # The pause is random, so that the workers of a cluster do not all retry at once.
             pause = _jitter.uniform(0.25, 1) * min(_LONGEST_PAUSE, 0.05 * 2 ** min(attempt, 20))
             if (is_first and attempt > 1) or time.monotonic() + pause > until:
                 break
@@ -290,7 +292,7 @@ def _endpoint() -> str:
 
 
 class _Download(io.RawIOBase):
-    """An object's bytes as one stream, which picks up where a dropped connection left it."""
+    """An object's bytes as one stream, which resumes after a dropped connection."""
 
     def __init__(self, path: S3Path, offset: int, size: int | None) -> None:
         self._path, self._at, self._end = path, offset, None if size is None else offset + size
@@ -359,12 +361,12 @@ class _Ranges(io.RawIOBase):
 
 
 def concurrently(function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
-    """So that a batch waits for one round trip, and not for one a sample."""
+    """Map a function over items in threads, so that a batch waits for one round trip and not one for each sample."""
     return list((_here().pool.map if len(items) > 1 else map)(function, items))
 
 
 def connection_settings() -> dict[str, str]:
-    """What botocore found, for libraries with a client of their own. The names are Deep Lake's."""
+    """Return botocore's region, credentials and endpoint by Deep Lake's names, for libraries with their own client."""
     client, found = _here().client(), _here().credentials()
     values = {"aws_region": client.meta.region_name}
     if found:

@@ -1,4 +1,4 @@
-"""Errors that the user's signal handlers raise. They can surface in any code, and are never a fault of that code."""
+"""Recognise errors from the user's signal handlers. They can surface in any code, and are never that code's fault."""
 
 import inspect
 import signal

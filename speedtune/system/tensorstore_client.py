@@ -33,7 +33,7 @@ class Array:
     place: Path | S3Path
     driver: str
     is_transposed: bool = False
-    """Whether it is stored with its axes in reverse."""
+    """A transposed array is stored with its axes in reverse order."""
 
 
 def _end(process: "subprocess.Popen[bytes]", owner: int) -> None:
@@ -41,14 +41,14 @@ def _end(process: "subprocess.Popen[bytes]", owner: int) -> None:
         process.kill()
         process.wait()
     else:
-        process.returncode = 0  # it is the parent's to wait for
+        process.returncode = 0  # Only the parent may wait for it.
     for pipe in (process.stdin, process.stdout):
         if pipe:
-            pipe.raw.close()  # type: ignore[attr-defined]  # with no flush, and so no lock that a fork may have left taken
+            pipe.raw.close()  # type: ignore[attr-defined]  # A flush needs a lock that a fork may have left held.
 
 
 class TensorStoreProcess:
-    """It starts at its first use in each process. What TensorStore raises comes as a `ValueError`."""
+    """A TensorStore subprocess, started on first use in each process. Its errors are raised as `ValueError`."""
 
     def __init__(self, threads: int = 1, cache_bytes: int = 64 << 20) -> None:
         self._settings = threads, cache_bytes
@@ -59,15 +59,15 @@ class TensorStoreProcess:
         return TensorStoreProcess, self._settings
 
     def describe(self, array: Array) -> tuple[str, tuple[int, ...], tuple[int, ...]]:
-        """Its dtype, its shape, and the shape of its chunks."""
+        """Return the array's dtype, its shape, and the shape of its chunks."""
         return self._call("describe", array)
 
     def read(self, array: Array, spans: Sequence[Sequence[int]]) -> np.ndarray:
-        """These runs of its first axis, one after the other."""
+        """Read these ranges of the array's first axis, and return them concatenated."""
         return self._call("read", array, spans)
 
     def create(self, array: Array, shape: Sequence[int], chunk: Sequence[int]) -> None:
-        """Of bytes, with no compression. One that exists is kept."""
+        """Create an uncompressed uint8 array, unless it already exists."""
         self._call("create", array, shape, chunk)
 
     def write(self, array: Array, start: int, values: np.ndarray) -> None:
@@ -95,7 +95,7 @@ class TensorStoreProcess:
                     if answer.size and process.stdout.readinto(answer.reshape(-1).view(np.uint8)) != answer.nbytes:
                         raise EOFError
             except BaseException as error:
-                self.close()  # its answer may still come, and would be taken for the next
+                self.close()  # Its answer may still arrive, and would be mistaken for the next one.
                 if isinstance(error, EOFError | BrokenPipeError):
                     raise SpeedtuneError(f"TensorStore's process ended while it was at {place}.") from None
                 raise
@@ -104,7 +104,7 @@ class TensorStoreProcess:
         return answer
 
     def _process(self, variables: dict[str, str]) -> Any:
-        key = os.getpid(), variables  # a role's credentials are replaced every few hours
+        key = os.getpid(), variables  # A role's credentials are replaced every few hours.
         if self._running is None or self._running[0] != key:
             self.close()
             if find_spec("tensorstore") is None:

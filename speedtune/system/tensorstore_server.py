@@ -11,10 +11,12 @@ from typing import Any
 _UNCOMPRESSED = {"zarr": {"compressor": None}, "zarr3": {"codecs": ["bytes"]}, "n5": {"compression": {"type": "raw"}}}
 
 Target = tuple[dict[str, Any], bool]
-"""A spec, and whether the array's axes are stored in reverse."""
+"""A target holds a TensorStore spec, and whether the array's axes are stored in reverse order."""
 
 
 class _OpenArrays:
+    """The server's request handlers, which keep each array open after its first use."""
+
     def __init__(self, threads: int, cache_bytes: int) -> None:
         import tensorstore
 
@@ -62,7 +64,7 @@ class _Parts:
 
 
 def _end_with_parent(parent: int) -> None:
-    """Its other children may hold the pipe open."""
+    """Exit when the parent does. EOF cannot show that, since the parent's other children may hold the pipe open."""
     while os.getppid() == parent:
         time.sleep(0.1)
     os._exit(0)

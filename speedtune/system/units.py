@@ -1,4 +1,4 @@
-"""Numbers as people type and read them."""
+"""Parse and format numbers, sizes and durations."""
 
 import math
 import numbers
@@ -10,7 +10,7 @@ _SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*([kmgt]?)(i?)b?")
 
 
 def whole(name: str, value: object, least: int) -> int:
-    """`value` as an int of at least `least`. Digits in a string count."""
+    """Return `value` as an int, which must be at least `least`. A string of digits is accepted."""
     if isinstance(value, str) and re.fullmatch(r"\s*[+-]?\d+\s*", value):
         value = int(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
@@ -26,7 +26,7 @@ def positive(name: str, value: object, *, or_zero: bool = False) -> float:
 
 
 def parse_bytes(name: str, value: object) -> int:
-    """A number of bytes, or text such as '500MB' or '2 GiB'."""
+    """Parse a number of bytes, or text such as '500MB' or '2 GiB'."""
     if not isinstance(value, str):
         return int(positive(name, value, or_zero=True))
     match = _SIZE.fullmatch(value.strip().lower())

@@ -1,4 +1,4 @@
-"""Objects named as `file.py:name`."""
+"""Load the objects that users name as `file.py:name`."""
 
 import importlib.util
 import inspect
@@ -29,7 +29,7 @@ def absolute_spec(spec: str) -> str:
 
 
 def as_in_its_file(spec: str) -> str:
-    """The expression that gives the object there."""
+    """Return the expression that evaluates to the object inside its own file."""
     return spec.rpartition(":")[2] + "()" * _is_factory(_named(spec))
 
 
@@ -45,7 +45,7 @@ def _named(spec: str) -> Any:
 
 
 def load_object(value: Any) -> Any:
-    """What `file.py:name` names. A function or class that needs no argument is called. Other values pass through."""
+    """Load `file.py:name`, calling a class or a function that needs no argument. Other values pass through."""
     if not is_spec(value):
         return value
     (file, _, name), found = value.rpartition(":"), _named(value)
@@ -73,7 +73,7 @@ def _module(path: Path) -> ModuleType:
         raise InputError(f"There is no file {path}.")
     key = path, path.stat().st_mtime_ns
     if key not in _loaded:
-        # A name of our own, since theirs may be that of a module in use, such as `datasets`.
+        # The module gets a private name, since its own may be that of a module in use, such as `datasets`.
         spec = importlib.util.spec_from_file_location(f"_speedtune_file_{len(_loaded)}", path)
         assert spec is not None
         _loaded[key] = sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
@@ -85,13 +85,13 @@ def _module(path: Path) -> ModuleType:
         except BaseException:
             del _loaded[key], sys.modules[spec.name]
             raise
-        cloudpickle.register_pickle_by_value(module)  # so that no trial runs the file again
+        cloudpickle.register_pickle_by_value(module)  # No trial then runs the file again.
     return _loaded[key]
 
 
 @contextmanager
 def _as_their_script(path: Path) -> Iterator[None]:
-    """The file sees none of our arguments, and what it prints stays out of our JSON."""
+    """Run the user's code without our arguments, and send what it prints to stderr, so it stays out of our JSON."""
     arguments, sys.argv = sys.argv, [str(path)]
     try:
         with redirect_stdout(sys.stderr):

@@ -1,4 +1,4 @@
-"""torchvision's parts, imported on first use: that takes longer than all the rest of looking a result up."""
+"""Import torchvision's modules lazily, since that takes longer than all the rest of looking a result up."""
 
 from importlib import import_module
 from typing import Any
@@ -18,5 +18,5 @@ def get_size(image: Any) -> list[int]:
 
 
 def load() -> None:
-    """Before workers are forked, each of which would otherwise import it for itself."""
+    """Import torchvision before workers are forked, each of which would otherwise import it again."""
     import_module("torchvision.transforms.v2")

@@ -9,7 +9,7 @@ import sys
 
 
 class _AfterTorch:
-    """An import hook, which leaves finding and loading torch to the others."""
+    """An import hook that enables speedtune after torch. Other finders still find and load torch."""
 
     is_finding = False
 
