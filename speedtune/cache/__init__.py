@@ -1,1 +1,1 @@
-"""Converted copies: where they are kept, how they are written, and their budget."""
+"""The cache of converted copies: where they are stored, how they are written, and their disk budget."""

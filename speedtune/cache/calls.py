@@ -19,14 +19,14 @@ from speedtune.cache.store import Cache
 from speedtune.identity import keys
 
 FIRST_SIGHT_BYTES = 2 * 10**9
-"""Beyond this size, a value is stored only once its key has come back."""
+"""Once the cache is this large, a value is stored only if its key has been seen before."""
 _ENTRY = struct.Struct("<16sQQQ")
 _BUCKET = 8 * _ENTRY.size
 _EMPTY = bytes(16)
 _LEVELS = [2**bits for bits in (11, 14, 17, 20, 23, 26)]
 _FREE_SHARE = 0.25
 _LOOK_EVERY = 32 * 2**20
-"""After it has written this many bytes, a process looks at the free space again."""
+"""A process checks the free space again after it has written this many bytes."""
 
 
 class Place(NamedTuple):
@@ -41,10 +41,7 @@ def key_of(settings: object, content: Any = b"") -> bytes:
 
 
 class CallCache:
-    """A store of byte strings by key, which stops growing at `max_bytes` or a quarter of the free space.
-
-    It never raises for a fault of the disk. Reading then misses, and writing does nothing.
-    """
+    """Byte strings by key, up to `max_bytes` or a quarter of the free space. A disk fault is a miss, never an error."""
 
     def __init__(self, folder: Path, max_bytes: int | None) -> None:
         self.folder, self.max_bytes = folder, max_bytes
@@ -56,7 +53,7 @@ class CallCache:
         return CallCache, (self.folder, self.max_bytes)
 
     def read(self, key: bytes) -> bytes | None:
-        """Return a short value."""
+        """Return the value for a key, or None on a miss. A value of 1 MiB or more counts as a miss."""
         try:
             place = self._find(key)[1]
             value = os.pread(self._values, place.size, place.offset) if place and place.size < 2**20 else None
@@ -79,7 +76,7 @@ class CallCache:
         return _checksum(key, target) == place.checksum
 
     def write(self, key: bytes, value: bytes | memoryview, *, has_returned: bool) -> bool:
-        """Store a value if there is room, and return whether there was. `has_returned` says that it is not new."""
+        """Store a value if there is room, and return whether there was. `has_returned` marks a key seen before."""
         size = memoryview(value).nbytes
         try:
             position = self._find(key)[0]
@@ -97,7 +94,6 @@ class CallCache:
 
     @property
     def size(self) -> int:
-        """The bytes of all values."""
         return values.stat().st_size if (values := self.folder / "values").exists() else 0
 
     def close(self) -> None:
@@ -147,10 +143,9 @@ def _checksum(key: bytes, value: bytes | memoryview) -> int:
 
 
 def open_call_cache(cache: Cache, version: str | None, max_bytes: int | None, closing: ExitStack) -> CallCache:
-    """Return the cache that a user's jobs on one machine share. The last one removes it, unless it has a version.
+    """Open the cache that a user's jobs on one machine share. The last one removes it, unless it has a version.
 
-    Raises:
-        SpeedtuneError: Its folder cannot be made.
+    Raise `SpeedtuneError` if its folder cannot be made.
     """
     name = f"calls-{keys.key_of([os.getuid(), socket.gethostname(), version])[:16]}"
     about = "Decoded files" + f", version {version}" * bool(version)

@@ -1,4 +1,4 @@
-"""What the cache knows of a copy."""
+"""The metadata of a cached copy, and the recipe for writing one."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
@@ -8,61 +8,60 @@ from typing import Any
 from speedtune.cache.manifest import Manifest, Payload, no_payload
 
 ABOUT = "about.json"
-"""The file beside a local copy that holds its `Published`."""
+"""This file lies beside a local copy, and holds its `Published` metadata."""
 
 Send = Callable[[Collection[str]], None]
-"""For a copy in a bucket: moves the files written so far there, but for those of these names."""
+"""A `Send` moves the files written so far to the copy's bucket, if it has one, except for the files named."""
 
 
 @dataclass(frozen=True)
 class Lineage:
-    """How a copy stands to others."""
+    """How a copy is related to other copies."""
 
     family: str = ""
-    """Equal for copies of data from one place, in one format and layout, after the same steps."""
+    """Copies share a family if they hold data from one place, in one format and layout, after the same steps."""
     whole_of: str = ""
-    """The path of the data, if the copy was made of all of it."""
+    """This is the path of the data, if the copy was made from all of it."""
     replaces: dict[str, str] = field(default_factory=dict)
-    """The copies that it makes needless: their tokens by their names."""
+    """This maps the name of each copy that this one supersedes to that copy's token."""
 
 
 @dataclass(frozen=True)
 class Entry:
+    """A listed copy, which took `seconds` to make and was finished at `made`, a `time.time` value."""
+
     name: str
     about: str
     size: int
     seconds: float = 0.0
-    """What making it took."""
     made: float | None = None
-    """When, by `time.time`."""
     token: str = ""
     lineage: Lineage = field(default_factory=Lineage)
 
 
 @dataclass(frozen=True)
 class Writer:
-    """How a copy is made."""
+    """The recipe for making a copy."""
 
     write: Callable[[Path, Send], None]
-    """It is given an empty folder or, if `resumable`, the one that an interrupted call left."""
+    """The function gets an empty folder or, if `resumable`, the one that an interrupted call left."""
     about: str
     expected_bytes: int
     resumable: bool = False
     payload: Payload = no_payload
     read_back: Callable[[Any], None] = lambda folder: None
-    """Raises `DamagedCopy` unless the finished folder holds what was written."""
+    """The function raises `DamagedCopy` unless the finished folder holds what was written."""
     lineage: Callable[[], Lineage] = Lineage
 
 
 @dataclass(frozen=True)
 class Published:
-    """As it is stored beside the copy."""
+    """The metadata beside a finished copy. `folder` is a new token each time, and locates the copy in a bucket."""
 
     about: str
     size: int
     seconds: float
     folder: str
-    """Differs each time that the copy is made. In a bucket it says where that lies."""
     files: Manifest
     damage: str = ""
     made: float | None = None

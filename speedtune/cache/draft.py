@@ -1,4 +1,4 @@
-"""A copy from its first byte until it is published: written, sent to its bucket, and read back."""
+"""Write a copy, upload it if it belongs in a bucket, verify it, and publish it."""
 
 import json
 import shutil
@@ -22,16 +22,17 @@ _WRITTEN = "written"
 
 @dataclass(frozen=True)
 class Draft:
+    """An unpublished copy. `target` is its folder's final path, or the bucket that its files go to."""
+
     name: str
     writer: Writer
     folder: Path
     target: Path | RemoteCopies
-    """The name that the folder gets once it is whole, or the bucket that its files go to."""
     published: Callable[[], Published | None]
-    """What is there under this name by now."""
+    """The function returns the copy that is currently published under this name, if any."""
 
     def publish(self) -> None:
-        """An interrupted one is left for the next call, if its writer can go on with it."""
+        """Write, verify and publish the copy. After an interruption, leave a resumable one for the next call."""
         writer, root = self.writer, self.folder.parent
         if not writer.resumable:
             shutil.rmtree(self.folder, ignore_errors=True)
@@ -47,7 +48,7 @@ class Draft:
             if not is_resumed:
                 raise OSError(f"what was read back is not what was written ({error})") from None
         except BaseException as error:
-            keep = writer.resumable and not isinstance(error, OSError)  # a full disk gets its space back
+            keep = writer.resumable and not isinstance(error, OSError)  # A full disk gets its space back.
             raise
         finally:
             if not keep:
@@ -65,7 +66,7 @@ class Draft:
         if files is None:
             writer.write(data, send)
             files = manifest_of(data, writer.payload)
-            replace_whole(self.folder / _WRITTEN, json.dumps(files).encode())  # what is left may be a long upload
+            replace_whole(self.folder / _WRITTEN, json.dumps(files).encode())  # A long upload may still follow.
         send(())
         place = bucket.folder(name, token) if bucket else data
         try:
@@ -80,7 +81,7 @@ class Draft:
         return Published(writer.about, size, time.monotonic() - began, token, files, "", time.time(), writer.lineage())
 
     def _announce(self, copy: Published) -> None:
-        """Where locks do not reach, another machine may have been quicker, and be reading its own."""
+        """Publish the metadata, unless a machine beyond our locks was quicker and may be reading its own copy."""
         facts, earlier, target = json.dumps(asdict(copy)).encode(), self.published(), self.target
         if earlier and not earlier.damage:
             if not isinstance(target, Path) and earlier.folder != copy.folder:

@@ -1,4 +1,4 @@
-"""A folder of the cache that is in use."""
+"""Handles on the cache folders that are in use."""
 
 import os
 from collections.abc import Callable, Iterable
@@ -11,11 +11,11 @@ from speedtune.cache.manifest import Manifest, damage_in
 RESIZED = "its size has changed"
 _WATCHED = 4
 _SAMPLES = "samples."
-"""How the name of each part's mapped file begins."""
+"""The name of each part's memory-mapped file begins with this prefix."""
 
 
 class Held:
-    """It cannot be removed from its disk until this is released."""
+    """A handle that stops a cache folder from being removed from its disk until it is released."""
 
     def __init__(self, path: Any, release: Callable[[], None]) -> None:
         self.path = path
@@ -29,15 +29,16 @@ class Held:
 
 
 class HeldCopy(Held):
+    """A copy in use. After `mark_damaged(reason)`, the next process that wants it makes it again."""
+
     def __init__(self, path: Any, size: int, manifest: Manifest, mark_damaged: Callable[[str], None]) -> None:
-        """After `mark_damaged`, which takes the reason, the next process that wants the copy makes it again."""
         super().__init__(path, lambda: None)
         self._size, self._manifest, self.mark_damaged = size, manifest, mark_damaged
         self._stamps: dict[str, Any] = {}
         self._mapped: set[str] = set()
 
     def damage(self) -> str | None:
-        """What is wrong with its files, their payload aside. Changes count from this call."""
+        """Return what is wrong with the files, payload aside, or None. Later changes are measured from this call."""
         self._stamps = _stamps(self._files())
         files = sorted(self._stamps, key=lambda file: self._stamps[file][0])
         self._mapped = {*files[-_WATCHED:], *(file for file in files if os.path.basename(file).startswith(_SAMPLES))}
@@ -46,11 +47,11 @@ class HeldCopy(Held):
         return damage_in(self.path, self._manifest)
 
     def has_changed(self) -> bool:
-        """Quick enough for every batch. It looks only at the files that may be mapped: the largest, and each part's."""
+        """Return whether a file that may be mapped (the largest, or a part's) changed. It is cheap enough per batch."""
         return any(_stamp(file) != self._stamps[file] for file in self._mapped)
 
     def is_untouched(self) -> bool:
-        """By all its files. In a bucket, that is never known."""
+        """Return whether no file has changed. For a copy in a bucket that is never known, so return False."""
         return isinstance(self.path, Path) and _stamps(self._files()) == self._stamps
 
     def _files(self) -> list[str]:

@@ -1,4 +1,4 @@
-"""Keep what a loader downloads on the local disk, so that its later epochs need no network."""
+"""Cache a loader's downloads on the local disk, so that its later epochs need no network."""
 
 import io
 import os
@@ -15,17 +15,14 @@ from xxhash import xxh3_64_digest, xxh3_128_hexdigest
 from speedtune.system.s3 import S3Path
 
 _UNIT = 4096
-"""What a file takes on a disk is a multiple of this."""
+"""A file's disk usage is a multiple of this many bytes."""
 _CHECKSUM_BYTES = 8
 _BLOCK_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
 class KeptDownloads:
-    """A file for each range that was asked for, until they fill `limit`. Nothing is evicted.
-
-    An epoch reads everything once, so making room for a new range would only lose one that is needed as soon.
-    """
+    """A cache with a file per range, up to `limit` bytes. It never evicts, as each epoch needs every range once."""
 
     folder: Path
     limit: int
@@ -46,7 +43,7 @@ class KeptDownloads:
         return content
 
     def _has_room(self, size: int) -> bool:
-        """All processes add to one file, a byte for each unit that they take."""
+        """Reserve space if there is room. All processes append to one file, a byte for each unit that they take."""
         units = -(-size // _UNIT)
         with open(self.folder / "used", "ab", buffering=0) as used:
             if (used.tell() + units) * (_UNIT + 1) > self.limit:
@@ -67,7 +64,7 @@ class KeptDownloads:
 
 @dataclass(frozen=True)
 class KeptPath(S3Path):
-    """The objects must not change while it is in use."""
+    """An S3 path whose reads go through the download cache. The objects must not change while it is in use."""
 
     downloads: KeptDownloads = field(compare=False)
 
@@ -78,13 +75,13 @@ class KeptPath(S3Path):
         return io.BufferedReader(_KeptBlocks(self), 1 << 18)
 
     def block(self, number: int) -> bytes:
-        """The last one is short, or empty."""
+        """Return one fixed-size block of the object. The last block is short, or empty."""
         start = number * _BLOCK_BYTES
         return self.downloads.get((self.bucket, self.key, number), lambda: self.read_up_to(start, _BLOCK_BYTES))
 
 
 class _KeptBlocks(io.RawIOBase):
-    """An object from its start, in the same ranges each time, with the next one on its way."""
+    """A reader that streams an object from its start, in the same ranges each time, and prefetches the next one."""
 
     def __init__(self, path: KeptPath) -> None:
         self._path, self._pool = path, ThreadPoolExecutor(1, "speedtune-blocks")

@@ -11,13 +11,13 @@ from speedtune.system.s3 import Missing, S3Path
 _BLOCK_BYTES = 1 << 20
 
 Payload = Callable[[Path], range]
-"""Gives the bytes of a file that are left out."""
+"""A `Payload` returns the range of a file's bytes that its checksum leaves out."""
 Manifest = dict[str, list[Any]]
-"""By each file's name: its size, where its payload starts and stops, and the checksum of the rest."""
+"""A manifest maps each file's name to its size, its payload's start and stop, and the checksum of the rest."""
 
 
 def checksums_of(folder: Any) -> Any:
-    """The file with those of a copy's samples. It lies beside the folder, which is the format's alone."""
+    """Return the path of a copy's sample checksums. It lies beside the folder, which belongs to the format alone."""
     if isinstance(folder, S3Path):
         return S3Path(folder.bucket, f"{folder.key}.checksums")
     return folder.with_suffix(".checksums")
@@ -41,7 +41,7 @@ def manifest_of(folder: Path, payload: Payload) -> Manifest:
 
 
 def damage_in(folder: Any, manifest: Manifest) -> str | None:
-    """`folder` may be in a bucket."""
+    """Return why a file does not match the manifest, or None if all do. `folder` may be in a bucket."""
     for name, (_, start, stop, checksum) in manifest.items():
         try:
             if _checksum(folder / name, start, stop) != checksum:

@@ -1,4 +1,4 @@
-"""Arrays that can be computed again, such as images' sizes, kept wherever the cache can be written."""
+"""Small cache entries for arrays that can be computed again, such as image sizes."""
 
 import io
 import os
@@ -25,7 +25,7 @@ def note_of(arrays: dict[str, Any]) -> bytes:
 
 
 def arrays_in(note: bytes) -> dict[str, Any] | None:
-    """None if it is damaged."""
+    """Return the arrays of a note, or None if it is damaged."""
     import numpy as np
 
     content, checksum = note[:-_CHECKSUM_BYTES], note[-_CHECKSUM_BYTES:]
@@ -37,6 +37,8 @@ def arrays_in(note: bytes) -> dict[str, Any] | None:
 
 @dataclass(frozen=True)
 class Notes:
+    """Named sets of arrays on the disk and in the bucket, wherever those can be written."""
+
     root: Path
     bucket: S3Path | None
 
@@ -52,7 +54,7 @@ class Notes:
             replace_whole(self.root / (name + _NOTE), note)
 
     def recall(self, name: str, *, fresh: bool = False) -> dict[str, Any] | None:
-        """None if it is missing or damaged. With `fresh`, a bucket's note replaces the local one."""
+        """Return a note's arrays, or None if missing or damaged. With `fresh`, the bucket's replaces the local one."""
         if self.bucket is not None and (fresh or not os.path.exists(self.root / (name + _NOTE))):
             with suppress(InputError):
                 self._write(name, (self.bucket / (name + _NOTE)).read_bytes())

@@ -17,6 +17,8 @@ _TOKEN = "remote-folder"
 
 
 class RemoteCopies:
+    """The copies under one bucket prefix."""
+
     def __init__(self, url: str) -> None:
         self.root = S3Path.reach(url)
 
@@ -33,7 +35,7 @@ class RemoteCopies:
         return self.root / (name + _FOLDER) / token
 
     def sizes(self) -> dict[str, int]:
-        """Of every copy, and of what killed conversions left behind."""
+        """Return the bytes of every copy by name, including what killed conversions left behind."""
         sizes: dict[str, int] = {}
         for folder in self.root.folders():
             if folder.endswith(_FOLDER):
@@ -41,7 +43,7 @@ class RemoteCopies:
         return sizes
 
     def sender(self, name: str, partial: Path) -> tuple[str, Callable[[Collection[str]], None]]:
-        """This writer's token, which outlasts a kill, and a function that moves its files but some to the bucket."""
+        """Return this writer's token, which survives a kill, and a `Send` that moves its files to the bucket."""
         if not (partial / _TOKEN).is_file() or not re.fullmatch(rb"[0-9a-f]{32}", (partial / _TOKEN).read_bytes()):
             (partial / _TOKEN).write_text(uuid.uuid4().hex)
         token, data = (partial / _TOKEN).read_text(), partial / "data"

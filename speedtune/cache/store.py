@@ -1,4 +1,4 @@
-"""Converted copies: published whole or not at all, and on a disk never removed under a reader."""
+"""The cache of converted copies. Each is published atomically, and on a disk is never removed under a reader."""
 
 import json
 import os
@@ -30,7 +30,7 @@ _HOST, _USED, _REPLACED = "host", "used", "replaced"
 
 
 class Cache:
-    """With a bucket, the usual folder still holds what cannot be streamed, and files on their way there."""
+    """A folder or bucket of copies. With a bucket, the default folder holds unstreamable copies and pending uploads."""
 
     def __init__(self, root: PathLike | None = None) -> None:
         self.bucket = RemoteCopies(str(root)) if is_s3(root) else None
@@ -48,12 +48,12 @@ class Cache:
         return shutil.disk_usage(nearest_existing(self.root)).free
 
     def entry(self, name: str, *, remote: bool = False) -> Entry | None:
-        """The copy of this name, if it is there with all its bytes and not known to be damaged."""
+        """Return the copy of this name, or None if it is missing, incomplete or known to be damaged."""
         found = self._published(name, remote)
         return found.entry(name) if found and not found.damage else None
 
     def is_damaged(self, name: str, *, remote: bool = False) -> bool:
-        """As far as is known, without reading it."""
+        """Return whether the copy is known to be damaged, without reading its data."""
         return bool((found := self._published(name, remote)) and found.damage)
 
     def is_begun(self, name: str) -> bool:
@@ -72,7 +72,7 @@ class Cache:
             return Published("", 0, 0.0, "", {}, "its description cannot be read")
 
     def entries(self) -> list[Entry]:
-        """Every copy in the bucket, or if there is none on the disk, and what killed conversions left behind."""
+        """List the copies in the bucket, or on the disk without one, and what killed conversions left behind."""
         if self.bucket:
             sizes = self.bucket.sizes()
         else:
@@ -93,7 +93,7 @@ class Cache:
         return copies
 
     def used_bytes(self) -> int:
-        """By `entries`. A file that several copies share counts once."""
+        """Return the total bytes of `entries`. A file that several copies share counts once."""
         if self.bucket:
             return sum(entry.size for entry in self.entries())
         sizes = {}
@@ -105,23 +105,23 @@ class Cache:
         return sum(sizes.values())
 
     def relatives(self, prefix: str, family: str) -> dict[str, Published]:
-        """The local copies of a family whose names begin like this, damaged ones too. The newest comes first."""
+        """Return a family's local copies whose names start with `prefix`, newest first, damaged ones included."""
         found = {path.stem: self._published(path.stem, False) for path in self.root.glob(f"{prefix}*{_COPY}")}
         related = [(name, each) for name, each in found.items() if each and each.lineage.family == family]
         return dict(sorted(related, key=lambda pair: -(pair[1].made or 0)))
 
     def folder_of(self, name: str) -> Path:
-        """Of a local copy. It may go at any time, unless it is held."""
+        """Return a local copy's data folder, which may be removed at any time unless `hold` protects it."""
         return self.root / (name + _COPY) / "data"
 
     def last_used(self, name: str) -> float | None:
-        """When a loader or a search last opened or closed a local copy."""
+        """Return when a loader or a search last opened or closed a local copy, or None if that is unknown."""
         with suppress(OSError):
             return (self.root / (name + _COPY) / _USED).stat().st_mtime
         return None
 
     def retire_replaced(self, name: str) -> None:
-        """Remove the local copies that this one replaces: now, or when their last holder lets go."""
+        """Remove the local copies that this one replaces, now or when their last user releases them."""
         for old, token in entry.lineage.replaces.items() if (entry := self.entry(name)) else ():
             if (found := self._published(old, False)) and found.folder == token:
                 self.retire_replaced(old)
@@ -130,11 +130,11 @@ class Cache:
                     self.remove(old, only_if_sure=True)
 
     def unfinished_folder(self, name: str) -> Path | S3Path:
-        """One that all nodes see. It is listed as unfinished, and goes when the cache is cleared."""
+        """Return a work folder that all nodes see. It is listed as unfinished, and goes when the cache is cleared."""
         return self.bucket.folder(name, "parts") if self.bucket else self.root / (name + _PARTIAL)
 
     def scratch(self, name: str, about: str, *, lasting: bool = False) -> Held:
-        """A folder on the disk that its holders fill as they go. Unless it is `lasting`, the last one removes it."""
+        """Open a local folder that its users fill as they go. Unless it is `lasting`, the last one removes it."""
         folder, owner = self.root / (name + (_LASTING if lasting else _SCRATCH)), os.getpid()
 
         def release() -> None:
@@ -145,7 +145,7 @@ class Cache:
 
         try:
             with self.alone("scratch"):
-                self._remove_unheld_scratch()  # that of killed processes
+                self._remove_unheld_scratch()  # Killed processes may have left some.
                 (reading := self._lock(name, "read")).acquire(shared=True)
                 (folder / "data").mkdir(parents=True, exist_ok=True)
                 (folder / ABOUT).write_text(about)
@@ -163,13 +163,10 @@ class Cache:
                     (self.root / ".locks" / f"{folder.stem}.read").unlink()
 
     def hold(self, name: str, writer: Writer | None, *, remote: bool = False) -> HeldCopy:
-        """The copy of this name, which is first made if it is missing or damaged.
-
-        Raises `DamagedCopy` if it is damaged, and there is no writer or that fails.
-        """
+        """Open a copy, first making it if missing or damaged. Raise `DamagedCopy` if no writer can repair it."""
         with ExitStack() as locks:
             locks.callback(self._let_go, name, os.getpid())
-            with suppress(OSError):  # nothing is removed from a cache that cannot be written
+            with suppress(OSError):  # Nothing is removed from a cache that cannot be written.
                 (reading := self._lock(name, "read")).acquire(shared=True)
                 locks.callback(reading.release)
             found = self._checked(name, remote)
@@ -192,7 +189,7 @@ class Cache:
                 self.remove(name, only_if_sure=True)
 
     def _checked(self, name: str, remote: bool) -> HeldCopy | str | None:
-        """The copy, or what is wrong with it, or None if there is none."""
+        """Return the verified copy, the reason why it is damaged, or None if there is none."""
         if (found := self._published(name, remote)) is None or found.damage:
             return found.damage if found else None
         bucket = self.bucket if remote else None
@@ -204,7 +201,7 @@ class Cache:
 
     def _mark_damaged(self, name: str, remote: bool, copy: Published, reason: str) -> None:
         with suppress(OSError, SpeedtuneError):
-            if (now := self._published(name, remote)) and now.folder == copy.folder:  # else it has been made again
+            if (now := self._published(name, remote)) and now.folder == copy.folder:  # If not, it has been remade.
                 content = json.dumps(asdict(copy) | {"damage": reason}).encode()
                 if self.bucket and remote:
                     self.bucket.describe(name, content)
@@ -233,7 +230,7 @@ class Cache:
         Draft(name, writer, unfinished, target, partial(self._published, name, remote)).publish()
 
     def remove(self, name: str, *, remote: bool = False, only_if_sure: bool = False) -> bool:
-        """False if something on this machine holds the copy. With `only_if_sure`, also if locks miss other nodes."""
+        """Remove a copy, or return False if this machine uses it or, with `only_if_sure`, locks miss other nodes."""
         lock = self._lock(name, "read")
         if not lock.acquire(wait=False):
             return False
@@ -252,7 +249,7 @@ class Cache:
 
     @contextmanager
     def alone(self, name: str) -> Iterator[None]:
-        """For work that one process does for all on this machine. A cache that cannot be written has no lock."""
+        """Lock work that one process does for all on this machine. An unwritable cache takes no lock."""
         with ExitStack() as held:
             with suppress(OSError):
                 held.enter_context(self._lock(name, "work"))

@@ -25,12 +25,12 @@ from speedtune.system.paths import replace_whole
 from speedtune.system.s3 import Missing, S3Path
 
 PATIENCE_SECONDS = 30.0
-"""For how long a rank may give no sign of life, and still be waited for."""
+"""The others wait for a rank until it has sent no heartbeat for this long."""
 _BEAT_SECONDS, _POLL_SECONDS = 1.0, 0.1
 _TAKEN, _ENDED, _FIRST = b"taken", b"ended", "first"
 
 Make = Callable[[int], dict[str, Any]]
-"""Gives the arrays of a part."""
+"""A `Make` returns the arrays of the part with a given number."""
 
 _team: ContextVar[tuple[int, int]] = ContextVar("team", default=(0, 1))
 
@@ -49,7 +49,7 @@ def in_a_team() -> bool:
 
 
 class SharedWork:
-    """Outside a team, each part is simply made when it is taken."""
+    """Work that the ranks share in numbered parts. Outside a team, each part is simply made when it is taken."""
 
     def __init__(self, cache: Cache, name: str, count: int, make: Make) -> None:
         self._rank, self._ranks = _team.get() if count > 1 else (0, 1)
@@ -64,15 +64,15 @@ class SharedWork:
 
     @property
     def cores(self) -> int | None:
-        """For `in_order`."""
+        """Each rank may use this many cores in `in_order`. None means that the work is not shared."""
         if not self.is_shared:
             return None
-        from speedtune.system.launch import ranks_on_this_node  # which imports torch
+        from speedtune.system.launch import ranks_on_this_node  # This imports torch.
 
         return usable_cores(ranks=ranks_on_this_node(self._ranks))
 
     def help_until(self, is_done: Callable[[], bool]) -> None:
-        """On every rank but 0: make its share, and wait for rank 0. If that is silent, it returns all the same."""
+        """On every rank but 0, make this rank's parts, then wait until rank 0 finishes or its heartbeat stops."""
         if not self._rank or is_done():
             return
         own, made = range(self._rank, self._count, self._ranks), 0
@@ -92,14 +92,14 @@ class SharedWork:
 
     @contextmanager
     def leading(self) -> Iterator[None]:
-        """Around all that the others wait for. The parts outlast an error or a kill."""
+        """Wrap the work that other ranks wait for in rank 0's heartbeat. The parts survive an error or a kill."""
         with self._alive() if self.is_shared and not self._rank else nullcontext():
             yield
         if self.is_shared:
             self._remove()
 
     def resume_at(self, number: int) -> None:
-        """Earlier parts are not needed."""
+        """Tell the other ranks that the parts before `number` are not needed."""
         if self.is_shared:
             self._write(_FIRST, b"%d" % number)
 
@@ -110,7 +110,7 @@ class SharedWork:
         while True:
             is_coming = maker != self._rank and self._is_alive(maker)
             if (content := self._read(f"{number}")) is not None or not is_coming:
-                self._write(f"{number}", _TAKEN)  # which frees its disk, and keeps it from being made again
+                self._write(f"{number}", _TAKEN)  # This frees its disk space, and stops it from being made again.
                 return (content and arrays_in(content)) or self._make(number)
             time.sleep(_POLL_SECONDS)
 
@@ -139,7 +139,7 @@ class SharedWork:
             beating.join()
 
     def _is_alive(self, rank: int) -> bool:
-        """By a change in what it writes, since the nodes' clocks may differ."""
+        """Return whether a rank's heartbeat has changed lately. Timestamps would not do: nodes' clocks may differ."""
         sign = self._read(f"rank-{rank}")
         if sign != self._heard.setdefault(rank, (None, self._began))[0]:
             self._heard[rank] = sign, time.monotonic()
@@ -161,7 +161,7 @@ class SharedWork:
         try:
             place.parent.mkdir(parents=True, exist_ok=True)
             replace_whole(place, content)
-        except FileNotFoundError:  # the work has ended, and its folder has just been removed
+        except FileNotFoundError:  # The work has ended, and its folder has just been removed.
             pass
         except OSError as error:
             raise SpeedtuneError(f"Cannot write in {self._cache}: {error}. Choose another cache_dir.") from None

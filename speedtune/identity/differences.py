@@ -1,4 +1,4 @@
-"""How two workloads differ, in the user's words."""
+"""Describe how two workloads differ, in the user's terms."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -9,7 +9,7 @@ from speedtune.identity.named_settings import HIDDEN
 from speedtune.identity.workload import Workload
 
 Settings = Mapping[str, Mapping[str, str]]
-"""The named settings of 'data', 'transform' and 'model'."""
+"""`Settings` holds the named settings of 'data', 'transform' and 'model'."""
 
 _DIGEST = re.compile(r"(\(\))? [0-9a-f]{10}$")
 _ARGUMENT = re.compile(r"(\w+)=(\([^()]*\)|\[[^]]*\]|\w+\(.*\)(?=\))|[^,()]+)")
@@ -18,7 +18,7 @@ _MOST = 4
 
 
 def explained(stored: Workload, wanted: Mapping[str, Any], there: Settings, here: Settings) -> list[str]:
-    """A line for each difference. Settings that are not known, as in an earlier release's result, are left out."""
+    """Return a line for each difference between a stored and a wanted workload. Unknown settings are left out."""
     lines: list[str] = []
     for field, value in wanted.items():
         if (own := getattr(stored, field)) == value:
@@ -39,7 +39,7 @@ def explained(stored: Workload, wanted: Mapping[str, Any], there: Settings, here
 
 def _of_parts(field: str, there: dict[str, Any], here: dict[str, Any], named: list[str]) -> Iterator[str]:
     differing = [part for part in sorted(there.keys() | here.keys()) if there.get(part) != here.get(part)]
-    if {"count", "kind"} & set(differing):  # the rest follows from those
+    if {"count", "kind"} & set(differing):  # The other differences follow from these.
         named = [line for line in named if line != f"count {there.get('count')} there, {here.get('count')} here"]
         differing = [part for part in differing if part not in ("bytes", "largest") and (part != "code" or named)]
     for part in differing:

@@ -21,7 +21,7 @@ from speedtune.system.signals import is_from_a_handler
 
 _DEPTH = 10
 _LONGEST = 64
-"""A longer container is data, not a setting, and only its length and bulk count."""
+"""A longer container is data, not a setting, so only its length and total size count."""
 _PLAIN = (int, float, str, tuple)
 _FRAMEWORKS = {"torch", "torchvision", "numpy", "PIL", "speedtune"}
 
@@ -43,7 +43,7 @@ def fingerprint(value: object, detail: Detail = "code") -> str:
 
 @contextmanager
 def essentials_only() -> Iterator[None]:
-    """Within this, fingerprints leave out the epoch, and the settings in an `args` or a config that no code names."""
+    """Make fingerprints ignore the epoch, and the settings of an `args` or a config that no code names."""
     token = _essentials_only.set(True)
     try:
         yield
@@ -59,16 +59,17 @@ def name_of(value: object) -> str:
 
 
 class _Walk:
+    """A traversal that describes an object. Given an earlier walk's `names` as `named`, it covers only essentials."""
+
     def __init__(self, detail: Detail, named: set[str] | None = None) -> None:
-        """With `named`, which are the `names` of an earlier walk, it describes only the essentials."""
         self._detail, self._named = detail, named
         self.names: set[str] = set()
-        """All that the user's code, or a value of theirs, may use to look a setting up."""
+        """These are all the names by which the user's code, or a value of theirs, may look a setting up."""
         self._above: list[int] = []
         self._code: dict[object, str] = {}
 
     def describe(self, value: Any) -> object:
-        """Return a value's description. One that refuses to be looked into, in whatever way, counts by its type."""
+        """Return a value's description, or its type's name if inspecting it raises any error."""
         try:
             return self._describe(value)
         except Exception as error:
@@ -78,7 +79,7 @@ class _Walk:
 
     def _describe(self, value: Any) -> object:
         if type(value).__name__ == "DistributedDataParallel":
-            value = value.module  # the wrapper differs from rank to rank
+            value = value.module  # The wrapper differs from rank to rank.
         if isinstance(value, enum.Enum):
             return value.name
         if value is None or isinstance(value, bool | int | float):
@@ -128,7 +129,7 @@ class _Walk:
         if _package(type(value)) == "torch" and type(value).__name__ == "dtype":
             return str(value)
         if any(str(base.__module__).startswith("torch.optim") for base in type(value).__mro__):
-            return type(value).__name__  # an optimiser's or a schedule's attributes change as it trains
+            return type(value).__name__  # An optimiser's or a scheduler's attributes change during training.
         if exact and _package(type(value)) == "pandas":
             return hashlib.sha256(value.to_csv().encode()).hexdigest() if hasattr(value, "to_csv") else None
         settings = self._essential(value, settings_of(value, exact))
@@ -163,7 +164,7 @@ class _Walk:
         return [kind.__name__, [pair for pair in members if self._essential(kind, {str(pair[0]): None})]]
 
     def _function(self, function: types.FunctionType) -> object:
-        """An installed package's function counts by its own code alone: what it refers to has no end."""
+        """Describe a function's code and captures. An installed package's captures are skipped: they have no end."""
         code, is_own = function.__code__, not is_installed(function.__code__.co_filename)
         self.names |= names_in(code) if is_own else set()
         return [
@@ -177,7 +178,7 @@ class _Walk:
         return self.describe(value)
 
     def _instructions(self, code: types.CodeType) -> Iterator[object]:
-        """What the code does, without its file, line numbers or docstring."""
+        """Yield the code's instructions, without its file, line numbers or docstring."""
         # Python compiles `module.function()` in another way when the import is in the same file or notebook cell.
         kept = [each for each in dis.get_instructions(code) if each.opname not in ("PUSH_NULL", "EXTENDED_ARG", "NOP")]
         offsets = [each.offset for each in kept]
@@ -197,7 +198,7 @@ def _unwrapped(member: Any) -> Any:
 
 
 def _bulk(values: Any) -> int:
-    """The sum of its parts' sizes. Paths count for nothing, since they change when data is copied."""
+    """Return the total size of a container's items. Paths count as zero, since they change when data is copied."""
     total = 0
     for part in values.values() if isinstance(values, Mapping) else () if isinstance(values, bytes) else values:
         for piece in part if type(part) is tuple else (part,):
@@ -211,7 +212,7 @@ def _bulk(values: Any) -> int:
 
 
 def settings_of(value: object, exact: bool) -> dict[str, object]:
-    """Attributes, less those that are a library's own bookkeeping and change with its version or state."""
+    """Return an object's attributes, except a library's own bookkeeping, which changes with its version or state."""
     slots = [name for base in type(value).__mro__ if is_users(base) for name in getattr(base, "__slots__", ())]
     attributes = {name: getattr(value, name, None) for name in slots} | dict(getattr(value, "__dict__", {}))
     if _package(type(value)) in sys.stdlib_module_names and not _is_a_bag(value):
@@ -255,11 +256,11 @@ def is_installed(file: str) -> bool:
 
 
 def captured(function: types.FunctionType) -> Iterator[tuple[str, object]]:
-    """What it refers to outside itself, by name."""
+    """Yield the defaults, closure variables and globals that a function refers to, each with its name."""
     yield "defaults", function.__defaults__
     yield "defaults", function.__kwdefaults__
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # an empty cell
+        with suppress(ValueError):  # The cell may be empty.
             yield name, cell.cell_contents
     used = {
         (name, attribute if _is_own_module(function.__globals__.get(name)) else "")
@@ -277,7 +278,7 @@ def names_in(code: types.CodeType) -> set[str]:
 
 
 def is_a_config(value: object) -> bool:
-    """An `args`, or a class or dataclass of the user's that has settings and no methods."""
+    """Return whether a value is an `args` namespace, or a user's class or dataclass with settings and no methods."""
     kind = value if isinstance(value, type) else type(value)
     generated = dataclasses.is_dataclass(kind)
     methods = [
@@ -296,7 +297,7 @@ def _is_own_module(value: object) -> bool:
 
 
 def _global_names(code: types.CodeType) -> set[tuple[str, str]]:
-    """Each with the attribute that is then taken from it, if any."""
+    """Return the globals that the code loads, each with the attribute that it then takes from it, if any."""
     names = {
         (one.argval, following.argval if following.opname in ("LOAD_ATTR", "LOAD_METHOD") else "")
         for one, following in pairwise(dis.get_instructions(code))

@@ -16,7 +16,7 @@ from speedtune.system.seeding import GENERATORS, GLOBALS
 
 _MOST_OBJECTS = 20_000
 _WIDEST = 256
-"""A longer container holds data, so only this many of its items are looked at."""
+"""A longer container holds data, so only this many of its items are scanned."""
 _LEAVES = (str, bytes, int, float, type(None), types.ModuleType, types.FrameType, np.ndarray, *GENERATORS)
 
 
@@ -36,7 +36,7 @@ def files_in(code: object) -> list[str]:
 
 
 def _reachable(start: object) -> list[Any]:
-    """Return objects by their distance from `start`. None of the user's code runs for it."""
+    """Return the objects reachable from `start`, nearest first, without running any of the user's code."""
     found, seen = [start], {id(start)}
     for value in islice(found, _MOST_OBJECTS):
         for part in islice(_parts(value), _WIDEST):
@@ -58,6 +58,6 @@ def _parts(value: Any) -> Iterator[Any]:
     elif kind in (list, tuple, dict):
         yield from value.values() if kind is dict else value
     elif not issubclass(kind, _LEAVES):
-        with suppress(AttributeError):  # Asking for it makes it, so that the order does not depend on earlier looks.
+        with suppress(AttributeError):  # Access creates the dict, so the order does not depend on earlier scans.
             object.__getattribute__(value, "__dict__")
         yield from gc.get_referents(value)

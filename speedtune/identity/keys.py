@@ -11,5 +11,5 @@ KEY_VERSION = 1
 
 
 def key_of(value: object) -> str:
-    """A digest of JSON-like data that is the same in every process."""
+    """Return a digest of JSON-like data that is the same in every process."""
     return hashlib.sha256(json.dumps([KEY_VERSION, value], sort_keys=True).encode()).hexdigest()[:32]

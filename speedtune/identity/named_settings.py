@@ -14,7 +14,7 @@ from speedtune.identity.keys import key_of
 
 _DEPTH, _MOST, _LONGEST = 5, 200, 16
 HIDDEN = "#"
-"""Begins the digest that stands for a text, which may be a secret."""
+"""This prefix marks the digest that replaces a string, since the string may be a secret."""
 
 
 def named_settings(value: object) -> dict[str, str]:

@@ -18,28 +18,28 @@ class Workload:
     step_time: float | None
     device: str
     ranks: int = 1
-    """On one node."""
+    """This counts the ranks on one node."""
 
     @property
     def key(self) -> str:
         return key_of(self.to_json())
 
     def to_json(self) -> dict[str, Any]:
-        """As it is stored, and as its key is made."""
+        """Return the form in which the workload is stored, and from which its key is made."""
         job = {"data": self.data, "transform": self.transform, "model": self.model, "step_time": self.step_time}
         return job | {"machine": self.machine, "device": self.device, "ranks": self.ranks}
 
     def has(self, wanted: Mapping[str, Any]) -> bool:
-        """Fields that are left out match anything."""
+        """Return whether the workload has the `wanted` values. Fields that are left out match anything."""
         return all(getattr(self, name) == value for name, value in wanted.items())
 
 
 @dataclass(frozen=True)
 class Likeness:
-    """What tells whether a result with another key applies, nearly applies, or how it differs."""
+    """The facts that tell whether a result with another key applies or nearly applies, and how it differs."""
 
     essentials: dict[str, Any] = field(default_factory=dict)
-    """The fields of the workload that hold fingerprints, without what cannot affect speed."""
+    """The essentials are the workload's fingerprint fields, without what cannot affect speed."""
     code: str = ""
-    """Of the classes of an opaque dataset."""
+    """This fingerprint covers the classes of an opaque dataset."""
     settings: dict[str, dict[str, str]] = field(default_factory=dict)

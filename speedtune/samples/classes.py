@@ -13,7 +13,7 @@ from speedtune.samples.tree import BUILT_IN
 
 
 def can_be_rebuilt(kind: type) -> bool:
-    """Whether its parts are all that an object of this class holds."""
+    """Return whether an object of this class holds nothing but its parts, and so can be rebuilt from them."""
     return kind in BUILT_IN.values() or _fields(kind) is not None
 
 
@@ -28,7 +28,7 @@ def _fields(kind: type) -> tuple[str, ...] | None:
 def find_classes(
     wanted: Iterable[tuple[str, Iterable[str]]], allowed: Callable[[type], bool] = can_be_rebuilt
 ) -> dict[str, type]:
-    """The built-in containers, and the classes of these names whose objects had these keys."""
+    """Return the built-in containers by name, and a class for each wanted name and its objects' keys."""
     classes = dict(BUILT_IN)
     for name, keys in wanted:
         if classes.setdefault(name, found := _find(name, tuple(keys), allowed)) is not found:
@@ -52,7 +52,7 @@ def _find(name: str, keys: tuple[str, ...], allowed: Callable[[type], bool]) -> 
 
 
 def _below(kind: type) -> Iterator[type]:
-    """In the order of their definition."""
+    """Yield all subclasses, depth first and in the order of their definition."""
     subclass: type
     for subclass in type.__subclasses__(kind):
         yield subclass

@@ -14,17 +14,16 @@ from speedtune.samples.schema import Kind
 from speedtune.system import vision
 
 _NUMBERS = {"bool": "?", "int": "<i8", "float": "<f8", "complex": "<c16"}
-"""Python's own, and how they are stored."""
+"""This maps each of Python's number types to the dtype that stores it."""
 _LIST = "list of "
 
 
 class Leaf(NamedTuple):
-    """All that its codec needs to read a value's bytes."""
+    """All that a codec needs to decode a value's bytes. `extra` holds plain values, such as the format of boxes."""
 
     dtype: str
     shape: Sequence[int]
     extra: Any = None
-    """Plain values, such as the format of boxes."""
 
 
 class Codec(ABC):
@@ -38,10 +37,10 @@ class Codec(ABC):
 
     @abstractmethod
     def decode(self, leaf: Leaf, content: memoryview) -> Any:
-        """The value may share the memory, which is the caller's to give away."""
+        """Return the decoded value. It may share memory with `content`, so the caller must give that up."""
 
     def stacked_dtype(self, leaf: Leaf) -> torch.dtype | None:
-        """Set if torch's `default_collate` gives such values' bytes, one after another, as a tensor of this type."""
+        """Return the dtype of the tensor if `default_collate` just concatenates such values' bytes, or else None."""
         return None
 
 
@@ -57,7 +56,7 @@ def _fits(number: Any) -> bool:
 
 
 class NumberCodec(Codec):
-    """Python's numbers and None, and NumPy's scalars."""
+    """The codec for Python's numbers, None and NumPy's scalars."""
 
     kind = "number"
 
@@ -110,7 +109,7 @@ class BytesCodec(Codec):
 
 
 class ArrayCodec(Codec):
-    """NumPy's arrays, and lists of one type of Python's numbers, such as token ids."""
+    """The codec for NumPy arrays, and for lists of one Python number type, such as token ids."""
 
     kind = "array"
 
@@ -142,7 +141,7 @@ def _is_dense(tensor: torch.Tensor) -> bool:
 
 
 class TensorCodec(Codec):
-    """Plain tensors, and torchvision's subclasses with their attributes."""
+    """The codec for plain tensors, and for torchvision's subclasses with their attributes."""
 
     kind: ClassVar[Kind] = "tensor"
     subclasses: ClassVar[tuple[str, ...]] = ("Tensor", "Video", "KeyPoints")
@@ -156,7 +155,7 @@ class TensorCodec(Codec):
     def encode(self, value: Any) -> tuple[Leaf, bytes]:
         extra = None
         if type(value) is torch.Tensor:
-            with suppress(TypeError, RuntimeError):  # NumPy has nothing like it
+            with suppress(TypeError, RuntimeError):  # NumPy may have no equivalent.
                 return Leaf(str(value.dtype).removeprefix("torch."), tuple(value.shape)), value.numpy().tobytes()
         else:
             extra = [type(value).__name__, {name: getattr(each, "name", each) for name, each in vars(value).items()}]
@@ -190,7 +189,7 @@ class BoxesCodec(TensorCodec):
 
 
 class ImageCodec(TensorCodec):
-    """PIL's images as their pixels, and torchvision's `Image`."""
+    """The codec for PIL images, which it stores as pixels, and for torchvision's `Image`."""
 
     kind: ClassVar[Kind] = "image"
     subclasses: ClassVar[tuple[str, ...]] = ("Image",)
@@ -221,7 +220,7 @@ class ImageCodec(TensorCodec):
 
 
 class MaskCodec(ImageCodec):
-    """torchvision's `Mask`, and PIL's images with a palette, as which segmentation masks are kept."""
+    """The codec for torchvision's `Mask`, and for PIL palette images, the usual form of segmentation masks."""
 
     kind = "mask"
     subclasses = ("Mask",)

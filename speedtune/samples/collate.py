@@ -1,4 +1,4 @@
-"""From columns to a batch, with the structure that torch's `default_collate` would give."""
+"""Collate columns into a batch, with the structure that torch's `default_collate` would give."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -12,17 +12,17 @@ from speedtune.samples.tree import BUILT_IN, Tree, part_at, unflatten, with_part
 
 
 def as_lists(samples: Iterable[Any]) -> list[list[Any]]:
-    """For samples whose parts differ in size, and so are not stacked."""
+    """Collate into a list for each part, for samples whose parts differ in size and so cannot be stacked."""
     return [list(part) for part in zip(*samples, strict=True)]
 
 
 def stack_columns(tree: Tree | None, stacked: Iterable[Any], classes: Mapping[str, type] = BUILT_IN) -> Any:
-    """The batch, from each field as it is in the batch."""
+    """Assemble a batch from fields that are each collated already."""
     return unflatten(tree, iter(stacked), {**classes, "tuple": list})
 
 
 def collate_with_images(schema: Schema, images: Any, others: Columns, *, stack: bool) -> Any:
-    """`images` are collated already, and `others` holds the remaining fields."""
+    """Build a batch from `images`, which are collated already, and the remaining fields in `others`."""
     if not stack:
         return as_lists(schema.samples({**others, schema.image: images}))
     if all(isinstance(column, np.ndarray) for column in others.values()):
@@ -35,7 +35,7 @@ def collate_with_images(schema: Schema, images: Any, others: Columns, *, stack: 
 
 
 def collate_fields(schema: Schema | None, samples: Any) -> Any:
-    """As `default_collate` does, but for the fields that do not stack."""
+    """Collate as `default_collate` does, but put each field that does not stack in a list."""
     fields = [field for field in schema.fields if not field.stacks] if schema else []
     listed = {field.path: [part_at(sample, field.path) for sample in samples] for field in fields}
     for path in listed:

@@ -1,4 +1,4 @@
-"""A whole sample as bytes and back. Not pickle: that is slow for tensors, and a shared cache must not run code.
+"""Serialise whole samples. Pickle is not used: it is slow for tensors, and a shared cache must not run code.
 
 A record is the length of its header; the header, which is JSON for the tree and for each leaf; and the leaves' bytes.
 """
@@ -24,11 +24,11 @@ _ALIGN, _LENGTH = 16, 8
 class _Header(NamedTuple):
     tree: Tree | None
     leaves: list[tuple[Codec, Leaf, slice]]
-    """Each with the place of its bytes."""
+    """Each leaf comes with its codec, and the slice of the record that holds its bytes."""
 
 
 def pack(sample: Any) -> bytes:
-    """Raises `UnsupportedError` for a sample that holds anything else than the codecs know."""
+    """Return a sample's record. Raise `UnsupportedError` if it holds a value that no codec supports."""
     values: list[Any] = []
     tree = flatten(sample, values, lambda value: not can_be_rebuilt(type(value)) or CODECS["array"].takes(value))
     return pack_leaves(tree, values)
@@ -42,25 +42,25 @@ def pack_leaves(tree: Tree | None, values: Sequence[Any]) -> bytes:
 
 
 def pack_contents(header: bytes, contents: Sequence[bytes]) -> bytes:
-    """From the header of a record that differs only in its leaves' bytes."""
+    """Return a record, reusing the header of one that differs only in its leaves' bytes."""
     parts = [len(header).to_bytes(_LENGTH, "little") + header, *contents]
     return b"".join([piece for part in parts for piece in (part, bytes(-len(part) % _ALIGN))])
 
 
 def unpack(record: Any, classes: Mapping[str, type] = BUILT_IN) -> Any:
-    """The result shares no memory with `record`."""
+    """Return a record's sample, which shares no memory with `record`."""
     tree, values = unpack_leaves(memoryview(bytearray(record)))
     return unflatten(tree, iter(values), classes)
 
 
 def unpack_leaves(record: memoryview) -> tuple[Tree | None, list[Any]]:
-    """Its arrays lie in the memory of `record`."""
+    """Return a record's tree and leaves. Arrays among them share memory with `record`."""
     tree, leaves = _parse(header_of(record))
     return tree, [codec.decode(leaf, record[place]) for codec, leaf, place in leaves]
 
 
 def unpack_stacked(records: Sequence[Any], classes: Mapping[str, type]) -> Any:
-    """What `default_collate` gives for their samples, a field at a time. None unless all are alike and numeric."""
+    """Collate records field by field as `default_collate` would, or return None unless all are alike and numeric."""
     header = header_of(memoryview(records[0]))
     tree, leaves = _parse(header)
     dtypes = [codec.stacked_dtype(leaf) if place.stop > place.start else None for codec, leaf, place in leaves]

@@ -15,16 +15,16 @@ Kind = Literal["image", "mask", "boxes", "array", "tensor", "text", "bytes", "nu
 
 @dataclass(frozen=True)
 class Field:
+    """One leaf of a sample. Its dtype (the codec's name for it), shape or a side is None if it varies or is unknown."""
+
     path: Path
     kind: Kind
     dtype: str | None = None
-    """As its codec names it. None where it varies, or is not known."""
     shape: tuple[int | None, ...] | None = None
-    """Likewise, for the whole and for each side."""
     rows_of: Path | None = None
-    """For values that belong to boxes, one each: the boxes' field. They go when their box does."""
+    """For values with one row per box, this is the path of the boxes. A row is dropped with its box."""
     stacks: bool = True
-    """If not, a batch has a list of its values."""
+    """A field that does not stack appears in a batch as a list of its values."""
 
     @property
     def is_fixed(self) -> bool:
@@ -42,14 +42,15 @@ class Field:
 
 
 Columns = Mapping[Field, Any]
-"""Some fields of a batch, each as a sequence with a value a sample. Numbers may be one array."""
+"""`Columns` maps some fields of a batch to sequences with one value per sample. Numbers may be one array."""
 
 
 @dataclass(frozen=True)
 class Schema:
+    """The structure of a sample: its tree, and its fields in the order of the tree's leaves."""
+
     tree: Tree | None
     fields: tuple[Field, ...]
-    """In the order of the tree's leaves."""
 
     @cached_property
     def has_boxes(self) -> bool:
@@ -60,16 +61,16 @@ class Schema:
 
     @cached_property
     def image(self) -> Field:
-        """The one that a pipeline applies to."""
+        """The first image field is the one that a pipeline applies to."""
         return self.of_kind("image")[0]
 
     @cached_property
     def is_fixed(self) -> bool:
-        """Whether all samples have the same structure, dtypes and shapes."""
+        """A schema is fixed if all samples have the same structure, dtypes and shapes."""
         return all(field.is_fixed for field in self.fields)
 
     def merged(self, other: "Schema") -> "Schema":
-        """The narrowest schema that holds the samples of both."""
+        """Return the narrowest schema that fits the samples of both."""
         if self == other:
             return self
         ours, theirs = ({field.path: field for field in each.fields} for each in (self, other))
@@ -81,7 +82,7 @@ class Schema:
         return Schema(tree, tuple(fields))
 
     def samples(self, columns: Columns, classes: Mapping[str, type] = BUILT_IN) -> Iterator[Any]:
-        """From a column for every field. A column may be an iterator, which is read as the samples are."""
+        """Yield samples from a column for every field. A column may be an iterator, which is consumed lazily."""
         values: list[Iterable[Any]] = [columns[field] for field in self.fields]
         plain = [each.tolist() if isinstance(each, np.ndarray) and each.ndim == 1 else each for each in values]
         return (unflatten(self.tree, iter(row), classes) for row in zip(*plain, strict=True))

@@ -44,7 +44,7 @@ def _attributes(value: Any) -> dict[Any, Any]:
 
 
 def _of_its_class(changed: Any, original: Any) -> Any:
-    """torchvision 0.21 gives a plain tensor for an image or boxes that are pinned."""
+    """Restore the original's tensor subclass, which torchvision 0.21 drops when it pins an image or boxes."""
     if not isinstance(original, torch.Tensor) or type(changed) is type(original):
         return changed
     vars(changed := changed.as_subclass(type(original))).update(vars(original))
@@ -84,7 +84,7 @@ def tensors_in(batch: Any) -> list[torch.Tensor]:
 
 
 class Pinnable:
-    """Makes torch's pinning thread use `pinned`."""
+    """A batch wrapper that makes torch's pinning thread use `pinned`."""
 
     def __init__(self, batch: Any) -> None:
         self._batch = batch
@@ -94,5 +94,5 @@ class Pinnable:
 
 
 def new_tensor(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    """Return empty levels or floats on the CPU. NumPy asks for huge pages, which are far quicker to fill first."""
+    """Return an empty uint8 or float32 CPU tensor. NumPy asks for huge pages, which are far quicker to first fill."""
     return torch.from_numpy(np.empty(shape, np.uint8 if dtype is torch.uint8 else np.float32))

@@ -7,14 +7,13 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Mut
 from typing import Any, NamedTuple
 
 Path = tuple[Hashable, ...]
-"""The positions, keys and field names that lead to a part."""
+"""A path lists the positions, keys and field names that lead to a part."""
 
 
 class Tree(NamedTuple):
-    """A container without its leaves, as plain values. None stands for a leaf."""
+    """A container as plain values, with None for each leaf. `name` is its class: a `BUILT_IN` or module:qualname."""
 
     name: str
-    """Its class: one of `BUILT_IN`, or module:qualname."""
     keys: tuple[Hashable, ...]
     parts: tuple["Tree | None", ...]
 
@@ -23,7 +22,7 @@ BUILT_IN: Mapping[str, type] = {kind.__name__: kind for kind in (tuple, list, di
 
 
 def children(value: Any) -> dict[Hashable, Any] | None:
-    """A container's parts by key, or None for a leaf."""
+    """Return a container's parts by key, or None for a leaf."""
     if isinstance(value, Mapping):
         return dict(value.items())
     if isinstance(value, list | tuple):
@@ -37,7 +36,7 @@ def children(value: Any) -> dict[Hashable, Any] | None:
 
 
 def build(kind: type, keys: Sequence[Any], parts: Sequence[Any]) -> Any:
-    """A container of this class. A dataclass is filled directly, since its `__post_init__` has run once already."""
+    """Build a container of this class. A dataclass is filled directly, since its `__post_init__` has run already."""
     if issubclass(kind, Mapping):
         return kind(zip(keys, parts, strict=True))  # type: ignore[call-arg]
     if issubclass(kind, list | tuple):
@@ -51,14 +50,14 @@ def build(kind: type, keys: Sequence[Any], parts: Sequence[Any]) -> Any:
 def rebuilt(like: Any, parts: Mapping[Hashable, Any]) -> Any:
     if not isinstance(like, MutableMapping):
         return build(dict if isinstance(like, Mapping) else type(like), list(parts), list(parts.values()))
-    changed = copy.copy(like)  # which keeps what else it holds, such as a tokenizer's offsets
+    changed = copy.copy(like)  # A copy preserves its other state, such as a tokenizer's offsets.
     for key, part in parts.items():
         changed[key] = part
     return changed
 
 
 def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """In order, each with its path. An empty container counts as a leaf."""
+    """Yield the leaves in order, each with its path. An empty container counts as a leaf."""
     if parts := children(value):
         for key, part in parts.items():
             yield from leaves(part, (*path, key))
@@ -67,7 +66,7 @@ def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 
 
 def map_leaves(change: Callable[[Any], Any], value: Any, only: type = object) -> Any:
-    """The same tree, with each leaf of the class `only` changed. `value` is left as it was."""
+    """Return the tree with `change` applied to each leaf of the class `only`. `value` is not modified."""
     if (parts := children(value)) is None:
         return change(value) if isinstance(value, only) else value
     return rebuilt(value, {key: map_leaves(change, part, only) for key, part in parts.items()})
@@ -80,7 +79,7 @@ def part_at(value: Any, path: Path) -> Any:
 
 
 def with_part(value: Any, path: Path, part: Any) -> Any:
-    """The same tree, with another part at this path."""
+    """Return a copy of the tree with `part` at this path."""
     if not path:
         return part
     parts = children(value) or {}
@@ -88,7 +87,7 @@ def with_part(value: Any, path: Path, part: Any) -> Any:
 
 
 def flatten(value: Any, found: list[Any], is_leaf: Callable[[Any], bool]) -> Tree | None:
-    """The value's tree. Its leaves are appended to `found`."""
+    """Return the value's tree, and append its leaves to `found`."""
     if is_leaf(value) or (parts := children(value)) is None:
         found.append(value)
         return None
@@ -108,7 +107,7 @@ def unflatten(tree: Tree | None, given: Iterator[Any], classes: Mapping[str, typ
 
 
 def paths(tree: Tree | None, above: Path = ()) -> list[Path]:
-    """Of its leaves, in order."""
+    """Return the paths of the tree's leaves, in order."""
     if tree is None:
         return [above]
     return [path for key, part in zip(tree.keys, tree.parts, strict=True) for path in paths(part, (*above, key))]
@@ -119,7 +118,7 @@ def containers(tree: Tree | None) -> Iterable[Tree]:
 
 
 def common(one: Tree | None, other: Tree | None) -> Tree | None:
-    """What two trees share. Where they differ there is a leaf."""
+    """Return the structure that two trees share, with a leaf wherever they differ."""
     if one is None or other is None or (one.name, one.keys) != (other.name, other.keys):
         return None
     return one._replace(parts=tuple(map(common, one.parts, other.parts)))

@@ -1,1 +1,1 @@
-"""What the samples are, a file for each kind of data. Folders and named datasets need no torch."""
+"""Data sources, with a module for each kind of data. Folders and named datasets need no torch."""

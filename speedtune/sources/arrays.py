@@ -13,7 +13,7 @@ from speedtune.sources.base import Form, ImageSource, Survey
 
 
 def as_form(pixels: np.ndarray, form: Form) -> Any:
-    """A copy of one height x width x channels image, in the type that a transform expects."""
+    """Return a copy of one height x width x channels image, as the type that a transform expects."""
     if form == "pil":
         return Image.fromarray(np.array(pixels[:, :, 0] if pixels.shape[2] == 1 else pixels, order="C"))
     import torch
@@ -29,8 +29,9 @@ def as_pixels(image: Any) -> np.ndarray:
 
 
 class ArraySource(ImageSource):
+    """Labelled images in one uint8 array of count x height x width x channels, which is read in place."""
+
     def __init__(self, images: np.ndarray, labels: np.ndarray, form: Form = "pil") -> None:
-        """`images` is uint8, count x height x width x channels. It is read in place."""
         self._images = images
         self._rows = np.arange(len(labels))
         self.labels = np.asarray(labels, np.int64)
@@ -66,7 +67,7 @@ class ArraySource(ImageSource):
         return np.fromiter((xxh3_64_intdigest(row, seed) for row in rows), np.uint64)
 
     def sample(self, count: int) -> Self:
-        """With pixels of its own, so that trials are not sent the rest."""
+        """Return a subset with its own copy of the pixels, so that trials are not sent the rest."""
         part = super().sample(count)
         part._images, part._rows = self._images[part._rows], np.arange(count)
         return part

@@ -1,4 +1,4 @@
-"""What every source offers."""
+"""The interfaces that every source implements."""
 
 import copy
 from abc import ABC, abstractmethod
@@ -17,10 +17,10 @@ from speedtune.sources.options import LoaderOptions
 Transform = Callable[[Any], Any]
 
 Pixels = np.ndarray | Sequence[np.ndarray]
-"""uint8 images, height x width x channels: one array if they share a size, else one array each."""
+"""`Pixels` are uint8 images of height x width x channels: one array if they share a size, else one array each."""
 
 Form = Literal["pil", "tensor", "image"]
-"""How a uint8 image reaches a transform: as a PIL image, a tensor, or torchvision's `tv_tensors.Image`."""
+"""A uint8 image reaches a transform as a PIL image, a tensor, or torchvision's `tv_tensors.Image`."""
 
 SORTED = (
     "The data is sorted by class, so reading it in place, a shard or chunk at a time, gives batches of few classes, "
@@ -29,16 +29,14 @@ SORTED = (
 
 
 class Chunks(NamedTuple):
-    """Of a source that is slow to read in any other order."""
+    """A source's sample indices by chunk, in the only fast read order. A process can hold `buffer` to shuffle."""
 
     samples: Sequence[np.ndarray]
-    """Those in each chunk, in their order there."""
     buffer: int
-    """How many samples a process can hold for shuffling."""
 
 
 class Fields(Protocol):
-    """Those of some samples apart from their image."""
+    """A reader of the samples' fields other than the image."""
 
     schema: Schema
 
@@ -47,15 +45,13 @@ class Fields(Protocol):
 
 @dataclass(frozen=True)
 class Survey:
-    """What the images' headers say."""
+    """The facts read from each image: its height and width in `sizes`, and a uint64 of its content in `checksums`."""
 
     sizes: np.ndarray
-    """Height and width, a row an image."""
     plain: np.ndarray
-    """True for the RGB and gray JPEGs, which every decoder reads alike."""
+    """The mask is true for RGB and gray JPEGs, which every decoder reads alike."""
     has_16_bit: bool = False
     checksums: np.ndarray | None = None
-    """It holds a uint64 of each file's content."""
 
     def take(self, indices: np.ndarray) -> "Survey":
         checksums = None if self.checksums is None else self.checksums[indices]
@@ -64,74 +60,70 @@ class Survey:
 
 @dataclass(frozen=True)
 class SampleBound:
-    """How much of a dataset trials may convert."""
+    """A limit on how much of a dataset the trials may convert."""
 
     samples: int
     size: int
     least: int
 
     def count_for(self, total: int, bytes_each: float) -> int:
-        """All of it, unless that is so much more that it is worth converting twice."""
+        """Return how many samples to convert: all, unless a subset is so much smaller that converting twice pays."""
         count = max(self.least, min(self.samples, int(self.size // max(1.0, bytes_each))))
         return total if total <= 1.5 * count else count
 
 
 class Source(ABC):
-    """Once it is open, nothing changes it. The rest of speedtune asks what it offers, and never for its class."""
+    """A dataset that never changes once open. The rest of speedtune asks what it offers, never for its class."""
 
     format: str | None = None
-    """What it lies in, for the libraries that read that in place: 'files', 'webdataset', 'deeplake' or 'stream'."""
+    """Libraries that read in place go by this storage format: 'files', 'webdataset', 'deeplake' or 'stream'."""
     is_opaque: ClassVar[bool] = False
-    """Whether only the user's code can read it."""
+    """Only the user's code can read an opaque source."""
     is_stream: ClassVar[bool] = False
     reads_batches: ClassVar[bool] = False
-    """Whether `batch` is quicker than collating its samples."""
+    """This is true if `batch` is quicker than collating the samples."""
     schema: Schema | None = None
-    """None where it takes the user's code to tell."""
+    """The schema is None if only running the user's code would reveal it."""
     stacks: bool = True
-    """If not, a batch is a list for each part of a sample, as detection models take it."""
+    """Without stacking, a batch has a list for each part of a sample, as detection models expect."""
     why: str = ""
-    """Why it offers no `images`."""
+    """This explains why the source offers no `images`."""
     label: str = ""
-    """What the user called it."""
     location: Path | None = None
     origin: str = ""
-    """The path and keywords that it was opened with, if it holds all that is there."""
+    """The origin gives the path and keywords that opened the source, if it holds all the data there."""
     remote: str | None = None
-    """Its URL, if it is in a bucket."""
+    """A source in a bucket has its URL here."""
     classes: Sequence[str] = ()
     class_to_idx: Mapping[str, int] | None = None
-    """Where a class's label is not simply its place in `classes`."""
+    """This mapping is set where a class's label is not simply its position in `classes`."""
     classes_from_folders: bool = False
-    """Whether speedtune gave the classes their numbers, and so may give others."""
+    """This is true if speedtune numbered the classes, and so may renumber them."""
     loader_options: LoaderOptions = LoaderOptions()
     key_options: Mapping[str, Any] = {}
-    """The keywords that shaped it, as part of a result's key."""
+    """These keywords shaped the source, and are part of a result's key."""
     allows_reuse: bool = True
-    """False with `reuse=False`."""
     thread_safe: bool = True
     has_local_files: ClassVar[bool] = False
-    """It says whether each image is a file on a disk, which `path` names."""
+    """This is true if each image is a file on a disk, which `path` names."""
     opened_in: float = 0.0
-    """Seconds that indexing and filtering took."""
     made_in: float = 0.0
-    """For a frozen dataset, the seconds that reading it took."""
+    """Indexing and filtering took `opened_in` seconds, and reading a dataset to freeze it took `made_in`."""
     transform: Transform | None = None
-    """The transform that a recognised Dataset came with."""
+    """A recognised Dataset came with this transform."""
     target_transform: Transform | None = None
     default_pipeline: str | None = None
-    """For a named dataset, which training pipeline it gets by default."""
+    """A named dataset gets this training pipeline by default."""
     stand_in: str | None = None
-    """Set for generated data that stands in for a named dataset: why, and how to get the real one."""
+    """If generated data stands in for a named dataset, this says why, and how to get the real one."""
     notes: Sequence[str] = ()
     unpacked_from: Any = None
-    """The Dataset behind this source. It stays in the user's process, unless a `worker_init_fn` may look for it."""
+    """The Dataset behind this source stays in the user's process, unless a `worker_init_fn` may look for it."""
     filtered_from: Any = None
-    """The same, once `classes` or `skip_bad` has left out some of its samples."""
+    """The Dataset moves here once `classes` or `skip_bad` has left out some of its samples."""
     own_loader: Any = None
-    """The user's `DataLoader`, which stays there too."""
     wrapper: Any = None
-    """And so does a framework's `Wrapper` around that."""
+    """The user's `DataLoader` and a framework's `Wrapper` around it also stay in the user's process."""
 
     def __getstate__(self) -> dict[str, Any]:
         stay = {"own_loader", "wrapper", "filtered_from", "live_labels", "_original"}
@@ -141,7 +133,7 @@ class Source(ABC):
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
         vars(twin).update(vars(self))
-        twin._original = self  # type: ignore[attr-defined]  # which may hold files for as long as it lives
+        twin._original = self  # type: ignore[attr-defined]  # The original may hold files while it lives.
         return twin
 
     def updated(self, **changes: Any) -> Self:
@@ -151,42 +143,42 @@ class Source(ABC):
 
     @property
     def images(self) -> "ImageSource | None":
-        """Itself, if a pipeline can be run on its images."""
+        """This is the source itself if a pipeline can run on its images, and otherwise None."""
         return None
 
     @property
     def files(self) -> Any:
-        """It is the source itself as an `EncodedSource` if those are image files, and else None."""
+        """This is the source itself, as an `EncodedSource`, if its images are image files, and otherwise None."""
         return None
 
     @property
     def records(self) -> Any:
-        """It is the source itself as a `RecordSource` if it gives whole samples as bytes, and else None."""
+        """This is the source itself, as a `RecordSource`, if it gives whole samples as bytes, and otherwise None."""
         return None
 
     @property
     def image_schema(self) -> Schema | None:
-        """It is the schema, if a transform is applied to the image in it."""
+        """The schema is given only if a transform applies to the image in it."""
         return self.schema if self.images else None
 
     @property
     def has_boxes(self) -> bool:
-        """Whether boxes must follow its images through a pipeline."""
+        """This is true if boxes must follow the images through a pipeline."""
         return False
 
     @property
     def own_dataset(self) -> Any:
-        """The user's object, if there is one that gives these samples."""
+        """This is the user's object that gives these samples, if there is one."""
         return self.unpacked_from
 
     @property
     def stock_dataset(self) -> Any:
-        """It is the user's object if speedtune has taken that apart, and so has to follow changes to it."""
+        """This is the user's object if speedtune has unpacked it, and so has to follow changes to it."""
         return self.unpacked_from
 
     @property
     def stream_key(self) -> str | None:
-        """It identifies an `IterableDataset`, whose worker counts are checked once, and is None for other data."""
+        """The key identifies an `IterableDataset`, whose worker counts are checked once. Other data has None."""
         return None
 
     def sample_at(self, index: Any) -> Any:
@@ -198,7 +190,7 @@ class Source(ABC):
 
     @property
     def label_count(self) -> int | None:
-        """It is one more than the highest label, where labels are known to be classes."""
+        """The count is one more than the highest label, or None unless the labels are known to be classes."""
         images = None if self.target_transform else self.images
         return int(images.labels.max()) + 1 if images and not images.other_fields else None
 
@@ -207,11 +199,11 @@ class Source(ABC):
         return self.class_to_idx or {name: label for label, name in enumerate(self.classes) if name}
 
     def local_files(self) -> list[str]:
-        """Those on a disk that reading it touches."""
+        """Return the local files that reading the source touches."""
         return [str(path) for path in self.location.rglob("*") if path.is_file()] if self.location else []
 
     def has_changed(self) -> bool:
-        """Whether one of its files is known to have, since it was opened."""
+        """Return whether one of the files is known to have changed since the source was opened."""
         return False
 
     def chunks(self) -> Chunks | None:
@@ -219,73 +211,73 @@ class Source(ABC):
 
     @property
     def keeps_downloads(self) -> bool:
-        """It says whether `keeping` has an effect. Deep Lake downloads by itself."""
+        """This is true if `keeping` has an effect. Deep Lake does its own downloading."""
         return self.remote is not None and self.format != "deeplake"
 
     def keeping(self, downloads: KeptDownloads) -> Self:
-        """The same source, with what it reads from a bucket kept there."""
+        """Return the same source, with its reads from a bucket cached in `downloads`."""
         return self
 
     def forget(self) -> None:  # noqa: B027
-        """Drop whatever reading it has left in this process's memory."""
+        """Drop whatever reading the source has left in this process's memory."""
 
     @abstractmethod
     def __len__(self) -> int: ...
 
     @abstractmethod
     def samples(self, indices: np.ndarray) -> Any:
-        """A list of them, before speedtune's transform."""
+        """Return a list of the samples at these indices, before speedtune's transform."""
 
     @abstractmethod
     def identity(self) -> dict[str, Any]:
-        """This source's part of a result's key, which survives copying the data elsewhere."""
+        """Return this source's part of a result's key, which survives copying the data elsewhere."""
 
 
 class ReadableSource(Source):
-    """One that speedtune can read, and so copy, by itself."""
+    """A source that speedtune can read, and so copy, without the user's code."""
 
     schema: Schema
     labels: np.ndarray
-    """An int64 a sample, which libraries store beside it."""
+    """Each sample has an int64 label, which libraries store beside it."""
 
     def __len__(self) -> int:
         return len(self.labels)
 
     @abstractmethod
     def digest(self) -> str:
-        """This source's part of a copy's key, which notices one changed sample or label."""
+        """Return this source's part of a copy's key, which changes if even one sample or label does."""
 
     def content_digest(self, cache: Cache) -> str:
         """Return a digest that also stays the same when the data is copied or touched."""
         return self.digest()
 
     def sample_keys(self) -> np.ndarray | None:
-        """A uint64 a sample. Among sources of one location, equal keys mean equal images."""
+        """Return a uint64 key per sample, or None. Among sources of one location, equal keys mean equal images."""
         return None
 
     def whole_of(self) -> str:
-        """The path of which it holds all samples, if there is one."""
+        """Return the data's path if this source holds all the samples there, and otherwise ''."""
         return self.origin
 
     @abstractmethod
     def take(self, indices: np.ndarray) -> Self:
-        """The same source, cut down to these samples in this order."""
+        """Return the same source, cut down to these samples in this order."""
 
     @property
     def is_large(self) -> bool:
-        """Whether reading all of it takes too long to do in passing."""
+        """A large source takes too long to read in full as a side task."""
         return False
 
     def sample(self, count: int) -> Self:
-        """About this many samples, the same each time."""
+        """Return a deterministic subset of about `count` samples."""
         return self.take(self.some(count))
 
     def some(self, count: int) -> np.ndarray:
-        """Their indices."""
+        """Return the indices of the subset that `sample` takes."""
         return np.sort(np.random.default_rng(0).choice(len(self), count, replace=False))
 
     def shuffled(self) -> np.ndarray:
-        """All indices, the same each time, in as random an order as it can be read in."""
+        """Return all indices in a deterministic order, as random as the source can be read in."""
         chance = np.random.default_rng(0)
         if (chunks := self.chunks()) is None:
             return chance.permutation(len(self))
@@ -294,7 +286,7 @@ class ReadableSource(Source):
 
 
 class ImageSource(ReadableSource):
-    """Samples with one image each. For other fields than a class, a label is the row where `targets` finds them."""
+    """A source with one image per sample. With fields other than a class, a label is their row for `targets`."""
 
     schema = LABELLED
     channels: int = 3
@@ -302,7 +294,7 @@ class ImageSource(ReadableSource):
     other_fields: Fields | None = None
 
     live_labels: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None
-    """It is set for a stock dataset. Given some indices and their stored labels, it returns those that they have now."""
+    """A stock dataset sets this function, which maps indices and their stored labels to the current labels."""
 
     def labels_now(self, indices: np.ndarray, stored: np.ndarray) -> np.ndarray:
         is_live = self.live_labels and self.unpacked_from is not None and len(self.unpacked_from) == len(self)
@@ -317,13 +309,13 @@ class ImageSource(ReadableSource):
         return self.schema.has_boxes
 
     def targets(self, labels: np.ndarray) -> Columns:
-        """Every field but the image, in new memory."""
+        """Return every field except the image, in newly allocated memory."""
         if self.other_fields:
             return self.other_fields.columns(labels)
         return {LABEL: list(map(self.target_transform, labels.tolist())) if self.target_transform else labels}
 
     def join(self, images: Iterable[Any], labels: np.ndarray) -> Iterator[Any]:
-        """Whole samples. Each image is asked for only when its sample is."""
+        """Yield whole samples from images and labels, consuming the images lazily."""
         return self.schema.samples({self.schema.image: images, **self.targets(labels)})
 
     def samples(self, indices: np.ndarray) -> list[Any]:
@@ -331,7 +323,7 @@ class ImageSource(ReadableSource):
 
     @abstractmethod
     def load(self, index: int) -> Any:
-        """One image, as the user's transform would be given it."""
+        """Return one image, as the user's transform would receive it."""
 
     @abstractmethod
     def pixels(self, indices: np.ndarray) -> Pixels: ...
@@ -340,7 +332,7 @@ class ImageSource(ReadableSource):
     def survey(self, cache: Cache) -> Survey: ...
 
     def problems(self, cache: Cache) -> dict[int, str]:
-        """The images that cannot be read, by index: where each is, and what is wrong."""
+        """Return the location and fault of each unreadable image, by index."""
         return {}
 
     def has_class(self, label: int) -> bool:

@@ -18,13 +18,11 @@ from speedtune.system.units import counted
 
 
 class ObjectSource(NamedSource):
-    """One object an image."""
-
     _root: S3Path
 
     @classmethod
     def of(cls, root: S3Path, samples: Sequence[tuple[str, int]]) -> Self:
-        """From each image's name below the root, and its label."""
+        """Build a source from each image's name below the root, and its label."""
         source, listed = cls(), {each.key: each for each in root.walk()}
         source._root, found = root, ((name, listed[(root / name).key], label) for name, label in samples)
         source._build_index((name.encode(), each.size, stamp_of(each.etag), label) for name, each, label in found)
@@ -41,21 +39,20 @@ class ObjectSource(NamedSource):
 
 
 class BucketSource(ObjectSource):
-    """Class folders."""
+    """Class folders in a bucket. For a split other than training, `classes` are those of the training split."""
 
     def __init__(self, root: S3Path, classes: list[str]) -> None:
-        """`classes` are those of the training split, if this is another."""
         self._root, self._ignored = root, 0
         found: dict[str, int] = {}
         self._build_index(self._samples(found))
         if not len(self):
             raise InputError(f"No images in class folders under {root}. Expected objects such as {root}/cat/001.jpg.")
-        own = _class_folders(root)  # as on a disk, a class with no images keeps its number
+        own = _class_folders(root)  # As on a disk, a class with no images keeps its number.
         self.classes = classes if set(own) <= set(classes) else own
         self.classes_from_folders = True
         numbers = {name: label for label, name in enumerate(self.classes)}
         labels = np.array([numbers[name] for name in found])[self.labels]
-        order = np.argsort(labels, kind="stable")  # a listing puts "cat-big/" before "cat/"
+        order = np.argsort(labels, kind="stable")  # A listing puts "cat-big/" before "cat/".
         self._index, self.labels = self._index[order], labels[order]
         if self._ignored:
             self.notes = [f"Ignored {counted(self._ignored, 'object')}: hidden, or not an image in a class."]
@@ -111,6 +108,6 @@ def _folder(root: S3Path, split: str | None) -> BucketSource:
         parent = S3Path(root.bucket, above)
     try:
         known = [] if name == "train" else _class_folders(parent / "train")
-    except InputError:  # the credentials may reach no further than the prefix
+    except InputError:  # The credentials may reach no further than the prefix.
         known = []
     return BucketSource(parent / name, known)

@@ -77,7 +77,7 @@ def _extract(data_dir: Path) -> None:
                 target = data_dir / _FOLDER / Path(member.name).name
                 partial = target.with_name(f"{target.name}.partial")
                 partial.write_bytes(content.read())
-                with suppress(FileNotFoundError):  # another process finished the same file first
+                with suppress(FileNotFoundError):  # Another process may finish the same file first.
                     partial.replace(target)
 
 
@@ -99,7 +99,7 @@ def _parse(files: Iterable[IO[bytes] | None]) -> ArraySource:
 
 
 class _ArraysOnly(pickle.Unpickler):
-    """CIFAR-10 ships as pickles, and an unchecked pickle can run any code."""
+    """An unpickler that loads only arrays. CIFAR-10 ships as pickles, and an unchecked pickle can run any code."""
 
     def find_class(self, module: str, name: str) -> Any:
         array = module.startswith("numpy") and name in ("_reconstruct", "_frombuffer", "ndarray", "dtype", "scalar")

@@ -26,7 +26,7 @@ from speedtune.system.paths import file_version
 from speedtune.system.units import counted
 
 _MOST_BYTES = 4_000_000_000
-"""COCO's own largest file has 470 MB."""
+"""For comparison, COCO's own largest file has 470 MB."""
 _MOST_CATEGORY_ID = 1_000_000
 _USED_KEYS = frozenset(
     {"images", "annotations", "categories", "id", "file_name", "width", "height", "name"}
@@ -34,10 +34,10 @@ _USED_KEYS = frozenset(
 )
 _WORDS = {"true": 1, "false": 0}
 _WORTH_KEEPING = 5_000_000
-"""A file of more bytes takes long enough to parse that its tables are kept in the cache."""
+"""A larger file takes long enough to parse that its tables are cached."""
 
 _BOXES = Field((1, "boxes"), "boxes", "float32", (None, 4))
-"""Left, top, right and bottom."""
+"""A box holds its left, top, right and bottom edges."""
 _CATEGORIES = Field((1, "labels"), "tensor", "int64", (None,), rows_of=_BOXES.path)
 _IMAGE_ID = Field((1, "image_id"), "number", "int", ())
 _TARGET = Tree("dict", ("boxes", "labels", "image_id"), (None, None, None))
@@ -47,21 +47,21 @@ T = TypeVar("T")
 
 class Annotations(NamedTuple):
     image_ids: np.ndarray
-    """Ascending, which is the order of torchvision's `CocoDetection`."""
+    """The ids ascend, which is the order of torchvision's `CocoDetection`."""
     file_names: np.ndarray
     sizes: np.ndarray
-    """Width and height as declared, or infinite."""
+    """Each row holds an image's declared width and height, or infinity where none is declared."""
     owners: np.ndarray
-    """Each box's image, as a row of the above. Ascending."""
+    """Each box's owner is its image's row in the arrays above. The owners ascend."""
     boxes: np.ndarray
     labels: np.ndarray
     classes: np.ndarray
-    """Names by category id, with '' in the gaps."""
+    """The names are indexed by category id, with '' in the gaps."""
     notes: np.ndarray
 
 
 class CocoSource(FileSource):
-    """Libraries store the images. A sample's label is its row in the annotations, which stay in memory."""
+    """Images with boxes. Libraries store the images, and a label is a row of the annotations, which stay in memory."""
 
     schema = Schema(pair(None, _TARGET), (Field((0,), "image"), _BOXES, _CATEGORIES, _IMAGE_ID))
     stacks = False
@@ -100,7 +100,7 @@ class CocoSource(FileSource):
         return 0 <= label < len(self.classes) and bool(self.classes[label])
 
     def only(self, labels: Sequence[int]) -> Self:
-        """The images that have a box of these classes, with only those boxes."""
+        """Return the images that have a box of these classes, with only those boxes."""
         kept = np.isin(self._categories, labels)
         starts = np.concatenate([[0], np.cumsum(kept)])[self._starts]
         part = self.take(np.flatnonzero(np.diff(starts)[self.labels]))
@@ -124,14 +124,14 @@ class Coco(DataFormat):
         return _open_annotations(path, wanted.data_dir, cache)
 
     def takes_dataset(self, dataset: Any) -> bool:
-        if "torchvision" not in sys.modules:  # which takes seconds to import
+        if "torchvision" not in sys.modules:  # Importing it takes seconds.
             return False
         from torchvision.datasets import CocoDetection
 
         return isinstance(dataset, CocoDetection)
 
     def unpack(self, dataset: Any, rows: np.ndarray, loader_options: LoaderOptions) -> CocoSource:
-        """Its raw annotations become boxes only where none of the user's code is waiting for them."""
+        """Unpack a `CocoDetection` into images and boxes, unless the user's code expects its raw annotations."""
         from torchvision.datasets import CocoDetection
         from torchvision.datasets.vision import StandardTransform
         from torchvision.transforms import v2
@@ -158,7 +158,7 @@ def _open_annotations(path: Path, images: Path | None, cache: Cache) -> CocoSour
 
 
 def _source_of(dataset: Any, rows: np.ndarray) -> CocoSource:
-    """The object's own `ids` and index say what the samples are, whatever its file holds now."""
+    """Build a source from the dataset's own `ids` and index, whatever its annotation file holds now."""
     coco, ids = dataset.coco, list(dict.fromkeys(dataset.ids))
     content = {
         "images": [coco.imgs[each] for each in ids],
@@ -190,7 +190,7 @@ def _image_folder(path: Path, given: Path | None, annotations: Annotations) -> P
 
 
 def _tabulate(content: Mapping[str, Any], origin: str) -> Annotations:
-    """The lists of images, annotations and categories, checked and turned into flat arrays."""
+    """Validate the lists of images, annotations and categories, and return them as flat arrays."""
 
     def each(part: str, read: Callable[[Mapping[str, Any]], T]) -> Iterator[T]:
         if not isinstance(content.get(part), list):

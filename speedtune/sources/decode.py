@@ -1,4 +1,4 @@
-"""Image files to RGB, by the rule of torchvision's ImageFolder: format from the content, EXIF rotation ignored."""
+"""Decode images to RGB as torchvision's ImageFolder does: the content sets the format, and EXIF rotation is ignored."""
 
 import io
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from typing import IO, Any
 import numpy as np
 from PIL import Image
 
-if _HAS_SIMPLEJPEG := find_spec("simplejpeg") is not None:  # it has no wheel for the newest Python
+if _HAS_SIMPLEJPEG := find_spec("simplejpeg") is not None:  # It has no wheel for the newest Python.
     import simplejpeg
 
 UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
@@ -17,7 +17,7 @@ UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBom
 _START, _END = b"\xff\xd8\xff", b"\xff\xd9"
 _BASELINE_FRAME, _SCAN = 0xC0, 0xDA
 _NEIGHBOURS = 16
-"""Rows below a pixel that its colour may be interpolated from."""
+"""A pixel's colour may be interpolated from this many rows below it."""
 
 
 def is_16_bit(image: Image.Image) -> bool:
@@ -32,19 +32,19 @@ def open_rgb(file: IO[bytes], scale_16_bit: bool) -> Image.Image:
 
 
 def decode(files: Sequence[Any], scale_16_bit: bool) -> list[np.ndarray]:
-    """Each file's bytes as height x width x 3."""
+    """Decode each file's bytes to an array of height x width x 3."""
     return [_decode(data, scale_16_bit) for data in files]
 
 
 def _decode(data: Any, scale_16_bit: bool) -> np.ndarray:
     if jpeg_size(data):
-        with suppress(ValueError):  # Pillow says what is wrong with it, or gets past that
+        with suppress(ValueError):  # The fallback, Pillow, reports the fault or tolerates it.
             return simplejpeg.decode_jpeg(data, fastdct=False, fastupsample=False)
     return np.array(open_rgb(io.BytesIO(data), scale_16_bit))
 
 
 def jpeg_size(data: Any) -> tuple[int, int] | None:
-    """Height and width of a whole RGB or gray JPEG, for which simplejpeg gives Pillow's pixels. Else None."""
+    """Return the height and width of a whole RGB or gray JPEG, which simplejpeg decodes as Pillow does, or None."""
     if _HAS_SIMPLEJPEG and bytes(data[:3]) == _START and bytes(data[-2:]) == _END:
         with suppress(ValueError, KeyError):
             height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
@@ -54,7 +54,7 @@ def jpeg_size(data: Any) -> tuple[int, int] | None:
 
 
 def decode_top(data: Any, height: int, rows: int) -> np.ndarray:
-    """Return at least the first `rows` of such a JPEG, or raise `ValueError`."""
+    """Decode at least the first `rows` of a JPEG that `jpeg_size` accepts, or raise `ValueError`."""
     if (wanted := rows + _NEIGHBOURS) < height and (place := _place_of_height(data)):
         # The decoder stops where the header says that the image ends, and only warns of what follows.
         data = bytearray(data)

@@ -22,6 +22,8 @@ _BLOCK = 256
 
 
 class DeepLakeSource(EncodedSource):
+    """A source that reads a Deep Lake dataset in place, and refuses to go on if its version changes."""
+
     format = "deeplake"
     thread_safe = False
 
@@ -81,7 +83,7 @@ class DeepLakeSource(EncodedSource):
 
     def read(self, indices: np.ndarray) -> list[bytes]:
         # Each process opens its own, and keeps the column, which holds Deep Lake's cache.
-        key = os.getpid(), *self._credentials().values()  # a role's are replaced every few hours
+        key = os.getpid(), *self._credentials().values()  # A role's credentials rotate every few hours.
         if key not in self._columns:
             for old in [each for each in self._columns if each[0] == key[0]]:
                 del self._columns[old]
@@ -120,7 +122,7 @@ class DeepLakeFolder(DataFormat):
 
 
 def _as_file(pixels: np.ndarray) -> bytes:
-    """Behind a PPM header, so that raw pixels take the way of any other image file. Alpha is dropped."""
+    """Return pixels as a PPM or PGM file, so that they are handled like any other image file. Alpha is dropped."""
     height, width, channels = np.atleast_3d(pixels).shape
     if channels > 4:
         raise InputError(f"An array of shape {pixels.shape} is not an image of height x width x channels.")
@@ -142,7 +144,7 @@ def _holds_labels(column: Any) -> bool:
 
 
 def _column(dataset: Any, url: str, role: str, names: tuple[str, ...], fits: Callable[[Any], bool]) -> Any:
-    """The one of a usual name, or the only one of a fitting type."""
+    """Return the column of a fitting type that has a usual name, or else the only one of a fitting type."""
     fitting = list(filter(fits, dataset.schema.columns))
     found = [column for column in fitting if column.name.lower() in names] or fitting
     if len(found) != 1:

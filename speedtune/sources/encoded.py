@@ -1,4 +1,4 @@
-"""Images that are kept as the bytes of image files, wherever those lie."""
+"""Images that are stored as the bytes of image files, wherever those lie."""
 
 import io
 from abc import abstractmethod
@@ -16,6 +16,8 @@ from speedtune.sources.inspection import DEEP, PLAIN_JPEG, inspect_images, list_
 
 
 class EncodedSource(ImageSource):
+    """A source that reads each image's encoded bytes, and decodes them to RGB."""
+
     scale_16_bit: bool = True
 
     @property
@@ -28,14 +30,14 @@ class EncodedSource(ImageSource):
 
     @abstractmethod
     def path(self, index: int) -> str:
-        """Where a sample is, for people to read."""
+        """Return a sample's location, for use in messages."""
 
     @abstractmethod
     def read(self, indices: np.ndarray) -> list[bytes]: ...
 
     @abstractmethod
     def stamps(self) -> np.ndarray:
-        """A uint64 a sample, which changes with its place or its bytes."""
+        """Return a uint64 per sample, which changes with its location or its bytes."""
 
     def load(self, index: int) -> Image.Image:
         try:

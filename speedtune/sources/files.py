@@ -20,15 +20,15 @@ _CHUNK = 1024
 
 
 def stamp_of(*parts: object) -> int:
-    """Fits an int64."""
+    """Return a hash of JSON-like values that fits an int64."""
     return int.from_bytes(hashlib.blake2b(json.dumps(parts).encode(), digest_size=8).digest(), signed=True)
 
 
 class NamedSource(EncodedSource):
-    """The index is flat arrays, because a forked worker ends up with its own copy of every Python object it reads."""
+    """Named images, indexed in flat arrays because a forked worker ends up copying every Python object it reads."""
 
     def _build_index(self, samples: Iterable[tuple[bytes, int, int, int]]) -> None:
-        """From each sample's name, size, version (such as a time) and label."""
+        """Build the index from each sample's name, size, version (such as a time) and label."""
         samples, names, parts = iter(samples), bytearray(), [np.zeros((0, 5), np.int64)]
         while chunk := list(islice(samples, _CHUNK)):
             deadline.check("indexing the data")
@@ -62,13 +62,14 @@ class NamedSource(EncodedSource):
 
 
 class FileSource(NamedSource):
+    """Local image files, given as pairs of a path, which is absolute or relative to `root`, and a label."""
+
     format = "files"
     has_local_files = True
     location: Path
     is_of_an_image_folder = False
 
     def __init__(self, root: Path, samples: Iterable[tuple[str, int]], *, scale_16_bit: bool) -> None:
-        """`samples` holds each file's label and its path, which is relative to `root` or absolute."""
         self.location = root
         self.scale_16_bit = scale_16_bit
         self._prefix = os.path.join(os.fsencode(root), b"")
@@ -80,7 +81,7 @@ class FileSource(NamedSource):
             try:
                 status = os.stat(self._absolute(name))
             except (OSError, ValueError):
-                yield name, 0, 0, label  # it is named with the other bad files
+                yield name, 0, 0, label  # It is reported later, with the other bad files.
             else:
                 yield name, status.st_size if stat.S_ISREG(status.st_mode) else 0, file_version(status), label
 
@@ -94,7 +95,7 @@ class FileSource(NamedSource):
         return list(map(self.path, range(len(self))))
 
     def whole_of(self) -> str:
-        """An `ImageFolder` may hold any part of its folder."""
+        """Return the data's path if this source holds all of it. An `ImageFolder` may hold any part of its folder."""
         if self.origin or not self.is_of_an_image_folder:
             return self.origin
         own = set(map(self._name, range(len(self))))
@@ -118,7 +119,7 @@ class FileSource(NamedSource):
         return [self._read(index) for index in indices.tolist()]
 
     def _read(self, index: int) -> bytes:
-        if not self._index[index, 2]:  # a pipe, for one, would never end
+        if not self._index[index, 2]:  # Reading a pipe, for example, would never end.
             os.stat(self.path(index))
             return b""
         with open(self.path(index), "rb", buffering=0) as file:

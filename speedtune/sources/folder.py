@@ -42,7 +42,7 @@ def is_image(name: str) -> bool:
 
 
 def _has_splits(path: Path) -> bool:
-    """A `train` that holds images itself is the class of that name."""
+    """Return whether the folder has splits. A `train` folder that directly holds images is a class of that name."""
     train = path / "train"
     return train.is_dir() and bool(subfolders(train)) and not any(map(is_image, os.listdir(train)))
 
@@ -58,7 +58,7 @@ def _split_folder(path: Path, split: str | None) -> Path:
 
 
 def _class_map(root: Path) -> list[str]:
-    """A split takes its numbers from `train` beside it, so that a class it lacks does not shift the others."""
+    """Return the class names, from a sibling `train` if it has them all, so that a missing class shifts no labels."""
     own = subfolders(root)
     if root.name != "train" and os.access(root.parent / "train", os.R_OK) and _has_splits(root.parent):
         train = subfolders(root.parent / "train")
@@ -68,7 +68,7 @@ def _class_map(root: Path) -> list[str]:
 
 
 class _Scan:
-    """Each image's relative path and label, in the order of torchvision's ImageFolder."""
+    """An iterable of each image's relative path and label, in the order of torchvision's ImageFolder."""
 
     def __init__(self, root: Path, classes: list[str]) -> None:
         self._root = root
@@ -83,7 +83,7 @@ class _Scan:
 
     def _walk(self, folder: str, above: frozenset[str]) -> Iterator[tuple[str, list[str]]]:
         real = os.path.realpath(self._root / folder)
-        if real in above:  # a symbolic link back up the tree
+        if real in above:  # A symbolic link leads back up the tree.
             self.ignored += 1
             return
         files, folders = [], []

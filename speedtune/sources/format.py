@@ -1,4 +1,4 @@
-"""How a source's file says which paths and which `Dataset` objects are its own."""
+"""The interface by which a data format claims and opens paths and `Dataset` objects."""
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -25,17 +25,17 @@ class Wanted:
 
 
 class DataFormat:
-    """A subclass answers for paths, for objects or for both."""
+    """A data format. A subclass handles paths, `Dataset` objects or both."""
 
     file: ClassVar[str | None] = None
-    """What its files are called in messages, if a single file can hold it."""
+    """Messages call the format's files by this name, if a single file can hold the data."""
     has_columns: ClassVar[bool] = False
-    """If so, it is also given paths in a bucket."""
+    """A format with columns is also offered paths in a bucket."""
     has_splits: ClassVar[bool] = False
     has_images_apart: ClassVar[bool] = False
-    """Whether they lie in a folder, which `data_dir` can name."""
+    """This is true if the images lie in a separate folder, which `data_dir` can name."""
     stacks: ClassVar[bool] = True
-    """Whether its samples are stacked into a batch, also where only the user's code can read them."""
+    """This is true if samples are stacked into a batch, even where only the user's code can read them."""
 
     def takes_path(self, path: Any) -> bool:
         return False
@@ -44,7 +44,7 @@ class DataFormat:
         raise NotImplementedError
 
     def data_dir_like(self, path: Any, wanted: Wanted, cache: Cache) -> str | None:
-        """The `data_dir` of other data: beside it, else beside the tuned images, else among those."""
+        """Find the `data_dir` of other data: beside that data, else beside the tuned images, else among those."""
         if self.has_images_apart and (tuned := wanted.data_dir):
             for folder in (None, tuned.parent, tuned):
                 with suppress(InputError, OSError):
@@ -56,5 +56,5 @@ class DataFormat:
         return False
 
     def unpack(self, dataset: Any, rows: np.ndarray, loader_options: LoaderOptions) -> Source:
-        """Those rows of it. Raises `NotStock` where only its own code can read them."""
+        """Return a source for these rows of the dataset. Raise `NotStock` if only its own code can read them."""
         raise NotImplementedError

@@ -21,7 +21,7 @@ from speedtune.system.s3 import Missing
 from speedtune.system.units import counted
 
 OTHER, PLAIN_JPEG, DEEP = range(3)
-"""An image's kind. A plain JPEG is RGB or gray, and a deep image has 16 bits."""
+"""These are the kinds of image. A plain JPEG is RGB or gray, and a deep image has 16 bits."""
 
 _VERSION = 3
 _BAD = (0, 0, 0, 0)
@@ -31,7 +31,7 @@ LISTED = 20
 
 
 class ImageFiles(Protocol):
-    """This is what inspection needs of a source."""
+    """The interface that inspection needs from a source."""
 
     remote: str | None
     location: Path | None
@@ -49,10 +49,7 @@ class ImageFiles(Protocol):
 
 
 def inspect_images(source: ImageFiles, cache: Cache) -> np.ndarray:
-    """Return a row for each image: its height, width, kind and checksum. A bad image's is all zero.
-
-    Good rows are remembered by their stamps, so only new and changed files are read again.
-    """
+    """Return each image's height, width, kind and checksum, or zeros if it is bad. Good rows are cached by stamp."""
     rules = [_VERSION, ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS]
     name = f"images-{key_of([source.remote or str(source.location), rules])[:24]}.npz"
     work, done = None, ""
@@ -60,7 +57,7 @@ def inspect_images(source: ImageFiles, cache: Cache) -> np.ndarray:
         chunks, done = _in_chunks(todo), f"checked-{xxh3_64_hexdigest(source.stamps()[todo].tobytes())}"
         work = SharedWork(cache, done, len(chunks), lambda number: {"rows": _inspect_chunk(source, chunks[number])})
         work.help_until(lambda: cache.notes.recall(done) is not None)
-    with work.leading() if work else nullcontext(), cache.alone(name):  # else each of a node's ranks would read all
+    with work.leading() if work else nullcontext(), cache.alone(name):  # Only one rank per node reads the images.
         table, left = _known(source, saved := cache.notes.recall(name, fresh=work is not None))
         if len(left):
             table[left] = _inspect_all(source, left, work if work and np.array_equal(left, todo) else None)
@@ -71,7 +68,7 @@ def inspect_images(source: ImageFiles, cache: Cache) -> np.ndarray:
 
 
 def _known(source: ImageFiles, saved: dict[str, Any] | None) -> tuple[np.ndarray, np.ndarray]:
-    """The rows, and the indices of those that are yet to be filled."""
+    """Return the table with its cached rows filled in, and the indices of the rows that missed."""
     table, seen = np.zeros((len(source), len(_BAD)), np.int64), np.zeros(len(source), bool)
     if saved:
         known, stamps = saved["stamps"], source.stamps()
@@ -109,7 +106,7 @@ def _inspect_chunk(source: ImageFiles, chunk: np.ndarray) -> np.ndarray:
     try:
         files: list[bytes | None] = list(source.read(chunk))
     except UNREADABLE:
-        files = [None] * len(chunk)  # each is then read alone, to tell which
+        files = [None] * len(chunk)  # Each file is then read alone, to find the bad one.
     return np.array([_inspect(source, *each) for each in zip(chunk.tolist(), files, strict=True)], np.int64)
 
 
@@ -118,7 +115,7 @@ def _inspect(source: ImageFiles, index: int, content: bytes | None) -> tuple[int
         return _decode_cheaply(source, index, content)
     except UNREADABLE as error:
         if isinstance(error, InputError) and not isinstance(error, Missing):
-            raise  # a refusal by the server says nothing about the image
+            raise  # A refusal by the server says nothing about the image.
         return _BAD
 
 
@@ -127,13 +124,13 @@ def _decode_cheaply(source: ImageFiles, index: int, content: bytes | None = None
     with Image.open(io.BytesIO(content)) as image:
         is_plain = image.format == "JPEG" and image.mode in ("RGB", "L")
         row = image.height, image.width, PLAIN_JPEG if is_plain else DEEP if is_16_bit(image) else OTHER
-        image.draft(None, (1, 1))  # a JPEG is still read to its end, at an eighth of its size
+        image.draft(None, (1, 1))  # A JPEG is still read to its end, at an eighth of its size.
         image.load()
     return *row, xxh3_64_intdigest(content) >> 1
 
 
 def problems_in(source: ImageFiles, table: np.ndarray) -> dict[int, str]:
-    """Each bad image's place and fault, by its index. Only as many are explained as can be listed."""
+    """Return each bad image's location by index. Only as many as a message can list also get their fault."""
     problems = {}
     for index in np.flatnonzero(table[:, 0] == 0).tolist():
         problems[index] = source.path(index)

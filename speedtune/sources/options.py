@@ -18,15 +18,15 @@ _FOLLOWED = (
 
 @dataclass(frozen=True)
 class LoaderOptions:
-    """The defaults are for data that came with no `DataLoader`."""
+    """The settings of the user's `DataLoader`. The defaults are for data that came without one."""
 
     batch_size: int | None = None
     batched: bool = True
-    """False for `batch_size=None`, where each item is delivered as it is."""
+    """This is false for `batch_size=None`, where each item is delivered as it is."""
     shuffle: bool = True
     drop_last: bool = False
     sampler: Any = None
-    """One that is more than a plain shuffle, and so defines the epoch."""
+    """The sampler is set only if it does more than a plain shuffle, and so defines the epoch."""
     batch_sampler: Any = None
     collate: Callable[[Any], Any] | None = None
     worker_init: Callable[[int], None] | None = None
@@ -37,9 +37,9 @@ class LoaderOptions:
     pin_memory: bool = False
     timeout: float = 0
     start_method: str = "fork"
-    """Of its workers, where the user has chosen one."""
+    """Workers start by this method, which is 'fork' unless the user has chosen another."""
     unfollowed: tuple[str, ...] = ()
-    """Its arguments that are set, and that only `speedtune run` follows."""
+    """These arguments are set on the loader, but only `speedtune run` follows them."""
 
     @property
     def given(self) -> bool:
@@ -47,7 +47,7 @@ class LoaderOptions:
 
     @property
     def order(self) -> Any:
-        """The sampler or batch sampler that defines the epoch, if there is one."""
+        """The order is the sampler or batch sampler that defines the epoch, if there is one."""
         return self.sampler if self.batch_sampler is None else self.batch_sampler
 
     @property
@@ -55,20 +55,20 @@ class LoaderOptions:
         return self.batch_sampler is not None or not self.batched
 
     def identity(self) -> list[str]:
-        """A sampler counts by its class: its attributes hold a rank and an epoch."""
+        """Return the options' part of a key. A sampler counts by its class: its attributes hold a rank and an epoch."""
         parts = {"collate_fn": self.collate, "worker_init_fn": self.worker_init}
         parts["sampler"] = None if self.order is None else type(self.order)
         lines = [f"{role}: {name_of(part)} {fingerprint(part)}" for role, part in parts.items() if part is not None]
         return lines + ([] if self.batched else ["batch_size=None"])
 
     def for_other_data(self) -> "LoaderOptions":
-        """Other samples are collated alike, but are not the ones that a sampler was made for."""
+        """Return the options for other data, which is collated alike but is not what the sampler was made for."""
         kept = ("batched", "collate", "worker_init", "pin_memory", "timeout", "start_method")
         return LoaderOptions(**{name: getattr(self, name) for name in kept})
 
 
 def options_of(loader: Any) -> LoaderOptions:
-    """Of anything with a `DataLoader`'s attributes."""
+    """Return the options of any object that has a `DataLoader`'s attributes."""
     from torch.utils import data
 
     batches, sampler, size, drop_last = loader.batch_sampler, loader.sampler, loader.batch_size, loader.drop_last
@@ -101,7 +101,7 @@ def options_of(loader: Any) -> LoaderOptions:
 
 
 def _start_method(loader: Any) -> str:
-    """The platform's own default says nothing about the user's code."""
+    """Return the user's start method, or 'fork'. The platform's own default says nothing about the user's code."""
     if loader.multiprocessing_context is not None:
         return loader.multiprocessing_context.get_start_method()
     method = multiprocessing.get_start_method(allow_none=True)
@@ -109,7 +109,7 @@ def _start_method(loader: Any) -> str:
 
 
 def _unfollowed(loader: Any) -> tuple[str, ...]:
-    """Also those that a later torch adds."""
+    """Return the non-default arguments that speedtune does not follow, including any that a later torch adds."""
     return tuple(
         f"{name}={value!r}"
         for name, default in arguments_of_a_loader().items()
@@ -119,14 +119,14 @@ def _unfollowed(loader: Any) -> tuple[str, ...]:
 
 @cache
 def arguments_of_a_loader() -> dict[str, Any]:
-    """With their defaults."""
+    """Return the parameters of `DataLoader`, with their defaults."""
     from torch.utils.data import DataLoader
 
     return {name: each.default for name, each in inspect.signature(DataLoader).parameters.items()}
 
 
 def _is_plain(sampler: Any, dataset: Any) -> bool:
-    """Whether it gives every sample once, in order or shuffled."""
+    """Return whether the sampler gives every sample once, in order or shuffled."""
     from torch.utils.data import RandomSampler, SequentialSampler
 
     kind = type(sampler)

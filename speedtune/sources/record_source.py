@@ -1,4 +1,4 @@
-"""Samples of any schema, each kept whole as one record of bytes."""
+"""Samples of any schema, each stored whole as one record of bytes."""
 
 from abc import abstractmethod
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ from speedtune.sources.base import ReadableSource
 class RecordSource(ReadableSource):
     why = "its samples are not uint8 images with a whole number as the label"
     containers: Mapping[str, type] = BUILT_IN
-    """The classes that its records name."""
+    """This maps the class names in the records to their classes."""
 
     @property
     def records(self) -> Self:
@@ -23,11 +23,11 @@ class RecordSource(ReadableSource):
     @property
     @abstractmethod
     def file_sizes(self) -> np.ndarray:
-        """Each record's length."""
+        """The array holds each record's length in bytes."""
 
     @abstractmethod
     def read(self, indices: np.ndarray) -> list[bytes]:
-        """As `samples.records.pack` gives them."""
+        """Return these samples' records, in the format of `samples.records.pack`."""
 
     def samples(self, indices: np.ndarray) -> list[Any]:
         return [unpack(record, self.containers) for record in self.read(indices)]

@@ -1,4 +1,4 @@
-"""From the user's `data` argument to a source."""
+"""Resolve the user's `data` argument to a source."""
 
 import os
 import time
@@ -27,12 +27,12 @@ NAMES = ("cifar10", "random")
 
 
 def is_named(data: object) -> bool:
-    """A bare name is a named dataset even beside a folder of that name, which is `./name`."""
+    """Return whether `data` is a named dataset. A bare name wins over a folder of that name, which is `./name`."""
     return isinstance(data, str) and (data.lower() in ("cifar10", "cifar-10") or data.partition(":")[0] == "random")
 
 
 def anchored(data: Any) -> Any:
-    """`data` in a form that means the same from any working directory."""
+    """Return `data` in a form that means the same from any working directory."""
     if is_spec(data):
         return absolute_spec(data)
     if not isinstance(data, str | os.PathLike) or is_named(data) or not data or "://" in os.fspath(data):
@@ -83,7 +83,7 @@ class Opener:
         return cls(load_object(data), cache, label, classes, split, folder, *chosen)
 
     def keywords(self) -> dict[str, Any]:
-        """Those that were given, and are plain values."""
+        """Return the keywords that were given and are plain values."""
         names = ("classes", "split", "data_dir", "skip_bad", "convert", "data_version", "columns")
         given = {name: value for name in names if (value := getattr(self, name)) is not None and value is not False}
         return given | ({} if self.reuse else {"reuse": False})
@@ -93,7 +93,7 @@ class Opener:
         return Wanted(self.split, None if self.data_dir is None else _place(self.data_dir), self.columns, self.skip_bad)
 
     def open(self, *, may_download: bool = True, like: Source | None = None) -> Source:
-        """`like` is the tuned data, whose class numbers and collation other data takes over."""
+        """Open the data as a source. It takes over the class numbers and collation of `like`, the tuned data."""
         began = time.perf_counter()
         loader_options = (
             LoaderOptions(collate=self.collate_fn) if like is None else like.loader_options.for_other_data()
@@ -133,7 +133,7 @@ class Opener:
         return source
 
     def for_other_data(self, data: Any) -> "Opener":
-        """The classes, columns, `skip_bad` and `reuse` carry over. Freezing other data is never implied."""
+        """Return an opener for other data. Classes, columns, `skip_bad` and `reuse` carry over; `convert` does not."""
         folder, columns = self.data_dir if is_named(data) else None, None
         is_a_path = isinstance(data, str | os.PathLike) and not (is_named(data) or is_spec(data))
         if (self.data_dir or self.columns) and is_a_path and (found := format_of_path(path := _place(os.fspath(data)))):

@@ -49,7 +49,7 @@ def _apart_from_its_dataset(part: ImageSource) -> ImageSource:
 
 
 def renumbered(source: ImageSource, like: Source) -> ImageSource:
-    """With the labels that these classes had in training."""
+    """Give the source's classes the labels that they had in the training data, `like`."""
     numbers = {_composed(name): label for name, label in like.class_numbers.items()}
     table = np.array([numbers.get(_composed(name), -1) for name in source.classes])
     if strangers := [source.classes[label] for label in np.unique(source.labels).tolist() if table[label] < 0]:
@@ -71,7 +71,7 @@ def _selectable(source: Source, keyword: str) -> ImageSource:
 
 
 def _composed(name: str) -> str:
-    """macOS writes an accent in a file's name as a character of its own."""
+    """Normalise a name to NFC, since macOS writes an accent in a file name as a character of its own."""
     return unicodedata.normalize("NFC", name)
 
 
@@ -85,7 +85,7 @@ def _labels_for(classes: Any, source: ImageSource) -> list[int]:
 
 
 def _labels_of(wanted: Any, source: ImageSource) -> list[int]:
-    """Text is a name before it is a number."""
+    """Return the labels of one wanted class. A string is tried as a name first, and then as a number."""
     if isinstance(wanted, str):
         for form in (str, lambda name: _composed(name).strip().casefold()):
             found = [name for name in source.class_numbers if form(name) == form(wanted)]

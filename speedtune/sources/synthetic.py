@@ -39,7 +39,7 @@ def open_random(settings: str, split: str | None, cache: Cache) -> FileSource:
     name = f"random-{split}-{count}x{size}"
     held = cache.hold(name, Writer(write, f"random: {count:,} JPEGs", count * (size**2 + 4096), payload=all_payload))
     source = open_folder(held.path, None)
-    weakref.finalize(source, held.release)  # loaders read these files in place
+    weakref.finalize(source, held.release)  # Loaders read these files in place.
     source.default_pipeline = "random"
     return source
 

@@ -1,1 +1,1 @@
-"""One SQLite file, with speedtune's results beside Optuna's studies."""
+"""The store: a SQLite file or PostgreSQL database that holds speedtune's results beside Optuna's studies."""

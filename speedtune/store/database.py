@@ -23,8 +23,9 @@ _MIGRATIONS = resources.files("speedtune.storage")
 
 
 class Store:
+    """A database of results. Opening it writes nothing, and fails if it is unreachable or is not a store."""
+
     def __init__(self, storage: PathLike | None) -> None:
-        """Refuses what is not a store, or cannot be reached. Nothing is created or changed."""
         self._engine = engine_for(storage)
         self.name, self.url = self._engine.name, self._engine.url
         try:
@@ -33,11 +34,11 @@ class Store:
             raise (InputError(str(error)) if self._engine.may_be_shared else error) from None
 
     def results(self, *, request_key: str | None = None, data: dict[str, Any] | None = None) -> list[Record]:
-        """Newest first."""
+        """Return the matching results, newest first."""
         return list(self.each_result(request_key=request_key, data=data))
 
     def each_result(self, *, request_key: str | None = None, data: dict[str, Any] | None = None) -> Iterator[Record]:
-        """Newest first. Each is parsed only when it is asked for."""
+        """Iterate over the matching results, newest first, parsing each one lazily."""
         if (revision := self._revision()) is None:
             return iter(())
         if revision != REVISIONS[-1]:
@@ -64,7 +65,7 @@ class Store:
             connection.execute(results.insert().values(row))
 
     def forget(self, token: str) -> int:
-        """Remove the results of one study. Gives how many there were."""
+        """Remove the results of one study, and return how many there were."""
         if not self.results():
             return 0
         with self._connect() as connection:
@@ -75,7 +76,7 @@ class Store:
 
     @contextmanager
     def turn(self, study_key: str) -> Iterator[None]:
-        """One machine at a time works on a study."""
+        """Lock a study, so that only one machine at a time works on it."""
         with ExitStack() as held:
             with self._explained():
                 waiting = "Waiting for another machine, which is tuning the same job"
@@ -84,7 +85,7 @@ class Store:
 
     @contextmanager
     def studies(self, *, create: bool) -> Iterator["optuna.storages.RDBStorage"]:
-        """Optuna's view of the store. With `create`, both sets of tables are first made or brought up to date."""
+        """Open the store as an Optuna storage. With `create`, first create or migrate both sets of tables."""
         import optuna
 
         url, options = self._engine.arguments(create=create)
@@ -110,13 +111,13 @@ class Store:
                 self._engine.back_up(revision)
             with self._connect(create=True) as connection:
                 if connection.dialect.name == "sqlite":
-                    connection.exec_driver_sql("BEGIN IMMEDIATE")  # else it commits each CREATE on its own
+                    connection.exec_driver_sql("BEGIN IMMEDIATE")  # Otherwise SQLite commits each CREATE on its own.
                 config = Config(attributes={"connection": connection})
                 config.set_main_option("script_location", str(_MIGRATIONS).replace("%", "%%"))
                 command.upgrade(config, "head")
 
     def _revision(self) -> str | None:
-        """None where our tables are yet to be made."""
+        """Return the store's Alembic revision, or None if speedtune's tables do not exist yet."""
         if not self._engine.exists():
             return None
         with self._connect() as connection:

@@ -23,34 +23,34 @@ _FORMS = "storage must be a file's path, sqlite:///path or postgresql://user@hos
 
 
 class Engine(ABC):
+    """A database backend. `url`, for Optuna and its dashboard, masks any password. `name`, for people, omits it."""
+
     url: str
-    """For Optuna and its dashboard, with any password masked."""
     name: str
-    """For people, and for pasting. It has no password."""
     may_be_shared: bool = False
-    """Whether other programs' tables are no sign of a mistake."""
+    """If this is true, other programs' tables in the database are no sign of a mistake."""
 
     @abstractmethod
     def exists(self) -> bool: ...
 
     @abstractmethod
     def arguments(self, *, create: bool) -> tuple[str, dict[str, Any]]:
-        """A URL and keywords for `create_engine`."""
+        """Return the URL and keywords for `create_engine`."""
 
     @abstractmethod
     def migrating(self) -> AbstractContextManager[object]:
-        """Held while tables are made."""
+        """Return the lock to hold while tables are created or migrated."""
 
     @abstractmethod
     def turn(self, study_key: str, on_wait: Callable[[], None]) -> AbstractContextManager[object]:
-        """Keeps other machines out of this study. It ends with its holder."""
+        """Return a lock that keeps other machines out of this study, and is freed if its holder dies."""
 
     def back_up(self, revision: str) -> None:  # noqa: B027
-        """Before a migration. A server's is one transaction, and its backups are its owner's."""
+        """Back up before a migration. A server migrates in one transaction, and its owner makes the backups."""
 
 
 class SQLite(Engine):
-    """It keeps the rollback journal: with a write-ahead log, reading would need write access and a local disk."""
+    """A SQLite file. It uses the rollback journal: with a write-ahead log, reads need write access and a local disk."""
 
     def __init__(self, path: PathLike) -> None:
         self.path = user_path(path)
@@ -97,6 +97,8 @@ class SQLite(Engine):
 
 
 class PostgreSQL(Engine):
+    """A PostgreSQL server, on which machines take turns through advisory locks."""
+
     may_be_shared = True
 
     def __init__(self, url: sa.URL) -> None:

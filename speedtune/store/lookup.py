@@ -13,11 +13,11 @@ from speedtune.store.record import Record
 from speedtune.system.machine import machine_identity, storage_kind
 
 _KEYWORDS = {"transform": "transform= (--transform)", "machine copies": "cache_dir= (--cache-dir)"}
-"""For the differences that come of leaving a keyword out."""
+"""This maps each difference that an omitted keyword can cause to that keyword."""
 
 
 def where_and_what(source: Source, cache: Cache) -> dict[str, Any]:
-    """The parts of a workload that can be told without torch."""
+    """Return the parts of a workload that can be found without torch."""
     machine = {**machine_identity(), "storage": "s3" if source.remote else storage_kind(source.location)}
     machine |= {"copies": "s3"} if cache.bucket else {}
     return {"data": {**source.identity(), **source.key_options}, "machine": machine}
@@ -32,7 +32,7 @@ def find(
     reuse: bool = True,
     likeness: Callable[[], Likeness] = Likeness,
 ) -> Record:
-    """The newest result that has the `wanted` fields of a workload. Fields that are left out match anything."""
+    """Return the newest result that has the `wanted` workload fields. Fields that are left out match anything."""
 
     def other_choices(record: Record) -> list[str]:
         pairs = {"batch size": (record.winner.config.batch_size, batch_size), "name": (record.name, name)}

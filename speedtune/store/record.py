@@ -16,21 +16,19 @@ _NOISY_SPREAD = 0.15
 
 
 class Cost(TypedDict):
-    """Of a full copy."""
-
     bytes: int
     seconds: float
     remote: bool
 
 
 class Reused(TypedDict):
-    """What can be done once of the user's own dataset, and what the winner makes of that."""
+    """The work of the user's own dataset that can be done just once, and how the winner reuses it."""
 
     means: str | None
-    """It is the winner's option `reuse`."""
+    """This holds the winner's `reuse` option."""
     bytes: int
     share: float
-    """Of the samples, for how many there is room."""
+    """The cache has room for this share of the samples."""
     first_epoch_rate: float | None
     max_disk: int | None
 
@@ -39,7 +37,7 @@ class Reused(TypedDict):
 class Score:
     config: Config
     rates: list[float]
-    """Samples per second: one for a trial, and one a round for a finalist."""
+    """The rates are in samples per second: one for a trial, and one per round for a finalist."""
 
     @property
     def rate(self) -> float:
@@ -47,103 +45,104 @@ class Score:
 
     @property
     def spread(self) -> float:
-        """The standard deviation between rounds, as a share of the rate."""
+        """The spread is the standard deviation between rounds, as a share of the rate."""
         return statistics.stdev(self.rates) / self.rate if len(self.rates) > 1 else 0.0
 
     def ratios(self, other: "Score") -> list[float]:
-        """Round by round, so that the machine's drift cancels."""
+        """Return this score's rates over the other's, round by round, so that the machine's drift cancels."""
         return [own / theirs for own, theirs in zip(self.rates, other.rates, strict=False)]
 
 
 @dataclass(frozen=True)
 class Record:
+    """The stored result of one search."""
+
     workload: Workload
     request_key: str
-    """The workload and every argument of the search: the same call has the same key."""
+    """The key covers the workload and every argument of the search, so the same call has the same key."""
     name: str | None
     created: str
     study: str
     dataset: str
     named: str | None
-    """The named dataset that it is, or stands in for."""
+    """This is the named dataset that the data is, or stands in for."""
     stand_in: str | None
     pipeline: str
     arguments: dict[str, str]
-    """What to pass to `load_best`, as Python source. The data has the key ''."""
+    """These are the arguments for `load_best`, as Python source. The data has the key ''."""
     winner: Score
     baseline: Score | None
-    """At the winner's batch size. None if it failed."""
+    """The baseline is measured at the winner's batch size, and is None if it failed."""
     by_library: list[Score]
     by_batch_size: list[Score]
     left_out: dict[str, str]
     trials: dict[str, int]
-    """How many ended in each way."""
+    """This counts the trials by outcome."""
     pixel_difference: float | None
-    """None where the winner runs the user's own code as it is."""
+    """The difference is None if the winner runs the user's own code unchanged."""
     sample_bytes: int
     copy: str | None
     copy_bytes: int
     versions: dict[str, str]
-    """Of the libraries that were usable then."""
+    """The versions cover the libraries that were usable during the search."""
     notes: list[str] = field(default_factory=list)
     own_baseline: bool = False
-    """Whether the baseline is the user's own `DataLoader`."""
+    """This is true if the baseline is the user's own `DataLoader`."""
     opened_in: float = 0.0
-    """Seconds to index and filter the data."""
     first_batch: float = 0.0
-    """The winner's seconds from there to its first batch."""
+    """Indexing and filtering took `opened_in` seconds, and the winner's first batch took `first_batch` more."""
     copy_seconds: float = 0.0
     costs: dict[str, Cost] = field(default_factory=dict)
-    """For the entries of `by_library` that need a copy."""
+    """Each entry of `by_library` that needs a copy has the cost of a full copy here."""
     sample: int | None = None
-    """How many samples the trials read, if not all. The copy's figures are then estimates, and it is yet to be made."""
+    """The trials read this many samples, if not all. The copy is then yet to be made, and its figures are estimates."""
     condition: str | None = None
-    """Where the winner's data came from: the page cache ('warm'), the disk ('cold') or a bucket ('remote')."""
+    """The winner's data came from the page cache ('warm'), the disk ('cold') or a bucket ('remote')."""
     scaling: list[float] = field(default_factory=list)
-    """With several ranks: the winner's rate over its rate with one, round by round."""
+    """With several ranks, this holds the winner's rate over its rate with one rank, round by round."""
     token: str = ""
-    """Also on its study, whose name the dashboard can change."""
+    """The study carries the same token, since the dashboard can change the study's name."""
     ceiling: list[float] = field(default_factory=list)
-    """The step's samples per second on one kept batch of the winner's size, round by round."""
+    """The ceiling is the step's samples per second on one repeated batch of the winner's size, round by round."""
     epochs: int | None = None
     library_seconds: float = 0.0
-    """To import and compile the winner's library."""
+    """Importing and compiling the winner's library took this long."""
     baseline_first_batch: float = 0.0
     timing: dict[str, float] = field(default_factory=dict)
-    """Seconds. 'search' is this run's search and finals, of which a loader ran for 'loading', and conversion and first
-    starts took 'setup'. 'tuning' is all that was spent on the study, less a conversion that the job can use."""
+    """In seconds, 'search' is this run's search and finals, of which loaders ran for 'loading', and conversion and
+    first starts took 'setup'. 'tuning' is all that was spent on the study, less a conversion that the job can use."""
     other_load: float = 0.0
-    """Cores that other programs used meanwhile."""
+    """Other programs used this many cores during tuning."""
     timed_out: bool = False
     confirmed: bool = True
-    """False where the timeout cut the finals short."""
+    """A result is unconfirmed if the timeout cut the finals short."""
     baseline_may_win: bool = True
     epoch_samples: int | None = None
     waiting: dict[str, float] = field(default_factory=dict)
-    """For 'winner' and 'baseline': the share of the time spent asking for a batch, where the finals measured it."""
+    """This gives the share of time that 'winner' and 'baseline' waited for a batch, where the finals measured it."""
     reuse: Reused | None = None
-    """None unless the dataset is the user's own, and its work may be reused."""
+    """This is None unless the dataset is the user's own, and its work may be reused."""
     max_disk: int | None = None
     stages: dict[str, list[StageTime]] = field(default_factory=dict)
-    """For 'baseline' and 'winner'. The winner has none where it runs the same pipeline."""
+    """Stages are timed for 'baseline' and 'winner'. The winner has none if it runs the same pipeline."""
     plain: Score | None = None
-    """A plain `DataLoader` that was faster than the baseline."""
+    """This scores a plain `DataLoader` that was faster than the baseline."""
     plain_batches: str = "batch_size"
-    """Or 'batch_sampler', or 'none' for `batch_size=None`."""
+    """The plain loader batches by 'batch_size', by 'batch_sampler', or 'none' for `batch_size=None`."""
     copy_family: str | None = None
     search_key: str = ""
-    """Of the search's arguments, without the workload."""
+    """The key covers the search's arguments, without the workload."""
     likeness: dict[str, Any] = field(default_factory=dict)
-    """As `Likeness` has it."""
+    """The dict holds the fields of a `Likeness`."""
     near: str | None = None
-    """Where a short check stood in for a search: the study whose winner it confirmed."""
+    """If a short check replaced the search, this names the study whose winner it confirmed."""
     in_a_job: bool = False
-    """Whether its trials were windows of a job's own steps."""
+    """This is true if the trials were windows of a job's own training steps."""
     device: str | None = None
-    """With its number, which the workload leaves out. None where several ranks were timed."""
+    """The device includes its index, which the workload omits. It is None if several ranks were timed."""
 
     def without_reuse(self) -> "Record | None":
-        """With the baseline in place of a winner that reuses, since no other setting was measured as well."""
+        """Replace a winner that reuses work with the baseline, the only other well-measured setting, or return None."""
         if not (self.reuse and self.reuse["means"]):
             return self
         if self.baseline is None:
@@ -192,7 +191,7 @@ class Record:
         return kwargs | ({"pin_memory": True} if config.options.get("pin_memory") else {})
 
     def essentials_against(self, wanted: Mapping[str, Any], other: Likeness) -> tuple[Workload, dict[str, Any]]:
-        """Its workload and the wanted fields, both without what cannot affect speed if both sides know that."""
+        """Return the workload and the wanted fields, without what cannot affect speed if both sides record that."""
         if not (self.likeness and other.essentials):
             return self.workload, dict(wanted)
         fields = {name: other.essentials.get(name, value) for name, value in wanted.items()}
@@ -202,7 +201,7 @@ class Record:
         return Workload.has(*self.essentials_against(wanted, other))
 
     def uses_copy(self, entry: Entry) -> bool:
-        """What is no library's copy, such as kept work or an index, goes by the name of its data."""
+        """Return whether this result uses an entry. If it is no library's copy, such as an index, match by dataset."""
         if entry.lineage.family:
             return entry.name == self.copy or entry.lineage.family == self.copy_family
         return entry.name == self.copy or entry.about.startswith((f"{self.dataset}:", f"{self.dataset},"))
@@ -221,7 +220,7 @@ class Record:
             values[name] = values[name] and _score(values[name])
         for name in ("by_library", "by_batch_size"):
             values[name] = list(map(_score, values[name]))
-        if "stages" not in stored and (parts := stored.get("breakdown")):  # Such a result has only each kind's time.
+        if "stages" not in stored and (parts := stored.get("breakdown")):  # It has one time per kind of stage.
             values["stages"] = {
                 "baseline": [StageTime(name=kind, kind=kind, seconds=each, fixed=False) for kind, each in parts.items()]
             }

@@ -3,9 +3,9 @@
 import sqlalchemy as sa
 
 VERSION_TABLE = "speedtune_version"
-"""Apart from Optuna's own `alembic_version`."""
+"""speedtune tracks its revision in this table, apart from Optuna's own `alembic_version`."""
 REVISIONS = ("0001",)
-"""Oldest first. Listed here so that reading a store does not import Alembic."""
+"""The revisions are listed here, oldest first, so that reading a store does not import Alembic."""
 
 metadata = sa.MetaData()
 

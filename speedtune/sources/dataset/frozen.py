@@ -1,4 +1,4 @@
-"""What `convert=True` makes of an opaque dataset: one reading of every sample, from which all copies are written."""
+"""An opaque dataset frozen by `convert=True`: every sample is read once, and all copies are written from that."""
 
 import hashlib
 import json
@@ -28,7 +28,7 @@ _READ_AT_ONCE = 32
 _NO_IMAGE = (0, 0, 0, 0, 0)
 
 Entry = tuple[bytes, tuple[int, ...]]
-"""A sample's record, and its row of the index."""
+"""An entry pairs a sample's record with its row of the index."""
 
 
 class _Stored(ReadableSource):
@@ -100,6 +100,8 @@ def read_back(folder: Path) -> None:
 
 
 class FrozenWriter:
+    """A writer of frozen records and their index. `written` counts the records' bytes."""
+
     def __init__(self, folder: Path) -> None:
         self._folder, self._digest = folder, hashlib.sha256()
         self._rows: list[np.ndarray] = []
@@ -107,7 +109,6 @@ class FrozenWriter:
         self._schema: Schema | None = None
         self._classes: dict[tuple[str, tuple[Any, ...]], None] = {}
         self.written = 0
-        """Bytes."""
 
     def add(self, entries: Sequence[Entry]) -> None:
         content = b"".join(record for record, _ in entries)
@@ -133,7 +134,7 @@ def entry_of(sample: Any) -> Entry:
 
 
 def _as_image(sample: Any) -> tuple[int, ...]:
-    """The label, height, width, channels and whether it is PIL's, for a sample that is a labelled uint8 image."""
+    """Return a labelled uint8 image's label, height, width, channels and is-PIL flag, or zeros for other samples."""
     if not (type(sample) in (tuple, list) and len(sample) == 2 and type(sample[1]) in (int, np.int64)):
         return _NO_IMAGE
     image, label = sample

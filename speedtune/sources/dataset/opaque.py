@@ -10,6 +10,8 @@ from speedtune.sources.base import Source
 
 
 class OpaqueSource(Source):
+    """A source that gets its samples by indexing the user's `Dataset`."""
+
     is_opaque = True
 
     def __init__(self, dataset: Any, why: str) -> None:
@@ -49,15 +51,13 @@ class OpaqueSource(Source):
         return {"kind": type(self.dataset).__name__, "count": self.count, "code": fingerprint(self.dataset, "data")}
 
     def samples(self, indices: np.ndarray) -> Any:
-        """Fetched as `DataLoader` would."""
+        """Fetch the samples as a `DataLoader` would."""
         if self.loader_options.batched and getattr(self.dataset, "__getitems__", None):
             return self.dataset.__getitems__(indices.tolist())
         return [self.dataset[index] for index in indices.tolist()]
 
 
 class StreamSource(OpaqueSource):
-    """An `IterableDataset`."""
-
     format = "stream"
     is_stream = True
 
@@ -70,7 +70,7 @@ class StreamSource(OpaqueSource):
 
 
 class TensorSource(OpaqueSource):
-    """A `TensorDataset` of anything but uint8 images. A batch is one indexing operation a tensor."""
+    """A source for a `TensorDataset` of anything but uint8 images. A batch takes one indexing operation per tensor."""
 
     reads_batches = True
 

@@ -24,7 +24,7 @@ from speedtune.system.targets import has_stock_methods
 
 
 def unpack(data: Any, loader_options: LoaderOptions) -> Source:
-    """`loader_options` are those that a dataset gets if it does not come in a `DataLoader`."""
+    """Return the source for a `Dataset` or `DataLoader`. `loader_options` apply to a dataset without a loader."""
     data, wrapper = unwrapped(data)
     is_loader = isinstance(data, DataLoader)
     dataset, loader_options = (data.dataset, options_of(data)) if is_loader else (data, loader_options)
@@ -46,7 +46,7 @@ def unpack(data: Any, loader_options: LoaderOptions) -> Source:
 
 
 def reopened(source: Source, loader_options: LoaderOptions) -> Source:
-    """As its dataset is now, if it still has one of the user's."""
+    """Return the source with these options, unpacked again from the user's current dataset if it still has one."""
     if source.own_dataset is None:
         return source.updated(loader_options=loader_options)
     kept = {name: getattr(source, name) for name in ("label", "key_options", "allows_reuse", "own_loader", "wrapper")}
@@ -54,7 +54,7 @@ def reopened(source: Source, loader_options: LoaderOptions) -> Source:
 
 
 def parent_of(source: Source) -> tuple[Source, np.ndarray] | None:
-    """For a `Subset` of a stock dataset: all of that, and the subset's rows in it."""
+    """For a `Subset` of a stock dataset, return the whole dataset's source and the subset's rows in it, else None."""
     if source.images is None or source.schema != LABELLED or not reads_as(source.own_dataset, Subset):
         return None
     inner, rows = _inside_subsets(source.own_dataset)
@@ -100,7 +100,7 @@ def _indexed(dataset: Any, loader_options: LoaderOptions) -> Source:
 
 def _images(dataset: Any, rows: np.ndarray) -> ImageSource:
     own_code = NotStock(f"{type(dataset).__name__} reads its samples with its own code")
-    if "torchvision" not in sys.modules:  # which takes seconds to import
+    if "torchvision" not in sys.modules:  # Importing it takes seconds.
         raise own_code
     import torchvision
     from torchvision import datasets

@@ -12,7 +12,7 @@ _READING = ("__getitem__", "__getitems__", "__len__")
 
 
 class NotStock(Exception):
-    """It says why a dataset cannot be taken apart."""
+    """An error that says why a dataset cannot be unpacked."""
 
 
 def reads_as(dataset: Any, base: type, *more: str) -> bool:
@@ -40,7 +40,7 @@ def opens_as_pillow() -> bool:
 
 
 class LiveLabels:
-    """It reads a stock dataset's labels for each batch, as the dataset's own `__getitem__` would."""
+    """A callable that reads a stock dataset's labels for each batch, as the dataset's own `__getitem__` would."""
 
     def __init__(self, dataset: Any, rows: np.ndarray, *, has_files: bool) -> None:
         self._dataset, self._rows = dataset, rows

@@ -11,14 +11,14 @@ from speedtune.errors import InputError
 
 @dataclass(frozen=True)
 class Wrapper:
-    """What goes back around the loader that stands in for the plain one."""
+    """The framework's wrapping, which goes back around the loader that replaces the plain one."""
 
     around: Callable[[Any], Any]
     splits_among_ranks: bool = False
 
 
 def unwrapped(data: Any) -> tuple[Any, Wrapper | None]:
-    """Anything else comes back as it is. A class is known by the `__iter__` that it runs, and is never imported."""
+    """Split a framework's loader, known by its `__iter__` and never imported. Return anything else unchanged."""
     iterate = getattr(type(data), "__iter__", None)
     name = f"{getattr(iterate, '__module__', '')}.{getattr(iterate, '__qualname__', '')}".removesuffix(".__iter__")
     if name == "accelerate.data_loader.DataLoaderShard" and not data.skip_batches:

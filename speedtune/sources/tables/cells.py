@@ -1,4 +1,4 @@
-"""A cell of each kind: as bytes, in WebDataset's own encodings, and as it is in a sample."""
+"""Convert a cell of each kind between its bytes, in WebDataset's own encodings, and its value in a sample."""
 
 import io
 import json
@@ -12,7 +12,7 @@ from speedtune.samples.schema import Field
 from speedtune.sources.tables.columns import Column, Kind
 
 Form = tuple[str, tuple[int, ...]]
-"""An array's dtype and shape."""
+"""A form is an array's dtype and shape."""
 
 _TEXT = ("text", "url", "class")
 _FILES = ("image", "audio", "bytes")
@@ -52,7 +52,7 @@ def numeric(array: Any) -> np.ndarray:
 
 
 def in_a_sample(kind: Kind, cell: Any) -> Any:
-    """For any column but the one that the transform applies to."""
+    """Return a cell's value in a sample, for any column except the one that the transform applies to."""
     if kind == "image":
         with Image.open(io.BytesIO(cell)) as mask:
             return np.array(mask)
@@ -72,7 +72,7 @@ def form_of(kind: Kind, value: Any) -> Form | None:
 
 
 def field_for(place: int, column: Column, form: Form | None) -> Field:
-    """`form` is the one that all its arrays have. A batch lists what differs in shape, and JSON, which may."""
+    """Return a column's field, given its arrays' common `form`. Ragged arrays and JSON are batched as lists."""
     if column.kind in ("integer", "number"):
         return Field((place,), "number", "int" if column.kind == "integer" else None, ())
     if column.kind in ("image", "pixels", "array") and form:

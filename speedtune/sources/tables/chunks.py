@@ -7,15 +7,15 @@ from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 HELD_BYTES = 256 << 20
-"""The most that a process holds of rows that it has read past."""
+"""A process buffers at most this many bytes of the rows that it has read past."""
 _OPEN_CHUNKS = 2
 
 ReadChunk = Callable[[int], Generator[tuple[Any, int], None, None]]
-"""Gives each row of a chunk, with its bytes."""
+"""A `ReadChunk` yields each row of a chunk, with its size in bytes."""
 
 
 class ChunkReader:
-    """A row that is read before its turn is held until then. So in the order of the chunks, each is read once."""
+    """A reader that buffers the rows it passes until they are needed, so that in chunk order each is read once."""
 
     def __init__(self, read: ReadChunk, lengths: Sequence[int]) -> None:
         self._read, self._lengths, self._owner = read, lengths, os.getpid()
@@ -26,11 +26,11 @@ class ChunkReader:
 
     @property
     def is_inherited(self) -> bool:
-        """By a fork, which shares its files' offsets and may find its lock taken."""
+        """A reader that a fork inherited shares its file offsets with the parent, and its lock may be taken."""
         return self._owner != os.getpid()
 
     def rows(self, places: Sequence[tuple[int, int]]) -> list[Any]:
-        """Each place is a chunk, and a row in it."""
+        """Return the rows at these places, each of which is a chunk's number and a row in it."""
         with self._lock:
             found = {place: self._row(*place) for place in sorted(set(places))}
         return [found[place] for place in places]
@@ -51,7 +51,7 @@ class ChunkReader:
         return item
 
     def _finish(self, chunk: int) -> None:
-        """A shuffle buffer may span many small chunks, and will soon want the rest of this one."""
+        """Buffer the rest of a chunk if it fits. A shuffle buffer may span many small chunks, and will soon want it."""
         at, rows = self._open.pop(chunk)
         for row in range(at, self._lengths[chunk]):
             if self._bytes + (found := next(rows))[1] > HELD_BYTES:

@@ -19,13 +19,13 @@ class Column:
     name: str
     kind: Kind
     keys: tuple[str, ...] = ()
-    """What the table calls it, where that is not its name."""
+    """The table uses these keys for the column, where they differ from its name."""
     classes: tuple[str, ...] = ()
-    """The names of its numbers."""
+    """These class names correspond to the column's numbers."""
     flaw: str = ""
-    """Why it cannot be read."""
+    """The flaw, if any, says why the column cannot be read."""
     is_typed: bool = False
-    """Whether the user has said that it is text, or classes."""
+    """This is true if the user has declared the column as text or as classes."""
 
     @property
     def is_an_image(self) -> bool:
@@ -39,12 +39,12 @@ class Choice:
 
     @property
     def image(self) -> int | None:
-        """The place of the one that a transform applies to."""
+        """This is the position of the column that a transform applies to, or None without an image."""
         return next((place for place, column in enumerate(self.columns) if column.is_an_image), None)
 
     @property
     def is_labelled(self) -> bool:
-        """Whether a sample is an image and its class."""
+        """A labelled sample consists of an image and its class."""
         return len(self.columns) == 2 and self.image == 0 and self.columns[1].kind in ("integer", "class")
 
     @property
@@ -63,7 +63,6 @@ class Choice:
 
 
 def names_in(columns: Any) -> tuple[str, ...] | None:
-    """From the user's `columns`."""
     if columns is None:
         return None
     names = columns.split(",") if isinstance(columns, str) else columns
@@ -92,7 +91,7 @@ def find_column(available: Sequence[Column], name: str, origin: object) -> Colum
 def choose(
     available: Sequence[Column], wanted: Sequence[Column] | None, origin: object, *, text_is_a_class: bool = False
 ) -> Choice:
-    """By default the image, with its label or else its caption. With no image, every column."""
+    """Choose a sample's columns: by default the image with its label or else its caption, or with no image, all."""
     columns = list(wanted or _usual(available, origin))
     if len({column.name for column in columns}) < len(columns):
         raise InputError(f"A column is there twice: {', '.join(column.name for column in columns)}. {CHOOSE}.")

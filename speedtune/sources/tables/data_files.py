@@ -23,10 +23,11 @@ Place = Path | S3Path
 
 @dataclass(frozen=True)
 class DataFile:
+    """A local file or S3 object, with a `version` that changes with its content."""
+
     place: Place
     size: int
     version: object
-    """Changes with its content."""
 
     @classmethod
     def on_disk(cls, path: Path, noun: str = "file") -> "DataFile":
@@ -54,7 +55,7 @@ class DataFile:
 
 
 def contents(place: Place) -> tuple[list[str], list[str]]:
-    """The names of the files and of the folders directly in it. Both are empty unless it is a folder."""
+    """Return the names of the files and of the folders directly in a place. Both are empty unless it is a folder."""
     if isinstance(place, S3Path):
         objects, folders = place.children()
         return [each.key.rpartition("/")[2] for each in objects], folders
@@ -65,7 +66,7 @@ def contents(place: Place) -> tuple[list[str], list[str]]:
 
 
 def all_files(place: Place) -> list[DataFile]:
-    """At any depth."""
+    """Return the files below a place, at any depth."""
     if isinstance(place, S3Path):
         return [DataFile(S3Path(place.bucket, each.key), each.size, each.etag) for each in place.walk()]
     return [DataFile.on_disk(path) for path in sorted(place.rglob("*")) if path.is_file()]
@@ -76,7 +77,7 @@ def has_ending(name: str, endings: tuple[str, ...]) -> bool:
 
 
 def holds_only(place: Place, is_ours: Callable[[str], bool]) -> bool:
-    """Whether it names such files, or is a folder of them and not of class folders."""
+    """Return whether a place names files that `is_ours` accepts, or is a folder of them and not of class folders."""
     if isinstance(place, S3Path):
         start = [] if is_ours(place.name) else [each.key for each in islice(place.walk(), 100)]
         return any(map(is_ours, start)) and not any(map(is_image, start)) if start else is_ours(place.name)
@@ -88,7 +89,7 @@ def holds_only(place: Place, is_ours: Callable[[str], bool]) -> bool:
 
 
 def files_at(place: Place, is_ours: Callable[[str], bool], noun: str) -> list[DataFile]:
-    """One file, a folder of them, or a pattern with braces or stars."""
+    """Return the files that a place names: one file, a folder of them, or a pattern with braces or stars."""
     if isinstance(place, S3Path):
         is_a_folder = not is_ours(place.name) or next(place.walk(), None)
         return _objects(place / "*" if is_a_folder else place, is_ours, noun)
@@ -119,7 +120,7 @@ def _objects(pattern: S3Path, is_ours: Callable[[str], bool], noun: str) -> list
 def expand(pattern: str) -> list[str]:
     from braceexpand import braceexpand
 
-    # Counted first, because braceexpand builds each range whole.
+    # Ranges are counted first, because braceexpand builds each range whole.
     spans = [abs(int(last) - int(first)) + 1 for first, last in re.findall(r"\{(-?\d+)\.\.(-?\d+)", pattern)]
     too_many = InputError(f"{pattern} names over {MOST_FILES:,} files, the limit.")
     if max(spans, default=0) > MOST_FILES:

@@ -16,7 +16,7 @@ from speedtune.sources.tables.cells import Form, field_for, from_bytes, in_a_sam
 from speedtune.sources.tables.columns import Choice, Column
 
 _HEAD = struct.Struct("<IQ")
-"""The length and the checksum of what follows: each cell's length, and the cells."""
+"""The header holds the length and checksum of what follows: each cell's length, and then the cells."""
 
 
 def schema_for(choice: Choice, forms: Sequence[Form | None]) -> Schema:

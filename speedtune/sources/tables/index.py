@@ -27,7 +27,7 @@ from speedtune.system.children import in_order
 from speedtune.system.progress import progress
 
 BAD = -1
-"""In place of a row's size."""
+"""This value replaces the size of a bad row."""
 
 _VERSION = 1
 _INDEX, _FIELDS = "index.npz", "fields.bin"
@@ -38,20 +38,20 @@ _MOST_CLASSES = 1_000_000
 @dataclass
 class Index:
     chunks: np.ndarray
-    """A row a chunk: its file, its number there, and how many rows it has."""
+    """Each row holds a chunk's file, its number in that file, and its row count."""
     per_row: dict[str, np.ndarray]
-    """'sizes' and 'labels', and for members of shards 'offsets' and 'places'."""
+    """The keys are 'sizes' and 'labels', and for members of shards also 'offsets' and 'places'."""
     problems: list[str]
-    """Of the first bad rows."""
+    """The messages describe the first bad rows."""
     classes: list[str]
     forms: list[Form | None]
-    """For each column, the one that all its arrays have."""
+    """Each column has the form that all its arrays share, or None."""
     fields: TableFields | None = None
 
 
 @dataclass
 class _Scanned:
-    """Some rows. Flat arrays, since ten million Python objects would take gigabytes."""
+    """The scan of some rows, in flat arrays, since ten million Python objects would take gigabytes."""
 
     forms: list[set[Form | None]]
     sizes: "array[int]" = field(default_factory=partial(array, "i"))
@@ -105,7 +105,7 @@ def _chunks(table: Table, choice: Choice) -> Iterator[TableChunk]:
             yield from table.chunks(file, choice.columns)
         except Exception as error:
             damage(error)
-            yield TableChunk(file, 0, -1)  # which fails in the same way, and is reported then
+            yield TableChunk(file, 0, -1)  # Reading it fails in the same way, and is reported then.
 
 
 def _scan(table: Table, choice: Choice, fields: IO[bytes] | None) -> dict[str, Any]:
@@ -138,7 +138,7 @@ def _scan(table: Table, choice: Choice, fields: IO[bytes] | None) -> dict[str, A
 
 
 def _append(whole: _Scanned, part: _Scanned, fields: IO[bytes] | None) -> None:
-    """Only `sizes` has entries for bad rows."""
+    """Append a chunk's scan to the whole table's. Only `sizes` has entries for bad rows."""
     labels = np.asarray(part.labels)
     if fields:
         labels += fields.tell()
@@ -168,6 +168,8 @@ def _scan_chunk(table: Table, choice: Choice, chunk: TableChunk) -> _Scanned:
 
 
 class _RowScanner:
+    """A scanner that records each row's size, label and array forms for the index."""
+
     def __init__(self, choice: Choice) -> None:
         self._image, self._is_labelled, self._others = choice.image, choice.is_labelled, choice.others
         self._shaped = [
@@ -177,7 +179,7 @@ class _RowScanner:
         ]
 
     def add(self, scanned: _Scanned, row: list[Any]) -> str | None:
-        """Gives what is wrong with it."""
+        """Add a row to `scanned`, or return what is wrong with it."""
         image = None if self._image is None else row.pop(self._image)
         values: Sequence[Any] = row
         if self._shaped:

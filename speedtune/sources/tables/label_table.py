@@ -37,7 +37,7 @@ _HEADER_FIRST = "Its first line must be the columns' names, with no title above 
 
 
 def _read(path: Place) -> tuple[list[str], list[list[Any]]]:
-    """The columns' names, and the rows that are not empty. An empty cell is None."""
+    """Return the column names and the non-empty rows. An empty cell is None."""
     try:
         import pandas
     except ImportError:
@@ -70,13 +70,13 @@ def _read(path: Place) -> tuple[list[str], list[list[Any]]]:
 def _clean(cell: Any) -> Any:
     if isinstance(cell, str):
         return cell.strip() or None
-    if isinstance(cell, float):  # as pandas makes all of a column that has a gap
+    if isinstance(cell, float):  # pandas turns a whole column into floats if it has a gap.
         return None if math.isnan(cell) else int(cell) if cell.is_integer() else cell
     return cell
 
 
 class _Folder:
-    """Finds an image by a name as tables give it: with or without its ending, in any letter case."""
+    """A folder that finds an image by its name in a table: with or without its extension, in any letter case."""
 
     def __init__(self, place: Place) -> None:
         self.place, self._listed = place, dict[str, dict[str, list[str]]]()
@@ -99,7 +99,7 @@ def _folders(path: Place, given: Place | None) -> list[_Folder]:
 
 
 def _folder_for(cells: Sequence[Any], folders: Sequence[_Folder], path: Place, is_given: bool) -> _Folder | None:
-    """The one that has most of these images, if they are images at all."""
+    """Return the folder that has most of these images, or None if the cells do not name images."""
     counts = {folder: sum(bool(folder.matches(cell)) for cell in cells) for folder in folders}
     most = max(counts.values())
     found = [
@@ -131,6 +131,8 @@ def _kind(cells: Sequence[Any]) -> Kind:
 
 
 class _LabelRows:
+    """The rows and typed columns of a label table, with the folder of each column that names images."""
+
     def __init__(self, path: Place, images: Place | None) -> None:
         self.path, (names, self._rows) = path, _read(path)
         folders, self.folders, self.columns = _folders(path, images), dict[str, _Folder](), list[Column]()
@@ -140,7 +142,7 @@ class _LabelRows:
                 raise InputError(f"Column {place + 1} of {path} has no name. {_HEADER_FIRST}.")
             if name.lower() in LABELS and not cells:
                 raise InputError(f"The column {name} of {path} is empty. For images with no labels, remove it.")
-            if not (name and cells):  # such as the index that pandas writes
+            if not (name and cells):  # One example is the index that pandas writes.
                 continue
             kind, some = _kind(cells), cells[:: len(cells) // _LOOKED_AT + 1]
             may_be_files = kind in ("text", "integer") and 2 * len(set(cells)) > len(cells)

@@ -38,6 +38,8 @@ def _pyarrow() -> Any:
 
 
 class ArrowTable(Table):
+    """A table whose chunks are Parquet row groups or Arrow record batches."""
+
     kind = "parquet"
 
     def __init__(self, origin: object, files: Sequence[DataFile]) -> None:
@@ -61,7 +63,7 @@ class ArrowTable(Table):
             yield opened
 
     def _record_batches(self, file: int) -> Generator[Any, None, None]:
-        """On a disk they are mapped, so that going past one costs nothing."""
+        """Yield an Arrow file's record batches. A local file is memory-mapped, so skipping a batch costs nothing."""
         arrow, data = _pyarrow(), self.files[file]
         with data.open(seekable=True) as opened:
             is_a_stream = opened.read(6) != b"ARROW1"
@@ -124,7 +126,7 @@ class ArrowTable(Table):
 
 
 def _plain(array: Any) -> Any:
-    """With no dictionary or extension type, but for tensors."""
+    """Return the array without its dictionary encoding or extension type, unless that is a tensor type."""
     arrow = _pyarrow()
     if isinstance(array, arrow.DictionaryArray):
         return array.dictionary_decode()
@@ -138,7 +140,7 @@ def _is_a_list(kind: Any) -> bool:
 
 
 def _files(array: Any) -> Any:
-    """The bytes in Hugging Face's struct of bytes and a path."""
+    """Return the bytes from Hugging Face's struct of bytes and a path, or any other array unchanged."""
     is_a_struct = _pyarrow().types.is_struct(array.type) and (place := array.type.get_field_index("bytes")) >= 0
     return array.flatten()[place] if is_a_struct else array
 
@@ -218,7 +220,7 @@ def _is_a_table(name: str) -> bool:
 
 
 def _of_the_split(files: list[DataFile], split: str | None, path: Place) -> list[DataFile]:
-    """A folder from the Hugging Face Hub has all its splits side by side."""
+    """Return the files of one split, since a folder from the Hugging Face Hub has all its splits side by side."""
     names = [(found := _SPLIT.match(file.place.name)) and found[0].lower() for file in files]
     if split is None and (len(set(names)) == 1 or _is_a_table(path.name)):
         return files
@@ -234,7 +236,7 @@ class ArrowFiles(DataFormat):
         return holds_only(path, _is_a_table) or _SAVED_SPLITS in contents(path)[0]
 
     def open(self, path: Place, wanted: Wanted, cache: Cache) -> Source:
-        from speedtune.sources.tables.source import open_table  # which imports torch
+        from speedtune.sources.tables.source import open_table  # This imports torch.
 
         (names, folders), split = contents(path), wanted.split
         if _SAVED_SPLITS in names:
@@ -248,7 +250,7 @@ class ArrowFiles(DataFormat):
 
 
 def _saved(path: Place, files: list[DataFile]) -> list[DataFile]:
-    """The folder also holds what `map` has cached."""
+    """Return the files that a saved dataset lists, since its folder also holds what `map` has cached."""
     state, by_name = parse_json((path / _SAVED).read_bytes(), path / _SAVED), {file.place.name: file for file in files}
     try:
         return [by_name[each["filename"]] for each in state["_data_files"]]

@@ -1,4 +1,4 @@
-"""Rows that cannot be used: an error, or with `skip_bad` a note."""
+"""Report the rows that cannot be used, as an error or, with `skip_bad`, as a note."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from speedtune.system.units import counted
 
 
 def note_on_bad_rows(origin: object, problems: Sequence[str], bad: int, total: int, may_skip: bool) -> list[str]:
-    """`problems` are the first of them. One may stand for many rows."""
+    """Return a note on skipped rows, or raise `InputError`. `problems` lists the first; one may cover many rows."""
 
     def listed(verdict: str) -> str:
         return "\n  ".join([f"{counted(bad, 'row')} of {total:,} {verdict}:", *problems])

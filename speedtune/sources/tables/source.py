@@ -32,15 +32,17 @@ from speedtune.system import deadline
 from speedtune.system.s3 import S3Path, concurrently
 
 _ROW_OVERHEAD = 300
-"""Bytes that Python takes for a row that is held."""
+"""Python takes this many extra bytes for each buffered row."""
 _MIXING_CHUNKS = 16
-"""With fewer of them in the shuffle buffer, data that is sorted by class gives batches of few classes."""
+"""With fewer chunks than this in the shuffle buffer, data sorted by class gives batches of few classes."""
 
 
 _READ_AT_ONCE = 64
 
 
 class TableSource(ReadableSource):
+    """A source that reads the good rows of an indexed table in place."""
+
     def __init__(self, table: Table, choice: Choice, index: Index) -> None:
         self.table, self.choice, self._chunks = table, choice, index.chunks
         self._starts = np.concatenate([[0], np.cumsum(index.chunks[:, 2])])
@@ -73,12 +75,12 @@ class TableSource(ReadableSource):
         return self._per_row["sizes"]
 
     def _places(self, indices: Any) -> tuple[np.ndarray, np.ndarray]:
-        """These samples' chunks, and their rows in them."""
+        """Return these samples' chunks, and their rows within those chunks."""
         chunks = np.searchsorted(self._starts, rows := self._per_row["rows"][indices], "right") - 1
         return chunks, rows - self._starts[chunks]
 
     def by_chunk(self) -> list[np.ndarray]:
-        """The samples in each, in their order there."""
+        """Return the indices of each chunk's samples, in their stored order."""
         order = np.argsort(rows := self._per_row["rows"], kind="stable")
         return np.split(order, np.searchsorted(rows[order], self._starts[1:-1]))
 
@@ -96,7 +98,7 @@ class TableSource(ReadableSource):
 
     @property
     def mixes_poorly(self) -> bool:
-        """Whether some library would read it in place with few classes in a batch."""
+        """The data mixes poorly if some library would read it in place with few classes in a batch."""
         is_narrow = self._buffer < _MIXING_CHUNKS * self._chunks[:, 2].mean() and not self._is_read_at_random
         return self._is_sorted and (self.format == "webdataset" or is_narrow)
 
@@ -122,7 +124,7 @@ class TableSource(ReadableSource):
         return items
 
     def some(self, count: int) -> np.ndarray:
-        """The starts of a few chunks, since a reader would have to read past the gaps in anything else."""
+        """Return indices from the starts of a few chunks, since any other subset has gaps to read past."""
         chunks, chosen, total = self.by_chunk(), [], 0
         for number in np.random.default_rng(0).permutation(len(chunks)).tolist():
             chosen.append(chunks[number][: -(-count // 4)])
@@ -131,7 +133,7 @@ class TableSource(ReadableSource):
         return np.arange(count)
 
     def stamps(self) -> np.ndarray:
-        folder = self.table.files[0].place.parent  # files elsewhere may have the same names
+        folder = self.table.files[0].place.parent  # Files elsewhere may have the same names.
         names = (file.place.name if str(file.place.parent) == str(folder) else str(file) for file in self.table.files)
         each = np.array(
             [stamp_of(name, file.size, file.version) for name, file in zip(names, self.table.files, strict=True)]
@@ -162,7 +164,7 @@ class TableSource(ReadableSource):
         return hashlib.sha256(self.stamps().tobytes() + self.labels.tobytes()).hexdigest()
 
     def content_digest(self, cache: Cache) -> str:
-        """Files on a disk are read once for it, and again whenever one of them may have changed."""
+        """Return a digest of the content. Local files are read once for it, and again if one may have changed."""
         if self.remote:
             return self.digest()
         if (known := cache.notes.recall(name := f"content-{self.digest()[:24]}.npz")) is None:
@@ -180,7 +182,7 @@ class TableSource(ReadableSource):
 
 
 class _ChunkRows:
-    """What a source holds of each row: its image, or its record."""
+    """A `ReadChunk` that yields what a source needs of each row: its image, or its record."""
 
     def __init__(self, table: Table, choice: Choice, chunks: np.ndarray, starts: np.ndarray) -> None:
         self._table, self._choice, self._chunks, self._starts = table, choice, chunks, starts
@@ -211,7 +213,7 @@ class _ChunkRows:
 class TableFiles(TableSource, EncodedSource):
     @property
     def places(self) -> np.ndarray:
-        """In shards: each sample's place among its shard's images."""
+        """In shards, the array holds each sample's position among its shard's images."""
         return self._per_row["places"]
 
     def read(self, indices: np.ndarray) -> list[bytes]:
@@ -251,12 +253,12 @@ class TableRecords(TableSource, RecordSource):
 
 
 def _as_image(pixels: np.ndarray) -> np.ndarray:
-    """As height x width x channels."""
+    """Return the pixels as height x width x channels."""
     return np.atleast_3d(pixels) if pixels.ndim == 2 or pixels.shape[2] in (1, 3) else pixels.transpose(1, 2, 0)
 
 
 def _is_sorted(labels: np.ndarray) -> bool:
-    """Whether neighbours share a class far more often than chance has it."""
+    """Return whether neighbouring samples share a class far more often than they would by chance."""
     if len(labels) <= 10:
         return False
     shares = np.unique(labels, return_counts=True)[1] / len(labels)

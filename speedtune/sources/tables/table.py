@@ -1,4 +1,4 @@
-"""What a format says of its data, so that the rest can be done in the same way for all."""
+"""The interface of a table format, which lets all formats be indexed and read in the same way."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Sequence
@@ -11,34 +11,32 @@ from speedtune.system.s3 import Missing
 from speedtune.system.signals import is_from_a_handler
 
 Row = list[Any] | str
-"""A cell for each column that was asked for, or what is wrong with the row."""
+"""A row is a list with a cell for each requested column, or a string that says what is wrong with it."""
 
 
 class TableChunk(NamedTuple):
-    """Rows that can be read only from the first of them on: a shard, a row group or a slab of an array."""
+    """Rows that can only be read from the first: a shard, row group or array slab. `length` is -1 if unknown."""
 
     file: int
     number: int
     length: int
-    """-1 where it takes reading them to tell."""
 
 
 class Member(NamedTuple):
-    """Stands in for an image that need not be read for the index."""
+    """A stand-in for an image that indexing need not read. `place` counts the images WebDataset picks in its shard."""
 
     size: int
     offset: int
     place: int
-    """Among the images that WebDataset would pick out of its shard."""
 
 
 class Table(ABC):
+    """Files of rows, read in chunks. `kind` is part of a result's key, and `format` is as in `Source`."""
+
     kind: ClassVar[str]
-    """For a result's key."""
     format: ClassVar[str | None] = None
-    """As in `Source`."""
     has_offsets: bool = False
-    """Whether an image can be read by its `Member`, without the rest of its chunk."""
+    """With offsets, an image can be read by its `Member`, without the rest of its chunk."""
 
     def __init__(self, origin: object, files: Sequence[DataFile]) -> None:
         self.origin, self.files = str(origin), files
@@ -54,17 +52,17 @@ class Table(ABC):
 
     @abstractmethod
     def rows(self, chunk: TableChunk, columns: Sequence[Column], *, skim: bool = False) -> Generator[Row, None, None]:
-        """With `skim`, the first image may come as a `Member`. An error spoils the whole chunk."""
+        """Yield a chunk's rows. With `skim`, the first image may be a `Member`. An error spoils the whole chunk."""
 
     def where(self, file: int, row: int) -> str:
         return f"{self.files[file]}, row {row}"
 
     def forget(self) -> None:  # noqa: B027
-        """Drop whatever reading it has left in this process."""
+        """Drop whatever reading the table has left in this process."""
 
 
 def parsed(columns: Sequence[Column], cells: Iterable[Any], parse: Callable[[Column, Any], Any]) -> Row:
-    """`parse` gives None for a null cell."""
+    """Return a row's parsed cells, or what is wrong with the row. `parse` returns None for a null cell."""
     row = []
     for column, cell in zip(columns, cells, strict=True):
         try:
@@ -77,7 +75,7 @@ def parsed(columns: Sequence[Column], cells: Iterable[Any], parse: Callable[[Col
 
 
 def damage(error: Exception) -> str:
-    """What a library raises on bytes that it cannot parse is of any class. Any other error is raised again."""
+    """Describe a library's parse error, which may be of any class. Re-raise errors that do not come from bad bytes."""
     is_ours = isinstance(error, SpeedtuneError) and not isinstance(error, Missing)
     if is_ours or isinstance(error, MemoryError) or is_from_a_handler(error):
         raise error

@@ -35,7 +35,7 @@ _KINDS: dict[str, Kind] = {
 _ANY_IMAGE = "image"
 _LOOKED_AT = 50
 _NOT_A_SAMPLE = re.compile(r"__[^/]*__($|/)|(.*/)?(__MACOSX/|\.[^/]*$)")
-"""WebDataset's own metadata, and what macOS adds to an archive."""
+"""The pattern matches WebDataset's own metadata, and what macOS adds to an archive."""
 
 
 class _File(NamedTuple):
@@ -45,7 +45,7 @@ class _File(NamedTuple):
 
 
 class _Strict(tarfile.TarInfo):
-    """tarfile takes a cut or damaged header for the end of the archive."""
+    """A header that raises if it is truncated or damaged, which tarfile would take for the end of the archive."""
 
     @classmethod
     def fromtarfile(cls, archive: tarfile.TarFile) -> Any:
@@ -62,7 +62,7 @@ def _is_shard(name: str) -> bool:
 
 
 def _split(member: str) -> tuple[str, str] | None:
-    """Its sample's key, and its ending."""
+    """Return a member's sample key and extension, or None if it is not part of a sample."""
     folder, slash, name = member.rpartition("/")
     key, dot, ending = name.partition(".")
     return (folder + slash + key, ending.lower()) if dot and not _NOT_A_SAMPLE.match(member) else None
@@ -79,12 +79,14 @@ def _takes(column: Column, columns: Sequence[Column], ending: str) -> bool:
 
 
 def image_picker(columns: Sequence[Column]) -> Callable[[str], bool]:
-    """By a member's name: whether it counts towards a `Member`'s place."""
+    """Return a function that tells, from a member's name, whether it counts towards a `Member`'s place."""
     image = next(column for column in columns if column.is_an_image)
     return lambda member: bool((parts := _split(member)) and _takes(image, columns, parts[1]))
 
 
 class ShardTable(Table):
+    """A table of WebDataset shards, in which each shard is one chunk."""
+
     kind, format = "shards", "webdataset"
 
     def __init__(self, origin: object, files: Sequence[DataFile]) -> None:
@@ -124,7 +126,7 @@ class ShardTable(Table):
         raise InputError(problem or f"There are no samples in {self.origin}.")
 
     def column(self, available: Sequence[Column], name: str) -> Column:
-        """Also WebDataset's 'jpg;png', for whichever of them a sample has."""
+        """Return the column of this name. WebDataset's 'jpg;png' selects whichever of them a sample has."""
         endings = tuple(each.strip().lower().removeprefix(".") for each in name.split(";"))
         if any(ending in self._endings for ending in endings):
             return Column(";".join(endings), _kind(endings[0]), endings)
@@ -187,7 +189,7 @@ def _label(content: bytes | None) -> int | None:
 
 
 def _members(file: DataFile, way: Callable[[str], str | None]) -> Generator[_File, None, None]:
-    """`way` says for an ending whether to 'read' its files, to 'skim' them, or neither."""
+    """Yield a shard's files. `way` says for each extension whether to 'read' its files, 'skim' them, or neither."""
     with ExitStack() as opened:
         stream = opened.enter_context(file.open())
         can_seek = stream.seekable()
@@ -196,7 +198,7 @@ def _members(file: DataFile, way: Callable[[str], str | None]) -> Generator[_Fil
         mode: Any = "r:" if can_seek else "r|"
         archive = opened.enter_context(tarfile.open(fileobj=stream, mode=mode, tarinfo=_Strict))
         yield from _files_in(archive, way)
-        while unpack and stream.read(1 << 20):  # its checksum comes last
+        while unpack and stream.read(1 << 20):  # The stream's checksum comes last.
             pass
 
 
@@ -219,6 +221,6 @@ class Shards(DataFormat):
         return holds_only(path, _is_shard)
 
     def open(self, path: Place, wanted: Wanted, cache: Cache) -> Source:
-        from speedtune.sources.tables.source import open_table  # which imports torch
+        from speedtune.sources.tables.source import open_table  # This imports torch.
 
         return open_table(ShardTable(path, files_at(path, _is_shard, "shard")), wanted, cache)

@@ -50,7 +50,7 @@ def _arrays(place: Place, name: str = "", depth: int = 0) -> Iterator[tuple[str,
 
 
 def _has_samples_last(found: Sequence[_Found]) -> bool:
-    """Python's N5 libraries store the axes in reverse, and TensorStore shows them as they are stored."""
+    """Return whether samples lie on the last axis. Python's N5 libraries reverse the axes, and TensorStore does not."""
     if not found or any(each.array.driver != "n5" for each in found):
         return False
     if len(found) == 1:
@@ -60,6 +60,8 @@ def _has_samples_last(found: Sequence[_Found]) -> bool:
 
 
 class ArrayTable(Table):
+    """A table whose columns are the arrays of a Zarr or N5 hierarchy."""
+
     kind = "zarr"
 
     def __init__(self, place: Place) -> None:
@@ -90,7 +92,7 @@ class ArrayTable(Table):
         return columns + [Column(name, "array", flaw=flaw) for name, flaw in flaws.items()]
 
     def chunks(self, file: int, columns: Sequence[Column]) -> list[TableChunk]:
-        """Those of the largest array. A chunk's number is its first row."""
+        """Return chunks that follow those of the largest array. A chunk's number is its first row."""
         lengths = {column.name: self._found[column.name].shape[0] for column in columns}
         if len(set(lengths.values())) > 1:
             listed = ", ".join(f"{name} has {length:,}" for name, length in lengths.items())
@@ -118,7 +120,7 @@ def _kind(found: _Found) -> Kind:
 def _cell(column: Column, cell: Any) -> Any:
     if column.kind in ("integer", "number"):
         return whole(cell.item()) if column.kind == "integer" else cell.item()
-    return np.array(cell)  # a view would hold its whole slab in memory
+    return np.array(cell)  # A view would hold its whole slab in memory.
 
 
 class Arrays(DataFormat):
@@ -132,7 +134,7 @@ class Arrays(DataFormat):
         return may_be_n5 and bool(files or folders) and next(_arrays(path), None) is not None
 
     def open(self, path: Place, wanted: Wanted, cache: Cache) -> Source:
-        from speedtune.sources.tables.source import open_table  # which imports torch
+        from speedtune.sources.tables.source import open_table  # This imports torch.
 
         groups = {name.partition("/")[0] for name, _ in _arrays(path) if "/" in name}
         is_named = any("/" in name for name in wanted.columns or ())
