@@ -19,10 +19,10 @@ from recording import FOLDER, Recording, Run
 from remote import BUCKET, places, servers
 
 from speedtune import Config, UnsupportedError
-from speedtune.copies.materialize import surveyed
+from speedtune.planning.preparing import surveyed
 from speedtune.cache.store import Cache
 from speedtune.planning.job import Job
-from speedtune.loading.build import make_job
+from speedtune.planning.preparing import make_job
 from speedtune.measure.limits import Limits
 from speedtune.measure.meter import Bound
 from speedtune.measure.runner import TrialRunner, pack_setup

@@ -109,7 +109,7 @@ def held_samples(loader: Any) -> int:
     """In its queue, its shuffle buffers and the blocks that it downloads ahead."""
     with closing(loader.readers.take()) as reader:
         shuffling = reader.streams.lanes * reader.streams.buffer if reader.streams else 0
-    ahead = get_library(loader.config.library).read_ahead(loader.readers.served, loader.config)
+    ahead = get_library(loader.config.library).read_ahead(loader.readers.plan)
     return shuffling + ahead + (loader.config.num_workers * loader.config.prefetch + 1) * BATCH
 
 

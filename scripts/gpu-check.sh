@@ -34,7 +34,7 @@ print(*(wheel for wheel in pathlib.Path('.gpu-wheels').iterdir() if not [*m.dist
 fi
 
 status=0
-timeout 150 env -u CI "$python" -P -m pytest -q -m gpu -p no:cacheprovider tests/test_{cuda,run_handover}.py || status=$?
+timeout 150 env -u CI "$python" -P -m pytest -q -m gpu -p no:cacheprovider tests/system/test_cuda.py tests/contract/test_run_handover.py || status=$?
 timeout $((475 - SECONDS)) "$python" benchmarks/gpu_check.py "$@" 2>"$work/log" || { status=$? && tail -30 "$work/log" >&2; }
 echo "It took $SECONDS s."
 exit $status

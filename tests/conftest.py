@@ -28,16 +28,13 @@ from speedtune.testing.pictures import write_numbered
 multiprocessing.set_start_method("fork", force=True)  # which the tests' plain loaders need, from Python 3.14 on
 gc.set_threshold(100_000)  # a quarter of the imports' time goes to collections otherwise
 
-FORKING = tuple(
-    f"test_{name}" for name in ("run_", "reuse_", "fixed_part", "random_datasets", "remembered_reads", "see_through")
-)
+FORKING = ("test_run_", "test_own_code")
 
 NEED_MORE_THAN_THE_BASE = (
-    *("augmentations", "dashboard", "fixed_part", "frameworks", "notebook", "own_dataset_search", "remembered_reads"),
-    *("report", "run_frameworks", "see_through", "postgres", "s3", "examples", "parquet", "label_tables", "zarr"),
-    *("downloads", "shared_prepare", "readers", "adapters"),
+    *("dashboard", "frameworks", "notebook", "own_dataset_search", "report", "run_frameworks", "postgres", "s3"),
+    *("examples", "parquet", "label_tables", "zarr", "downloads", "shared_prepare", "readers", "adapters"),
 )
-collect_ignore = [f"test_{name}.py" for name in NEED_MORE_THAN_THE_BASE if os.environ.get("BASE_INSTALL")]
+collect_ignore_glob = [f"*/test_{name}.py" for name in NEED_MORE_THAN_THE_BASE if os.environ.get("BASE_INSTALL")]
 
 
 def turn_of(item):

@@ -24,7 +24,7 @@ RELEASED = Path(__file__).parent / "released"
 EXAMPLES = Path(__file__).parent.parent / "examples"
 FULL_MATRIX = bool(os.environ.get("FULL_MATRIX"))
 """Every case of every check, on every variant of every library: `make matrix`."""
-SECOND_CASES = "ranks_get.*False|random_steps.*resized-crop|abandoned.*encoded|(plain_pixels|one_channel).*numpy"
+SECOND_CASES = "ranks_get.*False|abandoned.*encoded|(plain_pixels|one_channel).*python"
 """Those of the conformance suite that differ from a first mostly in code that all libraries share."""
 SMALL = {"libraries": "torch", "batch_size": 8, "num_workers": [0, 1], "prefetch": 2, "cutoff": 0.05, "trials": 3}
 """A search that takes a few seconds."""
@@ -64,9 +64,8 @@ def libraries(*names, in_the_matrix=()):
 
 
 _NAMES = ("torch", "torchdata", "webdataset", "deeplake", "squirrel", "ffcv", "dali", "litdata", "spdl", "tensorstore")
-LIBRARIES = libraries()
-MOST_LIBRARIES = libraries(in_the_matrix=["tensorstore"])
-"""Each of TensorStore's workers takes a second to start."""
+LIBRARIES = libraries(in_the_matrix=_NAMES[3:])
+"""The first three come with the base install."""
 
 
 def torch_and(*names):

@@ -39,8 +39,8 @@ class Crashing(Torch):
 class Tampering(Torch):
     layouts = ("decoded",)
 
-    def open(self, job, config, copy):
-        reader = super().open(job, config, copy)
+    def open(self, plan, copy):
+        reader = super().open(plan, copy)
         honest = reader.epoch
         reader.epoch = lambda tasks: (self.tamper(batch) for batch in honest(tasks))
         return reader
@@ -50,14 +50,14 @@ class Darkening(Tampering):
     name = "darkening"
 
     def tamper(self, batch):
-        return batch._replace(images=batch.images * 0.9)
+        return batch._replace(batch=[(batch.batch[0] * 0.9).to(batch.batch[0].dtype), batch.batch[1]])
 
 
 class Relabelling(Tampering):
     name = "relabelling"
 
     def tamper(self, batch):
-        return batch._replace(labels=batch.labels + 1)
+        return batch._replace(batch=[batch.batch[0], batch.batch[1] + 1])
 
 
 class Compiling(Torch):
@@ -65,11 +65,11 @@ class Compiling(Torch):
     layouts = ("decoded",)
     compiled = False
 
-    def warm(self, job, layout, copy):
+    def warm(self, plan, copy):
         with open(os.environ["COMPILE_LOG"], "a") as log:
             log.write("compiled\n")
         self.compiled = True
 
-    def open(self, job, config, copy):
+    def open(self, plan, copy):
         assert self.compiled
-        return super().open(job, config, copy)
+        return super().open(plan, copy)

@@ -29,7 +29,7 @@ def _warm_host():
     host = _START_HOST()
     host.call(lambda beat: [__import__(name) and None for name in _IMPORTED], timeout=runner.SETUP_SECONDS)
     if importlib.util.find_spec("numba"):  # which a bare GPU machine may lack
-        host.call(entry.load_engine, "compiled", timeout=runner.SETUP_SECONDS)
+        host.call(entry.load_engine, timeout=runner.SETUP_SECONDS)
     host.call(lambda beat: settle_heap(), timeout=runner.SETUP_SECONDS)
     return host
 

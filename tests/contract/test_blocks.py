@@ -16,10 +16,10 @@ from torchvision import datasets
 from torchvision import transforms as T
 
 from speedtune import UnsupportedError, make_loader
-from speedtune.copies.materialize import surveyed
 from speedtune.cache.store import Cache
 from speedtune.loading.build import build_loader, make_job
 from speedtune.planning.candidates import candidates_for
+from speedtune.planning.preparing import surveyed
 from speedtune.planning.space import load_space
 from speedtune.sources.resolve import Opener, open_source
 from speedtune.system import s3
@@ -96,7 +96,7 @@ def test_folds_stream_one_copy(numbered, bucket, library, reads):
     for rows in (range(20, COUNT), range(70)):
         with make_loader(Subset(parent, rows), config, cache_dir=bucket, shuffle=True) as loader:
             assert sorted(numbers_of(loader)) == list(rows)
-    assert len(loader.readers.copy.job.source) == COUNT
+    assert len(loader.readers.copy.contents) == COUNT
     assert len({entry.name for place in (bucket, None) for entry in Cache(place).entries()}) == 1
 
 

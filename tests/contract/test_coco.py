@@ -4,7 +4,7 @@ import re
 import pytest
 import torch
 import torchvision
-from helpers import MOST_LIBRARIES, config_for, studies
+from helpers import config_for, studies
 from samples import coco_content, write_coco
 from torch.utils.data import DataLoader, Subset
 from torchvision import transforms as T
@@ -62,7 +62,7 @@ def test_bad_boxes_follow_the_rule_and_are_counted(tmp_path):
     assert re.search(r"160 annotations: 1 .* crowds, 2 .* no area .*, 1 .* no listed image, 6 clipped", note)
 
 
-@pytest.mark.parametrize("library", MOST_LIBRARIES)
+@pytest.mark.parametrize("library", LIBRARIES)
 def test_boxes_follow_resize_and_flip_in_every_library(coco, library):
     steps = [T.Resize((64, 80)), T.RandomHorizontalFlip(), T.RandomVerticalFlip(), T.ToTensor()]
     samples = samples_of(coco, config_for(library, 4, layout="decoded"), transform=T.Compose(steps), shuffle=True)

@@ -5,20 +5,19 @@ import pytest
 import torch
 from helpers import FULL_MATRIX, SECOND_CASES
 from samples import write_coco, write_lake, write_shards
+from source_contract import SourceContract
 from tabular import write_captioned_shards, write_label_table, write_parquet, write_zarr
 from torch.utils.data import TensorDataset
 
-from speedtune.copies.materialize import frozen
 from speedtune.cache.store import Cache
-from speedtune.engines.registry import ENGINES
 from speedtune.libraries.registry import library_names
-from speedtune.loading.build import make_job
+from speedtune.planning.preparing import make_job, with_a_snapshot
 from speedtune.sources.resolve import open_source
 from speedtune.testing import LibraryContract
-from speedtune.testing.engines import EngineContract
 from speedtune.testing.awkward_samples import Captioned, Uniform
-from speedtune.testing.sources import SourceContract
 
+ALL_BUT_ONE = "^(?!test_awkward_images.*resized-crop)"
+"""An optional library is read end to end once, and has the rest of its conformance run in `make matrix`."""
 EVERY_LAYOUT = ("source", "decoded", "encoded")
 
 
@@ -42,16 +41,17 @@ class TestWebDataset(Strictly):
 
 @pytest.mark.slow
 class TestDeepLake(Strictly):
-    library, further = "deeplake", SECOND_CASES
+    library, further = "deeplake", ALL_BUT_ONE
 
 
 @pytest.mark.slow
 class TestFFCV(Strictly):
-    library, further = "ffcv", SECOND_CASES
+    library, further = "ffcv", ALL_BUT_ONE
 
 
 @pytest.mark.slow
 class TestDALI(Strictly):
+    further = ALL_BUT_ONE
     library, refuses = (
         "dali",
         {
@@ -63,52 +63,25 @@ class TestDALI(Strictly):
 
 @pytest.mark.slow
 class TestSquirrel(Strictly):
-    library, further = "squirrel", SECOND_CASES
+    library, further = "squirrel", ALL_BUT_ONE
 
 
 @pytest.mark.slow
 class TestLitData(Strictly):
-    library, further = "litdata", SECOND_CASES
+    library, further = "litdata", ALL_BUT_ONE
 
 
 @pytest.mark.slow
 class TestSPDL(Strictly):
-    library, further = "spdl", SECOND_CASES
+    library, further = "spdl", ALL_BUT_ONE
 
 
-@pytest.mark.slow
 class TestTensorStore(Strictly):
-    library = "tensorstore"
-    further = (
-        "ranks_get|two_loaders|shuffling|drop_last|larger_than|changed_file|random_steps|uint8|unknown_step|Uniform"
-        "|awkward(?!.*resized)|abandoned.*n5|state_resumes.*n5|damaged.*n5|unshuffled.*0|one_channel|plain.*n5"
-    )
-
-    def variants(self):
-        """Each of its workers takes a second to start."""
-        every = super().variants()
-        return (
-            every
-            if FULL_MATRIX
-            else {"encoded-n5": every["store=n5"] | {"layout": "encoded"}, "decoded-zarr": every["decoded-compiled"]}
-        )
+    library, further = "tensorstore", ALL_BUT_ONE
 
 
-class TestCompiledEngine(EngineContract):
-    name = "compiled"
-
-
-class TestNumpyEngine(EngineContract):
-    name = "numpy"
-
-
-class TestPythonEngine(EngineContract):
-    name = "python"
-
-
-def test_every_library_and_engine_is_held_to_its_contract():
+def test_every_library_is_held_to_its_contract():
     assert {each.library for each in Strictly.__subclasses__()} == set(library_names())
-    assert {each.name for each in EngineContract.__subclasses__()} == set(ENGINES)
 
 
 PIXELS = torch.from_numpy(np.random.default_rng(0).integers(0, 256, (9, 1, 8, 6), np.uint8))
@@ -146,6 +119,6 @@ class TestSources(SourceContract):
     def opened(self, data):
         def opened():
             job = make_job(open_source(data, Cache(), convert=True, data_version=1), None, None, Cache())
-            return frozen(job).at("decoded").source
+            return with_a_snapshot(job).at("decoded").source
 
         return opened

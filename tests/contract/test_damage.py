@@ -1,8 +1,7 @@
-"""Copies and kept work that are damaged, before a loader is built or while it runs."""
+"""Copies and call caches that are damaged, before a loader is built or while it runs."""
 
 import errno
 import fcntl
-import json
 import os
 import shutil
 import signal
@@ -13,9 +12,9 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from helpers import LIBRARIES, MOST_LIBRARIES, SMALL, Numbers, config_for, paired, studies
+from helpers import LIBRARIES, SMALL, Numbers, config_for, paired, studies
+from own_datasets import Own, assert_equal, loader_for, write_pictures
 from PIL import Image
-from reusing import Own, Pair, assert_equal, slow, write_pictures
 from torchvision import transforms as T
 
 import speedtune
@@ -67,7 +66,7 @@ def cut(path):
     os.truncate(path, path.stat().st_size // 300)
 
 
-@pytest.mark.parametrize("library", MOST_LIBRARIES)
+@pytest.mark.parametrize("library", LIBRARIES)
 def test_flipped_bytes_are_named_and_bypassed_and_then_the_copy_is_made_again(noise, home, library):
     with build(noise, library) as loader:
         unbroken = [assert_right(noise, loader) for _ in range(2)]
@@ -127,16 +126,6 @@ def test_a_copy_that_reads_back_wrong_is_not_published(noise, monkeypatch):
     assert Cache().entries() == []
 
 
-def test_a_copy_from_a_release_without_checksums_is_made_again_in_silence(noise, home):
-    build(noise, "torch").close()
-    (about,) = home.glob("cache/*/about.json")
-    about.write_text(json.dumps({key: json.loads(about.read_text())[key] for key in ("about", "size", "seconds")}))
-    about.with_name("data.checksums").unlink()
-    flip(files_of(home)[-1])
-    with warnings.catch_warnings(action="error"):
-        assert_right(noise, build(noise, "torch"))
-
-
 def test_a_damaged_snapshot_is_read_again(home):
     def rows(library):
         config = config_for(library, 40, 0, layout="decoded")
@@ -181,15 +170,6 @@ theirs[15_000]
     assert ended.stderr.count("Bus error") == ("faulthandler" in theirs)
 
 
-class Arrays(Own):
-    def __init__(self, size):
-        self.size = size
-
-    def __getitem__(self, index):
-        values = slow(np.arange(self.size, dtype=np.float32) + index)
-        return values * np.random.rand()
-
-
 class Pictures(Own):
     def __init__(self, paths):
         self.paths = paths
@@ -199,28 +179,22 @@ class Pictures(Own):
 
 
 @pytest.mark.parametrize("damage", [flip, cut])
-@pytest.mark.parametrize("kind", ["small", "large", "reads"])
-def test_damage_to_what_is_kept_of_a_dataset_changes_no_sample(home, tmp_path, kind, damage):
-    paths = write_pictures(tmp_path)
-    make = {"small": lambda: Arrays(100), "large": lambda: Arrays(300_000), "reads": lambda: Pictures(paths)}[kind]
-    pair = Pair(make, "reads" if kind == "reads" else "fixed")
-    pair.epochs(2)
-    damage(next(home.glob("cache/reuse-*/data/data")))
-    with pytest.warns(UserWarning, match="What is kept of your Dataset in .* is damaged"):
-        pair.epoch()
-    pair.assert_keeps()
-    damage(next(home.glob("cache/reuse-*/data/index")))
-    pair.epoch()
+def test_damage_to_the_call_cache_changes_no_sample(home, tmp_path, damage):
+    dataset = Pictures(write_pictures(tmp_path))
+    ours, plain = loader_for(dataset), loader_for(dataset, None)
+    for name in (None, "values", None, "index"):
+        if name:
+            damage(next(home.glob(f"cache/calls-*/data/{name}")))
+        assert_equal(list(ours), list(plain))
+    assert ours.readers.counts["hits"]
 
 
-def test_a_dataset_whose_work_cannot_be_written_is_read_as_it_is(monkeypatch):
-    def fail(file, length):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    pair = Pair(lambda: Arrays(100))
-    monkeypatch.setattr(os, "ftruncate", fail)
-    with pytest.warns(UserWarning, match="its work cannot be kept .*No space left"):
-        assert_equal(list(pair.ours), list(pair.plain))
+def test_a_dataset_whose_cache_cannot_be_made_is_read_without_one(tmp_path):
+    (tmp_path / "file").touch()
+    dataset = Pictures(write_pictures(tmp_path))
+    with pytest.warns(UserWarning, match="Decoded files are not cached"):
+        ours = loader_for(dataset, keywords={"cache_dir": tmp_path / "file" / "cache"})
+    assert_equal(list(ours), list(loader_for(dataset, None)))
 
 
 def test_a_whole_copy_is_read_from_a_cache_that_cannot_be_locked_or_written(noise, home):
@@ -234,7 +208,7 @@ def test_a_whole_copy_is_read_from_a_cache_that_cannot_be_locked_or_written(nois
 
 
 @pytest.mark.parametrize("system", ["NFS, as a second user", "Lustre without flock", "no locks anywhere"])
-def test_copies_and_kept_work_do_without_the_file_systems_locks(noise, home, monkeypatch, system):
+def test_copies_and_the_call_cache_do_without_the_file_systems_locks(noise, home, monkeypatch, system):
     def refusing(lock):
         def refuse(file, kind):
             if str(home) in os.readlink(f"/proc/self/fd/{file}") or (system == "no locks anywhere" and lock is flock):
@@ -251,7 +225,9 @@ def test_copies_and_kept_work_do_without_the_file_systems_locks(noise, home, mon
     monkeypatch.setattr(fcntl, "lockf", refusing(fcntl.lockf))
     assert_right(noise, build(noise, "torch"))
     assert [entry.name.rsplit("-", 1)[0] for entry in Cache().entries()] == ["pack-decoded"]
-    Pair(lambda: Arrays(100)).assert_keeps()
+    with loader_for(Pictures(write_pictures(noise.parent))) as loader:
+        assert_equal(*([batch.shape for batch in loader] for _ in range(2)))
+        assert loader.readers.counts["hits"]
 
 
 def test_anyone_may_open_a_lock_for_writing_as_nfs_asks(noise, home):

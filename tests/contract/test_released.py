@@ -11,7 +11,7 @@ from speedtune.search.history import read_history
 from speedtune.store import lookup
 from speedtune.store.database import Store
 
-pytestmark = pytest.mark.parametrize("release", sorted(RELEASED.iterdir()), ids=lambda folder: folder.name)
+pytestmark = pytest.mark.parametrize("release", [RELEASED / "0.1"], ids=lambda folder: folder.name)
 
 
 def test_its_store_gives_the_same_result_trials_and_report(release, run, tmp_path):

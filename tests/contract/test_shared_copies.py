@@ -14,7 +14,7 @@ from torchvision.datasets import ImageFolder
 
 import speedtune
 from speedtune import make_loader
-from speedtune.cache import convert
+from speedtune.batches.contents import Contents
 from speedtune.cache.store import Cache
 from speedtune.testing.pictures import COUNT, label_of
 
@@ -29,10 +29,8 @@ def folder(numbered, tmp_path):
 @pytest.fixture
 def written(monkeypatch):
     """The samples that conversions have read."""
-    counts, read = [], convert.Copy.from_the_source
-    monkeypatch.setattr(
-        convert.Copy, "from_the_source", lambda self, some: counts.append(len(some)) or read(self, some)
-    )
+    counts, read = [], Contents.read
+    monkeypatch.setattr(Contents, "read", lambda self, some: counts.append(len(some)) or read(self, some))
     return counts
 
 
@@ -84,7 +82,7 @@ def test_a_fold_resumes_on_the_shards_that_its_state_had(numbered, small_shards,
     fold, config = Subset(ImageFolder(numbered, T.ToTensor()), range(20, COUNT)), config_for("webdataset", 8, 0)
     with monkeypatch.context() as patch:
         if had_its_own:  # as in version 0.1
-            patch.setattr("speedtune.copies.materialize.parent_of", lambda source: None)
+            patch.setattr("speedtune.planning.preparing.parent_of", lambda source: None)
         with make_loader(fold, config, shuffle=True) as first:
             next(batches := iter(first))
             state, rest = first.state_dict(), numbers_of(batches)
@@ -92,7 +90,7 @@ def test_a_fold_resumes_on_the_shards_that_its_state_had(numbered, small_shards,
         second.load_state_dict(state)
         assert numbers_of(second) == rest
     if not had_its_own:
-        monkeypatch.setattr("speedtune.copies.materialize.parent_of", lambda source: None)
+        monkeypatch.setattr("speedtune.planning.preparing.parent_of", lambda source: None)
         with pytest.raises(speedtune.InputError, match="other shards"):
             make_loader(fold, config, shuffle=True).load_state_dict(state)
 

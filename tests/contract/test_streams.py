@@ -9,8 +9,8 @@ import random
 import pytest
 import torch
 from helpers import SMALL, config_for, studies
+from own_datasets import assert_equal, loader_for, picture
 from PIL import Image
-from reusing import assert_equal, loader_for, picture
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from torchvision import transforms as T
 
@@ -144,13 +144,11 @@ class Pictures(IterableDataset):
         yield from held
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
-def test_the_engine_does_a_streams_work_on_pixels(workers):
-    ours = loader_for(Pictures(), "transforms", workers, "compiled")
-    assert_equal(list(ours), list(loader_for(Pictures(), None, workers)), 2.01 / 255)
-    assert "brightness" in ours.readers.job.findings.swaps and ours.config.options["engine"] == "compiled"
-    assert workers or ours.readers.job.reuse.reuser.renderer.differences
+def test_the_kernels_do_a_streams_work_on_pixels(workers):
+    ours = loader_for(Pictures(), "transforms", workers)
+    assert_equal(list(ours), list(loader_for(Pictures(), None, workers)))
+    assert ours.readers.counts["enhance"]
 
 
 class Files(IterableDataset):
@@ -174,25 +172,25 @@ class Files(IterableDataset):
         yield from ((self.transform(image), label) for image, label in held)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("workers", "engine"), [(0, None), (0, "compiled"), (2, "compiled")])
-def test_what_a_stream_decodes_is_remembered(workers, engine):
-    ours, plain = loader_for(Files(), "reads", workers, engine), loader_for(Files(), None, workers)
-    sizes = []
+@pytest.mark.parametrize("workers", [0, 2])
+def test_what_a_stream_decodes_is_cached(workers):
+    ours, plain = loader_for(Files(), "reads", workers), loader_for(Files(), None, workers)
     for _ in range(3):
-        assert_equal(list(ours), list(plain), 2.01 / 255 if engine else 0)
-        sizes.append((table := ours.readers.job.reuse.reuser.table).size)
-    assert sizes[0] == sizes[2] > 11 * 400 * 480 * 3
-    os.truncate(table.folder / "data", 1000)
-    with pytest.warns(UserWarning, match="damaged"):
-        assert_equal(list(ours), list(plain), 2.01 / 255 if engine else 0)
+        assert_equal(list(ours), list(plain))
+    assert ours.readers.counts["hits"] >= 11
+
+
+def test_the_users_collate_fn_never_runs_in_the_training_process():
+    loader = loader_for(Files(), None, 2, collate_fn=lambda samples: (len(samples), os.getpid()))
+    sizes, processes = zip(*loader, strict=True)
+    assert sizes == (4, 4, 4, 4, 4, 2) and os.getpid() not in processes
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("count", [11, None])
-def test_remembered_reads_compete_only_where_a_whole_pass_can_be_timed(count, monkeypatch):
+def test_cached_reads_compete_only_where_a_whole_pass_can_be_timed(count, monkeypatch):
     monkeypatch.setattr(splitting, "_SECONDS", 0.2)
-    monkeypatch.setattr("speedtune.measure.tables._LEAST_SECONDS", 30 if count else 1)
+    monkeypatch.setattr("speedtune.measure.runner._CUTOFFS_TO_FILL", 600 if count else 1)
     best = speedtune.tune(DataLoader(Files(count), 4), **{**SMALL, "batch_size": 4, "num_workers": 0})
     tried = {trial.params.get("reuse") for trial in studies()[0].trials if trial.value}
     assert ("reads" in tried, "transforms" in tried) == (bool(count), True)

@@ -11,7 +11,7 @@ from importlib.machinery import PathFinder
 CHANGES = {
     "speedtune.search.tuning": {"cpu_lock": nullcontext},
     "speedtune.search.grid": {"cpu_lock": nullcontext},
-    "speedtune.search.finals": {"ROUNDS": 2},
+    "speedtune.search.winner": {"ROUNDS": 2},
     "speedtune.search.finals_runner": {"_LEAST_HEAT_RUNS": 0},
 }
 

@@ -7,9 +7,10 @@ from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
-from helpers import SMALL, Numbers, studies
+from helpers import LIBRARIES, SMALL, Numbers, studies
 from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import DataLoader, default_collate
 from torchvision import transforms as T
@@ -17,26 +18,28 @@ from torchvision import tv_tensors
 from torchvision.datasets import ImageFolder
 
 import speedtune
-from speedtune.copies.copy import Copy
-from speedtune.copies.materialize import materialize, surveyed
 from speedtune.cache.store import Cache
-from speedtune.engines.floats import convert_on_device
-from speedtune.engines.registry import get_engine
-from speedtune.libraries import Job, Task
-from speedtune.libraries.registry import library_names, normalize_config
+from speedtune.copies.materialize import materialize
+from speedtune.libraries import Task
+from speedtune.libraries.registry import library_names
+from speedtune.loading import device as delivery
 from speedtune.loading.device import PendingBatch, deliver
-from speedtune.pipeline.stages import ToFloat
+from speedtune.planning.job import Job
+from speedtune.planning.plans import build_plan
+from speedtune.planning.preparing import copy_for, surveyed
 from speedtune.sources.resolve import open_source
 from speedtune.testing.contract import require
 
 TRANSFORM = T.Compose([T.RandomCrop(32, 4), T.ToTensor(), T.Normalize([0.5, 0.4, 0.3], [0.2, 0.25, 0.3])])
-convert = get_engine().to_float
+TABLE = np.random.default_rng(0).random((3, 256), np.float32)
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
-def test_the_devices_arithmetic_is_the_cpus():
-    images, to_float = torch.randint(256, (4, 3, 5, 5), dtype=torch.uint8), ToFloat((0.1, 0.2, 0.3), (-1.0,))
-    torch.testing.assert_close(convert_on_device(images, to_float), convert(images, to_float))
+def test_the_devices_floats_are_the_cpus():
+    levels = torch.randint(256, (4, 3, 5, 5), dtype=torch.uint8)
+    expected = torch.stack([torch.from_numpy(TABLE[channel])[levels[:, channel].long()] for channel in range(3)], 1)
+    assert torch.equal(delivery._as_floats_on_device(levels, TABLE), expected)
+    assert torch.equal(delivery._as_floats(levels, TABLE), expected)
 
 
 def test_the_next_batch_is_sent_before_this_one_is_handed_over(monkeypatch):
@@ -49,29 +52,27 @@ def test_the_next_batch_is_sent_before_this_one_is_handed_over(monkeypatch):
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: own)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: calls.append(tensor.dtype) or tensor)
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: None)
-    pending = [PendingBatch([torch.zeros(2, 3, 4, 4, dtype=torch.uint8)], (((0,), ToFloat((0.5,))),))] * 2
-    for (images,) in deliver(pending, "meta", get_engine()):
+    pending = [PendingBatch([torch.zeros(2, 3, 4, 4, dtype=torch.uint8)], (((0,), TABLE),))] * 2
+    for (images,) in deliver(pending, SimpleNamespace(device="meta", options=SimpleNamespace(pin_memory=False))):
         calls.append((images.device.type, images.dtype))
     arrived = ("meta", torch.float32)
     assert calls == [torch.uint8, "sent", torch.uint8, "sent", "await 1", arrived, "await 2", arrived]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", library_names())
+@pytest.mark.parametrize("name", LIBRARIES)
 def test_batches_bound_for_a_gpu_leave_the_library_as_uint8(numbered, name):
     library, batches = require(name), {}
     options = {knob: library.knobs[knob][-1] for knob in library.cuda_knobs if knob in library.knobs}
     for device in ("cpu", "cuda"):
         job = surveyed(Job(open_source(numbered, Cache()), TRANSFORM, device, Cache()))
-        config = normalize_config(
-            library, job, speedtune.Config(library=name, batch_size=4, layout="decoded", options=options)
-        )
-        with materialize(Copy(job, library.format, "decoded")) as copy:
-            reader = library.open(job, config, copy.path)
+        plan = build_plan(job, speedtune.Config(library=name, batch_size=4, layout="decoded", options=options))
+        with materialize(copy_for(job, plan.config, for_shuffling=False)) as copy:
+            reader = library.open(plan, copy.path)
             (batches[device],) = reader.epoch([Task(torch.arange(4).numpy(), 1)])
             reader.close()
-    assert batches["cuda"].images.dtype == torch.uint8
-    torch.testing.assert_close(convert(batches["cuda"].images, batches["cuda"].to_float), batches["cpu"].images)
+    assert batches["cuda"].batch[0].dtype == torch.uint8
+    torch.testing.assert_close(delivery.finished(batches["cuda"], delivery._as_floats_on_device), batches["cpu"].batch)
 
 
 @needs_gpu
@@ -134,7 +135,7 @@ def test_the_gpu_check_is_rehearsed_on_the_cpu(monkeypatch, capsys):
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # two would spin, while the other tests take the cores
     try:
-        runpy.run_path(str(Path(__file__).parent.parent / "benchmarks" / "gpu_check.py"), run_name="__main__")
+        runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "gpu_check.py"), run_name="__main__")
     finally:
         torch.set_num_threads(threads)
     row = r"(resnet\d+): stock [\d,]+ samples/s, busy \d+%; tuned [\d,]+ samples/s, busy \d+%"

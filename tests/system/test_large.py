@@ -11,11 +11,12 @@ from helpers import SMALL, Numbers, assert_one_epoch, command, config_for, libra
 
 import speedtune
 from speedtune import make_loader
-from speedtune.cache import budget, convert
 from speedtune.cache.store import Cache
+from speedtune.copies import copy as convert
 from speedtune.libraries.protocol import Streams
-from speedtune.loading.schedule import Plan
-from speedtune.search import subset
+from speedtune.loading.schedule import Schedule
+from speedtune.measure import budget
+from speedtune.planning import sampling
 from speedtune.system import page_cache
 from speedtune.testing.pictures import COUNT
 
@@ -25,13 +26,13 @@ WRITERS = ("torch", "webdataset", "deeplake", "squirrel", "ffcv", "litdata", "te
 
 @pytest.fixture
 def small_bound(monkeypatch):
-    monkeypatch.setattr(subset, "MOST_SAMPLES", 30)
-    monkeypatch.setattr(subset, "_PILOT", 10)
+    monkeypatch.setattr(sampling, "MOST_SAMPLES", 30)
+    monkeypatch.setattr(sampling, "_PILOT", 10)
 
 
 @pytest.mark.parametrize("streams", [None, Streams(np.array_split(np.arange(30), 4), 3, 5)])
 def test_a_trial_goes_over_its_sample_for_as_long_as_the_whole_epoch(streams):
-    tasks = Plan(1000, 4, True, False, 0, sample=30).tasks(0, streams)
+    tasks = Schedule(1000, 4, True, False, 0, sample=30).tasks(0, streams)
     assert [len(task.indices) for task in tasks] == [4] * 250
     for lap in (0, 5):
         indices = np.concatenate([task.indices for task in tasks if task.lap == lap])

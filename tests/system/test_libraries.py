@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import SMALL, command, studies, versions_of
+from helpers import EXAMPLES, SMALL, command, studies
 
 import speedtune
 from speedtune.libraries import registry
@@ -29,7 +29,7 @@ def install(tmp_path, monkeypatch):
         lines = [f"{name} = {target or f'outside_libraries:{name.title()}'}" for name, target in entry_points.items()]
         (folder / "entry_points.txt").write_text("\n".join(["[speedtune.libraries]", *lines]))
         monkeypatch.syspath_prepend(folder.parent)
-        places = [folder.parent, Path(__file__).parent, *folders]
+        places = [folder.parent, Path(__file__).parents[1], *folders]
         monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, places)))
         registry._discover.cache_clear()
 
@@ -88,9 +88,10 @@ import numba.core.event, speedtune
 from speedtune.cache.store import Cache
 from speedtune.sources.resolve import open_source
 from speedtune.libraries.registry import load_library
-from speedtune.loading.build import make_job
+from speedtune.planning.preparing import make_job
 from speedtune.copies.copy import Copy
-from speedtune.copies.materialize import materialize, surveyed
+from speedtune.copies.materialize import materialize
+from speedtune.planning.preparing import surveyed
 library, job = load_library("ffcv"), surveyed(make_job(open_source({str(numbered)!r}, Cache()), None, None, Cache()))
 def compilations(work):
     with numba.core.event.install_recorder("numba:compile") as recorder:
@@ -105,9 +106,8 @@ for size, workers, prefetch in [(8, 1, 1), (32, 2, 4)]:
     assert run.stdout.split() == ["True", "0", "0"], run.stderr
 
 
-@versions_of("own_library/sqlite_library.py", "own_library/test_sqlite_library.py")
-def test_the_example_library_passes_the_suite_from_outside(examples, install, tmp_path):
-    install(examples / "own_library", sqlite="sqlite_library:SQLite")
+def test_the_example_library_passes_the_suite_from_outside(install, tmp_path):
+    install(EXAMPLES / "own_library", sqlite="sqlite_library:SQLite")
     pytest_command = [
         sys.executable,
         "-m",
@@ -117,6 +117,6 @@ def test_the_example_library_passes_the_suite_from_outside(examples, install, tm
         "no:cacheprovider",
         f"--basetemp={tmp_path / 'inner'}",
     ]
-    run = subprocess.run([*pytest_command, examples / "own_library"], capture_output=True, text=True)
+    run = subprocess.run([*pytest_command, EXAMPLES / "own_library"], capture_output=True, text=True)
     assert run.returncode == 0, run.stdout
     assert "skipped" not in run.stdout

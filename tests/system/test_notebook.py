@@ -61,7 +61,9 @@ except speedtune.NotTunedError:
 
 @pytest.mark.slow
 def test_enable_keeps_the_samples_of_a_dataset_in_a_cell(execute, photos):
-    execute(f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r})\nimport glob, observing, oracle, torch")
+    execute(
+        f"import sys; sys.path.insert(0, {str(Path(__file__).parents[1])!r})\nimport glob, observing, oracle, torch"
+    )
     execute(f"""
 from PIL import Image
 from torchvision import transforms as T

@@ -2,71 +2,61 @@
 
 import contextlib
 import pickle
-import random
 import sqlite3
 import threading
-import time
 import zipfile
+from dataclasses import replace
 
 import h5py
 import lmdb
 import numpy as np
 import pytest
 import torch
-from helpers import SMALL, studies
+from helpers import SMALL
+from own_datasets import COUNT, Own
 from PIL import Image
-from reusing import COUNT, Own, write_pictures
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 from torchvision import transforms as T
 
 import speedtune
 from speedtune.measure.process.setup import mapped_buffers, pack
+from speedtune.measure.runner import TrialRunner
 
 SEARCH = {**SMALL, "trials": 4}
 
 
-class Features(Dataset):
-    def __len__(self):
-        return 64
+class Photos(Own):
+    def __init__(self, photos):
+        self.paths, self.transform = sorted(photos.rglob("*.jpg")), T.Compose([T.RandomResizedCrop(16), T.ToTensor()])
 
     def __getitem__(self, index):
-        time.sleep(0.005)
-        values = np.full(100, float(index))
-        return values + random.random()
+        return self.transform(Image.open(self.paths[index]).convert("RGB")), index
 
 
 @pytest.mark.slow
-def test_the_winner_keeps_the_fixed_part_and_the_summary_says_where(tmp_path):
-    mine = DataLoader(Features(), 8, num_workers=1)
+def test_a_winner_on_the_fast_path_is_stored_explained_and_built(photos, tmp_path, monkeypatch):
+    measure = TrialRunner.measure
+
+    def favour_the_cache(runner, config, *arguments, **keywords):
+        reading, usage = measure(runner, config, *arguments, **keywords)
+        return replace(reading, rate=1000.0 if "reuse" in config.options else 100.0), usage
+
+    monkeypatch.setattr(TrialRunner, "measure", favour_the_cache)
+    mine = DataLoader(Photos(photos), 8, num_workers=1)
     best = speedtune.tune(mine, **SEARCH)
-    assert best.config.options["reuse"] == "fixed"
+    assert best.config.options["reuse"] == "reads"
     text = " ".join(str(best).split())
-    assert "what Features does before" in text and "test_own_dataset_search.py, line" in text
-    assert "for what is kept" in text and "First epoch" in text
+    assert "what they decode is cached" in text and "for the call cache" in text and "First epoch" in text
+
     best.save(tmp_path / "loader.json")
     for loader in (speedtune.load_best(mine).loader(), speedtune.make_loader(mine, tmp_path / "loader.json")):
-        first, second = (torch.cat(list(loader))[:, 0] for _ in range(2))
-        assert loader.config == best.config and first.floor().tolist() == second.floor().tolist() == list(range(64))
-        assert not torch.equal(first, second)
+        first, second = (torch.cat([images for images, _ in loader]) for _ in range(2))
+        assert loader.config == best.config and len(first) == COUNT and not torch.equal(first, second)
+        assert loader.readers.counts["hits"] >= COUNT
     assert "reuse" not in speedtune.load_best(mine, reuse=False).config.options
     assert "reuse" not in speedtune.make_loader(mine, best.config, reuse=False).config.options
     without = speedtune.tune(mine, reuse=False, **SEARCH)
     assert "reuse" not in without.config.options and "Your Dataset" not in str(without)
-
-
-@pytest.mark.slow
-def test_a_dataset_that_only_reads_images_is_tried_on_a_copy_of_them(tmp_path, home):
-    class Photos(Own):
-        paths, transform = write_pictures(tmp_path), T.Compose([T.RandomCrop(16), T.ToTensor()])
-
-        def __getitem__(self, index):
-            return self.transform(Image.open(self.paths[index]).convert("RGB")), index
-
-    (tmp_path / "space.toml").write_text('layouts = ["decoded"]')
-    best = speedtune.tune(DataLoader(Photos(), 8), space=tmp_path / "space.toml", **SEARCH)
-    assert any(trial.params["layout"] == "decoded" and trial.value for trial in studies()[0].trials)
-    assert "frozen" not in str(best)
-    assert torch.cat([labels for _, labels in best.loader()]).tolist() == list(range(COUNT))
 
 
 class Handles(Own):
@@ -101,26 +91,6 @@ def test_a_dataset_that_holds_open_files_and_a_lock_is_tuned(tmp_path):
     with best.loader() as loader:
         for _ in range(2):
             assert torch.cat(list(loader)).tolist() == [[index] * 6 for index in range(COUNT)]
-
-
-def test_an_open_file_that_is_edited_is_read_again(tmp_path):
-    class Rows(Own):
-        def __init__(self):
-            self.file = h5py.File(tmp_path / "x.h5", "w")
-            self.file["x"] = np.zeros(COUNT)
-            self.file.flush()
-            time.sleep(0.05)
-
-        def __getitem__(self, index):
-            time.sleep(0.001)
-            return self.file["x"][index]
-
-    config = speedtune.Config(library="torch", batch_size=COUNT, options={"reuse": "fixed"})
-    with speedtune.make_loader(dataset := Rows(), config, shuffle=False) as loader:
-        assert loader.readers.job.findings.cuts and not any(next(iter(loader)).any() for _ in range(2))
-        dataset.file["x"][5] = 1
-        dataset.file.flush()
-        assert next(iter(loader)).nonzero().tolist() == [[5]]
 
 
 def test_trials_map_large_arrays_and_memmaps_and_cannot_change_them(tmp_path):

@@ -3,15 +3,15 @@
 import importlib
 import os
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 from helpers import assert_one_epoch, config_for
 
 import speedtune
-from speedtune.libraries.shared.slots import Slots
-from speedtune.loading.device import device_name
 from speedtune.system import machine, page_cache
+from speedtune.system.devices import device_name
 
 
 def test_a_loader_and_the_page_cache_do_without_linuxs_own_calls(numbered, monkeypatch):
@@ -22,16 +22,10 @@ def test_a_loader_and_the_page_cache_do_without_linuxs_own_calls(numbered, monke
     assert_one_epoch(speedtune.make_loader(numbered, config_for("torch", layout="decoded")))
 
 
-def test_batches_travel_through_unnamed_files_where_memory_has_none(monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(sys, "platform", "darwin")
-        slots = Slots(1)
-    if not (child := os.fork()):
-        slots.memory(0, 10)[3] = 7
-        os._exit(0)
-    os.waitpid(child, 0)
-    assert slots.memory(0, 10)[3] == 7
-    assert "memfd" not in os.readlink(f"/proc/self/fd/{slots._files[0]}")
+def test_batches_travel_torchs_way_where_memory_has_no_files(numbered, monkeypatch):
+    monkeypatch.setattr("speedtune.fetching.arena.sys", SimpleNamespace(platform="darwin"))
+    monkeypatch.setattr("speedtune.fetching.arena.Arena", None)
+    assert_one_epoch(speedtune.make_loader(numbered, config_for("torch", layout="decoded")))
 
 
 def test_a_macs_gpu_is_a_device(monkeypatch):

@@ -22,7 +22,7 @@ from speedtune.testing.pictures import COUNT
 
 pytestmark = pytest.mark.slow
 
-TESTS = Path(__file__).parent
+TESTS = Path(__file__).parents[1]
 
 
 @pytest.fixture(autouse=True)

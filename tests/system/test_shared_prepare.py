@@ -13,22 +13,24 @@ from helpers import BIN, assert_one_epoch, config_for, wait_until
 from servers import free_port
 
 from speedtune import make_loader
-from speedtune.cache import convert, team
 from speedtune.cache.store import Cache
 from speedtune.config import save_config
+from speedtune.copies import copy as convert
+from speedtune.copies import team
 
 pytestmark = pytest.mark.slow
 
 # Small parts, a note of who reads which samples, and a place where rank 0 waits to be killed.
 PREPARE = """
 import os, time
-from speedtune.cache import convert
+from speedtune.batches import contents
+from speedtune.copies import copy as convert
 from speedtune.cli import main
 from speedtune.libraries.shared import shards
 from speedtune.sources import inspection
 
 convert._CHUNK_SAMPLES, shards._MOST_SAMPLES, inspection._CHUNK = 5, 12, 10
-read, chunks = convert.Copy.from_the_source, convert.Copy._chunks
+read, chunks = contents.Contents.read, convert.Copy._chunks
 
 def noted(self, indices):
     with open(os.environ["READS"], "a") as file:
@@ -42,7 +44,7 @@ def stalling(self, *arguments):
             time.sleep(600)
         yield chunk
 
-convert.Copy.from_the_source, convert.Copy._chunks = noted, stalling
+contents.Contents.read, convert.Copy._chunks = noted, stalling
 main()
 """
 

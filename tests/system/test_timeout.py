@@ -10,8 +10,8 @@ import torch
 from helpers import SMALL, Numbers, children, studies
 
 import speedtune
-from speedtune.copies.snapshot import Snapshot
 from speedtune.cache.store import Cache
+from speedtune.copies.snapshot import Snapshot
 from speedtune.measure.process import entry
 from speedtune.measure.runner import TrialRunner
 from speedtune.search import tuning

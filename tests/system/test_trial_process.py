@@ -1,10 +1,12 @@
 """A trial sees the process as the job will. With no GPU or cluster at hand, the meta device and variables stand in."""
 
+import importlib
 import json
 import os
 import pickle
 import subprocess
 import sys
+import time
 from collections import deque
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -20,13 +22,13 @@ from torchvision import tv_tensors
 
 import speedtune
 from speedtune import InputError
-from speedtune.loading.device import device_name
 from speedtune.measure import ranks
 from speedtune.measure.process import entry, setup
 from speedtune.measure.process.inherited import ProcessSettings
 from speedtune.measure.runner import start_host
 from speedtune.samples.transfer import on_device, pinned, tensors_in
 from speedtune.system import launch, machine
+from speedtune.system.devices import device_name
 
 ONE_TRIAL = {**SMALL, "num_workers": 0, "trials": 1}
 META = torch.device("meta")
@@ -163,7 +165,7 @@ def test_a_gpus_number_is_stored_and_saved_but_not_given_to_other_ranks(gpus, mo
     gpus(1)
     assert devices() == {"cuda"}
     gpus(2)
-    monkeypatch.setattr("speedtune.loading.device.rank_and_world", lambda: (0, 2))
+    monkeypatch.setattr("speedtune.system.devices.rank_and_world", lambda: (0, 2))
     assert devices() == {"cuda"}
 
 
@@ -312,3 +314,50 @@ def test_tensors_in_slots_and_deques_are_moved():
 
     (batch := Slotted()).image = deque([torch.ones(1)])
     assert on_device(batch, META, non_blocking=False).image[0].is_meta
+
+
+STARTS_CUDA = """
+import os, torch
+
+STARTED_IN = os.getpid()
+torch.cuda.is_initialized, torch.cuda.synchronize = lambda: True, lambda: None
+
+class Rows(torch.utils.data.Dataset):
+    def __len__(self):
+        return 16
+
+    def __getitem__(self, index):
+        if os.getpid() != STARTED_IN:
+            raise RuntimeError("Cannot re-initialize CUDA in forked subprocess")
+        return index
+"""
+
+
+@pytest.mark.slow
+def test_a_module_that_starts_cuda_on_import_is_imported_by_each_trial(tmp_path, monkeypatch):
+    (tmp_path / "starts_cuda.py").write_text(STARTS_CUDA)
+    monkeypatch.syspath_prepend(tmp_path)
+    with monkeypatch.context() as patch:
+        for name in ("is_initialized", "synchronize"):  # They are put back here, where there is no GPU.
+            patch.setattr(torch.cuda, name, getattr(torch.cuda, name))
+        dataset = importlib.import_module("starts_cuda").Rows()
+    speedtune.tune(dataset, **{**SMALL, "num_workers": 0})
+    assert all(trial.value for trial in studies()[0].trials if trial.params["num_workers"] == 0)
+
+
+def slow_backend(graph, inputs):
+    time.sleep(8)
+    return graph.forward
+
+
+@pytest.mark.slow
+@pytest.mark.matrix
+def test_a_long_compilation_is_no_hang():
+    def step(batch):
+        if not compiled:
+            compiled.append(torch.compile(torch.sin, backend=slow_backend))
+        compiled[0](batch[0])
+
+    compiled = []
+    speedtune.tune(Numbers(), step=step, hang_timeout=5, timeout=40, **{**SMALL, "num_workers": 0, "trials": 1})
+    assert studies()[0].trials[0].value

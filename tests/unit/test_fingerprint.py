@@ -3,11 +3,16 @@ import subprocess
 import sys
 import types
 
+import requests
 import torch
 from helpers import Numbers
 from torchvision import transforms as T
+from torchvision import tv_tensors
+from torchvision.transforms import v2
 
 from speedtune.identity.fingerprint import fingerprint
+from speedtune.identity.holdings import files_in, generators_in
+from speedtune.identity.named_settings import named_settings
 from speedtune.measure.training import Training
 
 SCRIPT = """
@@ -62,3 +67,26 @@ def test_helpers_in_the_users_modules_private_settings_and_named_files_count(tmp
         seen.add(fingerprint(dataset, "data"))
     dataset._cache = {0: "filled"}
     assert len(seen | {fingerprint(dataset, "data")}) == 3
+
+
+class Unreadable:
+    def __getattribute__(self, name):
+        raise RuntimeError("nothing can be asked of it")
+
+
+class Endless(dict):
+    def __len__(self):
+        raise TypeError("it has no length")
+
+
+def test_a_dataset_can_be_fingerprinted_whatever_it_holds():
+    def dataset(size):
+        session, fill = requests.Session(), v2.Pad(2, fill={tv_tensors.Mask: 0, tv_tensors.Image: 9})
+        session.cookies.set("name", "value")
+        held = {"session": session, "fill": fill, "proxy": Unreadable(), "table": Endless(), "keys": {1: 2, "a": None}}
+        vars(made := Numbers(count=size)).update(held)
+        return made
+
+    assert fingerprint(dataset(4), "data") == fingerprint(dataset(4), "data") != fingerprint(dataset(5), "data")
+    assert fingerprint(dataset(4), "exact") and named_settings(dataset(4))["count"] == "4"
+    assert generators_in(dataset(4)) == files_in(dataset(4)) == []

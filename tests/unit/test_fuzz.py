@@ -4,7 +4,7 @@ import json
 import shutil
 import tempfile
 import warnings
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import numpy as np
@@ -15,10 +15,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from speedtune import Config, SpeedtuneError, make_loader
+from speedtune.cache.calls import CallCache, key_of
 from speedtune.cache.notes import arrays_in, note_of
 from speedtune.config import as_dict, load_config
-from speedtune.reuse.files import FileList
-from speedtune.reuse.table import LARGE, Table, key_for
 from speedtune.samples.records import pack, schema_from_json, schema_of, schema_to_json, unpack
 
 
@@ -81,28 +80,24 @@ def test_a_loader_on_damaged_files_gives_the_same_samples(home, tmp_path, kind):
 
 
 @seeded(80)
-@given(st.sampled_from(["index", "data"]), damages(), st.booleans())
-def test_a_damaged_table_gives_an_entry_whole_or_not_at_all(name, damage, is_reopened):
-    entries = {key_for(number): bytes([number + 1]) * size for number, size in enumerate([1, 90, 5000, LARGE, 70])}
-    with tempfile.TemporaryDirectory() as folder:
-        (table := Table(Path(folder), 4, 10 * LARGE)).put_all(list(entries.items()))
-        (table.folder / name).write_bytes(damage((table.folder / name).read_bytes()))
-        table = Table(Path(folder), 4, 10 * LARGE) if is_reopened else table
+@given(st.sampled_from(["index", "values"]), damages())
+def test_a_damaged_call_cache_gives_an_entry_whole_or_not_at_all(name, damage):
+    entries = {key_of(number): bytes([number + 1]) * size for number, size in enumerate([1, 90, 5000, 70])}
+    with tempfile.TemporaryDirectory() as folder, closing(CallCache(Path(folder), None)) as cache:
+        assert all(cache.write(key, content, has_returned=True) for key, content in entries.items())
+        (cache.folder / name).write_bytes(damage((cache.folder / name).read_bytes()))
         for _ in range(2):
             for key, content in entries.items():
-                assert all(found is None or bytes(found) == content for found in (table.get(key), table.view(key)))
-                table.put(key, content)
+                assert cache.read(key) in (None, content)
+                cache.write(key, content, has_returned=True)
 
 
 @seeded(100)
 @given(damages())
-def test_a_damaged_note_is_computed_again_and_a_damaged_list_of_files_is_still_read(damage):
+def test_a_damaged_note_is_computed_again(damage):
     note = note_of({"sizes": np.arange(20)})
     assert arrays_in(note)["sizes"].tolist() == list(range(20))
     assert arrays_in(damage(note)) is None or damage(note) == note
-    with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder, "files")).write_bytes(damage(b'\n["/a", "1 2"]\n["/b", "3 4"]') + b'\n["/c", "5 6"]')
-        assert ("/c", "missing") in FileList(path).changes()
 
 
 @seeded(150)

@@ -8,13 +8,13 @@ from helpers import Numbers, config_for
 from torchvision import transforms as T
 
 from speedtune import Config, SpeedtuneError, make_loader
-from speedtune.copies.copy import Copy
-from speedtune.copies.materialize import materialize, surveyed
 from speedtune.cache.store import Cache
-from speedtune.libraries import Job
-from speedtune.libraries.registry import get_library, normalize_config, refusal
-from speedtune.loading.build import make_job
+from speedtune.copies.materialize import materialize
+from speedtune.libraries.registry import get_library
 from speedtune.planning.candidates import candidates_for
+from speedtune.planning.job import Job
+from speedtune.planning.plans import build_plan, refusal
+from speedtune.planning.preparing import copy_for, make_job, surveyed
 from speedtune.planning.space import load_space
 from speedtune.sources.files import FileSource
 from speedtune.sources.resolve import open_source
@@ -35,7 +35,7 @@ def ask_everything(job):
 def test_asking_about_an_opaque_dataset_never_runs_it():
     job = make_job(open_source(Numbers("raise"), Cache(), convert=True), None, None, Cache())
     assert {config.layout for config in ask_everything(job).settings} == {"source"}
-    assert job.why_not("decoded") == "the Dataset has not been copied"
+    assert refusal(get_library("torch"), job, "decoded") == "the Dataset has not been copied"
     assert Cache().entries() == []
     with pytest.raises(dataclasses.FrozenInstanceError):
         job.device = "cuda"
@@ -43,15 +43,14 @@ def test_asking_about_an_opaque_dataset_never_runs_it():
 
 def test_only_materialize_writes_a_copy(numbered, monkeypatch):
     job = make_job(open_source(numbered, Cache()), T.ToTensor(), None, Cache())
-    with pytest.raises(SpeedtuneError, match="have not been read yet"):
-        job.bytes_in("decoded")
+    assert job.contents("decoded") is None
     job = surveyed(job)
-    config = normalize_config(get_library("torch"), job, Config(library="torch", layout="decoded", batch_size=8))
+    config = build_plan(job, Config(library="torch", layout="decoded", batch_size=8)).config
     with monkeypatch.context() as patched:
         for reading in ("read", "load", "pixels", "survey"):
             patched.setattr(FileSource, reading, None)
         ask_everything(job)
-        copy = Copy.of(job, config)
+        copy = copy_for(job, config)
         assert (copy.entry, copy.expected_bytes > COUNT * 32 * 32 * 3, Cache().entries()) == (None, True, [])
     with materialize(copy):
         assert [entry.name for entry in Cache().entries()] == [copy.name]

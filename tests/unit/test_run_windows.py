@@ -2,10 +2,11 @@
 
 import pytest
 
-from speedtune.fetching.link import Setting
-from speedtune.run.search import Search, Trial
-from speedtune.run.windows import WindowCollector, Step, Window
+from speedtune.run.search import JobSearch, Measurement, Setting
+from speedtune.run.windows import Step, Window, WindowCollector
+from speedtune.search import winner as rule
 
+pytestmark = pytest.mark.usefixtures("full_finals")
 OWN, FAST, THREADS = Setting(False, 2, 2), Setting(True, 2, 2), Setting(True, 2, 2, threads=2)
 
 
@@ -40,26 +41,30 @@ def test_batches_that_are_fetched_together_do_not_look_like_waiting():
 
 def test_a_setting_wins_by_its_rate_or_by_leaving_the_waiting_to_another_rank():
     own = Window(100, 0.5, 0.5)
-    assert [each.beats(own) for each in (Window(103, 0.5, 0.5), Window(110, 0.5, 0.5))] == [False, True]
-    assert [each.beats(own) for each in (Window(100, 0.1, 0.9), Window(80, 0.1, 0.9))] == [True, False]
+    assert [
+        rule.beats([each.gain_over(own)] * rule.ROUNDS) for each in (Window(102, 0.5, 0.5), Window(110, 0.5, 0.5))
+    ] == [False, True]
+    assert [
+        rule.beats([each.gain_over(own)] * rule.ROUNDS) for each in (Window(100, 0.1, 0.9), Window(80, 0.1, 0.9))
+    ] == [True, False]
 
 
 def searched(waited, most_workers=None, filling=0):
     """Return the winner and the settings tried, for a job whose 100 samples wait `waited(setting)` seconds."""
-    search = Search(FAST, OWN, lambda first: iter([THREADS]), most_workers and (lambda: most_workers))
+    search = JobSearch(FAST, OWN, lambda first: iter([THREADS]), most_workers and (lambda: most_workers))
     measuring, tried = search.run(), []
     setting = next(measuring)
     while True:
         tried.append(setting)
         try:
-            setting = measuring.send(Trial(setting, Window(100, waited(setting), 1.0), len(tried) <= filling))
+            setting = measuring.send(Measurement(setting, Window(100, waited(setting), 1.0), len(tried) <= filling))
         except StopIteration as end:
             return end.value.setting, tried
 
 
 def test_the_fast_path_comes_first_and_is_judged_once_its_cache_is_full():
     winner, tried = searched({OWN: 5, FAST: 1, THREADS: 1}.get, filling=3)
-    assert (winner, tried) == (FAST, [*[FAST] * 4, OWN, THREADS])
+    assert (winner, tried) == (FAST, [*[FAST] * 4, OWN, THREADS, THREADS, FAST, FAST, THREADS])
 
 
 @pytest.mark.parametrize(("waits", "winner"), [((5, 1, 0.5), THREADS), ((1, 2, 2), OWN), ((0, 0, 0), OWN)])
@@ -68,7 +73,7 @@ def test_the_fastest_setting_wins_and_a_job_that_does_not_wait_keeps_its_own(wai
 
 
 def test_one_lucky_window_does_not_win():
-    luck = iter([0.2, 1.1])
+    luck = iter([0.2, 1.1, 1.0, 1.1, 0.95])
     assert searched(lambda setting: next(luck) if setting == THREADS else {OWN: 5, FAST: 1}[setting])[0] == FAST
 
 

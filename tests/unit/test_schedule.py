@@ -5,7 +5,7 @@ from torch.utils.data import DistributedSampler
 
 from speedtune.libraries.protocol import Streams
 from speedtune.libraries.shared.shards import ShardSample, gather
-from speedtune.loading.schedule import Plan
+from speedtune.loading.schedule import Schedule
 
 
 def streams(count, shard, lanes, buffer):
@@ -24,7 +24,7 @@ def streams(count, shard, lanes, buffer):
 )
 def test_ranks_cover_the_data_in_full_batches(count, size, shuffle, drop_last, ranks, pad, lanes):
     layout = streams(count, 17, lanes, 8) if lanes else None
-    plans = [Plan(count, size, shuffle, drop_last, 3, rank, ranks, pad) for rank in range(ranks)]
+    plans = [Schedule(count, size, shuffle, drop_last, 3, rank, ranks, pad) for rank in range(ranks)]
     epochs = [plan.tasks(1, layout) for plan in plans]
     for plan, tasks in zip(plans, epochs, strict=True):
         assert len(tasks) == plan.batches
@@ -39,7 +39,7 @@ def test_ranks_cover_the_data_in_full_batches(count, size, shuffle, drop_last, r
 
 def test_padding_is_that_of_distributed_sampler():
     for rank in range(4):
-        tasks = Plan(103, 10, False, False, 0, rank, 4).tasks(0)
+        tasks = Schedule(103, 10, False, False, 0, rank, 4).tasks(0)
         expected = DistributedSampler(range(103), 4, rank, shuffle=False)
         assert np.concatenate([task.indices for task in tasks]).tolist() == list(expected)
 
@@ -47,7 +47,7 @@ def test_padding_is_that_of_distributed_sampler():
 def test_a_lane_reads_little_more_than_its_share_and_holds_only_a_buffer():
     layout = streams(20_000, 500, 3, 200)
     shard_of = np.argsort(np.concatenate(layout.shards)) // 500
-    tasks = Plan(20_000, 32, True, False, 0).tasks(0, layout)[1::3]
+    tasks = Schedule(20_000, 32, True, False, 0).tasks(0, layout)[1::3]
     wanted = {index for task in tasks for index in task.indices.tolist()}
     read = []
 

@@ -8,18 +8,17 @@ import pytest
 from torchvision import transforms as T
 
 from speedtune import Config
-from speedtune.copies.materialize import surveyed
 from speedtune.cache.store import Cache
-from speedtune.libraries.registry import get_library, normalize_config
-from speedtune.loading.build import make_job
-from speedtune.planning.footprint import known_sample_bytes, why_too_big
 from speedtune.measure.meter import Reading
 from speedtune.measure.process.client import Fault
 from speedtune.measure.process.family import Usage
 from speedtune.planning.candidates import candidates_for
+from speedtune.planning.footprint import known_sample_bytes, why_too_big
+from speedtune.planning.plans import build_plan
+from speedtune.planning.preparing import make_job, surveyed
+from speedtune.planning.space import load_space
 from speedtune.search.goal import Goal
 from speedtune.search.proposer import choices_in
-from speedtune.planning.space import load_space
 from speedtune.search.study_log import StudyLog, quiet_optuna
 from speedtune.search.trials import Search
 from speedtune.sources.resolve import open_source
@@ -80,11 +79,9 @@ def test_settings_that_mean_the_same_count_once(numbered):
     job = job_for(numbered)
     settings = candidates_for(job).settings
     assert len(set(settings)) == len(settings)
-    assert all(normalize_config(get_library(config.library), job, config) == config for config in settings)
+    assert all(normalized(job, config) == config for config in settings)
     idle = Config(library="torch", batch_size=8, num_workers=0, prefetch=8, options={"persistent": True})
-    assert normalize_config(get_library("torch"), job, idle) == normalize_config(
-        get_library("torch"), job, Config(library="torch", batch_size=8)
-    )
+    assert normalized(job, idle) == normalized(job, Config(library="torch", batch_size=8))
     assert {name for config in settings for name in config.options} == {"persistent", "method", "transform", "engine"}
 
 
@@ -183,3 +180,7 @@ def test_a_queue_that_overflows_shared_memory_is_not_started(numbered, monkeypat
     )
     first, second = search(job, candidates, lambda config: 1, 2)
     assert (first.state, first.rate, second.state) == ("pruned", None, "complete")
+
+
+def normalized(job, config):
+    return build_plan(job, config).config

@@ -7,7 +7,7 @@ import unicodedata
 import zlib
 
 import pytest
-from helpers import MOST_LIBRARIES, SMALL, Numbers, config_for, numbers_of
+from helpers import SMALL, Numbers, config_for, numbers_of
 from torch.utils.data import DataLoader
 from torchvision import transforms as T
 from torchvision.datasets import ImageFolder
@@ -30,7 +30,7 @@ def damaged(numbered, tmp_path):
     return root
 
 
-@pytest.mark.parametrize("library", MOST_LIBRARIES)
+@pytest.mark.parametrize("library", LIBRARIES)
 def test_classes_and_skip_bad_leave_the_same_files_out_of_every_library(damaged, library):
     with pytest.raises(InputError, match=r"(?s)4 files.*dangling.*pipe.*101\.jpg: .*truncated.*102\.jpg: it is empty"):
         make_loader(damaged, config_for(library), transform=T.ToTensor())

@@ -3,39 +3,23 @@ import random
 import numpy as np
 import pytest
 import torch
+from helpers import config_for
+from known_steps import KNOWN, SIZES, by_the_kernels, by_torchvision
+from known_steps import as_floats as tail
+from known_steps import smooth as pictures
 from PIL import Image
-from torch.utils.data import default_collate
 from torchvision import transforms as v1
 from torchvision import tv_tensors
+from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
-from speedtune import InputError
-from speedtune.engines.python import run_reference
-from speedtune.engines.registry import get_engine
+import speedtune
+from speedtune.batches.plan import Route
 from speedtune.pipeline.default import DefaultPipeline
 from speedtune.pipeline.reading import read_pipeline
 from speedtune.system.seeding import seeded
-from speedtune.testing.engines import KNOWN, SIZES
-from speedtune.testing.engines import as_floats as tail
-from speedtune.testing.engines import smooth as pictures
 
 MEAN, STD = [0.5, 0.4, 0.3], [0.25] * 3
-
-
-@pytest.fixture(params=["compiled", "numpy"])
-def engine(request):
-    return get_engine(request.param)
-
-
-def compare(engine, steps, T, sizes):
-    """The pipeline, and its largest mean difference from the user's own objects."""
-    pipeline, images = read_pipeline(T.Compose(steps), "pil"), pictures(sizes)
-    given, _ = engine.run(pipeline, images, 5, finish=True)
-    expected = default_collate(run_reference(pipeline, list(map(Image.fromarray, images)), 5))
-    assert (given.shape, given.dtype) == (expected.shape, expected.dtype)
-    deferred, to_float = engine.run(pipeline, images, 5, finish=False)
-    assert torch.equal(engine.to_float(deferred, to_float) if to_float else deferred, given)
-    return pipeline, (given.float() - expected.float()).abs().flatten(1).mean(1).max().item()
 
 
 @pytest.mark.parametrize("name", KNOWN)
@@ -45,11 +29,20 @@ def test_v1_and_v2_are_the_same_workload(name):
 
 
 @pytest.mark.parametrize("T", [v1, v2], ids=["v1", "v2"])
-def test_geometry_after_to_tensor_is_known_where_it_commutes(engine, T):
+def test_geometry_after_to_tensor_is_known_where_it_commutes(T):
     steps = [*tail(T), T.RandomCrop(30, 2), T.Normalize(MEAN, STD), T.Resize(20), T.RandomHorizontalFlip()]
-    pipeline, difference = compare(engine, steps, T, SIZES["small"])
-    assert pipeline.unknown == []
-    assert difference * 0.25 * 255 < 0.5
+    given, expected = (
+        make(T.Compose(steps), pictures(SIZES["small"]), 5)[0] for make in (by_the_kernels, by_torchvision)
+    )
+    assert (given - torch.stack(expected)).abs().mean() * 0.25 * 255 < 0.5
+
+
+def both_ways(dataset, **more):
+    """Return an epoch from a decoded copy, and one from the user's own loader with the same seeds."""
+    configs = config_for("torch", 32, 0, layout="decoded"), config_for("torch", 32, 0, options={"transform": "sample"})
+    ours, theirs = (speedtune.make_loader(dataset, config, seed=3, **more) for config in configs)
+    with ours, theirs:
+        return list(ours), list(theirs), ours.readers
 
 
 class Subclassed(v1.CenterCrop):
@@ -70,10 +63,39 @@ UNKNOWN = {
 
 @pytest.mark.parametrize("T", [v1, v2], ids=["v1", "v2"])
 @pytest.mark.parametrize("name", UNKNOWN)
-def test_an_unknown_step_is_named_and_the_steps_around_it_stay_known(engine, T, name):
-    pipeline, difference = compare(engine, UNKNOWN[name](T), T, SIZES["mixed"])
-    assert pipeline.unknown == [name]
-    assert difference * 255 < 0.5
+def test_with_an_unknown_step_the_users_transform_runs_on_the_fast_path(numbered, T, name):
+    ours, theirs, readers = both_ways(ImageFolder(numbered, T.Compose(UNKNOWN[name](T))))
+    assert (readers.job.pipeline.unknown, readers.plan.route) == ([name], Route.STEPS)
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+    assert readers.counts["to_tensor"] or name == "lambda"
+
+
+def darker(original):
+    return lambda *arguments, **keywords: original(*arguments, **keywords).point(lambda level: level // 2)
+
+
+def with_a_hook(patch, step):
+    step.register_forward_hook(lambda module, given, image: image.rotate(90))
+
+
+PATCHES = {
+    "class": lambda patch, step: patch.setattr(v1.CenterCrop, "forward", darker(v1.CenterCrop.forward)),
+    "instance": lambda patch, step: patch.setattr(step, "forward", darker(step.forward)),
+    "function": lambda patch, step: patch.setattr(v1.functional, "center_crop", darker(v1.functional.center_crop)),
+    "Pillow": lambda patch, step: patch.setattr(Image.Image, "crop", darker(Image.Image.crop)),
+    "hook": with_a_hook,
+}
+
+
+@pytest.mark.parametrize("patched", PATCHES)
+def test_a_patched_step_is_the_users_code(numbered, monkeypatch, patched):
+    dataset = ImageFolder(numbered, v1.Compose([step := v1.CenterCrop(20), v1.ToTensor()]))
+    before, _, readers = both_ways(dataset, shuffle=False)
+    assert readers.plan.route is Route.KERNELS
+    PATCHES[patched](monkeypatch, step)
+    after, _, readers = both_ways(dataset, shuffle=False)
+    assert torch.equal(after[0][0], torch.stack([dataset[index][0] for index in range(32)]))
+    assert not torch.equal(after[0][0], before[0][0])
 
 
 @pytest.mark.parametrize(
@@ -86,23 +108,15 @@ def test_an_unknown_step_is_named_and_the_steps_around_it_stay_known(engine, T, 
         (tail(v2), tv_tensors.Image, torch.float32),
     ],
 )
-def test_an_unknown_step_gets_the_type_that_it_would_have_had(engine, before, kind, dtype):
+def test_an_unknown_step_gets_the_type_that_it_would_have_had(numbered, before, kind, dtype):
     seen = []
 
     def spy(image):
         seen.append((type(image), getattr(image, "dtype", None)))
         return torch.zeros(1)
 
-    engine.run(read_pipeline(v1.Compose([v1.CenterCrop(8), *before, spy]), "pil"), pictures([(9, 9)]), 0, finish=True)
-    assert seen == [(kind, dtype)]
-
-
-def test_the_reference_really_runs_the_users_objects(engine):
-    normalize = v1.Normalize(MEAN, STD)
-    pipeline, images = read_pipeline(v1.Compose([v1.ToTensor(), normalize]), "pil"), pictures([(8, 8)])
-    normalize.mean = [0, 0, 0]
-    expected = run_reference(pipeline, [Image.fromarray(images[0])], 0)[0]
-    assert not torch.allclose(engine.run(pipeline, images, 0, finish=True)[0][0], expected, atol=0.1)
+    both_ways(ImageFolder(numbered, v1.Compose([v1.CenterCrop(8), *before, spy])))
+    assert set(seen) == {(kind, dtype)}
 
 
 @pytest.mark.parametrize(
@@ -118,13 +132,6 @@ def test_the_reference_really_runs_the_users_objects(engine):
 )
 def test_only_leading_fixed_steps_that_shrink_are_applied_once(steps, once):
     assert len(read_pipeline(v1.Compose(steps), "pil").split(np.array([[100, 120]]))[0].ops) == once
-
-
-def test_mistakes_are_named(engine):
-    with pytest.raises(InputError, match="larger than an image of 32x32"):
-        engine.run(read_pipeline(v1.RandomCrop(40), "pil"), pictures([(32, 32)]), 0, finish=True)
-    with pytest.raises(InputError, match="cannot share a batch"):
-        engine.run(read_pipeline(v1.ToTensor(), "pil"), pictures([(8, 8), (9, 9)]), 0, finish=True)
 
 
 def test_seeding_repeats_differs_by_generator_and_restores():

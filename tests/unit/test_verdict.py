@@ -11,14 +11,14 @@ import torch
 from helpers import RELEASED, SMALL, further, studies
 
 import speedtune
-from speedtune.measure.budget import CopyBudget
 from speedtune.cache.store import Cache
 from speedtune.loading.sampler import samples_in_an_epoch
+from speedtune.measure.budget import CopyBudget
 from speedtune.measure.neighbours import Neighbours
 from speedtune.measure.runner import TrialRunner
+from speedtune.planning import sampling
 from speedtune.report.summary import summary
 from speedtune.report.verdict import bottleneck, seconds_saved
-from speedtune.search import subset
 from speedtune.search.outcome import unsteadiness
 from speedtune.sources.resolve import open_source
 from speedtune.store.database import Store
@@ -125,7 +125,7 @@ def test_a_program_that_is_not_ours_is_noticed(monkeypatch):
 
 @pytest.mark.slow
 def test_when_the_model_is_the_bottleneck_the_loader_is_fine_and_nothing_is_converted_in_full(monkeypatch):
-    monkeypatch.setattr(subset, "MOST_SAMPLES", 100)
+    monkeypatch.setattr(sampling, "MOST_SAMPLES", 100)
     search = {**SMALL, "batch_size": 1, "num_workers": None, "step_time": 0.25, "cutoff_batches": 2}
     converted, write = [], TrialRunner._convert
     monkeypatch.setattr(TrialRunner, "_convert", lambda *given: converted.append(given[2].count) or write(*given))
