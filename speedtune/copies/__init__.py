@@ -1,1 +1,1 @@
-"""Whole datasets, converted for a loading library."""
+"""Write and read copies: whole datasets that are converted to a loading library's format."""

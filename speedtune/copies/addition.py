@@ -1,4 +1,4 @@
-"""What must be written for a copy, given those that are there, and which of them it then replaces."""
+"""Work out which samples a new copy must write, given the existing copies, and which of those it replaces."""
 
 import os
 import shutil
@@ -20,22 +20,22 @@ from speedtune.system.units import counted
 
 _MOST_PARTS = 64
 _LEAST_SHARE = 0.05
-"""With fewer samples in common, as two datasets may have by chance, copies stay apart."""
+"""Copies that share fewer of their samples than this stay apart, since two datasets may overlap by chance."""
 
 
 @dataclass(frozen=True)
 class Addition:
+    """A plan to write the copy `whole` by hard-linking parts of existing copies, and converting only the rest."""
+
     whole: Copy
-    new: Copy
-    """Of the samples that `parts` lack."""
+    new: Copy  # This covers the samples that `parts` lack.
     parts: list[Path] = field(default_factory=list)
-    bases: list[str] = field(default_factory=list)
-    """The copies that those are in."""
+    bases: list[str] = field(default_factory=list)  # These copies contain the parts.
 
     @classmethod
     def for_copy(cls, copy: Copy, holding: ExitStack) -> "Addition":
         keys, cache, relatives = copy.keys, copy.cache, copy.relatives()
-        # Relatives share files, and so their damage.
+        # Related copies share files, and so share any damage.
         if keys is None or copy.is_damaged or any(each.damage for each in relatives.values()):
             return cls(copy, copy)
         parts, bases = dict[int, Path](), list[str]()
@@ -50,7 +50,7 @@ class Addition:
         if not 0 < len(parts) < _MOST_PARTS:
             return cls(copy, copy)
         missing = np.flatnonzero(locate(keys, list(parts.values())).parts < 0)
-        new = copy.contents.part(missing if len(missing) else np.zeros(1, np.int64))  # No copy is empty.
+        new = copy.contents.part(missing if len(missing) else np.zeros(1, np.int64))  # A copy cannot be empty.
         return cls(copy, replace(copy, contents=new), list(parts.values()), bases)
 
     def writer(self, watch: Watch) -> Writer:
@@ -89,6 +89,6 @@ class Addition:
 
 
 def _check_links(folder: Path) -> None:
-    """Some file systems have no hard links."""
+    """Raise `OSError` if the file system has no hard links."""
     os.link(folder / KEYS, probe := folder.parent / f"{uuid.uuid4().hex}.tmp")
     probe.unlink()

@@ -24,19 +24,18 @@ from speedtune.libraries.shared.workers import PoolReader
 from speedtune.system.launch import rank_and_world
 
 _LONGEST_WAIT_OF_RANKS = 60.0
-"""Seconds. While one rank makes a copy again, the others wait in a collective, which has a timeout."""
+"""Ranks remake only a copy that took fewer seconds than this, as the others wait in a collective that can time out."""
 
 
 class CheckedCopy:
-    """One loader's hold on a copy. While that is damaged, the same samples come from the source."""
+    """A loader's handle on a copy. While the copy is damaged, the same samples are read from the source instead."""
 
     def __init__(self, copy: Copy, *, may_write: bool, may_bypass: bool, download_limit: int = 0) -> None:
-        """Up to `download_limit` bytes of a copy in a bucket are kept on the disk as they are read."""
+        """Open the copy. For one in a bucket, cache up to `download_limit` bytes on the disk as they are read."""
         self.copy, self._may_write, self._may_bypass = copy, may_write, may_bypass
         self.held: HeldCopy | None = None
         self._checksums: Checksums | None = None
-        self.version = 0
-        """Counts up whenever its readers must be opened again."""
+        self.version = 0  # This goes up whenever the copy's readers must be reopened.
         self._seconds = 0.0
         self._streams: Streams | None = None
         self._download_limit = download_limit if copy.remote else 0
@@ -47,7 +46,7 @@ class CheckedCopy:
         try:
             self.held = materialize(self.copy, may_write=may_write)
             self._checksums = self.copy.checksums(self.held.path)
-            if may_write and self._may_bypass and (entry := self.copy.entry):  # a job's, and not a search's
+            if may_write and self._may_bypass and (entry := self.copy.entry):  # Only a job does this, not a search.
                 self.copy.cache.retire_replaced(entry.name)
             label = self.copy.contents.source.label
             self._kept = kept_downloads(self.copy.cache, self._download_limit, label, str(self.held.path))
@@ -75,17 +74,17 @@ class CheckedCopy:
         return self._may_write and (rank_and_world()[1] == 1 or self._seconds < _LONGEST_WAIT_OF_RANKS)
 
     def begin_an_epoch(self) -> None:
-        """A damaged copy is made again only once, since the disk may be at fault."""
+        """Remake a damaged copy, but only once, since the disk may be at fault."""
         if self.held is None and self._may_rebuild:
             self._may_write = False
             try:
-                with warnings.catch_warnings(action="ignore"):  # the damage has been named
+                with warnings.catch_warnings(action="ignore"):  # The damage has been reported already.
                     self._hold(may_write=True)
             except SpeedtuneError as error:
                 warnings.warn(f"Going on without the copy {self.copy.name}. {error}", stacklevel=1)
 
     def check_again(self) -> None:
-        """After its files have changed, which may be as little as a `touch`."""
+        """Verify the copy again after its files have changed, which may have been just a `touch`."""
         if self.held and (damage := self.held.damage()):
             return self.bypass(damage)
         self._checksums = self._checksums and self._checksums.anew()
@@ -116,7 +115,7 @@ class CheckedCopy:
         plan = replace(plan, config=replace(plan.config, num_workers=workers, options={}), in_workers=bool(workers))
         batcher = batcher_for(plan)
         reader = PoolReader(lambda task: batcher(task, *copy.contents.read(task.indices)[1:]), plan)
-        reader.streams = self._streams  # The other ranks plan by these.
+        reader.streams = self._streams  # The other ranks plan their epochs by these shards.
         if reader.streams is None and copy.format.sequential:
             size = shard_samples(copy.contents)
             shards = np.split(copy.order, range(size, copy.count, size))
@@ -124,7 +123,7 @@ class CheckedCopy:
         return reader
 
     def stop_keeping(self) -> None:
-        """A download that came damaged would be read again from there."""
+        """Stop using the download cache, from which a damaged download would be read again."""
         kept, self._kept = self._kept, None
         if kept:
             kept[1].release()
@@ -137,7 +136,7 @@ class CheckedCopy:
 
 
 class CopyReader(Reader):
-    """A library's reader. If the copy changes or fails a check, another goes on from the same batch."""
+    """A wrapper of a library's reader. If the copy changes or fails a check, a new reader resumes at the same batch."""
 
     def __init__(self, copy: CheckedCopy, library: Library, plan: Plan) -> None:
         self._copy, self._library, self._plan = copy, library, plan
@@ -165,7 +164,7 @@ class CopyReader(Reader):
             try:
                 with closing(self._reader.epoch(tasks[done:])) as batches:
                     for batch in batches:
-                        if self._is_outdated():  # perhaps while this batch was being made
+                        if self._is_outdated():  # The copy may have changed while this batch was being made.
                             break
                         done += 1
                         yield batch
@@ -175,7 +174,7 @@ class CopyReader(Reader):
                 if not self._is_outdated():
                     if not isinstance(error, DamagedCopy) or self._copy.held is None:
                         raise
-                    if has_failed:  # the first time may have been a passing fault
+                    if has_failed:  # The first failure may have been transient.
                         self._copy.bypass(one_line(error).removeprefix("DamagedCopy: "))
                     has_failed = True
                     self._copy.stop_keeping()

@@ -30,15 +30,13 @@ from speedtune.system.units import show_bytes, show_seconds
 
 _CHUNK_BYTES = 8 << 20
 _CHUNK_SAMPLES = 1024
-_MANY_CHUNKS = 4
-"""Fewer are not worth starting processes for."""
-_LONG_CHUNKS = 60
-"""From here on, the time is estimated first."""
+_MANY_CHUNKS = 4  # Fewer chunks are not worth starting processes for.
+_LONG_CHUNKS = 60  # A conversion of more chunks than this logs a time estimate first.
 
 
 @dataclass(frozen=True, eq=False)
 class Copy:
-    """Says which copy a setting reads, and how it is written. `materialize` makes it."""
+    """The description of the copy that a setting reads, and of how to write it. `materialize` creates it."""
 
     contents: Contents
     format: Format
@@ -46,7 +44,7 @@ class Copy:
     remote: bool = False
     work: SharedWork | None = None
     rows: np.ndarray | None = None
-    """Where it is the copy of a `Subset`'s whole dataset: the subset's samples in it."""
+    """If this is the copy of a `Subset`'s whole dataset, these are the subset's rows in it."""
 
     @property
     def layout(self) -> str:
@@ -58,7 +56,10 @@ class Copy:
 
     @property
     def may_be_a_parents(self) -> bool:
-        """A joinable copy shares its samples in a finer way. Shards cannot follow a subset's own order."""
+        """Return whether a `Subset` may read this as the copy of its whole dataset.
+
+        Joinable copies share single samples instead, and shards cannot follow a subset's unshuffled order.
+        """
         if self.format.sequential:
             return self.for_shuffling
         return self._joinable is None
@@ -69,7 +70,7 @@ class Copy:
 
     @property
     def _mixed(self) -> bool:
-        """A sequential format gets a second, unshuffled copy for `shuffle=False`, which keeps the source's order."""
+        """Return whether samples are written shuffled. For `shuffle=False`, shards get a second, unshuffled copy."""
         return self.format.sequential and self.for_shuffling
 
     def _key(self, data: object) -> str:
@@ -78,7 +79,7 @@ class Copy:
 
     @property
     def name(self) -> str:
-        """Under which it is written. It may be found inside another: see `entry`."""
+        """Return the name that the copy is written under. `entry` may find its samples inside another copy."""
         return f"{self.format.name}-{self.layout}-{self._key(self.contents.digest)}"
 
     @property
@@ -89,7 +90,7 @@ class Copy:
 
     @property
     def keys(self) -> np.ndarray | None:
-        """Of its samples, if it can share those with other copies."""
+        """Return the keys of its samples, or None if it cannot share samples with other copies."""
         return self.contents.sample_keys if self._joinable else None
 
     def relatives(self) -> dict[str, Published]:
@@ -97,7 +98,7 @@ class Copy:
         return {name: each for name, each in found.items() if name != self.name}
 
     def is_mostly_outdated(self, relative: Published, parts: list[Path]) -> bool:
-        """Whether it was made of the same path, and over half of it is no longer there."""
+        """Return whether the relative was made from the same path, and over half of its samples are gone from there."""
         assert self.keys is not None
         stored = np.concatenate(list(map(keys_in, parts)))
         is_little = 2 * np.isin(stored, self.keys).sum() < len(stored)
@@ -115,11 +116,11 @@ class Copy:
 
     @property
     def entry(self) -> Entry | None:
-        """Its own, or one that holds all of its samples."""
+        """Return the cache entry of this copy, or of another that has all of its samples, or else None."""
         if (own := self.cache.entry(self.name, remote=self.remote)) or self.keys is None or self.is_damaged:
             return own
         for name, relative in self.relatives().items():
-            with suppress(OSError, ValueError, IndexError):  # it has just been removed, or is damaged
+            with suppress(OSError, ValueError, IndexError):  # It has just been removed, or is damaged.
                 parts = parts_of(self.cache.folder_of(name))
                 holds_all = not relative.damage and (locate(self.keys, parts).parts >= 0).all()
                 if holds_all and not self.is_mostly_outdated(relative, parts):
@@ -132,7 +133,7 @@ class Copy:
 
     @property
     def is_begun(self) -> bool:
-        """Whether a conversion is under way, or was killed."""
+        """Return whether a conversion is under way, or was killed."""
         return self.cache.is_begun(self.name)
 
     @property
@@ -141,7 +142,7 @@ class Copy:
 
     @property
     def staged_bytes(self) -> int:
-        """The most that is on the local disk at a time. Shards leave for the bucket as they are finished."""
+        """Return the peak bytes on the local disk. A remote copy's shards are uploaded as they are finished."""
         return (
             min(2 * SHARD_BYTES, self.expected_bytes) if self.remote and self.format.sequential else self.expected_bytes
         )
@@ -197,7 +198,7 @@ class Copy:
         return self.cache.remove(self.name, remote=self.remote)
 
     def _announce(self, folder: Path, left: int) -> None:
-        """Times the reading and the writing of one chunk. Reading is shared among the cores, and writing is not."""
+        """Log a time estimate from one chunk, given that reading runs on all cores and writing on one."""
         rows = self.contents.source.some(self._chunk_size)
         pilot = replace(self, contents=self.contents.part(rows))
         began = time.perf_counter()
@@ -220,11 +221,11 @@ class Copy:
 
     @property
     def order(self) -> np.ndarray:
-        """In which the samples are written."""
+        """Return the sample indices in the order in which they are written."""
         return self.contents.source.shuffled() if self._mixed else np.arange(self.count)
 
     def shared(self) -> "Copy":
-        """The same, to be made by all ranks of `speedtune prepare`. A copy that each node needs is not shared."""
+        """Return this copy, set up for all ranks of `speedtune prepare` to make together, unless each node needs it."""
         if not in_a_team() or (self.cache.bucket and not self.remote):
             return self
         parts = self._parts()

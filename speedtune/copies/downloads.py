@@ -1,4 +1,4 @@
-"""The local folder in which a loader keeps what it reads from a bucket."""
+"""Open the local folder in which a loader caches what it reads from a bucket."""
 
 import socket
 from contextlib import suppress
@@ -11,7 +11,7 @@ from speedtune.identity.keys import key_of
 
 
 def kept_downloads(cache: Cache, limit: int, label: str, content: str) -> tuple[KeptDownloads, Held] | None:
-    """Return the folder that a node's loaders of this `content` share, or None where there is no room for it."""
+    """Return the download cache that a node's loaders of this `content` share, or None if there is no room for it."""
     with suppress(SpeedtuneError):
         if limit:
             name = f"downloads-{key_of([socket.gethostname(), content])[:24]}"

@@ -1,4 +1,4 @@
-"""Hold a copy, and write it first if it is missing."""
+"""Open a copy, writing it first if it is missing."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -21,7 +21,7 @@ _most_bytes: ContextVar[int | None] = ContextVar("most_bytes", default=None)
 
 @contextmanager
 def copies_within(limit: int | None) -> Iterator[None]:
-    """Within this, a local copy that would take more bytes is refused."""
+    """Refuse, inside this block, to write a local copy of more than `limit` bytes."""
     token = _most_bytes.set(limit)
     try:
         yield
@@ -30,7 +30,7 @@ def copies_within(limit: int | None) -> Iterator[None]:
 
 
 def materialize(copy: Copy | Snapshot, watch: Watch = progress, *, may_write: bool = True) -> HeldCopy:
-    """The copy, written first if it is missing or damaged. Nothing else writes one."""
+    """Open the copy, first writing it if it is missing or damaged and `may_write` is set. Nothing else writes one."""
     cache = copy.cache
     if isinstance(copy, Snapshot):
         write, read_back = partial(copy.write, watch=watch), partial(copy.read_back, watch=watch)
@@ -40,7 +40,7 @@ def materialize(copy: Copy | Snapshot, watch: Watch = progress, *, may_write: bo
         return cache.hold(entry.name if (entry := copy.entry) else copy.name, None, remote=copy.remote)
     with ExitStack() as holding:
         if (entry := copy.entry) is None and copy.keys is not None and not in_a_team():
-            holding.enter_context(cache.alone(f"family-{copy.family}"))  # folds that start together take turns
+            holding.enter_context(cache.alone(f"family-{copy.family}"))  # Folds that start together take turns.
             entry = copy.entry
         if entry:
             with suppress(DamagedCopy):

@@ -1,4 +1,4 @@
-"""One reading of an opaque dataset's samples, by its own code."""
+"""Store the samples of an opaque dataset, by running its own code once for each."""
 
 import os
 import tempfile
@@ -36,16 +36,17 @@ _MANY = 200
 
 @dataclass(frozen=True)
 class Snapshot:
+    """The stored samples of an opaque dataset, from which its copies are made. Any augmentation in it is frozen."""
+
     source: Source
     cache: Cache
     max_disk: int | None
     name: str
-    count: int
-    """In trials on a large dataset, it holds only a random part."""
+    count: int  # In trials on a large dataset, only this many random samples are stored.
 
     @classmethod
     def of(cls, source: Source, cache: Cache, max_disk: int | None) -> "Snapshot":
-        """With no `data_version`, nothing says that the dataset is as it was, and the name is new each time."""
+        """Describe a source's snapshot. Without `data_version` the data may have changed, so the name is random."""
         key = uuid.uuid4().hex
         if (version := source.key_options.get("data_version")) is not None:
             key = key_of([len(source), fingerprint(source.own_dataset, "exact"), version, FORMAT_VERSION])
@@ -56,7 +57,7 @@ class Snapshot:
         return self.cache.entry(self.name)
 
     def bounded(self, bound: SampleBound | None) -> "Snapshot":
-        """Return it cut down to a bound, going by the size of a few samples, which it reads."""
+        """Return a snapshot that fits the bound. This reads a few samples to estimate their size."""
         if bound is None or self.count <= _MANY or self.entry:
             return self
         with tempfile.TemporaryDirectory() as scratch:
@@ -72,7 +73,7 @@ class Snapshot:
             read_back(folder)
 
     def open(self, held: Held) -> Source:
-        """The snapshot is held for as long as the source lives. One that cannot be found again goes with it."""
+        """Return a source that keeps the snapshot open. Without `data_version`, it is deleted with that source."""
         source, cache = self.source, self.cache
         unwanted = None if "data_version" in source.key_options else (cache, self.name)
         try:
@@ -112,7 +113,7 @@ def _let_go(held: Held, owner: int, unwanted: tuple[Cache, str] | None) -> None:
 
 
 def _batches(source: Source, indices: np.ndarray) -> Generator[Any, None, None]:
-    """Read in workers, so that a hang or a crash is not the caller's. Their seeds are fixed, and so is the content."""
+    """Yield samples read in workers, so a hang or crash spares the caller. Fixed seeds make the content repeatable."""
 
     def begin(worker: int) -> None:
         end_with_parent()

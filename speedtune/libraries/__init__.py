@@ -1,4 +1,4 @@
-"""Loading libraries behind one protocol. These names are what an outside library builds on; they are provisional."""
+"""The loading libraries, behind one protocol. A plug-in builds on the names exported here, which are provisional."""
 
 from speedtune.batches.batchers import batcher_for
 from speedtune.batches.contents import Chunk, Contents

@@ -1,4 +1,4 @@
-"""NVIDIA DALI: the pipeline as its native operators, on CPU threads or, with a GPU, there.
+"""Load with NVIDIA DALI, which runs the pipeline as its own operators, on CPU threads or on a GPU.
 
 With the option `engine`, DALI only reads and decodes, and that engine does the rest.
 """
@@ -24,6 +24,8 @@ _BORDERS = {"constant": "pad", "edge": "clamp", "reflect": "reflect_101", "symme
 
 
 class DALI(Library):
+    """The DALI library, which reads JPEG files in place or a pack, and always runs in threads."""
+
     name = "dali"
     module = "nvidia.dali"
     distributions = ("nvidia-dali-cuda130", "nvidia-dali-cuda120")
@@ -58,14 +60,14 @@ class DALI(Library):
 
 
 class _DaliReader(Reader):
-    """Builds a pipeline each epoch, since DALI's file reader takes its order when it is built."""
+    """A reader that builds a pipeline for each epoch, since DALI's file reader fixes its order when it is built."""
 
     def __init__(self, plan: Plan, pack: Pack | JoinedPack | None) -> None:
         self._plan, self._config, self._pack, self._batcher = plan, plan.config, pack, batcher_for(plan)
         self._is_native, self._sizes = plan.route is Route.NATIVE, plan.contents.sizes
         self._depth = plan.config.num_workers * plan.config.prefetch
         self._gpu = plan.config.options.get("run_on") == "gpu"
-        # On the CPU for a model on a GPU, the batch leaves as uint8.
+        # If DALI runs on the CPU for a model on a GPU, batches stay uint8, which is a quarter of the bytes to move.
         self._to_float = plan.stage.to_float if self._gpu or plan.device == "cpu" else None
 
     def _program(self, task: Task) -> Program:
@@ -99,7 +101,7 @@ class _DaliReader(Reader):
             return self._batcher.joined(task, images, labels, self._sizes[task.indices], program)
 
     def _full(self, rows: np.ndarray) -> np.ndarray:
-        """The file reader gives only full batches, so a short one is filled up with repeats."""
+        """Pad a short batch with repeats, since DALI's file reader gives only full batches."""
         size = self._config.batch_size
         return rows if len(rows) == size else np.resize(rows, (size, *rows.shape[1:]))
 
@@ -112,7 +114,7 @@ class _DaliReader(Reader):
     def _stored(self, pack: Pack | JoinedPack, indices: np.ndarray) -> Any:
         items = pack.items(indices)
         if self._config.layout == "encoded":
-            # DALI has its own idea of CMYK, palettes and 16 bits, so Pillow decodes those.
+            # DALI decodes CMYK, palette and 16-bit images differently, so Pillow decodes those.
             for row in np.flatnonzero(~self._plan.contents.survey.plain[indices]).tolist():
                 bitmap = io.BytesIO()
                 self._plan.source.load(indices[row]).save(bitmap, "BMP")

@@ -1,6 +1,6 @@
-"""Deep Lake 4: columns read a batch at a time, in `DataLoader` workers.
+"""Load with Deep Lake 4, reading columns a batch at a time in `DataLoader` workers.
 
-Never in threads: a fork while another thread reads, as when a second loader starts its workers, crashes the process.
+Threads are never used: a fork while another thread reads, as when a second loader starts workers, crashes the process.
 """
 
 import os
@@ -29,12 +29,14 @@ _PROBE_BYTES = 1 << 16
 
 
 class _DeepLakeFormat(Format):
+    """A Deep Lake dataset with a column of bytes and one of labels, committed at intervals so that it can resume."""
+
     name = "deeplake"
 
     def resume(self, folder: Path, contents: Contents) -> int:
         import deeplake
 
-        with suppress(Exception):  # Deep Lake's errors have no common base
+        with suppress(Exception):  # Deep Lake's errors have no common base class.
             if (folder / _COMMITTED).exists():
                 return len(deeplake.open_read_only(str(folder / "dataset")))
         shutil.rmtree(folder)
@@ -49,7 +51,7 @@ class _DeepLakeFormat(Format):
                 dataset = deeplake.open(str(folder / "dataset"))
             else:
                 dataset = deeplake.create(str(folder / "dataset"))
-                # Bytes for pixels too: they read as fast as arrays do, whatever the mix of sizes.
+                # Pixels are stored as bytes too, which read as fast as arrays do, whatever the mix of sizes.
                 dataset.add_column("data", deeplake.types.Bytes())
                 dataset.add_column("label", deeplake.types.Int64())
         dataset.auto_commit_enabled = False
@@ -79,7 +81,7 @@ class _DeepLakeFormat(Format):
 
 @contextmanager
 def _errors_as_failed_writes() -> Iterator[None]:
-    """Most writes that fail are not reported, and show only when the copy is read back."""
+    """Raise Deep Lake's errors as `OSError`. Most failed writes raise nothing, and show only at the read-back."""
     try:
         yield
     except Exception as error:
@@ -87,7 +89,7 @@ def _errors_as_failed_writes() -> Iterator[None]:
 
 
 def _commit(dataset: Any, folder: Path) -> None:
-    """On a full disk it would try for ever, so we write a little ourselves while we wait."""
+    """Commit, and meanwhile write small probe files, since on a full disk Deep Lake would retry forever."""
     with _errors_as_failed_writes():
         commit, pause = dataset.commit_async(), _FIRST_PAUSE
         try:
@@ -102,7 +104,7 @@ def _commit(dataset: Any, folder: Path) -> None:
 
 
 class _DataColumn:
-    """It reads samples from a copy. Their labels are known without it."""
+    """A reader of a copy's data column. The labels are known without reading the copy."""
 
     def __init__(self, copy: Folder) -> None:
         self._path, self._opened = str(copy / "dataset"), dict[int, tuple[Any, ...]]()
@@ -110,8 +112,8 @@ class _DataColumn:
     def read(self, indices: np.ndarray) -> Any:
         import deeplake
 
-        # Each process opens its own, and keeps the column: it holds the cache, and reads ten times slower afresh.
-        credentials = connection_settings() if is_s3(self._path) else None  # A role's are replaced every few hours.
+        # Each process opens the column once: it holds the cache, and a fresh one reads ten times slower.
+        credentials = connection_settings() if is_s3(self._path) else None  # A role's keys rotate every few hours.
         if os.getpid() not in self._opened or self._opened[os.getpid()][1] != credentials:
             dataset = deeplake.open_read_only(self._path, creds=credentials)
             self._opened[os.getpid()] = dataset["data"], credentials, dataset

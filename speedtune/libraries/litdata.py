@@ -1,6 +1,6 @@
-"""LitData: its chunks, read by its own reader in `DataLoader` workers.
+"""Load with LitData, whose own reader reads its chunks in `DataLoader` workers.
 
-Only from a disk. Its downloader has credentials, a cache and threads of its own, and waits for minutes on a lost chunk.
+Copies must be local: its downloader has its own credentials, cache and threads, and waits minutes for a lost chunk.
 """
 
 import json
@@ -21,20 +21,19 @@ from speedtune.libraries.shared.shards import ReadShard, ShardFormat, ShardSampl
 from speedtune.libraries.shared.workers import KNOBS, PoolReader, from_a_copy, pool_knobs
 
 _INDEX = "index.json"
-_NEVER_FULL = 1 << 30
-"""So that each writer makes one chunk, and all have the same settings."""
+_NEVER_FULL = 1 << 30  # Each writer then makes exactly one chunk, and all have the same settings.
 
 
 def _writer(folder: Path, number: int) -> Any:
     from litdata.streaming.writer import BinaryWriter
 
     writer = BinaryWriter(str(folder), chunk_size=_NEVER_FULL)
-    writer._rank = number  # which names its files, and would otherwise be the launcher's
+    writer._rank = number  # This names its files, and would otherwise be the launcher's rank.
     return writer
 
 
 class _LitDataFormat(ShardFormat):
-    """Each chunk is written as by a worker of `litdata.optimize`, so that `StreamingDataset` can read the whole."""
+    """LitData's chunks, each written as by a worker of `litdata.optimize`, so that `StreamingDataset` can read them."""
 
     name = "litdata"
     overhead = 16
@@ -82,7 +81,7 @@ class _Items:
         places, size = self._places[indices].tolist(), len(self.shards[0])
         for chunk in (self._chunks[number] for number in {place // size for place in places}):
             if (self._folder / chunk["filename"]).stat().st_size != chunk["chunk_bytes"]:
-                raise DamagedCopy(f"{chunk['filename']} has another size")  # LitData would wait for the rest
+                raise DamagedCopy(f"{chunk['filename']} has another size")  # LitData would wait for the rest.
         if os.getpid() not in self._readers:
             self._readers[os.getpid()] = BinaryReader(str(self._folder), item_loader=PyTreeLoader(batch_decode=False))
         reader = self._readers[os.getpid()]

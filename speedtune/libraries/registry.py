@@ -1,4 +1,4 @@
-"""Which libraries there are, and whether each can be used."""
+"""Discover the loading libraries, and check whether each can be used."""
 
 import sys
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ _REQUIRED = ("name", "module", "distributions", "install", "layouts", "format")
 
 @cache
 def _discover() -> dict[str, Library | str]:
-    """Each entry point's library, or why it could not be loaded."""
+    """Map each entry point's name to its library, or to the reason why it could not be loaded."""
     found: dict[str, Library | str] = {}
     for entry in metadata.entry_points(group=ENTRY_POINTS):
         try:
@@ -37,7 +37,7 @@ def _flaw(library: object, origin: str) -> str | None:
 
 
 def library_names() -> list[str]:
-    """Aliases aside."""
+    """Return the sorted names of all libraries, without aliases."""
     return sorted({canonical_name(name) for name in _discover()})
 
 
@@ -49,7 +49,7 @@ def canonical_name(name: str) -> str:
 
 
 def get_library(name: str) -> Library:
-    """An installed library of a version that works. It may still fail to import."""
+    """Return a library, or raise `UnsupportedError` unless a supported version is installed. It is not imported."""
     found = _discover()[canonical_name(name)]
     if isinstance(found, str):
         raise UnsupportedError(found)
@@ -72,7 +72,7 @@ def installed_version(library: Library) -> str | None:
 
 @cache
 def _version(distribution: str, path: tuple[str, ...]) -> str:
-    """Looking takes 4 ms, and a search asks hundreds of times."""
+    """Return a distribution's version. It is cached, as a lookup takes 4 ms and a search asks hundreds of times."""
     return metadata.version(distribution)
 
 

@@ -1,4 +1,4 @@
-"""SPDL: an asynchronous pipeline whose stage makes batches in threads, or in a pool of processes."""
+"""Load with SPDL, using an asynchronous pipeline whose one stage makes batches in threads or in processes."""
 
 import multiprocessing
 from collections.abc import AsyncIterator, Generator, Sequence
@@ -36,12 +36,12 @@ class SPDL(ExecutorLibrary):
         if plan.in_workers:
             context = multiprocessing.get_context(START_METHOD)
             pool = ProcessPoolExecutor(config.num_workers, context, _begin, (worker_setup(plan), work))
-            pool.submit(int).result()  # which forks them all from this thread, before the pipeline has one
+            pool.submit(int).result()  # This forks all workers now, before the pipeline starts its thread.
             work = _work_in_a_worker
         else:
             pool = ThreadPoolExecutor(config.num_workers, "speedtune-spdl")
         reader = _SpdlReader(work, pool, config, blocks)
-        reader.reusable = not plan.own_code  # whose state may change between epochs
+        reader.reusable = not plan.own_code  # The state of user code may change between epochs.
         return reader
 
 
@@ -58,20 +58,20 @@ def _work_in_a_worker(task: Any) -> Any:
 
 
 class _Made(NamedTuple):
-    """SPDL logs a stage's error and goes on without the item, and drops a None."""
+    """A stage's batch or error. SPDL would log a raised error and skip the item, and would drop a bare None."""
 
     batch: Any
     error: BaseException | None = None
 
 
 class _SpdlReader(Reader):
-    """One pipeline serves every epoch, since stopping one takes a tenth of a second."""
+    """A reader that uses one pipeline for all epochs, since stopping one takes a tenth of a second."""
 
     def __init__(self, work: Work, pool: Executor, config: Config, blocks: Blocks | None) -> None:
         self._work, self._pool, self._blocks, self.streams = work, pool, blocks, blocks.streams if blocks else None
         self._depth = config.num_workers * config.prefetch
         self._next: Future[Any] = Future()
-        """Gives a task and the next future. A thread that waited on a queue would keep Python from exiting."""
+        """This resolves to a task and the next future. A thread blocked on a queue would stop Python from exiting."""
         self._pipeline: Any = None
 
     def _start(self) -> None:
@@ -103,11 +103,11 @@ class _SpdlReader(Reader):
 
     def _put(self, task: Any) -> None:
         current, self._next = self._next, Future()
-        with suppress(RuntimeError):  # the pipeline's loop has closed
+        with suppress(RuntimeError):  # The pipeline's event loop has closed.
             current.set_result((task, self._next))
 
     def epoch(self, tasks: Sequence[Task]) -> Generator[Any, None, None]:
-        if tasks and self._pipeline is None:  # one that is stopped at once leaves coroutines that were never awaited
+        if tasks and self._pipeline is None:  # A pipeline stopped at once would leave unawaited coroutines.
             self._start()
         with closing(inputs_for(tasks, self._blocks)) as waiting:
             for task in islice(waiting, self._depth):
@@ -124,5 +124,5 @@ class _SpdlReader(Reader):
         if self._pipeline is not None:
             self._pipeline.stop()
         for process in list((getattr(self._pool, "_processes", None) or {}).values()):
-            process.kill()  # it may hang, and the pool has no public way to end it
+            process.kill()  # It may hang, and the pool has no public method to kill it.
         self._pool.shutdown(cancel_futures=True)

@@ -1,4 +1,4 @@
-"""Squirrel: MessagePack shards, streamed through `DataLoader` workers."""
+"""Load with Squirrel, streaming MessagePack shards through `DataLoader` workers."""
 
 import gzip
 from collections.abc import Generator
@@ -35,7 +35,7 @@ class _SquirrelFormat(ShardFormat):
         driver = MessagepackDriver(str(folder))
 
         def read(number: int) -> Generator[ShardSample, None, None]:
-            # No object hook: the default one looks for arrays in every record, and these hold none.
+            # The default object hook searches every record for arrays, and these have none.
             for sample in driver.get(f"{number:06}", unpacker_kwargs={"object_hook": None, "max_buffer_size": 0}):
                 shape, data = sample["shape"], sample["data"]
                 yield ShardSample(

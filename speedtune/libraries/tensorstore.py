@@ -1,4 +1,4 @@
-"""TensorStore: one Zarr 3 or N5 array, read in `DataLoader` workers."""
+"""Load with TensorStore, reading one Zarr 3 or N5 array in `DataLoader` workers."""
 
 from collections.abc import Iterator
 from contextlib import closing
@@ -23,7 +23,7 @@ _THREADS = 2
 
 
 class _StoredArray:
-    """Images of one size are an array of count x height x width x channels. Anything else is its bytes, end to end."""
+    """A copy's array: count x height x width x channels for images of one size, and otherwise all bytes end to end."""
 
     def __init__(self, folder: Folder, contents: Contents, driver: str) -> None:
         self._array = Array(folder / "samples", driver, is_transposed=driver == "n5")
@@ -67,7 +67,7 @@ class _Zarr(Format):
             _as_a_failed_write(samples.create)
             for chunk in checked(chunks, contents):
                 _as_a_failed_write(samples.write, chunk)
-                count.truncate(chunk.indices[-1] + 1)  # its length is the count, which no kill can leave half written
+                count.truncate(chunk.indices[-1] + 1)  # The file's length is the count, so a kill cannot corrupt it.
         (folder / _WRITTEN).unlink()
 
     def read(self, folder: Folder, contents: Contents) -> Iterator[Chunk]:
@@ -114,7 +114,7 @@ class TensorStore(Library):
     pixel_knobs = compared_knobs = ("store",)
 
     def load(self) -> None:
-        """Only its own process imports it."""
+        """Check that TensorStore is installed without importing it, which only its helper process does."""
         if find_spec(self.module) is None:
             raise ImportError(f"No module named {self.module!r}")
 

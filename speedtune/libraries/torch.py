@@ -1,4 +1,4 @@
-"""torch's `DataLoader`."""
+"""Load with torch's own `DataLoader`."""
 
 from typing import ClassVar
 
@@ -24,7 +24,7 @@ class Torch(Library):
     runs_worker_init = honours_timeout = honours_start_method = True
 
     def knobs_for(self, plan: Plan) -> Knobs:
-        """With `transform="sample"` it is the user's own loader, which only data that speedtune reads can differ from."""
+        """Offer `transform` only if speedtune reads the source. Its choice "sample" is the user's loader as it is."""
         has_a_choice = plan.route not in (Route.DATASET, Route.STREAM) and plan.config.layout == "source"
         ways = self.knobs["transform"] if plan.start_method == START_METHOD else ("sample",)
         return {**({"transform": ways} if has_a_choice else {}), **pool_knobs(plan)}

@@ -1,4 +1,4 @@
-"""torchdata's nodes: a parallel map over threads or processes, behind a prefetcher."""
+"""Load with torchdata's nodes, using a parallel map over threads or processes, behind a prefetcher."""
 
 import os
 import queue
@@ -38,7 +38,7 @@ class TorchData(ExecutorLibrary):
         if config.options.get("pin_memory"):
             work = partial(_to_pin, work)
         graph = _Graph(_limited(work, plan) if plan.in_workers else work, config, blocks, plan.options.timeout)
-        graph.reusable = not plan.own_code  # whose state may change between epochs
+        graph.reusable = not plan.own_code  # The state of user code may change between epochs.
         return graph
 
 
@@ -47,7 +47,7 @@ def _to_pin(work: Work, task: Any) -> Pinnable:
 
 
 def _limited(work: Work, plan: Plan) -> Work:
-    """The mapper has no hook for a worker's start, so its first task does that."""
+    """Wrap `work` so that a worker's first task runs its setup, since the mapper has no hook for a worker's start."""
     pending = [worker_setup(plan)]
 
     def limited(task: Any) -> Any:
@@ -59,9 +59,9 @@ def _limited(work: Work, plan: Plan) -> Work:
 
 
 class _Graph(Reader):
-    """One graph serves every epoch, fed from a queue, since stopping and starting one takes tenths of a second.
+    """A reader that feeds one node graph from a queue for all epochs, since a restart takes tenths of a second.
 
-    Nodes have no public way to stop, and wait for ever on a dead worker, so this reaches into their iterators.
+    Nodes have no public method to stop, and hang on a dead worker, so this class reaches into their iterators.
     """
 
     def __init__(self, work: Work, config: Config, blocks: Blocks | None, timeout: float) -> None:
@@ -78,7 +78,7 @@ class _Graph(Reader):
             multiprocessing_context=START_METHOD,
             snapshot_frequency=0,
         )
-        # The mapper holds two batches a worker. The nodes after it hold the rest; for less, tasks are held back.
+        # The mapper buffers two batches per worker, and later nodes the rest. For fewer, tasks are fed more slowly.
         self._depth = config.num_workers * config.prefetch
         self._nodes = [self._mapper]
         if config.options.get("pin_memory"):
@@ -139,9 +139,9 @@ class _Graph(Reader):
         mapping._stop.set()
         self._tasks.put(None)
         if self._watcher:
-            # Workers go once no thread reads from them: one killed in mid-message would block that thread for ever.
+            # Kill workers only once no thread reads from them: one killed in mid-message would block that forever.
             mapping._sort_thread.join(timeout=1)
-            mapping._mp_stop = threading.Event()  # setting the shared one waits on a lock that a dead worker may hold
+            mapping._mp_stop = threading.Event()  # Setting the shared event needs a lock that a dead worker may hold.
             for process in self._processes:
                 process.kill()
                 process.join()
@@ -167,9 +167,9 @@ class _Drain:
 
 
 def _discard(pipe: Any) -> None:
-    """A queue's feeding thread stays blocked on samples that no worker is left to read, so they are read here."""
+    """Drain and close a queue, whose feeder thread would stay blocked on samples that no worker is left to read."""
     pipe.cancel_join_thread()
-    if pipe._reader.closed:  # multiprocessing does that at exit
+    if pipe._reader.closed:  # multiprocessing closes it at exit.
         return
     pipe._buffer.clear()
     with open(os.dup(pipe._reader.fileno()), "rb", buffering=0) as unread:

@@ -1,4 +1,4 @@
-"""WebDataset: tar shards, streamed through `DataLoader` workers."""
+"""Load with WebDataset, streaming tar shards through `DataLoader` workers."""
 
 from collections.abc import Generator
 from functools import partial
@@ -22,7 +22,7 @@ def _shard(folder: Any, number: int) -> Any:
 
 
 class _Tars(ShardFormat):
-    """Index, label and shape are in the key. A second member for the label would double the headers to parse."""
+    """Tar shards with each sample's index, label and shape in its key. A label member would double the headers."""
 
     name = "webdataset"
     overhead = 800
@@ -42,7 +42,7 @@ class _Tars(ShardFormat):
 def _read(folder: Folder, number: int) -> Generator[ShardSample, None, None]:
     from webdataset.tariterators import group_by_keys, tar_file_expander
 
-    # Opened here, because WebDataset would read the path as a URL and expand braces in it.
+    # The file is opened here, because WebDataset would read the path as a URL and expand braces in it.
     with _shard(folder, number).open("rb") as file:
         for sample in group_by_keys(tar_file_expander([{"url": str(folder), "stream": file}])):
             index, label, *shape = map(int, sample["__key__"].split("_"))

@@ -1,1 +1,1 @@
-"""The loader that users hold, and how it is built."""
+"""The loader that speedtune returns to users, and the code that builds it."""

@@ -1,4 +1,4 @@
-"""The one way that a loader is built, for trials and for training alike."""
+"""Build loaders. Trials and training both get theirs from here."""
 
 import warnings
 from dataclasses import replace
@@ -71,7 +71,7 @@ def build_loader(
 
 
 def for_the_user(job: Job, config: Config, *, shard: bool, **keywords: Any) -> Loader:
-    """Build a loader, and put it back into the framework's wrapper that the user's came in."""
+    """Build a loader, and wrap it again in the framework's wrapper if the user's loader came in one."""
     if unfollowed := job.options.unfollowed:
         message = f"A speedtune loader does not follow your DataLoader's {', '.join(unfollowed)}. `speedtune run` does."
         warnings.warn(message, stacklevel=3)
@@ -81,7 +81,7 @@ def for_the_user(job: Job, config: Config, *, shard: bool, **keywords: Any) -> L
 
 
 def _drawn_seed(generator: torch.Generator | None) -> int:
-    """Draw it from torch, as `DataLoader` does, so that `torch.manual_seed` makes a run repeat."""
+    """Draw a seed from torch, as `DataLoader` does, so that `torch.manual_seed` makes a run reproducible."""
     return int(torch.randint(2**62, (), generator=generator, device=generator.device if generator else "cpu"))
 
 
@@ -89,7 +89,7 @@ def open_readers(
     job: Job, config: Config, *, shuffle: bool, prepare: bool, for_timing: bool, warm: WarmCache | None = None
 ) -> Readers:
     try:
-        job = ready_for(job, config, prepare=prepare)  # A bad image is named now, and not hours into training.
+        job = ready_for(job, config, prepare=prepare)  # This reports a bad image now, not hours into training.
         check_batchable(job, config.batch_size)
         plan = _with_kernels(job, build_plan(job, config))
         library = load_library(plan.config.library)
@@ -114,7 +114,7 @@ def load_kernels() -> None:
 
 
 def _with_kernels(job: Job, plan: Plan) -> Plan:
-    """Return the plan once the kernels that it needs are loaded, or else its fallback."""
+    """Load the plan's kernels and return it, or return its fallback if they cannot be loaded."""
     try:
         if plan.uses_kernels:
             load_kernels()

@@ -1,4 +1,4 @@
-"""What a `DataLoader` would follow between epochs: changes to itself, to a stock dataset, and to that one's files."""
+"""Detect the changes between epochs that a `DataLoader` would follow: to itself, a stock dataset, or its files."""
 
 import copy
 import time
@@ -21,7 +21,7 @@ _READ_THROUGH = (
     *("indices", "samples", "data", "targets", "tensors", "ids", "root"),
     *("loader", "transform", "target_transform", "transforms"),
 )
-"""The attributes by which the stock datasets make a sample."""
+"""The stock datasets make their samples from these attributes."""
 _PLAIN = (int, float, str, tuple, MethodType)
 _FILES_AN_EPOCH = 10_000
 _ALWAYS_SECONDS = 0.05
@@ -29,18 +29,19 @@ _SHARE_FOR_FILES = 0.02
 
 
 class Changes:
+    """A detector of changes to the user's loader and dataset. `dataset` is what our loader exposes as its own."""
+
     def __init__(self, job: Job, dataset: Any) -> None:
-        """`dataset` is what the loader shows as its own."""
         self._job, self._dataset, source = job, dataset, job.source
         own = source.stock_dataset
-        self._stock = own if own is not None and len(own) == len(source) else None  # a trial may have a sample of it
+        self._stock = own if own is not None and len(own) == len(source) else None  # A trial may use only a part of it.
         self._watched = source.filtered_from if self._stock is None else self._stock
         self._content, self._their_transform = _content(self._watched), _transform_of(self._stock)
         self._generator, self._passes = _state_of(job.options.generator), 0
         self._files_took, self._files_seen = source.opened_in, time.monotonic()
 
     def of_the_loader(self) -> LoaderOptions | None:
-        """The options of the user's `DataLoader`, if they are no longer the job's."""
+        """Return the options of the user's `DataLoader` if they differ from the job's, and otherwise None."""
         if (own := self._job.source.own_loader) is None:
             return None
         now, then = options_of(own), self._job.options
@@ -49,22 +50,22 @@ class Changes:
 
     @property
     def count(self) -> int:
-        """The samples that the next epoch will have."""
+        """Return the number of samples that the dataset has for the next epoch."""
         return len(self._job.source if self._stock is None else self._stock)
 
     @property
     def transform(self) -> Any:
-        """The job's, or what has been assigned to the loader's `dataset` in its place."""
+        """Return the job's transform, or the one that has been assigned to `loader.dataset` in its place."""
         is_ours = self._dataset is not self._job.source.own_dataset
         return self._dataset.transform if is_ours else self._job.transform
 
     @property
     def has_a_new_transform(self) -> bool:
-        """Whether the user's own dataset has."""
+        """Return whether the transform of the user's own dataset has been replaced."""
         return _transform_of(self._stock) is not self._their_transform
 
     def of_the_generator(self) -> bool:
-        """Whether it has just been seeded again."""
+        """Return whether the `DataLoader`'s generator has been reseeded since the last call."""
         generator, before = self._job.options.generator, self._generator
         self._generator = _state_of(generator)
         if self._generator == before or self._job.options.order is not None:
@@ -72,11 +73,11 @@ class Changes:
         return self._generator == _state_of(torch.Generator(generator.device).manual_seed(generator.initial_seed()))
 
     def of_the_dataset(self, *, has_begun: bool) -> bool:
-        """Raises `InputError` for a change that cannot be followed."""
+        """Return whether the dataset has changed. Raise `InputError` for a change that cannot be followed."""
         job, options = self._job, self._job.options
         if self.count != len(job.source):
             return True
-        if has_begun and options.persistent and options.num_workers:  # the user's own workers would not see it
+        if has_begun and options.persistent and options.num_workers:  # The user's persistent workers would miss it too.
             return False
         if _content(self._watched) != self._content:
             if self._stock is None:
@@ -89,10 +90,10 @@ class Changes:
         return self._stock is not None and self._of_the_files()
 
     def _of_the_files(self) -> bool:
-        """Looking at very many takes a while, and so is not done before every epoch."""
+        """Return whether the files have changed. Scanning many files is slow, so some epochs skip the scan."""
         began, self._passes = time.monotonic(), self._passes + 1
         is_due = self._files_took <= max(_ALWAYS_SECONDS, _SHARE_FOR_FILES * (began - self._files_seen))
-        if rank_and_world()[1] > 1:  # all must come to the same answer
+        if rank_and_world()[1] > 1:  # All ranks must agree, so they count epochs and not seconds.
             is_due = not self._passes % -(-self.count // _FILES_AN_EPOCH)
         if not is_due:
             return False
@@ -110,7 +111,7 @@ def _transform_of(dataset: Any) -> Any:
 
 
 def _content(dataset: Any) -> list[Any]:
-    """Equal for as long as it gives the same samples."""
+    """Return a value that compares equal for as long as the dataset gives the same samples."""
     if dataset is None:
         return []
     own = [_frozen(vars(dataset).get(name)) for name in _READ_THROUGH]
@@ -131,7 +132,7 @@ def _frozen(value: Any) -> Any:
 
 
 def _checksum(array: np.ndarray) -> int:
-    if isinstance(array, np.memmap) and not array.flags.writeable:  # which may be far larger than memory
+    if isinstance(array, np.memmap) and not array.flags.writeable:  # It may be far larger than memory.
         return array.ctypes.data
     checksum = xxh3_64()
     for part in np.array_split(np.atleast_1d(array), array.nbytes // (1 << 24) + 1):

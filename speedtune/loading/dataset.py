@@ -1,4 +1,4 @@
-"""What a loader shows as its `dataset`."""
+"""The object that a loader exposes as its `dataset`."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from speedtune.planning.job import Job
 
 
 def dataset_of(job: Job) -> Any:
-    """The user's own object where there is one and it gives the same samples, since scripts read its attributes."""
+    """Return the user's own dataset if it gives the same samples, since scripts read its attributes, or else a view."""
     own = job.source.own_dataset
     if own is not None and (job.transform is job.source.transform or isinstance(own, IterableDataset)):
         return own
@@ -17,7 +17,7 @@ def dataset_of(job: Job) -> Any:
 
 
 class _DatasetView(Dataset[Any]):
-    """The samples one at a time, through the user's own transform."""
+    """A map-style dataset that reads one sample at a time, and applies the user's own transform."""
 
     def __init__(self, job: Job) -> None:
         self._job, self.transform = job, job.transform

@@ -1,4 +1,4 @@
-"""The last stretch of a batch's way: to the device, and there to float."""
+"""Finish each batch: move it to the device, and convert its images to float there."""
 
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,8 +15,7 @@ from speedtune.pipeline.rendering import as_floats
 from speedtune.samples.transfer import new_tensor, on_device, pinned, tensors_in
 from speedtune.samples.tree import map_leaves, part_at, with_part
 
-_WORTH_A_THREAD = 1 << 20
-"""Bytes of uint8 in a batch, which take about a millisecond to convert."""
+_WORTH_A_THREAD = 1 << 20  # A batch of this many uint8 bytes takes about a millisecond to convert.
 
 
 def deliver(pending: Iterable[PendingBatch], plan: Plan) -> Generator[Any, None, None]:
@@ -33,7 +32,7 @@ def deliver(pending: Iterable[PendingBatch], plan: Plan) -> Generator[Any, None,
 
 
 def _pinned(pending: PendingBatch) -> Any:
-    """Finish a batch in pinned memory, into which the floats are written straight away."""
+    """Finish a batch in pinned memory, writing the floats directly into it."""
     return pinned(finished(pending, partial(_as_floats, pin=True)))
 
 
@@ -44,14 +43,14 @@ def _as_floats(levels: torch.Tensor, table: np.ndarray, *, pin: bool = False) ->
 
 
 def _as_floats_on_device(levels: torch.Tensor, table: np.ndarray) -> torch.Tensor:
-    """Look each level up where it is, which gives the very floats that the user's steps would."""
+    """Convert uint8 to float by a table lookup on the device, which gives exactly the floats of the user's steps."""
     values, starts = _on_device(table.tobytes(), levels.device)
     return values.index_select(0, (levels + starts).reshape(-1)).view(levels.shape)
 
 
 @lru_cache(8)
 def _on_device(table: bytes, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return a table, and where each channel starts in it. Sending it for every batch would wait for the device."""
+    """Return a table on the device, and each channel's offset in it. It is cached, as each upload would synchronise."""
     values = torch.frombuffer(bytearray(table), dtype=torch.float32).to(device)
     return values, torch.arange(0, len(values), 256, dtype=torch.int32, device=device).view(-1, 1, 1)
 
@@ -72,7 +71,7 @@ def finished(pending: PendingBatch, convert: Callable[[torch.Tensor, np.ndarray]
 
 
 def _on_the_cpu(pending: Iterator[PendingBatch]) -> Iterator[Any]:
-    """Large batches are converted one ahead, on a thread, while the caller waits for its accelerator."""
+    """Yield finished batches. A thread converts large ones a batch ahead, while the caller waits for its GPU."""
     for each in pending:
         if sum(getattr(part_at(each.batch, path), "nbytes", 0) for path, _ in each.conversions) >= _WORTH_A_THREAD:
             yield from _one_ahead(chain([each], pending), partial(finished, convert=_as_floats))
@@ -94,7 +93,7 @@ def _one_ahead(
 
 
 def _through_cuda(pending: Iterable[PendingBatch], device: torch.device) -> Iterator[Any]:
-    """Copy and normalise one batch ahead on a side stream, while the caller's step runs on its own."""
+    """Copy and normalise one batch ahead on a side stream, while the caller's step runs on the current stream."""
     side = torch.cuda.Stream(device)
 
     def hand_over(batch: Any, ready: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The loader that users hold."""
+"""The loader that speedtune returns to users."""
 
 import warnings
 import weakref
@@ -38,7 +38,7 @@ _SPLITTING = "Splitting your DataLoader's dataset among the ranks. If it is one 
 
 
 class Loader:
-    """Iterate it once an epoch. Each pass has its own order and augmentation, with no call to `set_epoch`."""
+    """A loader to iterate once per epoch. Each epoch has its own order and augmentation, even without `set_epoch`."""
 
     def __init__(
         self,
@@ -57,8 +57,7 @@ class Loader:
         self._use(readers)
 
     def _use(self, readers: Readers) -> None:
-        self.readers = readers
-        """For the rest of speedtune, and not for users' code."""
+        self.readers = readers  # This is for the rest of speedtune, and not for user code.
         self._job, self.config, self._dataset = readers.job, readers.config, dataset_of(readers.job)
         self._changes = Changes(self._job, self._dataset)
         self._base_schedule = replace(self._base_schedule, batch_size=self.config.batch_size)
@@ -90,12 +89,12 @@ class Loader:
         if name not in arguments_of_a_loader():
             super().__setattr__(name, value)
         elif getattr(getattr(value, "func", None), "__name__", "") == "pl_worker_init_function":
-            return  # Lightning's way to seed workers, whose batches are seeded already
+            return  # Lightning sets this to seed workers, but our batches are seeded already.
         elif (now := getattr(self, name, self)) is not value and not (isinstance(value, int) and now == value):
             raise unchangeable(name)
 
     def _schedule(self) -> Schedule:
-        """The rank is looked up late, since a framework may start its process group after the loader is made."""
+        """Return this rank's schedule. The rank is read each time, as a framework may start its group later."""
         job = self._job.at(self.config.layout)
         schedule = replace(self._base_schedule, count=self._changes.count if job is self._job else len(job.source))
         if job.full_count and job.scale > 1:
@@ -123,7 +122,7 @@ class Loader:
         return (schedule if loader_options.order is None else SamplerSchedule(loader_options, schedule)).batches
 
     def _with(self, changed: LoaderOptions, schedule: Schedule) -> Schedule:
-        """What the user has not changed on their `DataLoader` stays as this loader was built."""
+        """Return the schedule with the options that the user changed on their `DataLoader`. The rest stay as built."""
         names = ("batch_size", "shuffle", "drop_last")
         then = self._job.options
         return replace(
@@ -158,7 +157,7 @@ class Loader:
         self._base_schedule = schedule
 
     def _follow(self, job: Job, config: Config) -> None:
-        """Its copy may still do, as for another crop size. Training is not held up for a new one."""
+        """Switch to a changed job. Use a copy that still fits, as after a new crop size, but never wait for one."""
         try:
             readers = self._open_readers(job, config, prepare=False)
         except SpeedtuneError:
@@ -168,13 +167,13 @@ class Loader:
         self._use(readers)
 
     def _begin_an_epoch(self) -> Position:
-        """Only at a pass's first batch: frameworks make iterators that they never use."""
+        """Advance to the next epoch. Call it only at the first batch, as frameworks make iterators they never use."""
         position, self._next = self._next, Position(self._next.epoch + 1)
         self._knows_its_epoch = True
         return position
 
     def _indices_of_a_pass(self) -> Iterator[list[Any]]:
-        """From its first batch, also where a state has been loaded."""
+        """Yield the next epoch's batches as indices, from its first batch even if a mid-epoch state was loaded."""
         position, self._latest = self._begin_an_epoch(), None
         reader = self.readers.take()
         self.readers.give_back(reader, finished=False)
@@ -206,7 +205,7 @@ class Loader:
             with closing(reader.epoch(tasks)) as batches:
                 pending = islice(self._tally.timed("load", batches), len(tasks))
                 for done, batch in enumerate(deliver(pending, readers.plan), 1):
-                    # Counted as over before it is handed out, for callers that never ask past the last batch.
+                    # Mark the end before yielding, for callers that never ask past the last batch.
                     position.ended = last and done == len(tasks)
                     yield batch, len(tasks[done - 1].indices)
                 if done < len(tasks) or next(batches, None) is not None:
@@ -222,7 +221,7 @@ class Loader:
             restore_sampler(loader_options.order, position.sampler)
         position.sampler = sampler_state(loader_options.order)
         for number, (tasks, last) in enumerate(SamplerSchedule(loader_options, schedule).segments(position.epoch)):
-            # One rank's checkpoint is loaded by all, so with several there is nothing to compare with.
+            # All ranks load one rank's checkpoint, so with several ranks its digest cannot be compared.
             if not number and schedule.ranks == 1:
                 if position.batch and position.order not in (None, order_digest(tasks)):
                     warnings.warn(
@@ -234,13 +233,13 @@ class Loader:
             yield tasks, last
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next pass this epoch, also for your own sampler. Without it, passes count up by themselves.
+        """Set the next iteration's epoch, also on your own sampler. Without this, epochs count up by themselves.
 
         Args:
-            epoch: From 0. A position that was just loaded for this epoch is kept.
+            epoch: The epoch, counted from 0. A position that was just loaded for this epoch is preserved.
 
         Raises:
-            InputError: It is not a whole number of 0 or more.
+            InputError: `epoch` is not a whole number of 0 or more.
 
         Example:
             >>> loader.set_epoch(3)
@@ -251,7 +250,7 @@ class Loader:
         set_sampler_epoch(self._job.options.order, int(epoch))
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the loader is, also in mid-epoch.
+        """Return the loader's position for a checkpoint. This also works in mid-epoch.
 
         Returns:
             Plain values, which JSON or `torch.save` can store.
@@ -273,14 +272,14 @@ class Loader:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass go on from a state, with the setting and the batches of an unbroken run.
+        """Make the next iteration resume from a state, with the setting and the batches of an uninterrupted run.
 
         Args:
-            state: What `state_dict` returned.
+            state: A value that `state_dict` returned.
 
         Raises:
-            InputError: It is no such state, or is from mid-epoch with another number of samples or ranks.
-            UnsupportedError: It is from mid-epoch, and its setting cannot be used here.
+            InputError: `state` is invalid, or is from mid-epoch with another sample count, rank count or `shuffle`.
+            UnsupportedError: `state` is from mid-epoch, and its setting cannot be used here.
 
         Example:
             >>> loader.load_state_dict(torch.load("checkpoint.pt")["loader"])
@@ -315,12 +314,12 @@ class Loader:
         self._use(readers)
 
     def _shape(self) -> dict[str, Any]:
-        """With the config, all that decides which samples a position in an epoch stands for."""
+        """Return the values that, with the config, decide which samples a position in an epoch refers to."""
         schedule = self._schedule()
         return {"count": schedule.count, "shuffle": schedule.shuffle, "ranks": schedule.ranks}
 
     def stats(self) -> Stats:
-        """What this loader has delivered so far, and how long its caller has waited for it.
+        """Return how many samples this loader has delivered so far, and how long its caller has waited for them.
 
         Returns:
             `samples`, `seconds`, `waiting_seconds`, and `stages`, which splits the waiting by its cause.
@@ -332,7 +331,7 @@ class Loader:
         return self._tally.stats()
 
     def close(self) -> None:
-        """End every pass, stop the workers, and let go of the converted copy. Leaving a `with` block does the same.
+        """End every iterator, stop the workers, and release the converted copy. Leaving a `with` block does the same.
 
         Example:
             >>> with best.loader() as loader:

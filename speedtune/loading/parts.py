@@ -1,6 +1,6 @@
-"""What scripts and frameworks read from a `DataLoader`, and still find on its replacement.
+"""Provide the attributes that scripts and frameworks read from a `DataLoader`, such as its samplers.
 
-Some build a plain loader of these parts, as Accelerate does to resume in mid-epoch. That one gives our batches.
+Some build a plain loader from these parts, as Accelerate does to resume in mid-epoch. That loader yields our batches.
 """
 
 import sys
@@ -43,7 +43,7 @@ def part_of(loader: Any, plan: Plan, name: str) -> Any:
 
 
 class Batches:
-    """Iterating it is the loader's next pass, with indices in place of samples. Its other attributes are the user's."""
+    """A `batch_sampler` that yields the indices of the loader's next epoch. Other attributes come from the user's."""
 
     def __init__(self, loader: Any, own: Any) -> None:
         self._loader, self._own = loader, own
@@ -68,7 +68,7 @@ class Batches:
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("_loader", "_own"):
             super().__setattr__(name, value)
-        elif self._loader._job.options.batch_sampler is None:  # only the user's own kind is asked for batches
+        elif self._loader._job.options.batch_sampler is None:  # Only a custom batch sampler is asked for batches.
             raise unchangeable(f"batch_sampler.{name}")
         else:
             setattr(self._own, name, value)
@@ -81,12 +81,12 @@ class Batches:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """So that `isinstance` finds the user's class."""
+        """Return the class of the user's batch sampler, so that `isinstance` checks still hold."""
         return type(self if self._own is None else self._own)
 
 
 class Indices:
-    """For a loader that was not made from a `DataLoader`."""
+    """The `sampler` of a loader that was not made from a `DataLoader`. It yields the next epoch's indices."""
 
     def __init__(self, loader: Any) -> None:
         self._loader = loader

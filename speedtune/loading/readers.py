@@ -1,4 +1,4 @@
-"""A plan's open readers, with the copy and the call cache that they read."""
+"""Manage a plan's open readers, with the copy and the call cache that they read."""
 
 import os
 import warnings
@@ -28,7 +28,7 @@ from speedtune.system.seeding import Seeder
 
 
 class Readers:
-    """It keeps one reader between epochs. It does not refer to its loader, and so can clean up after that."""
+    """A loader's readers, one reused across epochs. It has no reference to the loader, so can clean up after it."""
 
     def __init__(
         self,
@@ -41,8 +41,7 @@ class Readers:
     ) -> None:
         self.job, self.config, self.copy, self.warm = job, plan.config, copy.copy if copy else None, warm
         self.folder = copy.held.path if copy and copy.held else None
-        self.counts = Counter[str]()
-        """It counts the calls that the fast path has made, by their feature."""
+        self.counts = Counter[str]()  # This counts the fast path's calls, by feature.
         self._library, self._copy, self._closing = get_library(plan.config.library), copy, ExitStack()
         self.plan = replace(plan, seeder=Seeder(partial(generators_in, holders_of_generators(plan))))
         if copy:
@@ -112,13 +111,13 @@ class Readers:
             self.close()
 
     def give_way_to(self, others: "Readers") -> None:
-        """Close once the passes that are under way have ended as they began."""
+        """Hand the running iterators to `others`, and close once those have finished with their current readers."""
         others.passes, self.passes, self._is_replaced = self.passes, weakref.WeakSet(), True
         if not self._taken:
             self.close()
 
     def forget(self) -> None:
-        """Between epochs, drop the mappings and caches that the readers and the source hold."""
+        """Drop the mappings and caches of the idle readers and the source. Call this between epochs."""
         while self._idle:
             self._idle.pop().close()
         self.job.source.forget()
@@ -128,7 +127,7 @@ class Readers:
         if not self.closed and os.getpid() == self._owner:
             self.closed = True
             for running in list(self.passes):
-                with suppress(ValueError):  # Another thread is inside it.
+                with suppress(ValueError):  # Another thread is running this generator.
                     running.close()
             with self._closing:
                 self.forget()

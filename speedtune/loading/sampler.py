@@ -1,4 +1,4 @@
-"""An epoch as the user's own sampler or batch sampler defines it."""
+"""Plan an epoch from the user's own sampler or batch sampler."""
 
 import hashlib
 import warnings
@@ -17,11 +17,13 @@ from speedtune.sources.options import LoaderOptions
 from speedtune.system.seeding import seeded
 
 _SEGMENT = 1 << 18
-"""A sampler may have no end. One with no length, or a huge one, is read about this many samples at a time."""
+"""A sampler may be endless, so one with no length, or a huge one, is read about this many samples at a time."""
 _WHOLE = 1 << 24
 
 
 class SamplerSchedule:
+    """A schedule whose order comes from the user's sampler, split among ranks unless the sampler does that itself."""
+
     def __init__(self, loader_options: LoaderOptions, schedule: Schedule) -> None:
         self._order, self._in_batches = loader_options.order, loader_options.batch_sampler is not None
         self._is_whole = can_seek(loader_options, schedule.batch_size)
@@ -34,16 +36,16 @@ class SamplerSchedule:
             )
 
     def _share(self, items: int) -> Schedule:
-        """Whole batches are dealt out like samples in batches of one."""
+        """Return the schedule that splits `items` among ranks. A batch sampler's batches each count as one item."""
         return replace(self._schedule, count=items, sample=None, **({"batch_size": 1} if self._in_batches else {}))  # type: ignore[arg-type]
 
     @property
     def batches(self) -> int:
-        """Raises `TypeError` for a sampler with no length, as `DataLoader` does."""
+        """Return this rank's batch count, or raise `TypeError` for a sampler with no length, as `DataLoader` does."""
         return self._share(len(self._order)).batches
 
     def segments(self, epoch: int) -> Iterator[tuple[list[Task], bool]]:
-        """The tasks a stretch at a time, each with whether it is the last."""
+        """Yield the epoch's tasks in segments, each with whether it is the last."""
         schedule = self._schedule
         size = (
             max(1, _SEGMENT // schedule.batch_size) * schedule.ranks * (1 if self._in_batches else schedule.batch_size)
@@ -56,7 +58,7 @@ class SamplerSchedule:
                     stream = iter(self._order)
                 whole = len(self._order) if self._is_whole and not number else None
                 items = list(islice(stream, size if whole is None else whole + 1))
-                if whole is not None and len(items) > whole:  # some have a length, and yet no end
+                if whole is not None and len(items) > whole:  # Some samplers have a length, and yet are endless.
                     items, whole = items + list(islice(stream, -len(items) % size)), None
             rows = replace(self._share(len(items)), shuffle=False).tasks(0)
             if self._in_batches:
@@ -73,13 +75,13 @@ class SamplerSchedule:
 
 
 def first_tasks(source: Source, batch_size: int) -> list[Task]:
-    """Return the tasks of some epoch. This reads the user's sampler, and so is not for their process."""
+    """Return the first tasks of an epoch. This advances the user's sampler, so never call it in their process."""
     options, schedule = source.loader_options, Schedule(len(source), batch_size, shuffle=True, drop_last=False, seed=0)
     return schedule.tasks(0) if options.order is None else next(SamplerSchedule(options, schedule).segments(0))[0]
 
 
 def can_seek(loader_options: LoaderOptions, batch_size: int) -> bool:
-    """Whether an epoch is planned whole, so that a pass can start at any batch without those before it."""
+    """Return whether an epoch is planned whole, so that it can start at any batch without loading earlier ones."""
     try:
         order, in_batches = loader_options.order, loader_options.batch_sampler is not None
         return order is None or len(order) * (batch_size if in_batches else 1) <= _WHOLE
@@ -88,7 +90,7 @@ def can_seek(loader_options: LoaderOptions, batch_size: int) -> bool:
 
 
 def as_indices(items: list[Any]) -> np.ndarray:
-    """A dataset may take any key, such as text or an index with a resolution."""
+    """Return an int64 array, or an object array for other keys, such as text or an index with a resolution."""
     plain = all(isinstance(item, int | np.integer) or (torch.is_tensor(item) and not item.ndim) for item in items)
     return np.fromiter(items, np.int64 if plain else object, len(items))
 
@@ -101,7 +103,7 @@ def _nested(order: Any) -> Iterator[Any]:
 
 
 def samples_in_an_epoch(source: Source) -> int | None:
-    """Over all ranks. None where that cannot be told."""
+    """Return the number of samples in an epoch over all ranks, or None if that is unknown."""
     loader_options, count = source.loader_options, len(source) or None
     if loader_options.order is None or _splits_itself(loader_options.order):
         return count
@@ -120,7 +122,7 @@ def _splits_itself(order: Any) -> bool:
 
 
 def take_rank(order: Any, rank: int) -> None:
-    """Each of a trial's ranks has a copy of rank 0's sampler."""
+    """Set a distributed sampler's rank, since each of a trial's ranks starts with a copy of rank 0's sampler."""
     for each in _nested(order):
         if hasattr(each, "num_replicas") and hasattr(each, "rank"):
             each.rank = rank % each.num_replicas
@@ -134,7 +136,7 @@ def set_sampler_epoch(order: Any, epoch: int) -> None:
 
 
 def sampler_state(order: Any) -> list[dict[str, Any]]:
-    """What decides its next pass, as far as that can be seen from outside."""
+    """Return the visible state that decides a sampler's next order: each nested sampler's epoch and generator."""
     return [
         {
             "epoch": epoch if type(epoch := getattr(each, "epoch", None)) is int else None,
@@ -158,5 +160,5 @@ def _generator(sampler: Any) -> Any:
 
 
 def order_digest(tasks: list[Task]) -> str:
-    """Part of a loader's state. A dataset's keys may be of any type, so they count as Python writes them."""
+    """Hash the start of an epoch's order for a loader's state. Keys may be of any type, so their `repr` is hashed."""
     return hashlib.sha256(str([task.indices[:16].tolist() for task in tasks[:16]]).encode()).hexdigest()[:16]

@@ -1,4 +1,4 @@
-"""Which samples make up each batch of an epoch, planned once for every library."""
+"""Plan which samples make up each batch of an epoch. All libraries share this code."""
 
 from dataclasses import dataclass, replace
 
@@ -22,11 +22,11 @@ class Schedule:
     ranks: int = 1
     pad: bool = True
     sample: int | None = None
-    """In a trial on a large dataset: the samples at hand, which it goes over again and again."""
+    """In a trial on a large dataset, only this many samples are available, and the epoch loops over them."""
 
     @property
     def share(self) -> int:
-        """This rank's number of samples."""
+        """Return this rank's number of samples."""
         return -(-self.count // self.ranks) if self.pad else len(range(self.rank, self.count, self.ranks))
 
     @property
@@ -46,18 +46,18 @@ class Schedule:
         return self.seeded(batches[: self.batches], epoch)
 
     def seeded(self, batches: list[np.ndarray], epoch: int, first: int = 0) -> list[Task]:
-        """Return tasks whose seeds depend on their indices and not on the rank, so that equal batches get equal draws."""
+        """Return tasks seeded by their position and indices, not their rank, so that equal batches get equal draws."""
         start = int(np.random.default_rng([self.seed, epoch, 2]).integers(2**62)) + first
         contents = (repr(each.tolist()).encode() if each.dtype.hasobject else each.tobytes() for each in batches)
         seeds = (xxh3_64_intdigest(content, start + number) >> 2 for number, content in enumerate(contents))
         return list(map(Task, batches, seeds))
 
     def _laps(self, sample: int, epoch: int, streams: Streams | None) -> list[Task]:
-        """As many batches as the whole dataset has, so that workers stay busy and an epoch's end is as rare."""
+        """Loop over the sample for as many batches as a full epoch, so workers stay busy and epochs end as rarely."""
         lap = replace(self, count=sample, sample=None, drop_last=True)
         lap = lap if lap.batches else replace(lap, rank=0, ranks=1, drop_last=False)
         lanes = min(lap.batches, streams.lanes) if streams else 1
-        length = lap.batches // lanes * lanes  # so that each lane's batches stay its own
+        length = lap.batches // lanes * lanes  # Each batch then stays in the same lane in every lap.
         tasks: list[Task] = []
         for number in range(-(-self.batches // length)):
             planned = lap.tasks(epoch << 32 | number, streams and streams._replace(lanes=lanes))
@@ -72,9 +72,9 @@ class Schedule:
         return [order[start : start + self.batch_size] for start in range(0, len(order), self.batch_size)]
 
     def _streamed(self, streams: Streams, common: np.random.Generator, own: np.random.Generator) -> list[np.ndarray]:
-        """Shards in a random order, a run of them for each rank and lane, and each run shuffled as by a buffer."""
+        """Shuffle the shards, give each rank and lane a consecutive run, and mix each run as a shuffle buffer would."""
         stream = np.concatenate([streams.shards[number] for number in common.permutation(len(streams.shards))])
-        # Starting anywhere, so that the cuts between lanes, and the samples padded or dropped, differ by epoch.
+        # A random start makes the cuts between lanes, and the samples padded or dropped, differ by epoch.
         stream = self._padded(np.roll(stream, common.integers(len(stream))))
         stream = np.array_split(stream, self.ranks)[self.rank]
         batches = self._cut(stream)

@@ -1,4 +1,4 @@
-"""Where a loader's time has gone."""
+"""Track where a loader's time goes."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -11,24 +11,25 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Stats:
-    """Totals over all of a loader's passes, in this process."""
+    """The totals over all of a loader's epochs, in this process."""
 
     samples: int = 0
     seconds: float = 0.0
-    """From each pass's start to its latest batch, the caller's own work included."""
-    waiting_seconds: float = 0.0
-    """The part of that for which the caller waited."""
+    """This is the time from each epoch's start to its latest batch, including the caller's own work."""
+    waiting_seconds: float = 0.0  # The caller spent this much of that time waiting for batches.
     stages: Mapping[str, float] = field(default_factory=dict)
-    """The waiting by its cause: 'plan' for the epoch's order, 'load' for the library, and 'deliver' for the rest."""
+    """This splits the waiting into 'plan' for the epoch's order, 'load' for the library, and 'deliver' for the rest."""
 
 
 class Tally:
+    """The running counts and timers behind a loader's `Stats`."""
+
     def __init__(self) -> None:
         self._samples, self._waiting, self._away = 0, 0.0, 0.0
         self._stages = {"plan": 0.0, "load": 0.0}
 
     def counted(self, batches: Iterable[tuple[Any, int]]) -> Iterator[Any]:
-        """One pass's batches, from each with its number of samples."""
+        """Yield the batch of each `(batch, samples)` pair, counting the samples and the caller's waiting time."""
         asked = perf_counter()
         for batch, samples in batches:
             self._samples += samples
@@ -47,7 +48,7 @@ class Tally:
 
     @contextmanager
     def opening(self) -> Iterator[None]:
-        """For a pass's reader, which is opened before its first batch is asked for."""
+        """Count the block as 'load' time. It covers opening a reader, which comes before the first batch's timer."""
         began = perf_counter()
         yield
         self._stages["load"] += (spent := perf_counter() - began)

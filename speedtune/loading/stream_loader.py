@@ -18,17 +18,17 @@ from speedtune.loading.state import Position
 
 
 class StreamLoader(Loader):
-    """For an `IterableDataset`, which has its own order, and splits itself among ranks or does not."""
+    """A loader for an `IterableDataset`, which sets its own order and does any splitting among ranks itself."""
 
     def __len__(self) -> int:
-        """Raises `TypeError` for a dataset with no length, as `DataLoader` does."""
+        """Return the batch count, or raise `TypeError` for a dataset with no length, as `DataLoader` does."""
         schedule = self._with(self._changes.of_the_loader() or self._job.options, self._base_schedule)
         return replace(schedule, count=len(self.dataset)).batches
 
     def _batches(
         self, reader: Reader, schedule: Schedule, position: Position
     ) -> Generator[tuple[Any, int], None, None]:
-        """A state from an epoch's last batch cannot say that it is the last. That shows once the rest is skipped."""
+        """Yield the rest of the epoch, or the next if none is left, as a state cannot tell that a batch was last."""
         skipped = position.batch
         yield from self._from_the_stream(reader, schedule, position)
         if skipped and position.batch == skipped:

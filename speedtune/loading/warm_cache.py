@@ -1,4 +1,4 @@
-"""A call cache as a job's later epochs would find it, though only part of an epoch has filled it."""
+"""Imitate the call cache of a job's later epochs, with one that only part of an epoch has filled."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,17 +11,16 @@ from speedtune.batches.plan import Task
 
 @dataclass(frozen=True)
 class WarmCache:
-    """Trials read it in place of the job's own cache."""
+    """A partly filled call cache that trials read in place of the job's own."""
 
     folder: Path
     limit: int
     batches: list[np.ndarray] = field(default_factory=list)
-    """These are in the cache, and stand in for the others. The list is empty where nothing has to."""
-    share: float = 1.0
-    """The job will have room for this share of the samples."""
+    """These batches are cached, and stand in for the others. The list is empty if no substitution is needed."""
+    share: float = 1.0  # The job's cache will have room for this share of the samples.
 
     def onto(self, tasks: Sequence[Task], *, as_they_are: bool) -> list[Task]:
-        """Move that share of the tasks onto cached samples. With `as_they_are`, those stay in their own batches."""
+        """Redirect `share` of the tasks to cached samples. With `as_they_are`, the cached batches are used whole."""
         if not self.batches:
             return list(tasks)
         order, starts, moved = np.concatenate(self.batches * 2), np.cumsum([0, *map(len, self.batches)]), []

@@ -1,1 +1,1 @@
-"""The meter, training steps, and the processes that trials run in."""
+"""Measure loaders: the throughput meter, the training steps, and the processes that trials run in."""

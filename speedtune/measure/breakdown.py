@@ -1,4 +1,4 @@
-"""Where a sample's time goes on one core: in the user's own pipeline, or in a setting's."""
+"""Break a sample's time on one core down by stage, for the user's own pipeline or for a setting."""
 
 import io
 import time
@@ -32,11 +32,10 @@ _LEAST_SHARE = 0.01
 
 @dataclass(frozen=True)
 class Breakdown:
-    stages: list[StageTime]
-    """The slowest first."""
+    stages: list[StageTime]  # The slowest stage comes first.
     rounds: list[Round]
     shape: tuple[int, int]
-    """The samples in a batch, and the batches in a round. With the same shape, each round has the same samples."""
+    """These are the samples per batch and batches per round. Runs of one shape time the same samples in each round."""
 
 
 def breakdown(
@@ -68,7 +67,7 @@ def breakdown(
 
 
 def loader_breakdown(loader: Loader, seconds: float, beat: Callable[[], object]) -> list[StageTime]:
-    """What a library does in threads or processes of its own is one stage."""
+    """Time a loader's stages. Work in a library's own threads or processes counts as a single stage."""
     batches, profiler = chain.from_iterable(loader for _ in count()), Profiler()
     rest = Label("loader", f"the rest of the loader ({loader.config.library})")
     next(batches)
@@ -81,7 +80,7 @@ def loader_breakdown(loader: Loader, seconds: float, beat: Callable[[], object])
 
 
 def decoding_seconds(source: Any) -> float:
-    """Return the time that one image file takes with the decoder that the libraries use."""
+    """Return the seconds to decode one image file with the decoder that the libraries use."""
     indices = source.some(min(len(source), _MOST_AT_ONCE))
     files, times = source.read(indices), []
     for _ in range(2):
@@ -92,7 +91,7 @@ def decoding_seconds(source: Any) -> float:
 
 
 def _stage_times(spent: dict[Label, float], samples: int, fixed_kinds: tuple[str, ...]) -> list[StageTime]:
-    """The user's quickest lines count as one."""
+    """Return each stage's seconds per sample, slowest first, with the user's cheapest lines merged into one stage."""
     stages, least = dict[str, StageTime](), _LEAST_SHARE * sum(spent.values())
     for label, seconds in spent.items():
         is_minor = label in (DATASET, TRANSFORM) or (label.kind == "dataset" and seconds < least)
@@ -105,7 +104,7 @@ def _stage_times(spent: dict[Label, float], samples: int, fixed_kinds: tuple[str
 
 
 class _StagedLoader:
-    """It makes batches as the user's loader does, and tells the profiler which stage each part belongs to."""
+    """A loader that makes batches as the user's does, and labels each stage for the profiler."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan, has_images = plan, plan.route is Route.STEPS
@@ -129,7 +128,7 @@ class _StagedLoader:
 
     def batch(self, size: int) -> int:
         samples = self.samples(size)
-        with worker_info(None):  # Otherwise collation would include the hand-over.
+        with worker_info(None):  # Otherwise collation would include the move to shared memory.
             batch = in_stage(COLLATE, collation_of(self._plan.source), samples)
         in_stage(TRANSFER, self._hand_over, batch)
         return size

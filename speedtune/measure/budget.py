@@ -1,4 +1,4 @@
-"""The copies that a search reads: their disk budget, their cost, and whether they are timed warm or cold."""
+"""Manage the copies that a search reads: their disk budget, their cost, and whether they are timed warm or cold."""
 
 import os
 from collections.abc import Callable
@@ -20,6 +20,8 @@ from speedtune.system.units import show_bytes
 
 
 class CopyBudget:
+    """The copies that a search's trials read. They stay open until `release`, and together must fit in `max_disk`."""
+
     def __init__(self, job: Job, max_disk: int | None) -> None:
         self._job, self._is_default = job, max_disk is None
         self._disk = job.updated(max_disk=max_disk).disk_budget()
@@ -29,9 +31,8 @@ class CopyBudget:
         self._folders: dict[str, Folder] = {}
         self._page_cache = PageCache()
         self.copies: dict[str, tuple[Copy, int, float]] = {}
-        """Each copy used so far, by name, with its bytes and the seconds that it took."""
-        self.made: set[str] = set()
-        """Those of them that were not there before."""
+        """This maps the name of each copy used so far to the copy, its bytes and its conversion seconds."""
+        self.made: set[str] = set()  # These copies did not exist before the search.
 
     def release(self) -> None:
         self._held.close()
@@ -40,7 +41,7 @@ class CopyBudget:
         return copy_for(self._job, config)
 
     def folder(self, config: Config, convert: Callable[[Config, Copy], None]) -> Folder | None:
-        """The setting's copy, which `convert` makes if it is missing and within the budget."""
+        """Return the folder of the setting's copy, if any. `convert` makes a missing copy that fits the budget."""
         copy = self.copy_of(config)
         if copy is None:
             return None
@@ -67,7 +68,7 @@ class CopyBudget:
         return self._folders[copy.name]
 
     def has_lost(self, config: Config) -> bool:
-        """Whether the setting's copy has been found damaged. If so, `folder` makes it again."""
+        """Return whether the setting's copy has turned out damaged, and if so drop it so that `folder` remakes it."""
         copy = self.copy_of(config)
         if copy is None or copy.name not in self._folders or copy.entry:
             return False
@@ -75,13 +76,13 @@ class CopyBudget:
         return True
 
     def cost(self, config: Config) -> tuple[int, float] | None:
-        """The bytes and seconds of the setting's full copy, going by the one that was measured."""
+        """Return the bytes and conversion seconds of the setting's full copy, extrapolated from the trials' copy."""
         copy = self.copy_of(config)
         if copy is None:
             return None
         if copy.name in self.copies:
             _, size, seconds = self.copies[copy.name]
-        else:  # a resumed search may not have read this copy itself
+        else:  # A resumed search may not have opened this copy itself.
             size, seconds = (entry.size, entry.seconds) if (entry := copy.entry) else (copy.expected_bytes, 0.0)
         return int(size * copy.contents.scale), (seconds + copy.contents.source.made_in) * copy.contents.scale
 
@@ -94,7 +95,7 @@ class CopyBudget:
 
     def _charge(self, copy: Copy, size: int | None) -> None:
         if size is not None and self._is_default:
-            self._disk += size  # it is not taken from the free space again
+            self._disk += size  # The default budget comes from the free space, which already excludes this copy.
         needed = size or copy.expected_bytes
         left = self._disk - sum(used for each, used, _ in self.copies.values() if not each.remote)
         if needed > left:
@@ -109,7 +110,7 @@ class CopyBudget:
             )
 
     def condition(self, config: Config) -> str | None:
-        """How the real job would find the data: 'warm', 'cold' or 'remote'. None where only the user's code knows."""
+        """Return how the real job would find its data: 'warm', 'cold', 'remote', or None if only user code knows."""
         source, size = self._job.source, 0.0
         if (copy := self.copy_of(config)) and (cost := self.cost(config)):
             remote, size = copy.remote, cost[0]
@@ -120,7 +121,7 @@ class CopyBudget:
         return "remote" if remote else "warm" if fits(size) else "cold"
 
     def stage(self, config: Config) -> Cold | None:
-        """Put the data in that condition."""
+        """Warm or evict the page cache to match `condition`. Return a `Cold` unless the data is warm or unknown."""
         condition = self.condition(config)
         if condition in (None, "remote"):
             return Cold([]) if condition else None

@@ -1,4 +1,4 @@
-"""The step's own ceiling: its rate when one batch is kept and given to it again and again."""
+"""Measure the training step's highest possible rate, by feeding it the same batch again and again."""
 
 from collections.abc import Iterator
 from contextlib import closing
@@ -10,7 +10,7 @@ from speedtune.loading.stats import Stats
 
 
 class Replay:
-    """To the meter, a loader with no workers and no end."""
+    """A stand-in for a loader that yields its first batch forever, with no workers."""
 
     def __init__(self, loader: Loader) -> None:
         with loader, closing(iter(loader)) as batches:  # type: ignore[type-var]

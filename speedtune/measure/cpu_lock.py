@@ -1,4 +1,4 @@
-"""Two speedtune processes never measure at once on the same cores, nor work on the same study."""
+"""Stop two speedtune processes from measuring on the same cores, or working on the same study, at once."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,7 +14,7 @@ def cpu_lock(study_key: str) -> Iterator[None]:
     folder = node_locks()
     announce = cache(lambda: logger.info("Waiting for another speedtune process to finish measuring"))
     with ExitStack() as held:
-        # Everyone takes them in this order, so nobody waits in a circle. Studies share a bounded set of files.
+        # A fixed order prevents deadlock. The key is cut short to bound the number of lock files.
         for name in [f"study-{study_key[:2]}", *(f"cpu-{cpu}" for cpu in allowed_cpus())]:
             held.enter_context(Lock(folder / name, on_wait=announce))
         yield

@@ -1,4 +1,4 @@
-"""Compare timings from different days or machines, by a fixed piece of work that is timed beside them."""
+"""Compare timings from different days or machines, using a fixed reference workload that is timed beside them."""
 
 import io
 import statistics
@@ -13,15 +13,12 @@ from PIL import Image
 
 class Round(NamedTuple):
     samples: int
-    working: float
-    """The seconds of CPU time that they took."""
-    waiting: float
-    """The other seconds, but for those that went to other programs."""
-    reference: float
-    """The CPU seconds of the fixed work."""
+    working: float  # These are the CPU seconds that the samples took.
+    waiting: float  # These are the remaining seconds, less those lost to other programs.
+    reference: float  # These are the CPU seconds of the reference workload.
 
     def seconds_like(self, other: "Round") -> float:
-        """For one sample, on a machine as fast as it was in the other round. Waiting does not scale."""
+        """Return the seconds per sample at the CPU speed of the other round. Waiting time is not scaled."""
         return (self.working * other.reference / self.reference + self.waiting) / self.samples
 
 
@@ -33,7 +30,7 @@ def _jpeg() -> bytes:
 
 
 def _fixed_work() -> None:
-    """A little of what loaders do: decoding, resizing, arithmetic on arrays, and Python."""
+    """Run the reference workload, which like a loader mixes decoding, resizing, array arithmetic and Python."""
     for _ in range(2):
         pixels = np.asarray(Image.open(io.BytesIO(_jpeg())).resize((128, 128)), np.float32)
         ((pixels / 255 - 0.5) / 0.25).transpose(2, 0, 1).copy()
@@ -47,7 +44,7 @@ def _timed(work: Callable[[], object]) -> np.ndarray:
 
 
 def timed_round(work: Callable[[], tuple[int, float]]) -> Round:
-    """`work` gives its samples, and the seconds in it that do not count."""
+    """Time `work` between two reference runs. It returns its sample count and the seconds of overhead to subtract."""
     _jpeg()
     outcome: list[tuple[int, float]] = []
     before, own, after = map(_timed, (_fixed_work, lambda: outcome.append(work()), _fixed_work))
@@ -57,12 +54,12 @@ def timed_round(work: Callable[[], tuple[int, float]]) -> Round:
 
 
 def slowdowns(now: Sequence[Round], then: Sequence[Round]) -> list[float]:
-    """Round by round, since those of one number have the same samples."""
+    """Return how many times slower each round is now. Rounds are paired by position, as those share their samples."""
     return [one.seconds_like(other) / other.seconds_like(other) for one, other in zip(now, then, strict=False)]
 
 
 def speed_factor(now: Sequence[Round], then: Sequence[Round]) -> float:
-    """What takes today's seconds to those of then."""
+    """Return the factor that converts seconds measured now to the CPU speed of the earlier rounds."""
     return statistics.median(
         one.seconds_like(other) / one.seconds_like(one) for one, other in zip(now, then, strict=False)
     )

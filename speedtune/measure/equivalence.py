@@ -20,20 +20,19 @@ from speedtune.samples.tree import leaves
 from speedtune.system import vision
 
 _SAMPLES = 32
-_WORST_IMAGE = 3
-"""One image may differ by this many times the tolerance."""
+_WORST_IMAGE = 3  # A single image may differ by this many times the tolerance.
 _BOX_PIXELS = 1.01
-"""torchvision itself rounds a centre crop's padding one way for an image, and another for its boxes."""
+"""Boxes may be off by a pixel, as torchvision itself rounds a centre crop's padding differently for them."""
 
 
 def has_pixels_to_check(plan: Plan) -> bool:
-    """Return False for a plan that reads in place with the user's own code."""
+    """Return whether the plan needs a pixel check. One that only runs the user's code, or indexes tensors, does not."""
     is_the_users = not plan.is_fast and plan.config.layout == "source"
     return not is_the_users and plan.route not in (Route.DATASET, Route.STREAM, Route.TENSORS)
 
 
 def pixel_difference(plan: Plan, copy: CheckedCopy | None, tolerance: float) -> float:
-    """Return the mean absolute difference, of 255, or raise `UnsupportedError` if it is too large."""
+    """Return the mean absolute pixel difference on a 0-255 scale, or raise `UnsupportedError` if it is too large."""
     ours, theirs = _both_ways(copy.serving(plan) if copy else plan)
     indices, size, gaps = _telling_sample(ours), plan.config.batch_size, list[float]()
     tasks = [Task(indices[start : start + size], seed=start) for start in range(0, len(indices), size)]
@@ -43,7 +42,7 @@ def pixel_difference(plan: Plan, copy: CheckedCopy | None, tolerance: float) -> 
         with closing(library.open(ours, folder)) as reader, closing(reader.epoch(tasks)) as batches:
             for task, batch in zip(tasks, deliver(batches, ours), strict=True):
                 gaps += image_gaps(batch, reference.from_source(task).batch, ours.stage.to_float)
-    except DamagedCopy as error:  # That is not the library's doing.
+    except DamagedCopy as error:  # The fault is the copy's, not the library's.
         if copy:
             copy.bypass(str(error))
         raise
@@ -57,7 +56,7 @@ def pixel_difference(plan: Plan, copy: CheckedCopy | None, tolerance: float) -> 
 
 
 def _both_ways(plan: Plan) -> tuple[Plan, Plan]:
-    """Return the plan and the user's own, both without the code that comes after a library's part and would hide that."""
+    """Return the plan and its reference, both without the later user code that would hide a library's differences."""
     runs_steps = plan.route in (Route.KERNELS, Route.NATIVE)
     options, steps = plan.options, [*plan.contents.fixed.steps, *(plan.stage.steps if runs_steps else ())]
     options = replace(options, collate=list) if options.collate or not runs_steps else options
@@ -69,7 +68,7 @@ def _both_ways(plan: Plan) -> tuple[Plan, Plan]:
 
 
 def _telling_sample(plan: Plan) -> np.ndarray:
-    """Return the extremes of size and shape, a few files that are not plain JPEGs, and others at random."""
+    """Pick indices to check: extremes of size and shape, a few files that are not plain JPEGs, and random ones."""
     chosen, contents = [], plan.contents
     if not contents.holds_records:
         heights, widths = contents.survey.sizes.T
@@ -81,10 +80,10 @@ def _telling_sample(plan: Plan) -> np.ndarray:
 
 
 def image_gaps(given: Any, expected: Any, to_float: ToFloat | None = None) -> Iterator[float]:
-    """Compare two batches, and yield each image's mean difference in levels. This is the one comparator of batches.
+    """Compare two batches, and yield each image's mean absolute difference in pixel levels.
 
     Raises:
-        UnsupportedError: They differ in anything else, other than boxes by a pixel.
+        UnsupportedError: The batches differ in anything but pixels. Boxes may differ by one pixel.
     """
     ours, theirs = dict(leaves(given)), dict(leaves(expected))
     if ours.keys() != theirs.keys():

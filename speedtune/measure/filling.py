@@ -1,4 +1,4 @@
-"""Fill a call cache for the trials of an own Dataset, and tell from that what the job's first epoch will cost."""
+"""Fill a call cache for trials on the user's own Dataset, and estimate what the job's first epoch will cost."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -22,23 +22,20 @@ from speedtune.system.page_cache import fits
 from speedtune.system.units import show_seconds
 
 _LEAST_BATCHES = 2
-"""So many are made however slow they are, since the slowest datasets gain most."""
+"""This many batches are made however slow they are, since the slowest datasets gain most from the cache."""
 _FULL = 0.9
-_FREE_SHARE = 4
-"""By default the job's cache stops at this fraction of the free space."""
+_FREE_SHARE = 4  # By default the job's cache may take the free space divided by this.
 
 
 @dataclass(frozen=True)
 class Filled:
     warm: WarmCache
-    size: int
-    """The job's cache will take this many bytes."""
-    rate: float
-    """These are the samples per second while it fills."""
+    size: int  # The job's cache will take this many bytes.
+    rate: float  # These are the samples per second while the cache fills.
 
 
 def fill(job: Job, config: Config, empty: WarmCache, seconds: float, beat: Callable[[], None]) -> Filled:
-    """Fill the cache for about `seconds`, or for a stream with a whole pass."""
+    """Fill the cache for about `seconds`, or with one whole epoch for a stream."""
     calls, began = CallCache(empty.folder, empty.limit), time.monotonic()
     with closing(open_readers(job, config, shuffle=True, prepare=False, for_timing=True, warm=empty)) as readers:
         is_stream, length = readers.plan.route is Route.STREAM, samples_in_an_epoch(job.source) or 0
@@ -52,12 +49,12 @@ def fill(job: Job, config: Config, empty: WarmCache, seconds: float, beat: Calla
             elif batches > _LEAST_BATCHES and (spent > seconds or calls.size > _FULL * empty.limit / 2):
                 break
         tasks = tasks if is_stream else tasks[:batches]
-        # A value that does not come from a lasting file is stored only when its key returns.
+        # A value that does not come from a persistent file is cached only when its key is seen a second time.
         for _ in _epoch(readers, tasks, beat) if calls.size else ():
             pass
     budget = job.cache.free_bytes() // _FREE_SHARE if job.max_disk is None else job.max_disk
     whole = calls.size * (1 if is_stream else max(1.0, (len(job.source) or length) / max(1, made)))
-    # What does not stay in memory counts as a miss, which errs low.
+    # Entries that would not stay in memory count as misses, which underestimates the rate.
     room = min(budget, whole if fits(whole) else free_memory() // 2)
     share, is_whole = min(1.0, room / whole) if whole else 1.0, is_stream or made >= max(length, len(job.source), 1)
     cached = [] if not whole or (is_whole and share == 1) else [task.indices for task in tasks]
@@ -76,7 +73,7 @@ def _epoch(readers: Readers, tasks: Sequence[Task], beat: Callable[[], None]) ->
 
 
 def _check_a_stream(calls: CallCache, spent: float, seconds: float, passes: float) -> None:
-    """Raise unless the whole pass can be cached in time. `passes` is its length over what has been read so far."""
+    """Raise unless the stream's epoch fits the time and disk limits. `passes` is its length over the samples read."""
     if calls.size > _FULL * (calls.max_bytes or 0):
         raise UnsupportedError("what the stream reads does not fit in the disk budget (max_disk)")
     if spent > seconds or (spent > seconds / 4 and spent * passes > seconds):

@@ -1,4 +1,4 @@
-"""Signs of life from inside a model's step. A detector's step on a CPU can outlast `hang_timeout`, and is no hang."""
+"""Send heartbeats from inside a model's step, since a detector's step on a CPU can outlast `hang_timeout`."""
 
 import threading
 import time
@@ -16,10 +16,10 @@ _LONGEST_COMPILATION = 3600.0
 def with_progress(
     step: Callable[[Any], object], model: torch.nn.Module, beat: Callable[[], object]
 ) -> Callable[[Any], None]:
-    """Every layer beats, forward and back, until a step is so quick that the hooks would show in its time."""
+    """Wrap `step` so that each layer beats, forward and backward, until a step is so quick that hooks would skew it."""
 
     def hook(*_: object) -> None:
-        if not torch.compiler.is_compiling():  # where it would break the graph
+        if not torch.compiler.is_compiling():  # Under torch.compile, a beat would break the graph.
             beat()
 
     weights = [each for each in model.parameters() if each.requires_grad and not torch.nn.parameter.is_lazy(each)]
@@ -37,7 +37,7 @@ def with_progress(
 
 
 def _layers(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
-    """Yield the layers that run as Python. A compiled one would be compiled again, while timed, when its hooks go."""
+    """Yield the layers that run eagerly. Removing a compiled layer's hooks would recompile it during the timing."""
     if not (isinstance(module, torch.jit.ScriptModule) or is_compiled(module)):
         yield module
         for child in module.children():

@@ -1,4 +1,4 @@
-"""What a user allows each trial."""
+"""The user's limits on each trial's time, pixel tolerance, disk and memory."""
 
 from dataclasses import dataclass
 
@@ -15,7 +15,7 @@ class Limits:
     max_memory: int | None = None
 
     def key(self) -> dict[str, object]:
-        """Its part of a study's key."""
+        """Return the fields that these limits add to a study's key."""
         return {
             "bound": {"seconds": self.bound.seconds, "batches": self.bound.batches},
             "hang_timeout": self.hang_timeout,

@@ -1,4 +1,4 @@
-"""Sustained samples per second of a loader, with or without a training step.
+"""Measure the sustained samples per second of a loader, with or without a training step.
 
 Workers deliver in bursts and fill a queue while nobody reads, so per-batch rates and short windows come out many times
 too high. The meter empties the queue first, and divides total samples by total time over whole cycles of the workers.
@@ -17,12 +17,12 @@ _STRETCH_CUTOFFS = 5
 _STRETCH_STEPS = 3
 _LEAST_CYCLES = 3
 _HIGHER_FLOOR = 1.6
-"""From half of the cutoff on, when the rate is better known."""
+"""Halfway to the cutoff the rate is better known, so the pruning floor is multiplied by this."""
 
 
 @dataclass(frozen=True)
 class Bound:
-    """How long to measure: `batches` if it is set, else `seconds`."""
+    """The length of a measurement, which is `batches` if that is set, and otherwise `seconds`."""
 
     seconds: float
     batches: int | None = None
@@ -33,18 +33,14 @@ class Bound:
 
 @dataclass(frozen=True)
 class Reading:
-    rate: float
-    """Samples per second over whole epochs, the pause between them included."""
-    startup: float
-    """Seconds to the first batch."""
-    waiting: float
-    """The share of the time spent waiting for data."""
+    rate: float  # These are samples per second over whole epochs, including the pause between them.
+    startup: float  # These are the seconds until the first batch.
+    waiting: float  # This share of the time was spent waiting for data.
     pause: float | None = None
-    """Seconds lost between epochs. None where whole epochs were timed, or the trial was pruned."""
+    """These are the seconds lost between epochs, or None if not timed apart, as with whole epochs or a pruned trial."""
     pruned: bool = False
     flag: str | None = None
-    seconds: float = 0.0
-    """For how long the loader ran, in the window and around it."""
+    seconds: float = 0.0  # The loader ran this long, inside and outside the timed window.
 
 
 @dataclass
@@ -63,28 +59,23 @@ class _EpochEnded(Exception):
 
 @dataclass
 class Meter:
+    """A single-use timer of a loader's steady-state throughput. A cycle is one batch from each worker."""
+
     loader: Any
-    delivered: Callable[[], int]
-    """How many samples the loader has given so far."""
+    delivered: Callable[[], int]  # It returns the number of samples that the loader has yielded so far.
     workers: int
-    queue: int
-    """The most batches that can be ready and waiting."""
+    queue: int  # At most this many batches can be prefetched.
     bound: Bound
     step: Callable[[Any], object] | None = None
-    reserve: int = 0
-    """The batches' worth of data that is downloaded ahead of the queue."""
-    floor: float = 0.0
-    """A rate below which the trial is given up early."""
-    seekable: bool = True
-    """Whether the loader's length is exact, and it can jump to its last batch."""
-    scale: float = 1.0
-    """How many times longer than the loader's the real epoch is."""
+    reserve: int = 0  # This many batches of data are downloaded ahead of the queue.
+    floor: float = 0.0  # A trial that runs below this rate is pruned.
+    seekable: bool = True  # If true, the loader's length is exact and it can jump to its last batch.
+    scale: float = 1.0  # The real epoch is this many times longer than the loader's.
     most_batches: int | None = None
-    """Beyond these, the data comes from a cache that the real job would not have."""
-    between_epochs: Callable[[], object] = lambda: None
-    """Empties such a cache. It is not timed."""
+    """Beyond this many batches, the data would come from a cache that the real job would not have."""
+    between_epochs: Callable[[], object] = lambda: None  # It empties that cache, and is not timed.
     synchronize: Callable[[], object] = lambda: None
-    """Waits for the accelerator. It is called at the ends of a window, never inside."""
+    """It waits for the accelerator, and is called at the ends of a timed window, never inside."""
     beat: Callable[[], object] = lambda: None
     clock: Callable[[], float] = time.perf_counter
 
@@ -154,14 +145,14 @@ class Meter:
             reading = replace(reading, rate=rate, flag="the window was shorter than a cycle of the workers")
         try:
             samples = self.scale * len(self.loader) * window.samples / window.batches
-        except (TypeError, NotImplementedError):  # an epoch of unknown length, which may have no end
+        except (TypeError, NotImplementedError):  # The epoch's length is unknown, and it may be endless.
             return reading
         gap = self._gap_between_epochs() if self.seekable else startup
         pause = max(0.0, gap - self._cycle * window.waited / window.batches)
         return replace(reading, rate=samples / (samples / rate + pause), pause=pause)
 
     def _from_the_start(self, window: _Timing, began: float) -> Reading:
-        """Emptying this queue would use up all the data that is not cached. So the start counts, which errs low."""
+        """Time the loader from its start, which underestimates, as draining the queue would use all uncached data."""
         startup = window.waited
         while self._position < (self.most_batches or 0) and self.clock() - began < self._limit:
             self._take(self.step, window)
@@ -170,7 +161,7 @@ class Meter:
         return Reading(window.samples / seconds, startup, window.waited / seconds, flag=flag)
 
     def _empty_queue(self, idle: float) -> None:
-        """Read flat out, with no step. What piled up in `idle` seconds is gone after twice as long, if not sooner."""
+        """Drain the queue with no step. Batches that piled up in `idle` seconds are gone in at most twice as long."""
         began, taken, most = self.clock(), _Timing(), self.queue + self.reserve
         while self._position % self._cycle or (taken.batches < most and self.clock() - began < 2 * idle):
             self._take(None, taken)
@@ -179,7 +170,7 @@ class Meter:
         began, window = self._now(), _Timing()
         while True:
             self._take(step, window)
-            if self._position == self._length:  # the last batch may be short
+            if self._position == self._length:  # The last batch may be short.
                 raise _EpochEnded
             seconds = self.clock() - began
             if window.batches % self._cycle == 0:
@@ -195,22 +186,22 @@ class Meter:
         return window
 
     def _is_enough(self, seconds: float, window: _Timing) -> bool:
-        """Workers that share cores run ahead of each other by up to a cycle, which must be little of the window."""
+        """Return whether the window may end. It needs several cycles, as workers sharing cores drift by up to one."""
         is_short = self.workers > 1 and window.batches < _LEAST_CYCLES * self._cycle and not self.bound.batches
         may_stretch = is_short and window.waited > seconds / 2 and seconds < self._limit / 2
-        # Downloads arrive in bursts, about as far apart as the first was from the start.
+        # Downloads arrive in bursts, spaced about as far apart as the startup time.
         spans_a_burst = window.batches >= self.reserve or seconds >= 2 * self._startup
-        # Half a window will do, where the rest would run into the epoch's end and all would be timed again.
+        # Half a window is enough if the rest would reach the epoch's end and force the timing to start again.
         is_last = not (self.bound.batches or is_short) and self._position + self._cycle >= (self._length or math.inf)
         return self.bound.reached(seconds, window.batches, 0.5 if is_last else 1) and spans_a_burst and not may_stretch
 
     def _is_losing(self, seconds: float, window: _Timing, earlier: float = 0.0) -> bool:
-        """`earlier` are seconds before the window that count towards the cutoff."""
+        """Return whether to prune the trial. `earlier` seconds, from before the window, count towards the cutoff."""
         floor = self.floor * (_HIGHER_FLOOR if self.bound.reached(seconds + earlier, window.batches, 0.5) else 1)
         return self.bound.reached(seconds + earlier, window.batches, 0.25) and window.samples < floor * seconds
 
     def _gap_between_epochs(self) -> float:
-        """Jump to the epoch's last batch, and time the way from there to the next epoch's first."""
+        """Jump to the epoch's last batch, and return the seconds from there to the next epoch's first."""
         state = self.loader.state_dict()
         self._iterator.close()  # type: ignore[attr-defined]
         self.loader.load_state_dict({**state, "batch": len(self.loader) - 1})
@@ -227,7 +218,7 @@ class Meter:
         self._iterator, self._position = iter(self.loader), 0
 
     def _whole_epochs(self, startup: float, spent: float) -> Reading:
-        """For epochs shorter than the window. Each starts with an empty queue, so the count cannot run ahead."""
+        """Time whole epochs, if one is shorter than the window. Each starts with an empty queue, so none runs ahead."""
         began, window = self._now(), _Timing()
         while not (window.cut_short or window.pruned):
             asked = self.clock()
@@ -245,7 +236,7 @@ class Meter:
             if not self._position:
                 raise InputError("a second epoch gave no batch: the dataset or sampler can be read only once")
             seconds = self.clock() - began
-            earlier = min(spent, seconds)  # time in the first epoch counts for up to half of the cutoff
+            earlier = min(spent, seconds)  # Time in the first epoch counts for up to half of the cutoff.
             if self.bound.reached(seconds + earlier, window.batches):
                 break
             window.pruned = self._is_losing(seconds, window, earlier)

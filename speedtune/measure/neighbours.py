@@ -1,4 +1,4 @@
-"""How much of our cores other programs use while we measure."""
+"""Measure how much other programs use our cores during a trial."""
 
 import time
 from contextlib import suppress
@@ -8,8 +8,7 @@ import psutil
 from speedtune.measure.process.family import family
 from speedtune.system import machine
 
-_SHORTEST_SECONDS = 2.0
-"""The kernel counts in ticks, which say little about less."""
+_SHORTEST_SECONDS = 2.0  # The OS counts CPU time in ticks, which are too coarse for shorter spans.
 
 
 class Neighbours:
@@ -17,7 +16,7 @@ class Neighbours:
         self._began, self._before = time.monotonic(), _used_by_others()
 
     def cores(self) -> float:
-        """On average since this was made. Under a quota, others may use the CPUs that we could not have used."""
+        """Return the mean cores that others used since this was created, less those beyond our CPU quota."""
         seconds = time.monotonic() - self._began
         spare = len(machine.allowed_cpus()) - machine.node_cores()
         return max(0.0, (_used_by_others() - self._before) / seconds - spare) if seconds >= _SHORTEST_SECONDS else 0.0
@@ -30,5 +29,5 @@ def _used_by_others() -> float:
             seconds += times.user + times.nice + times.system + getattr(times, "steal", 0.0)
     for process in family(psutil.Process()):
         with suppress(psutil.Error):
-            seconds -= sum(process.cpu_times()[:4])  # its own and its ended children's
+            seconds -= sum(process.cpu_times()[:4])  # This includes its children that have exited.
     return seconds

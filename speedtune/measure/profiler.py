@@ -13,7 +13,7 @@ _TICK = 0.0007
 
 
 class Profiler:
-    """It takes the process's timer signal, and so is only for one of our own."""
+    """A sampling profiler. It takes over SIGALRM, so it must run only in speedtune's own processes."""
 
     def __init__(self) -> None:
         self.seconds: dict[Label, float] = defaultdict(float)
@@ -32,9 +32,9 @@ class Profiler:
             signal.setitimer(signal.ITIMER_REAL, 0)
 
     def _tick(self, number: int, frame: FrameType | None) -> None:
-        """A tick waits for a call into C to return, so it stands for all the time since the last."""
+        """Charge all the time since the last tick to the current stage, since a call into C delays the signal."""
         now, label = time.perf_counter(), stage_of(frame)
-        is_waiting = time.process_time() - self._worked < (now - self._last) / 2  # which this tick has not held up
+        is_waiting = time.process_time() - self._worked < (now - self._last) / 2  # A tick does not delay a wait.
         ended = time.perf_counter()
         if label:
             self.seconds[label] += (ended if is_waiting else now) - self._last

@@ -1,7 +1,7 @@
-"""One trial as several `torch.distributed` ranks.
+"""Run one trial as several `torch.distributed` ranks.
 
-The trial's process is rank 0, and alone runs the meter. Whatever it asks of its loader and step, it first tells the
-other ranks to do too. So all take the same steps, and a batch counts when the slowest rank has its own.
+The trial's process is rank 0, and only it runs the meter. It sends each call on its loader and step to the other ranks
+first. So all ranks take the same steps, and a batch counts only once the slowest rank has its own.
 """
 
 import multiprocessing.util
@@ -22,19 +22,18 @@ from speedtune.system.launch import in_a_group
 
 _END = object()
 
-Build = Callable[[int], tuple[Any, Step | None]]
-"""Gives a rank its loader and its step."""
+Build = Callable[[int], tuple[Any, Step | None]]  # It returns a rank's loader and step.
 
 
 def rank_gpus(ranks: int, count: int, first: int | None) -> list[int | None]:
-    """Where a launcher shows this process only its own GPU, the other ranks have none, and only load."""
+    """Return each rank's GPU. With too few GPUs, as when a launcher shows only ours, the other ranks only load data."""
     if count < ranks:
         return [(first or 0) if count else None, *[None] * (ranks - 1)]
     return [((first or 0) + rank) % count for rank in range(ranks)]
 
 
 class RankGroup:
-    """A loader's face, and a step's, over all ranks."""
+    """A stand-in for a loader and a step, which repeats each call on all ranks."""
 
     def __init__(self, gpus: list[int | None], cpus: list[list[int]], device: str, build: Build) -> None:
         meeting = os.path.join(tempfile.mkdtemp(dir=multiprocessing.util.get_temp_dir()), "store")
@@ -53,7 +52,7 @@ class RankGroup:
 
     @contextmanager
     def explained(self) -> Iterator[None]:
-        """When another rank fails, all that this one sees is a closed connection."""
+        """Raise another rank's error, if there is one, in place of the closed connection that this rank sees."""
         try:
             yield
         except Exception:
@@ -73,7 +72,7 @@ class RankGroup:
         self._hear()
 
     def _hear(self) -> None:
-        """A rank answers with the samples that it has delivered, or with what went wrong."""
+        """Collect each rank's count of delivered samples, or raise the error that a rank sent instead."""
         answers = [pipe.recv() for pipe in self._pipes]
         for rank, answer in enumerate(answers, 1):
             if isinstance(answer, str):
@@ -130,7 +129,7 @@ def _join(
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks))
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
     if rank < len(cpus):
-        with suppress(OSError):  # a control group may confine us to our own
+        with suppress(OSError):  # A cgroup may confine this process to its own CPUs.
             os.sched_setaffinity(0, cpus[rank])
     if (gpu := gpus[rank]) is not None:
         torch.cuda.set_device(gpu)
@@ -141,7 +140,7 @@ def _join(
 
 
 def wait_for_device(device: str) -> None:
-    """Also for a step that takes its batches on the CPU, and moves them itself."""
+    """Wait for the accelerator. CUDA counts even with `device='cpu'`, as a step may move its batches itself."""
     if device == "mps":
         torch.mps.synchronize()
     elif torch.cuda.is_initialized():

@@ -1,7 +1,7 @@
-"""Runs trials for one job, each in a process of its own.
+"""Run the trials of one job, each in a process of its own.
 
-Imports and compilation cost far more than a trial. So one process imports torch and receives the job; from it, one
-process a library imports and compiles that library; and from that, each trial is forked, and killed when it is done.
+Imports and compilation cost far more than a trial. So a root host imports torch and receives the job. It forks one
+host per library, which imports and compiles that library. Each trial is forked from there, and killed when it is done.
 """
 
 import math
@@ -43,11 +43,10 @@ from speedtune.system.progress import progress, sign_of_life
 from speedtune.system.units import show_bytes
 
 SETUP_SECONDS = 600.0
-"""The allowance for an import, a compilation or a stretch of conversion, which `hang_timeout` does not cover."""
+"""An import, a compilation or a conversion may go this long with no progress. `hang_timeout` does not cover those."""
 _PROJECTION_SECONDS = 3.0
 _BREAKDOWN_SECONDS = 0.5
-_FASTER_DECODER = 2.0
-"""Allows for a library that decodes only the part of an image that a crop keeps."""
+_FASTER_DECODER = 2.0  # A library may decode only the part of an image that a crop keeps.
 _BRIEF_SECONDS = 1.0
 _CUTOFFS_TO_FILL = 10
 
@@ -55,16 +54,16 @@ T = TypeVar("T")
 
 
 class OverBudget(Fault):
-    """A trial was ended for using more than `max_memory`."""
+    """A trial was killed for using more than `max_memory`."""
 
 
 class EngineRefused(UnsupportedError):
-    """A setting is left out for a reason that need not hold with another engine."""
+    """A setting is excluded for a reason that may not apply with another engine."""
 
 
 def pack_setup(job: Job, training: Training, ranks: int = 1) -> tuple[entry.Setup, Packed]:
     served = job.snapshot if isinstance(job.snapshot, Job) else job
-    for each in (served, *(job.parent or ())[:1]):  # These are worked out once, and not in every trial.
+    for each in (served, *(job.parent or ())[:1]):  # Compute these once, and not in every trial.
         for contents in filter(None, map(each.contents, ("encoded", "decoded"))):
             _ = contents.digest, contents.sample_keys
     setup = entry.Setup(job.device, training != Training(), training.step is not None, cpus_of_ranks(ranks))
@@ -80,7 +79,7 @@ def pack_setup(job: Job, training: Training, ranks: int = 1) -> tuple[entry.Setu
 
 
 def decodes_on_the_cpu(config: Config) -> bool:
-    """Whether it does so for every sample of every epoch."""
+    """Return whether the setting decodes every sample on the CPU in every epoch."""
     return not (config.layout == "decoded" or REUSE in config.options or config.options.get("run_on") == "gpu")
 
 
@@ -106,12 +105,13 @@ def host_for_library(root: Host, name: str) -> Host:
 
 
 class TrialRunner:
+    """The owner of a search's host processes, copies and call cache, which checks and measures each setting."""
+
     def __init__(self, job: Job, setup: tuple[entry.Setup, Packed], limits: Limits, ranks: int = 1) -> None:
         self._ranks = ranks
         self._job, self._setup, self._limits = job, setup, limits
         self.budget = CopyBudget(job, limits.max_disk)
-        self.filled: Filled | None = None
-        """It describes the call cache that trials read, once one has needed it."""
+        self.filled: Filled | None = None  # This describes the trials' call cache, once one has needed it.
         self._held, self._may_unpickle = ExitStack(), True
         self._root: Host | None = None
         self._hosts: dict[str, tuple[Host, set[str]]] = {}
@@ -119,25 +119,23 @@ class TrialRunner:
         self._count = 0
         self._too_slow: set[str] = set()
         self._starts: dict[object, float] = {}
-        self.converted: dict[str, float] = {}
-        """The seconds that each copy made here took, by its name."""
+        self.converted: dict[str, float] = {}  # This maps each copy made here to its conversion seconds.
         self.loading_seconds = 0.0
-        self.notes: list[str] = []
-        """For the summary."""
+        self.notes: list[str] = []  # These are shown in the summary.
         self._why_no_kernels: str | None = None
 
     @property
     def setup_seconds(self) -> float:
-        """Spent here on conversion, and on each library's first start."""
+        """Return the seconds spent so far on conversion and on one-off starts, such as imports and compilation."""
         return sum(self._starts.values()) + sum(self.converted.values())
 
     def library_seconds(self, config: Config) -> float:
-        """What importing and compiling for this setting took."""
+        """Return the seconds that importing and compiling took for this setting."""
         parts = config.library, (config.library, config.layout), "kernels" * build_plan(self._job, config).uses_kernels
         return sum(self._starts.get(part, 0.0) for part in parts)
 
     def job_setup(self, config: Config, rate: float) -> float:
-        """The seconds that a job with this setting spends beyond running at `rate`: conversion, or a slower epoch."""
+        """Return a job's seconds beyond running at `rate`: startup, conversion, and the epoch that fills the cache."""
         cost = self.budget.cost(config)
         filled, samples = self.filled_for(config), samples_in_an_epoch(self._job.source) or 0
         filling = max(0.0, samples / filled.rate - samples / rate) if filled and filled.size else 0.0
@@ -147,7 +145,7 @@ class TrialRunner:
         return self.filled if config.options.get(REUSE) == READS else None
 
     def _warm_cache(self, config: Config, host: Host) -> WarmCache | None:
-        """Return the call cache for a setting that has one. Filling it may raise `Fault`."""
+        """Return the filled call cache if the setting uses one, or else None. Filling it may raise `Fault`."""
         if config.options.get(REUSE) != READS:
             return None
         if self.filled is None:
@@ -183,7 +181,7 @@ class TrialRunner:
             self._held.close()
 
     def admit(self, config: Config) -> float | None:
-        """Get a library and layout ready; give its pixel difference. Raises `UnsupportedError` to leave it out."""
+        """Prepare a setting and return its pixel difference, if checked. Raise `UnsupportedError` to exclude it."""
         return self._again_if_damaged(config, lambda: self._admit(config))
 
     def _again_if_damaged(self, config: Config, work: Callable[[], T]) -> T:
@@ -221,7 +219,7 @@ class TrialRunner:
         part: entry.Part = "both",
         brief: bool = False,
     ) -> tuple[Reading, Usage]:
-        """`brief` halves the cutoff, down to a second. Raises `Fault` if the trial fails, hangs or crashes."""
+        """Run a trial, raising `Fault` if it fails, hangs or crashes. `brief` halves the cutoff, down to a second."""
         bound = self._limits.bound
         if brief:
             bound = replace(bound, seconds=max(bound.seconds / 2, min(bound.seconds, _BRIEF_SECONDS)))
@@ -259,7 +257,7 @@ class TrialRunner:
             return reading, watch()
 
     def break_down(self, config: Config, *, is_plain: bool) -> list[StageTime]:
-        """Where a sample's time goes in the user's own pipeline, or else in this setting's. Empty if that fails."""
+        """Return the stage times of the user's pipeline if `is_plain`, or else the setting's. Return [] on failure."""
         seconds, timeout = min(_BREAKDOWN_SECONDS, self._limits.bound.seconds), self._limits.hang_timeout
         with suppress(Fault, deadline.OutOfTime), deadline.limited(deadline.left() / 5):
             host = self._first_host() if is_plain else self._warm_host(config)
@@ -272,7 +270,7 @@ class TrialRunner:
         return []
 
     def best_possible(self, config: Config) -> float:
-        """A rate that the setting cannot reach, going by the work that it must do for each sample."""
+        """Return an upper bound on the setting's rate, from the time that it must spend decoding each sample."""
         if not decodes_on_the_cpu(config):
             return math.inf
         has_files = (contents := self._job.contents("source")) and contents.survey.checksums is not None
@@ -285,7 +283,7 @@ class TrialRunner:
         return 0.0
 
     def checked_difference(self, config: Config) -> float | None:
-        """What `admit` found, with no work done."""
+        """Return the pixel difference that `admit` found, without running a check."""
         return self._differences.get(pixel_route(config))
 
     def why_too_big(self, config: Config) -> str | None:
@@ -297,7 +295,7 @@ class TrialRunner:
 
     @cached_property
     def sample_bytes(self) -> int:
-        """0 if it cannot be told."""
+        """Return the bytes of one sample, or 0 if that is unknown."""
         if self._job.has_unknown_steps:
             with suppress(Fault, deadline.OutOfTime), self._first_host().fork() as trial:
                 return trial.call(entry.weigh, timeout=self._limits.hang_timeout)
@@ -311,7 +309,7 @@ class TrialRunner:
             with self._starting("the first process"):
                 self._root = start_host()
                 try:
-                    with _closed_on_error(self._root):  # as when time runs out: it must not stay on without the job
+                    with _closed_on_error(self._root):  # A host without the job must not live on, as after a timeout.
                         self._install(self._root)
                         can_fork = not self._may_unpickle or self._root.call(entry.unpickle, timeout=SETUP_SECONDS)
                 except Fault as fault:
@@ -323,7 +321,7 @@ class TrialRunner:
         return self._root
 
     def _install(self, host: Host) -> None:
-        """The file of large arrays goes on being mapped once it is removed."""
+        """Send the job to a host. The file of large arrays is removed at once, since its mapping stays valid."""
         setup, packed = self._setup
         pickled, on_gpu = packed.pickled, packed.has_gpu_tensors
         if not packed.buffers:
@@ -354,7 +352,7 @@ class TrialRunner:
         return host
 
     def _load_kernels(self, host: Host) -> None:
-        """A library's host compiles them if need be. What a job would pay is timed in the first process."""
+        """Load the kernels in a library's host, compiling if needed. Time a job's cost of loading them in the root."""
         if self._why_no_kernels is None:
             try:
                 with self._starting("compiling") if "kernels" not in self._starts else nullcontext():
@@ -379,7 +377,7 @@ class TrialRunner:
         began, first = time.monotonic(), None
 
         def on_beat(done: int) -> None:
-            """Gives up as soon as it is clear that the rest cannot be done in time."""
+            """Show progress, and raise `OutOfTime` as soon as the rest clearly cannot finish before the deadline."""
             nonlocal first
             advance(done)
             first = first or (time.monotonic(), done)

@@ -1,4 +1,4 @@
-"""Which worker counts leave an `IterableDataset`'s samples as they are."""
+"""Find out which worker counts leave an `IterableDataset`'s samples unchanged."""
 
 import hashlib
 import pickle
@@ -28,13 +28,12 @@ _CHANCE = 0.01
 
 @dataclass(frozen=True)
 class Pass:
-    """What a stream gave until it ended, or until the probe did."""
+    """The digests of the samples that a stream yielded until it ended, or until the probe stopped it."""
 
-    digests: list[list[int]]
-    """A list a worker."""
+    digests: list[list[int]]  # There is one list per worker.
     ended: bool
     asked: bool
-    """Whether the dataset looked up the number of workers, without which it cannot split itself."""
+    """This says whether the dataset read the number of workers, without which it cannot shard itself."""
 
     @property
     def samples(self) -> Counter[int]:
@@ -42,7 +41,11 @@ class Pass:
 
 
 def why_changed(workers: int, given: Pass, one: Pass, repeatable: bool, *, is_theirs: bool) -> str | None:
-    """`one` is the pass with one worker, and `repeatable` whether another seed gives the same samples."""
+    """Return how this worker count changes the samples, or None if it does not.
+
+    `one` is the probe with one worker. `repeatable` says whether another seed gives the same samples, and
+    `is_theirs` whether this is the worker count of the user's own loader.
+    """
     count, expected = given.samples.total(), one.samples.total()
     if one.ended:
         if count != expected or not given.ended:
@@ -59,7 +62,7 @@ def why_changed(workers: int, given: Pass, one: Pass, repeatable: bool, *, is_th
 
 
 def probe(source: Source, workers: int, seed: int, known: int | None, beat: Callable[[], object]) -> Pass:
-    """`known` is how many samples there should be. Reading then goes on to one more, however long that takes."""
+    """Read the stream for a few seconds or, if its length is `known`, up to one sample more, however long it takes."""
     spy, for_good = _Spy(), ExitStack()
 
     def begin(number: int) -> None:
@@ -90,7 +93,7 @@ def probe(source: Source, workers: int, seed: int, known: int | None, beat: Call
 
 
 class _Spy:
-    """Stands in for the worker's info."""
+    """A proxy for the worker info, which records whether `num_workers` is read."""
 
     info: Any = None
     asked = False

@@ -1,4 +1,4 @@
-"""Which stage of a sample's making a stack of Python frames is in: reading, a step, a line of the user's, and so on."""
+"""Attribute a stack of Python frames to a stage of loading: reading, a transform, a line of user code, and so on."""
 
 import linecache
 import os
@@ -50,26 +50,25 @@ _OURS = [
     ]
 ]
 _DECODES_IN_C = re.compile(r"\b(imread|imdecode)\(")
-"""Such a function has no frame, so the line that calls it counts as decoding."""
+"""These C functions have no Python frame, so the line that calls one counts as decoding."""
 _LIBRARIES = tuple(
     f"{path}{os.sep}"
     for path in (Path(__file__).parents[1], *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 )
 _CALLS = ("__call__", "forward")
-_NO_STEPS = ("datasets", "webdataset", "speedtune")
-"""Their callables wrap the user's steps."""
+_NO_STEPS = ("datasets", "webdataset", "speedtune")  # These packages' callables only wrap the user's steps.
 _STRING = re.compile(r"\"[^\"]*\"|'[^']*'")
 _LONGEST_LINE, _LONGEST_STRING = 60, 16
 
 
 def in_stage(label: Label, function: Callable[..., T], *arguments: Any) -> T:
-    """Only what runs below this call counts."""
+    """Call `function` under this label. The profiler counts only what runs inside such a call."""
     return function(*arguments)
 
 
 @cache
 def _about(code: CodeType) -> tuple[Label | None, Label | None, bool]:
-    """Its label if it reads or decodes; if it is another part that is known; and whether it is the user's."""
+    """Return the code's label if it reads or decodes, its label as another known stage, and whether it is user code."""
     if not (code.co_filename.startswith((*_LIBRARIES, "<frozen")) or is_installed(code.co_filename)):
         return None, None, True
     place = f"{code.co_filename}:{code.co_name}"
@@ -79,14 +78,14 @@ def _about(code: CodeType) -> tuple[Label | None, Label | None, bool]:
 
 @cache
 def _line(file: str, number: int) -> str:
-    """Without long strings, which may be secrets."""
+    """Return a source line as a stage name, without long string literals, which may be secrets."""
     text = without_secrets(linecache.getline(file, number).strip())
     text = _STRING.sub(lambda found: found[0] if len(found[0]) <= _LONGEST_STRING else '"..."', text)
     return f"{os.path.basename(file)}:{number} {text[:_LONGEST_LINE]}{'...' * (len(text) > _LONGEST_LINE)}".strip()
 
 
 def without_its_number(name: str) -> str:
-    """What stays of a line's name when lines are added above it."""
+    """Return a stage name without its line number, so that it stays the same when lines are added above it."""
     return re.sub(r"(\.py):\d+", r"\1", name)
 
 
@@ -99,7 +98,7 @@ def stage_of(frame: FrameType | None) -> Label | None:
         return None
     label = outer = frame.f_locals["label"]
     step: Kind = "collate" if outer is COLLATE else "transform"
-    within = "lines"  # or a 'container' of steps, the 'own step' of the user, a 'library step', or 'input'
+    within = "lines"  # Later it may be a 'container' of steps, the user's 'own step', a 'library step' or 'input'.
     for frame in reversed(frames):
         code, (reads, known, is_own) = frame.f_code, _about(frame.f_code)
         package = str(frame.f_globals.get("__name__")).partition(".")[0]

@@ -6,7 +6,5 @@ from typing import TypedDict
 class StageTime(TypedDict):
     name: str
     kind: str
-    seconds: float
-    """For one sample."""
-    fixed: bool
-    """Whether it is the same in every epoch."""
+    seconds: float  # This is the time for one sample.
+    fixed: bool  # This says whether the stage's result is the same in every epoch.

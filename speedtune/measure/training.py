@@ -1,4 +1,4 @@
-"""What a trial does with each batch: nothing, a pause like an accelerator's, a model's training step, or the user's."""
+"""Build the step that a trial runs on each batch: none, a sleep that mimics a GPU, a model's step, or the user's."""
 
 import inspect
 import time
@@ -27,12 +27,13 @@ from speedtune.system.user_code import load_object
 Step = Callable[[Any], object]
 
 _ALIASES = {"fasterrcnn": "fasterrcnn_resnet50_fpn"}
-_DETECTORS = ("fasterrcnn", "retinanet", "fcos", "ssd")
-"""Those that train on boxes alone."""
+_DETECTORS = ("fasterrcnn", "retinanet", "fcos", "ssd")  # These detectors train on boxes alone.
 
 
 @dataclass(frozen=True)
 class Training:
+    """The job's training step, given as at most one of a model, a time per step, and the user's own function."""
+
     model: str | torch.nn.Module | None = None
     step_time: float | None = None
     step: Step | None = None
@@ -83,7 +84,7 @@ class Training:
         return f"{kinds[0]} {key_of([kinds, shapes, code])[:10]}"
 
     def portable(self) -> "Training":
-        """In a form that can pass through processes that must not start CUDA."""
+        """Return a version that can be unpickled in processes that must not start CUDA."""
         if self.step is not None and (torch.cuda.is_initialized() or in_a_group()):
             return Training(step=_Sealed(as_bytes(self.step)))
         return self
@@ -91,7 +92,7 @@ class Training:
     def build(
         self, source: Source, device: str, beat: Callable[[], object] = lambda: None, *, with_the_others: bool = True
     ) -> Step | None:
-        """Called in a trial's process, where the model and all that the step holds are copies."""
+        """Build the step. Call this in a trial's process, where the model and the step's state are copies."""
         together = with_the_others and in_a_group()
         if (seconds := self.step_time) is not None:
             return partial(_simulated, seconds, device, together)
@@ -103,7 +104,7 @@ class Training:
 
 @dataclass(frozen=True)
 class _Sealed:
-    """A step that may hold CUDA's streams or a DDP model, and so is unpickled only in the trial."""
+    """A pickled step that may hold CUDA streams or a DDP model, and so is unpickled only in the trial."""
 
     pickled: bytes
 
@@ -113,7 +114,7 @@ class _Sealed:
 
 def _simulated(seconds: float, device: str, together: bool, batch: Any) -> None:
     time.sleep(seconds)
-    if together:  # as DDP makes every step wait for the slowest rank
+    if together:  # DDP makes every step wait for the slowest rank.
         torch.distributed.all_reduce(torch.zeros(1, device=device))
 
 
@@ -125,20 +126,20 @@ def _named(name: str, source: Source) -> torch.nn.Module:
 
 
 def _training_step(model: torch.nn.Module, together: bool) -> Step:
-    # A rate of zero does the same arithmetic, and cannot diverge into NaNs, which some CPUs compute slowly.
+    # A learning rate of zero does the same arithmetic, and cannot diverge into NaNs, which are slow on some CPUs.
     optimizer = torch.optim.SGD([{"params": list(model.parameters())}], lr=0.0, momentum=0.9)
     parameters = inspect.signature(model.forward).parameters
     norms = [each for each in model.modules() if isinstance(each, BatchNorm)]
 
     trains = any(each.requires_grad for each in model.parameters())
     if together and trains:
-        model = DistributedDataParallel(model, static_graph=True)  # which also allows for unused parameters
+        model = DistributedDataParallel(model, static_graph=True)  # A static graph allows unused parameters.
 
     def step(batch: Any) -> None:
         arguments, keywords, targets = _arguments(batch, parameters)
         if norms and arguments and isinstance(arguments[0], torch.Tensor):
             for norm in norms:
-                norm.training = len(arguments[0]) > 1  # it cannot train on one sample
+                norm.training = len(arguments[0]) > 1  # Batch norm cannot train on one sample.
         loss = _loss(model(*arguments, **keywords), targets)
         if loss.requires_grad:
             optimizer.zero_grad()
@@ -149,7 +150,7 @@ def _training_step(model: torch.nn.Module, together: bool) -> Step:
 
 
 def _arguments(batch: Any, parameters: Mapping[str, inspect.Parameter]) -> tuple[list[Any], dict[str, Any], Any]:
-    """What to call the model with, going by its `forward`, and the part of the batch that is left as the targets."""
+    """Split a batch into the positional and keyword arguments that the model's `forward` needs, and the targets."""
     needed = [
         name for name, each in parameters.items() if each.default is each.empty and each.kind < each.VAR_POSITIONAL
     ]
@@ -170,7 +171,7 @@ def _arguments(batch: Any, parameters: Mapping[str, inspect.Parameter]) -> tuple
 
 
 def _loss(outputs: Any, targets: Any) -> torch.Tensor:
-    """The model's own loss, else cross-entropy, else any sum that sends a gradient back through all of it."""
+    """Return the model's own loss, or else cross-entropy, or else a sum that backpropagates through every output."""
     if isinstance(loss := outputs.get("loss") if isinstance(outputs, Mapping) else None, torch.Tensor):
         return loss.mean()
     logits = getattr(outputs, "logits", outputs)

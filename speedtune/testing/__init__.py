@@ -22,10 +22,10 @@ class LibraryContract(EpochContract, PixelContract, SchemaContract):
     Subclass it in a test file, with a name that starts with `Test`.
 
     Attributes:
-        library: The library's name.
-        refuses: The layouts in which it refuses 'awkward files', 'pixels in memory', 'unknown steps' or
-            'other samples'. It must then refuse just those. Left out, any refusal that names its cause is accepted.
-        every_variant: False runs most tests on one layout or option each, in turn, which is several times quicker.
+        library: The name of the library under test.
+        refuses: Maps 'awkward files', 'pixels in memory', 'unknown steps' or 'other samples' to the layouts that
+            must refuse that job. No others may. If it is not set, any refusal that names its cause is accepted.
+        every_variant: If False, most tests run on one layout or option each, in turn, which is several times quicker.
 
     Example:
         >>> class TestSQLite(LibraryContract):

@@ -1,4 +1,4 @@
-"""Samples of every kind and structure, and a strict comparison of two."""
+"""Datasets with samples of every type and structure, and a strict comparison of two samples."""
 
 from collections import OrderedDict
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ class Caption:
 
 
 class Assorted(Dataset[Any]):
-    """Every kind of leaf in every kind of container, with shapes that vary."""
+    """A dataset with every kind of leaf in every kind of container, and with shapes that vary."""
 
     def __len__(self) -> int:
         return COUNT
@@ -51,7 +51,7 @@ class Assorted(Dataset[Any]):
 
 
 class Uniform(Dataset[Any]):
-    """Numbers of one shape, which torch's `default_collate` stacks."""
+    """A dataset of fixed-shape numbers, which torch's `default_collate` can stack."""
 
     def __len__(self) -> int:
         return COUNT
@@ -65,7 +65,7 @@ _TEXT, _ROW = Field(("text",), "text"), Field(("row",), "number", "int", ())
 
 
 class Captioned(ArraySource):
-    """A source whose samples are dicts, with the image neither first nor beside a class."""
+    """A source whose samples are dicts, in which the image is not the first field and there is no class label."""
 
     schema = Schema(Tree("dict", ("text", "image", "row"), (None,) * 3), (_TEXT, Field(("image",), "image"), _ROW))
 
@@ -77,7 +77,7 @@ class Captioned(ArraySource):
 
 
 def assert_same(given: Any, expected: Any, atol: float = 0.0) -> None:
-    """The same classes, keys, dtypes, shapes and values, all the way down."""
+    """Assert that two values have the same classes, keys, dtypes, shapes and values, at every level of nesting."""
     assert type(given) is type(expected) or isinstance(expected, Image.Image)
     if (parts := children(expected)) is not None:
         ours = children(given) or {}

@@ -1,4 +1,4 @@
-"""What the contract's tests share: the variants of a library, and a way to build the loader."""
+"""The base of the conformance tests, which lists a library's variants and builds their loaders."""
 
 import os
 import re
@@ -28,7 +28,7 @@ _CAUSES = {
     "unknown steps": "invert",
     "other samples": "samples|Dataset",
 }
-"""The jobs that a library may refuse, and what its reason must mention."""
+"""This maps each job that a library may refuse to a pattern that its reason must match."""
 _readers: set[object] = set()
 _routes: set[object] = set()
 _cases: dict[object, tuple[str, list[str]]] = {}
@@ -36,7 +36,7 @@ _written: dict[str, Path] = {}
 
 
 def require(name: str) -> Library:
-    """The library, or a skip that says how to get it. In CI a missing library is a failure."""
+    """Return the library, or skip the test and say how to install it. In CI, a missing library fails the test."""
     try:
         return load_library(name)
     except UnsupportedError as error:
@@ -45,19 +45,19 @@ def require(name: str) -> Library:
 
 
 def on_every_reader(test: Test) -> Test:
-    """Marks a test that always runs on every layout and option."""
+    """Mark a test to run on every layout and option, even without `every_variant`."""
     _readers.add(test)
     return test
 
 
 def on_every_route(test: Test) -> Test:
-    """Marks one that always runs on every layout, engine and option that bears on pixels."""
+    """Mark a test to run on every layout, engine and option that affects pixels, even without `every_variant`."""
     _routes.add(test)
     return test
 
 
 def with_each(name: str, cases: Collection[str]) -> Callable[[Test], Test]:
-    """Gives a test one more argument. Unless `every_variant` is set, its cases and the variants are paired off."""
+    """Parametrize a test over `cases`. Without `every_variant`, cases and variants are paired, not crossed."""
 
     def mark(test: Test) -> Test:
         _cases[test] = name, list(cases)
@@ -67,12 +67,14 @@ def with_each(name: str, cases: Collection[str]) -> Callable[[Test], Test]:
 
 
 class Contract:
+    """The base of the contract classes, which parametrizes each test over the library's variants."""
+
     library: ClassVar[str]
     refuses: ClassVar[Mapping[str, Collection[str]] | None] = None
     every_variant: ClassVar[bool] = True
 
     def variants(self) -> dict[str, dict[str, Any]]:
-        """Every layout on every engine, then the first layout with each other choice of each knob."""
+        """Return every layout on every engine, then the first layout with each other choice of each knob."""
         try:
             library = get_library(self.library)
         except UnsupportedError:
@@ -116,7 +118,7 @@ class Contract:
         )
 
     def unless_refused(self, job: str, variant: dict[str, Any], build: Callable[[], Loader]) -> Loader | None:
-        """None after a refusal that names its cause, and is in `refuses` if that is set."""
+        """Return the loader, or None if the job is refused. A refusal must name its cause and fit `refuses`."""
         is_declared = variant["layout"] in (self.refuses or {}).get(job, ())
         try:
             loader = build()
@@ -129,7 +131,7 @@ class Contract:
 
     @pytest.fixture
     def folder(self, tmp_path_factory: pytest.TempPathFactory) -> Folder:
-        """'numbered' or 'awkward', written once a run."""
+        """Return a function that gives the 'numbered' or 'awkward' image folder, written once per test run."""
 
         def folder(name: str) -> Path:
             if name not in _written:
@@ -141,7 +143,7 @@ class Contract:
     @pytest.fixture
     def build(self, variant: dict[str, Any], tmp_path_factory: pytest.TempPathFactory) -> Iterator[Build]:
         require(self.library)
-        # A name that breaks any library which reads its path as a URL or a pattern.
+        # This name breaks any library that reads its path as a URL or a pattern.
         cache = tmp_path_factory.getbasetemp() / "cache é {a,b} [1] #%41"
         with ExitStack() as loaders:
 

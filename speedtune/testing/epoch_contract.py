@@ -1,4 +1,4 @@
-"""The contract of an epoch: which samples arrive, in what order, and what is left afterwards."""
+"""Test a library's epochs: which samples arrive, in what order, and which resources are left afterwards."""
 
 import gc
 import random
@@ -40,13 +40,15 @@ def _resources() -> np.ndarray:
 
 
 class EpochContract(Contract):
+    """The tests of sample order, resuming, ranks, cleanup, and damaged or changed files."""
+
     @pytest.mark.parametrize(("workers", "prefetch"), [(0, 1), (1, 1), (3, 4)])
     def test_each_sample_arrives_once_in_full_batches(
         self, build: Build, folder: Folder, workers: int, prefetch: int
     ) -> None:
         loader = build(folder("numbered"), 8, workers, prefetch)
         for _ in range(2):
-            batches = list(loader)  # kept, so a reused buffer would show
+            batches = list(loader)  # Keeping all batches exposes a reused buffer.
             assert [len(labels) for _, labels in batches] == [8] * 12 + [7]
             assert len(loader) == len(batches)
             assert sorted(_numbers(batches)) == list(range(COUNT))
@@ -116,7 +118,7 @@ class EpochContract(Contract):
     @on_every_reader
     def test_abandoned_iterators_free_workers_threads_and_files(self, build: Build, folder: Folder) -> None:
         with build(folder("numbered"), 4, 2) as first:
-            list(first)  # what a library sets up once a process is not a leak
+            list(first)  # What a library sets up once per process is not a leak.
         before = _resources()
         loader = build(folder("numbered"), 4, 2, 4)
         for _ in range(3):
@@ -147,13 +149,13 @@ class EpochContract(Contract):
     def test_a_damaged_image_is_an_error_and_never_a_gap(
         self, build: Build, folder: Folder, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
     ) -> None:
-        """It is damaged after speedtune has checked it, so that the library is the first to meet it."""
+        """Damage the image after speedtune's own check, so that the library is the first to meet the damage."""
         root, cache = shutil.copytree(folder("numbered"), tmp_path / "data"), Cache(tmp_path / "cache")
         survey = cast(FileSource, open_source(root, cache)).survey(cache)
         monkeypatch.setattr(FileSource, "survey", lambda source, cache: survey)
         damaged = root / "class2" / "050.jpg"
         content = damaged.read_bytes()
-        damaged.write_bytes(content[: content.index(b"\xff\xda") + 16])  # the header is whole, the pixels are not
+        damaged.write_bytes(content[: content.index(b"\xff\xda") + 16])  # This keeps the header and cuts the pixels.
         with pytest.raises(Exception, match=r"050\.jpg"):
             list(build(root, 8, 2))
 

@@ -1,4 +1,4 @@
-"""Small image folders from which a test can read what a loader did."""
+"""Write small image folders whose pixels show a test what a loader did."""
 
 from pathlib import Path
 from typing import Any
@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-COUNT = 103
-"""A prime, so that no batch size, worker count or rank count divides it."""
+COUNT = 103  # It is prime, so that no batch size, worker count or rank count divides it.
 CLASSES = 5
 
 
@@ -21,7 +20,7 @@ def label_of(number: int) -> int:
 
 
 def write_numbered(root: Path) -> Path:
-    """Sorted by class. Each picture has its number as seven stripes of black or white, which survive JPEG."""
+    """Write images sorted by class. Each shows its number in binary as black and white stripes, which survive JPEG."""
     for number in range(COUNT):
         stripes = np.repeat((number >> np.arange(8)) & 1, 4) * 255
         _save(root / f"class{label_of(number)}" / f"{number:03}.jpg", np.tile(stripes[:, None, None], (1, 32, 3)))
@@ -29,12 +28,12 @@ def write_numbered(root: Path) -> Path:
 
 
 def numbers_in(images: Any) -> list[int]:
-    """The numbers of a batch of numbered pictures, as `ToTensor` gives them."""
+    """Return the numbers that a batch of numbered images shows. The batch must be as `ToTensor` gives it."""
     return ((np.asarray(images)[:, 0, 2::4, 16] > 0.5) @ (1 << np.arange(8))).tolist()
 
 
 def write_awkward(root: Path) -> Path:
-    """Mixed sizes, every colour mode, names that collide, pure red, a fine checkerboard and one large photo."""
+    """Write mixed sizes, every colour mode, colliding names, pure red, a fine checkerboard and one large photo."""
     rng = np.random.default_rng(0)
 
     def scene(height: int, width: int) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The contract of a batch's content: the pixels and the random choices are those of the user's own pipeline."""
+"""Test that a library's pixels and random choices are those of the user's own pipeline."""
 
 from functools import partial
 from typing import Any, cast
@@ -63,6 +63,8 @@ def _assert_as_reference(loader: Loader, level: float) -> None:
 
 
 class PixelContract(Contract):
+    """The tests that compare a library's images with torchvision's."""
+
     @on_every_route
     def test_plain_pixels_are_those_of_image_folder(self, build: Build, folder: Folder) -> None:
         dataset = ImageFolder(folder("numbered"), T.Compose([T.Resize(20), T.CenterCrop(16), *_NORMALIZE]))
@@ -102,7 +104,7 @@ class PixelContract(Contract):
 
         dataset = ImageFolder(folder("numbered"), T.Compose([T.CenterCrop(24), invert, T.Resize(12), *_NORMALIZE]))
         loader = self.unless_refused("unknown steps", variant, lambda: build(dataset, shuffle=False))
-        if loader is None:  # that step must have been all that stood in the way
+        if loader is None:  # The unknown step must have been the only obstacle.
             dataset.transform.transforms.remove(invert)
             loader = build(dataset, shuffle=False)
         images = torch.cat([images for images, _ in loader])

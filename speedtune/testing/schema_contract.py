@@ -1,4 +1,4 @@
-"""The contract of samples that are more than an image and a class."""
+"""Test a library on samples that are more than an image and a class label."""
 
 from typing import Any
 

@@ -1,6 +1,6 @@
-"""FFCV: a memory-mapped .beton file, read by threads that run the compiled engine.
+"""Load with FFCV, whose threads read a memory-mapped .beton file and run the compiled kernels.
 
-Where a batch takes Python, as samples of other schemas do, `DataLoader` workers read the same file.
+If making a batch needs Python, as it does for samples of other schemas, `DataLoader` workers read the same file.
 """
 
 from collections.abc import Iterator
@@ -28,7 +28,7 @@ _SMALLEST_PAGE = 8 << 20
 
 
 def _stored_bytes(contents: Contents) -> np.ndarray:
-    """FFCV decodes only JPEG, so other files are stored as pixels in either layout."""
+    """Return each sample's stored size. FFCV decodes only JPEG, so other files become pixels in either layout."""
     if contents.holds_records:
         return contents.lengths
     pixels = contents.sizes.prod(axis=1) * contents.channels
@@ -38,7 +38,7 @@ def _stored_bytes(contents: Contents) -> np.ndarray:
 
 
 def _page_size(contents: Contents) -> int:
-    """A sample must fit in one page."""
+    """Return a page size that fits the largest sample, since a sample cannot span pages."""
     return max(_SMALLEST_PAGE, 1 << int(_stored_bytes(contents).max()).bit_length())
 
 
@@ -47,6 +47,8 @@ def _runs_compiled(plan: Plan) -> bool:
 
 
 class _Beton(Joinable):
+    """FFCV's .beton format. FFCV is imported only when a file is read or written."""
+
     name = "ffcv"
 
     def labels_in(self, part: Path, contents: Contents) -> np.ndarray:
@@ -91,6 +93,8 @@ class _Beton(Joinable):
 
 
 class FFCV(Library):
+    """The FFCV library, which uses threads if kernels can make the whole batch, and otherwise worker processes."""
+
     name = "ffcv"
     module = "ffcv"
     distributions = ("ffcv",)
@@ -124,7 +128,7 @@ class FFCV(Library):
         try:
             import_module("speedtune.libraries.ffcv.reader")
         finally:
-            torch.set_num_threads(threads)  # importing FFCV sets it to one
+            torch.set_num_threads(threads)  # Importing FFCV sets it to one.
 
     def warm(self, plan: Plan, copy: Path | None) -> None:
         from speedtune.libraries.ffcv.reader import compile_now

@@ -1,4 +1,4 @@
-"""Read a .beton file's samples in Python, by FFCV's table of where each lies."""
+"""Read a .beton file's samples in Python, using FFCV's allocation table."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -25,7 +25,7 @@ def tables_of(contents: Contents, folder: Path) -> Any:
 
 
 class _JoinedMaps:
-    """Mappings as one array, from the first to the last, since FFCV reads from one. What lies between is never read."""
+    """One array that spans several mappings, since FFCV reads from only one. The gaps between them are never read."""
 
     def __init__(self, maps: list[np.ndarray]) -> None:
         self._maps, first = maps, min(each.ctypes.data for each in maps)
@@ -35,7 +35,7 @@ class _JoinedMaps:
 
 
 class BetonSamples(MappedSamples):
-    """With FFCV's tables as they would be for one file that held just the job's samples and labels."""
+    """A copy's samples, with FFCV's tables rewritten as if one file held just the job's samples and labels."""
 
     def __init__(self, contents: Contents, folder: Path, places: Places | None, checksums: Checksums | None) -> None:
         self.path, parts = folder / FILE, parts_of(folder) if places else [folder]
@@ -54,14 +54,14 @@ class BetonSamples(MappedSamples):
             rows = np.cumsum([0, *map(len, metadata)])[places.parts] + places.rows
             self.metadata, self.extents = self.metadata[rows], self.extents[rows]
             self.metadata["f1"] = contents.labels
-        self.metadata.setflags(write=False)  # as FFCV's is, or its pipeline would be compiled again
+        self.metadata.setflags(write=False)  # FFCV's is read-only, and a writable one would recompile its pipeline.
         self.labels, starts = self.metadata["f1"].astype(np.int64), self.extents["ptr"]
         super().__init__(np.asarray(span), starts, starts + self.extents["size"], self.labels, checksums)
 
 
 def read_beton(contents: Contents, folder: Path) -> Iterator[Chunk]:
     samples = BetonSamples(contents, folder, None, None)
-    if not contents.holds_records:  # FFCV's own loader goes by these
+    if not contents.holds_records:  # FFCV's own loader relies on these fields.
         fields, is_jpeg = samples.metadata["f0"], contents.survey.plain & (contents.layout == "encoded")
         found = np.column_stack([fields["data_ptr"], fields["height"], fields["width"], fields["mode"] == JPEG])
         if not np.array_equal(found, np.column_stack([samples.extents["ptr"], contents.sizes, is_jpeg])):

@@ -43,8 +43,10 @@ _decompress = ctypes.CFUNCTYPE(_INT, _ADDRESS, _ADDRESS, ctypes.c_ulong, _ADDRES
 
 
 def _decode_jpeg(data: np.ndarray, image: np.ndarray, height: int, width: int) -> int:
-    """With the libjpeg-turbo that FFCV is linked to. FFCV's own call asks for the fast, inexact transform, which
-    leaves pixels one or two levels from Pillow's on average. Gives 0 if all went well."""
+    """Decode with the libjpeg-turbo that FFCV is linked to, and return 0 on success.
+
+    FFCV's own call asks for the fast, inexact DCT, which leaves pixels one or two levels from Pillow's on average.
+    """
     decoder = _new_decoder()
     status = _decompress(decoder, data.ctypes.data, data.size, image.ctypes.data, width, 0, height, 0, 0)
     _free_decoder(decoder)
@@ -52,17 +54,14 @@ def _decode_jpeg(data: np.ndarray, image: np.ndarray, height: int, width: int) -
 
 
 class _Buffers(NamedTuple):
-    """These are the arrays of one batch."""
-
-    jobs: np.ndarray
-    """The kernels run them, once each has its source."""
+    jobs: np.ndarray  # The kernels run these jobs, once each has the address of its source.
     scratch: np.ndarray
-    """It has room for the largest JPEG, which so is still in the CPU's cache when it is transformed."""
+    """This fits the largest JPEG. Reusing it keeps each image in the CPU's cache until it is transformed."""
     status: np.ndarray
 
 
 class _Unsliced:
-    """FFCV cuts each buffer down to the batch's length, and these have other lengths."""
+    """A wrapper that ignores slicing, since FFCV cuts each buffer to the batch's length and ours have other lengths."""
 
     def __init__(self, buffers: _Buffers) -> None:
         self._buffers = tuple(buffers)
@@ -72,7 +71,7 @@ class _Unsliced:
 
 
 class _PipelineDecoder(SimpleRGBImageDecoder):
-    """Decodes, moves and normalises in one pass. `_Lane` supplies its buffers."""
+    """An FFCV decoder that decodes, transforms and normalises each image in one go. `_Lane` supplies its buffers."""
 
     def declare_state_and_memory(self, previous_state: Any) -> tuple[Any, None]:
         return replace(previous_state, jit_mode=True), None
@@ -96,7 +95,7 @@ class _PipelineDecoder(SimpleRGBImageDecoder):
 
 
 _compiled: dict[str, Any] = {}
-"""The first loader's pipeline. Nothing in it depends on the file or the pipeline, so it is compiled once a process."""
+"""All loaders reuse the first one's compiled code, since it depends on neither the file nor the transform."""
 
 
 @lru_cache(maxsize=4)
@@ -117,10 +116,12 @@ def _loader(path: Path, written: int) -> Any:
         vars(loader).update(_compiled)
         return loader
     finally:
-        torch.set_num_threads(threads)  # FFCV sets it to its own worker count
+        torch.set_num_threads(threads)  # FFCV sets it to its own worker count.
 
 
 class BetonReader(Reader):
+    """A reader that deals an epoch's tasks out to FFCV's threads, one per worker, and yields their batches in order."""
+
     def __init__(self, plan: Plan, samples: BetonSamples) -> None:
         self.loader, self.samples = copy.copy(_loader(samples.path, samples.path.stat().st_ctime_ns)), samples
         self.loader.reader = copy.copy(self.loader.reader)
@@ -147,7 +148,7 @@ class BetonReader(Reader):
         jobs, status = jobs_for(kit.load(), sizes, contents.channels, program, images, table), np.zeros(count, np.int64)
 
         def batch() -> PendingBatch:
-            if status.any():  # FFCV goes on after a JPEG that it cannot decode. Pillow reads the file or names it.
+            if status.any():  # FFCV skips a JPEG that it cannot decode. Pillow decodes it, or names it in an error.
                 return batcher.from_pixels(task, contents.source.pixels(task.indices), labels)
             return batcher.joined(task, images, labels, sizes, program)
 
@@ -167,13 +168,13 @@ class BetonReader(Reader):
             for lane in lanes:
                 lane.stop()
             if torch.get_num_threads() == threads:
-                torch.set_num_threads(threads)  # else threads started later inherit FFCV's count
+                torch.set_num_threads(threads)  # Otherwise threads started later inherit FFCV's count.
 
 
 def _epoch_iterator_without_cuda() -> Any:
-    """Wherever there is a GPU, FFCV's makes streams on it, though these batches stay on the CPU.
+    """Return FFCV's `EpochIterator` with CUDA off. It would create streams on any GPU, though batches stay on the CPU.
 
-    Its switch is a global, so this is a second instance of its module. The user's own FFCV loaders keep theirs.
+    Its switch is a global, so this loads a second instance of its module. The user's own FFCV loaders are unaffected.
     """
     spec: Any = find_spec("ffcv.loader.epoch_iterator")
     module: Any = module_from_spec(spec)
@@ -186,7 +187,7 @@ _EpochIterator: Any = _epoch_iterator_without_cuda()
 
 
 class _Lane(_EpochIterator):
-    """FFCV's prefetching thread, with fresh buffers for each batch in place of its ring, and errors carried over."""
+    """FFCV's prefetching thread, changed to use fresh buffers for each batch, not a ring, and to report its errors."""
 
     def __init__(self, reader: BetonReader, tasks: Sequence[Task]) -> None:
         self._reader, self._tasks = reader, tasks
@@ -221,7 +222,7 @@ class _Lane(_EpochIterator):
 
 
 def compile_now(plan: Plan, samples: BetonSamples) -> None:
-    """Run one sample through the pipeline, with no thread."""
+    """Compile the pipeline by running one sample through it, without starting a thread."""
     reader = BetonReader(plan, samples)
     loader, task = reader.loader, Task(np.zeros(1, np.int64), 0)
     stage, (buffers, _batch) = loader.code[0][0][0], reader.prepare(task)

@@ -18,12 +18,11 @@ from speedtune.libraries.shared.pack import raw_bytes
 
 FILE = "samples.beton"
 CHECKPOINT = "checkpoint.npz"
-JPEG, PIXELS = 0, 1
-"""FFCV's numbers for how an image is stored."""
+JPEG, PIXELS = 0, 1  # These are FFCV's codes for how an image is stored.
 
 
 class VerbatimImageField(RGBImageField):
-    """FFCV's own field encodes JPEGs a second time, which loses detail, and takes only three channels."""
+    """A field that stores images unchanged. FFCV's own re-encodes JPEGs, losing detail, and needs three channels."""
 
     def encode(self, destination: np.ndarray, image: tuple[Any, np.ndarray], malloc: Callable[[int], Any]) -> None:
         item, (height, width) = image
@@ -35,7 +34,7 @@ class VerbatimImageField(RGBImageField):
 
 
 def write_beton(folder: Path, contents: Contents, chunks: Iterator[Chunk], page_size: int) -> None:
-    """Drives FFCV's writer in this process. Its own worker pool waits for ever when a sample fails."""
+    """Write the file with FFCV's writer in this process, since FFCV's worker pool hangs when a sample fails."""
     fields = {"record": BytesField()} if contents.holds_records else {"image": VerbatimImageField()}
     fields["label"] = IntField()
     resuming = (folder / CHECKPOINT).exists()
@@ -43,7 +42,7 @@ def write_beton(folder: Path, contents: Contents, chunks: Iterator[Chunk], page_
     writer.num_samples = len(contents)
     writer.prepare()
     writer.fname = str(folder / FILE)
-    writer.metadata_sm.unlink()  # it stays mapped, and a killed conversion leaves nothing in /dev/shm
+    writer.metadata_sm.unlink()  # It stays mapped, and a killed conversion leaves nothing in /dev/shm.
     metadata = np.zeros(writer.num_samples, writer.metadata_type)
     allocator = MemoryAllocator(writer.fname, writer.data_region_start, page_size)
     if resuming:
@@ -66,14 +65,14 @@ def write_beton(folder: Path, contents: Contents, chunks: Iterator[Chunk], page_
 
 
 def _stored(contents: Contents, index: int, item: Any) -> Any:
-    """As its field takes it."""
+    """Return the item in the form that its FFCV field takes."""
     if contents.holds_records:
         return np.frombuffer(item, np.uint8)
     return item, contents.sizes[index]
 
 
 def _save(folder: Path, metadata: np.ndarray, allocator: Any) -> None:
-    """Ends the page, so that all samples so far are in the file."""
+    """Save a checkpoint, after ending the current page so that all samples so far are in the file."""
     allocator.flush_page()
     allocator.my_page = -1
     pages, allocations = allocator.next_page_written.value, np.array(allocator.allocations, np.uint64)
@@ -97,7 +96,7 @@ def samples_saved(folder: Path) -> int:
 
 
 def pages_of(file: Path) -> range:
-    """The part of the file between its tables."""
+    """Return the byte range of the samples, which lies between the file's tables."""
     if file.name != FILE:
         return range(0)
     end = int(np.fromfile(file, HeaderType, 1)[0]["alloc_table_ptr"])

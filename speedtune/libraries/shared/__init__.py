@@ -1,1 +1,1 @@
-"""What several libraries are built from."""
+"""The formats, readers and worker pools that several libraries share."""

@@ -1,4 +1,4 @@
-"""Shuffled shards of bare samples in a bucket, downloaded in large blocks ahead of their turn.
+"""Store raw samples as shuffled shards in a bucket, and prefetch them in large blocks.
 
 A request costs milliseconds of CPU on both sides, which is more than most samples take to transform.
 """
@@ -37,7 +37,7 @@ def _shard(folder: Any, number: int) -> Any:
 
 
 class BlockFormat(ShardFormat):
-    """It needs no index: the order of the samples is stored, and the job knows their lengths."""
+    """Shards of raw samples with no index, since their order is stored and the job knows their lengths."""
 
     name = "blocks"
     overhead = 8
@@ -61,7 +61,7 @@ class BlockFormat(ShardFormat):
 
 
 class Loaded(NamedTuple):
-    """What a `Batcher` takes."""
+    """A task with its downloaded samples, which are the arguments of a `Batcher`."""
 
     task: Task
     items: list[np.ndarray]
@@ -69,7 +69,7 @@ class Loaded(NamedTuple):
 
 
 class _Span(NamedTuple):
-    """A whole block, so that each epoch asks for the same ranges."""
+    """The byte range of one download. It is always a whole block, so that each epoch requests the same ranges."""
 
     shard: int
     start: int
@@ -78,18 +78,20 @@ class _Span(NamedTuple):
 
 
 def _blocks_ahead(config: Config) -> int:
-    """Those being downloaded, beyond those that the shuffle buffer holds."""
+    """Return how many blocks are downloaded ahead, beyond those in the shuffle buffer."""
     return int(np.clip(2 * config.num_workers, _LEAST_AHEAD, CONCURRENT))
 
 
 def samples_ahead(plan: Plan) -> int:
-    """With the block in use."""
+    """Return how many samples are downloaded ahead, including the block in use."""
     contents = plan.contents
     block = min(shard_samples(contents), 1 + BLOCK_BYTES // max(1, contents.lengths.mean()))
     return int((_blocks_ahead(plan.config) + 1) * block)
 
 
 class Blocks:
+    """A downloader that prefetches a copy's blocks on threads, in the order in which an epoch needs them."""
+
     def __init__(self, plan: Plan, copy: S3Path) -> None:
         contents = plan.contents
         shards, lengths = written_shards(copy), contents.lengths.astype(np.int64)
@@ -107,7 +109,7 @@ class Blocks:
         np.maximum.at(self._bounds[1], self._block_of, self._stops)
 
     def load(self, tasks: Sequence[Task]) -> Generator[Loaded, None, None]:
-        """A block is kept from its first sample to its last, and that is the shuffle buffer."""
+        """Yield each task with its samples. Blocks stay in memory until their last use, as the shuffle buffer."""
         if not tasks:
             return
         spans, places = self._plan(tasks)
@@ -129,10 +131,10 @@ class Blocks:
             pool.shutdown(wait=False, cancel_futures=True)
 
     def _plan(self, tasks: Sequence[Task]) -> tuple[list[_Span], list[np.ndarray]]:
-        """The downloads in the order of their first use, and for each task the one that each of its samples is in."""
+        """Return the downloads in order of first use, and for each task the download number of each sample."""
         counts = [len(task.indices) for task in tasks]
         samples = np.concatenate([task.indices for task in tasks])
-        # A trial goes over its sample in laps, and must download it again for each.
+        # A trial loops over its sample, and must download it again in each lap.
         laps = np.repeat([task.lap for task in tasks], counts)
         keys = laps * (self._block_of.max() + 1) + self._block_of[samples]
         _, firsts, places = np.unique(keys, return_index=True, return_inverse=True)

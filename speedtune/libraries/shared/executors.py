@@ -1,4 +1,4 @@
-"""What the libraries share that map one function over an epoch's tasks, in threads or in processes."""
+"""The code shared by libraries that map one function over an epoch's tasks, in threads or in processes."""
 
 from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, ClassVar
@@ -13,11 +13,12 @@ from speedtune.system.s3 import S3Path
 
 KNOBS: Knobs = {"method": ("thread", "process"), "reads": ("samples", "blocks")}
 
-Work = Callable[[Any], Any]
-"""Makes a batch of a task, or of a task that comes with its samples."""
+Work = Callable[[Any], Any]  # It makes a batch from a task, or from a task with its downloaded samples.
 
 
 class ExecutorLibrary(Library):
+    """The base of libraries with no format of their own, which read the source, a pack, or blocks in a bucket."""
+
     layouts = ("source", "decoded", "encoded")
     format = PackFormat()
     reads_s3 = True
@@ -29,7 +30,7 @@ class ExecutorLibrary(Library):
         return BlockFormat() if config.options.get("reads") == "blocks" else self.format
 
     def knobs_for(self, plan: Plan) -> Knobs:
-        reads = {"reads": KNOBS["reads"]} if plan.options.order is None else {}  # blocks cannot follow a sampler
+        reads = {"reads": KNOBS["reads"]} if plan.options.order is None else {}  # Blocks cannot follow a sampler.
         may_use_threads = plan.source.thread_safe and not (plan.runs_python or plan.options.timeout)
         others = {name: choices for name, choices in self.knobs.items() if name not in KNOBS}
         methods = KNOBS["method"] if may_use_threads else ("process",)
@@ -50,5 +51,5 @@ class ExecutorLibrary(Library):
 
 
 def inputs_for(tasks: Sequence[Task], blocks: Blocks | None) -> Generator[Any, None, None]:
-    """What `Work` takes for each."""
+    """Yield the argument of `Work` for each task: the task itself, or with `blocks` the task and its samples."""
     yield from blocks.load(tasks) if blocks else tasks

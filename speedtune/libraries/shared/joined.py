@@ -1,6 +1,6 @@
-"""A job's samples in copies that were written for other jobs: other folds, or the data before a change.
+"""Find a job's samples in copies that were written for other jobs, such as other folds or the data before a change.
 
-Such a copy lists its samples' keys. One that adds to earlier ones holds hard links to their files, as its parts.
+Such a copy lists its samples' keys. A copy that extends earlier ones has hard links to their files, called its parts.
 """
 
 import os
@@ -21,13 +21,13 @@ KEYS, PARTS = "keys.bin", "parts"
 
 
 class Joinable(Format):
-    """A format whose reader takes samples from a local copy's parts too."""
+    """A format whose reader can also take samples from the hard-linked parts of a local copy."""
 
     @abstractmethod
     def labels_in(self, part: Path, contents: Contents) -> np.ndarray: ...
 
     def places_in(self, folder: Folder, contents: Contents) -> "Places | None":
-        """None where it holds just this job's samples and labels."""
+        """Return where each of the job's samples is, or None if the copy has exactly its samples and labels."""
         if not (isinstance(folder, Path) and (folder / KEYS).exists()) or (keys := contents.sample_keys) is None:
             return None
         if np.array_equal(keys, keys_in(folder)) and np.array_equal(contents.labels, self.labels_in(folder, contents)):
@@ -37,7 +37,7 @@ class Joinable(Format):
         return places
 
     def checksums_in(self, folder: Path, places: "Places", contents: Contents) -> np.ndarray:
-        """With the job's labels in place of the stored ones."""
+        """Return each sample's expected checksum, with the job's label in place of the stored one."""
         expected = contents.labels.astype(DTYPE)
         for number, part in enumerate(parts_of(folder)):
             of_the_items = np.fromfile(checksums_of(part), DTYPE) ^ self.labels_in(part, contents).astype(DTYPE)
@@ -46,8 +46,7 @@ class Joinable(Format):
 
 
 class Places(NamedTuple):
-    parts: np.ndarray
-    """For each sample, the number of its part, or -1."""
+    parts: np.ndarray  # This is each sample's part number, or -1 if no part has it.
     rows: np.ndarray
 
 

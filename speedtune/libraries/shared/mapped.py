@@ -1,4 +1,4 @@
-"""Samples that are read in place, from mapped files."""
+"""Read samples in place from memory-mapped files."""
 
 import numpy as np
 
@@ -7,7 +7,7 @@ from speedtune.system.mapping import install_sigbus_handler
 
 
 class MappedSamples:
-    """Each is checked once, before its first use. Its loader watches the file for changes after that."""
+    """Samples in a mapped file. Each is verified once, before first use, and then its loader watches for changes."""
 
     def __init__(
         self,
@@ -21,7 +21,7 @@ class MappedSamples:
         self._starts, self._stops, self._labels, self._checksums = starts, stops, labels, checksums
 
     def check(self, indices: np.ndarray) -> None:
-        """Call it before reading these samples from `bytes`."""
+        """Verify any of these samples that are still unchecked. Call this before reading them from `bytes`."""
         install_sigbus_handler()
         if self._checksums and len(indices := self._checksums.unchecked(indices)):
             self._checksums.check(indices, self._views(indices), self._labels[indices])

@@ -1,4 +1,4 @@
-"""One flat file of samples, mapped or read by ranges: the format of the libraries that have none of their own."""
+"""The pack format: one flat file of samples, mapped or read by ranges, for libraries with no format of their own."""
 
 import io
 from collections.abc import Callable, Iterator
@@ -21,7 +21,7 @@ from speedtune.system.s3 import concurrently
 
 _RUN_BYTES = 8 << 20
 _SMALL_BYTES = 80 * 80 * 3
-"""Up to this size, Python's cost for each image outweighs that of copying a batch into one array."""
+"""Up to this image size, Python's overhead per image outweighs the cost of copying a batch into one array."""
 
 
 def raw_bytes(item: bytes | np.ndarray) -> bytes:
@@ -29,7 +29,7 @@ def raw_bytes(item: bytes | np.ndarray) -> bytes:
 
 
 def checked(chunks: Iterator[Chunk], contents: Contents) -> Iterator[Chunk]:
-    """For a format that finds its samples by the lengths that the job gives."""
+    """Yield the chunks, or raise `InputError` if a sample's length has changed, as formats locate samples by length."""
     lengths = contents.lengths
     for chunk in chunks:
         found = [len(item) if isinstance(item, bytes) else item.nbytes for item in chunk.items]
@@ -39,6 +39,8 @@ def checked(chunks: Iterator[Chunk], contents: Contents) -> Iterator[Chunk]:
 
 
 class PackFormat(Joinable):
+    """A format of samples end to end in `samples.bin`, with their offsets, shapes and labels in `index.npz`."""
+
     name = "pack"
 
     def labels_in(self, part: Path, contents: Contents) -> np.ndarray:
@@ -78,7 +80,7 @@ class PackFormat(Joinable):
 
 
 def runs_of(lengths: np.ndarray) -> list[np.ndarray]:
-    """The indices of samples of these lengths, a few megabytes at a time."""
+    """Split the indices of samples with these lengths into consecutive runs of a few megabytes."""
     return np.split(np.arange(len(lengths)), np.flatnonzero(np.diff(np.cumsum(lengths) // _RUN_BYTES)) + 1)
 
 
@@ -88,6 +90,8 @@ def index_of(folder: Folder) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 class Pack:
+    """A reader of one pack, which maps a local file, or downloads byte ranges from a bucket."""
+
     def __init__(self, folder: Folder, checksums: Checksums | None) -> None:
         self._offsets, self._shapes, self.labels = index_of(folder)
         self._file: Any = folder / "samples.bin"
@@ -102,7 +106,7 @@ class Pack:
                 self._array = self._mapped.bytes.reshape(-1, *shape)
 
     def items(self, indices: np.ndarray) -> Any:
-        """Small images of one size come as one array, and all else as views of the file."""
+        """Return the samples: small mapped images of one size as one array, and all else as a list of views."""
         if self._mapped and self._array is not None:
             self._mapped.check(indices)
             return self._array[indices]
@@ -119,12 +123,14 @@ class Pack:
 
 
 class JoinedPack:
+    """A reader that gathers a job's samples from the packs in a copy's parts."""
+
     def __init__(self, folder: Path, places: Places, plan: Plan) -> None:
         self._packs, self._places = [Pack(part, None) for part in parts_of(folder)], places
         self._checksums, self.labels = plan.checksums, plan.contents.labels
 
     def items(self, indices: np.ndarray) -> Any:
-        """As `Pack.items`."""
+        """Return the samples in the same form as `Pack.items`."""
         if self._checksums and len(unchecked := self._checksums.unchecked(indices)):
             self._checksums.check(unchecked, self._gather(unchecked), self.labels[unchecked])
         return self._gather(indices)
@@ -148,7 +154,7 @@ def open_pack(folder: Folder, plan: Plan) -> Pack | JoinedPack:
 
 
 def from_pack_or_source(plan: Plan, copy: Folder | None) -> Callable[[Task], PendingBatch]:
-    """Return the function that makes a task's batch from a pack, or with no copy from the source."""
+    """Return the function that makes a task's batch from a pack, or from the source if there is no copy."""
     batcher = batcher_for(plan)
     if copy is None:
         return batcher.from_source

@@ -1,4 +1,4 @@
-"""What the streaming libraries share: shards written in a fixed order, and batches gathered from sequential reads."""
+"""Write shards in a fixed order, and gather batches from sequential reads of them, for the streaming libraries."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -18,8 +18,7 @@ from speedtune.errors import DamagedCopy
 from speedtune.libraries.protocol import Folder, Format, Reader, Streams
 from speedtune.libraries.shared.workers import Pool
 
-ORDER = "order.bin"
-"""The samples of the shards that are whole, in their order."""
+ORDER = "order.bin"  # This file lists the samples of the finished shards, in order.
 _SHARD_SIZE = "shard-size"
 SHARD_BYTES = 32 << 20
 _BUFFER_BYTES = 64 << 20
@@ -48,6 +47,8 @@ def shard_samples(contents: Contents) -> int:
 
 
 class ShardFormat(Format):
+    """The base of formats that store equal-sized shards. A killed conversion resumes after the last whole shard."""
+
     sequential = True
 
     def resume(self, folder: Path, contents: Contents) -> int:
@@ -89,7 +90,7 @@ class ShardFormat(Format):
 
 
 class Lanes(IterableDataset[PendingBatch]):
-    """Each worker makes every n-th batch, from its own run of shards."""
+    """An iterable dataset in which each of n workers makes every n-th batch, from its own run of shards."""
 
     def __init__(
         self,
@@ -117,17 +118,17 @@ class Lanes(IterableDataset[PendingBatch]):
 
 
 def _laps(tasks: Sequence[Task]) -> Iterator[list[Task]]:
-    """A trial goes over its sample many times, and must read it again each time."""
+    """Group the tasks by lap, since a trial loops over its sample and must read it again each time."""
     return (list(lap) for _, lap in groupby(tasks, lambda task: task.lap))
 
 
 def gather(tasks: Sequence[Task], shard_of: np.ndarray, read: ReadShard) -> Generator[list[ShardSample], None, None]:
-    """Each task's records. One that is read before its turn is held, which is the shuffle buffer."""
+    """Yield each task's records. Records that are read early wait in memory, which acts as the shuffle buffer."""
     if not tasks:
         return
     uses = np.bincount(np.concatenate([task.indices for task in tasks]), minlength=len(shard_of))
     unread = np.bincount(shard_of[uses > 0]).tolist()
-    wanted = uses.data  # a memoryview gives plain ints, much faster than the array
+    wanted = uses.data  # A memoryview gives plain ints, and is much faster to index than the array.
     held: dict[int, ShardSample] = {}
     reading: dict[int, Generator[ShardSample, None, None]] = {}
     try:
@@ -154,18 +155,18 @@ def gather(tasks: Sequence[Task], shard_of: np.ndarray, read: ReadShard) -> Gene
 
 
 def written_shards(copy: Folder) -> list[np.ndarray]:
-    """The samples in each shard of a copy, in their order."""
+    """Return the sample indices in each shard of a copy, in their stored order."""
     order, size = np.frombuffer((copy / ORDER).read_bytes(), "<i8"), int((copy / _SHARD_SIZE).read_bytes())
     return np.split(order, range(size, len(order), size))
 
 
 class ShardReader(Reader):
-    """Its workers start anew in each epoch, since that is how they come by the tasks."""
+    """A reader of shards that starts new workers for each epoch, since they get their tasks when they start."""
 
     def __init__(
         self, plan: Plan, shards: list[np.ndarray], read: ReadShard, wrap: Callable[[Lanes], Any] = lambda lanes: lanes
     ) -> None:
-        """`wrap` may put the library's own dataset around ours."""
+        """Prepare to read `shards`. `wrap` may put the library's own dataset class around ours."""
         self._shard_of = np.zeros(len(plan.source), np.int64)
         self._shard_of[np.concatenate(shards)] = np.repeat(np.arange(len(shards)), list(map(len, shards)))
         self.streams = Streams(shards, max(1, plan.config.num_workers), buffer_samples(plan.contents))

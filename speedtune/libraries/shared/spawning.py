@@ -18,21 +18,21 @@ _STAY = ("sampler", "batch_sampler", "generator")
 
 
 class _ByValue(cloudpickle.Pickler):
-    """With multiprocessing's ways to send shared tensors, queues and the like."""
+    """A cloudpickle pickler that also has multiprocessing's reducers for shared tensors, queues and the like."""
 
     dispatch_table: ClassVar[Any] = ChainMap(
         vars(ForkingPickler)["_extra_reducers"], cloudpickle.Pickler.dispatch_table
     )
 
     def reducer_override(self, value: Any) -> Any:
-        if type(value) is LoaderOptions:  # a DataLoader sends no sampler either
+        if type(value) is LoaderOptions:  # A DataLoader does not send its sampler either.
             kept = {name: each for name, each in vars(value).items() if name not in _STAY}
             return LoaderOptions, (), kept
         return NotImplemented if _is_in_the_script(value) else super().reducer_override(value)
 
 
 def _is_in_the_script(value: Any) -> bool:
-    """Such a class or function goes by name, as a `DataLoader` sends it, and finds the worker's own globals."""
+    """Return whether the main script defines this. It then goes by name, as in `DataLoader`, to use worker globals."""
     script = sys.modules["__main__"]
     is_named = isinstance(value, type | FunctionType) and value.__module__ in ("__main__", "__mp_main__")
     return is_named and hasattr(script, "__file__") and getattr(script, value.__qualname__, None) is value
@@ -62,5 +62,5 @@ class _SentStream(_Sent, IterableDataset[Any]):
 
 
 def sent(dataset: Any, plan: Plan) -> Any:
-    """In its worker, it has the plan as an attribute."""
+    """Wrap a dataset so that it is pickled by value, and has the plan as an attribute in its worker."""
     return (_SentStream if isinstance(dataset, IterableDataset) else _SentMap)(dataset, plan)

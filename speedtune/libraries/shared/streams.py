@@ -22,14 +22,14 @@ class Counted(NamedTuple):
 
 
 class _StreamBatches(IterableDataset[Any]):
-    """It yields a worker's full batches, and then its remaining samples as a list."""
+    """An iterable dataset that yields a worker's full batches, and then its leftover samples as a list."""
 
     def __init__(self, plan: Plan) -> None:
         self._batcher, self._size, self.seed = batcher_for(plan), plan.config.batch_size, 0
 
     def __iter__(self) -> Iterator[Any]:
         worker = get_worker_info()
-        # A worker that stays has an old `self.seed`, so each pass also moves on from the last.
+        # A persistent worker never sees a new `self.seed`, so it advances its own copy in each epoch.
         seeds = np.random.default_rng([self.seed, worker.id if worker else 0])
         self.seed += 1
         stream: Iterator[Any] | None = None
@@ -47,7 +47,7 @@ class _StreamBatches(IterableDataset[Any]):
 
 
 class StreamReader(Reader):
-    """Its epoch is one task, which holds only the seed.
+    """A reader of an `IterableDataset`. Its epoch is a single task, which carries only the seed.
 
     A plain `DataLoader` ends with a short batch from each worker, and `drop_last` drops them all. Here they are pooled,
     so that the worker count does not change which samples arrive.

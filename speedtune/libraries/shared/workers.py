@@ -1,4 +1,4 @@
-"""torch's `DataLoader` as the worker pool of the libraries that use it."""
+"""Use torch's `DataLoader` as a worker pool, for the libraries that need one."""
 
 import os
 import sys
@@ -27,7 +27,7 @@ from speedtune.system.handles import take_own_offsets
 from speedtune.system.torch_internals import stop_workers
 
 START_METHOD = "fork"
-"""Trials and training then start alike on every platform, and no dataset has to be picklable."""
+"""With fork, trials and training start alike on every platform, and no dataset has to be picklable."""
 _SMALL_TENSOR = 64 << 10
 
 Fetch = Callable[[Task], Any]
@@ -36,12 +36,12 @@ KNOBS: Knobs = {"persistent": (True, False), **PINNING}
 
 
 def pool_knobs(plan: Plan) -> Knobs:
-    """Leave out persistent workers for the user's own code, which would miss a change such as `dataset.set_epoch`."""
+    """Return the pool's knobs. User code gets no persistent workers unless it had them: they would miss `set_epoch`."""
     return KNOBS if plan.config.num_workers and (plan.options.persistent or not plan.own_code) else PINNING
 
 
 def worker_setup(plan: Plan, *, is_in_the_worker: bool = False) -> Callable[..., None]:
-    """Return what a worker process calls first. The user's code is not to start a full thread pool in each."""
+    """Return the function that a worker calls first. It stops user code from starting a full thread pool in each."""
     pools, files = _thread_pools(len(sys.modules)) if plan.runs_python else None, files_in(plan.own_code)
     parent = None if is_in_the_worker else os.getpid()
 
@@ -60,23 +60,23 @@ def worker_setup(plan: Plan, *, is_in_the_worker: bool = False) -> Callable[...,
 
 
 def _limit_to_one_thread(pools: ThreadpoolController) -> None:
-    """In a forked process, setting OpenBLAS's limit starts a thread for each core, which spins for about 0.1 s."""
+    """Limit native pools to one thread. After a fork, that makes OpenBLAS start threads that spin for about 0.1 s."""
     pools.limit(limits=1)
     for pool in pools.select(internal_api="openblas").select(threading_layer="pthreads").lib_controllers:
-        if hasattr(pool.dynlib, "blas_thread_shutdown_"):  # It calls this itself before a fork.
+        if hasattr(pool.dynlib, "blas_thread_shutdown_"):  # Stop those threads, as OpenBLAS itself does before a fork.
             pool.dynlib.blas_thread_shutdown_()
 
 
 @cache
 def _thread_pools(module_count: int) -> ThreadpoolController:
-    """Finding them is slow, so it is done before the fork, and again only after new imports."""
+    """Find the native thread pools. That is slow, so it is done before the fork, and again only after new imports."""
     return ThreadpoolController()
 
 
 def _reduce_tensor(tensor: torch.Tensor) -> Any:
     """Send a small tensor through the pipe, since passing the descriptor of shared memory costs a millisecond."""
     if tensor.layout == torch.strided and tensor.nbytes <= _SMALL_TENSOR:
-        with suppress(TypeError, RuntimeError):  # NumPy has nothing like it.
+        with suppress(TypeError, RuntimeError):  # NumPy has no equivalent of this tensor.
             return _rebuild_tensor, (tensor.numpy(),)
     return reduce_tensor(tensor)
 
@@ -86,7 +86,7 @@ def _rebuild_tensor(values: Any) -> torch.Tensor:
 
 
 def worker_start(plan: Plan, *, is_in_the_worker: bool = False) -> Callable[[int], None]:
-    """Return the `worker_init_fn` of a `DataLoader` of ours, which ends with the user's own."""
+    """Return the `worker_init_fn` for our `DataLoader`s, which ends by calling the user's own."""
     limit = worker_setup(plan, is_in_the_worker=is_in_the_worker)
 
     def begin(number: int) -> None:
@@ -106,23 +106,23 @@ def _start_a_new_interpreter(number: int) -> None:
 
 
 def show_in_worker_info(dataset: Any) -> None:
-    """The user's code looks there for its own dataset, and not for our wrapper. torch makes the object read-only."""
+    """Make `get_worker_info().dataset` the user's dataset, not our wrapper, though torch makes that read-only."""
     object.__setattr__(get_worker_info(), "dataset", dataset)
 
 
 def in_a_worker(plan: Plan, work: Callable[[], Any], seconds: float = 0) -> Any:
-    """Return `work()` from a worker, where the user's code finds things as usual and leaves no trace in this process."""
+    """Return `work()` run in a worker, where user code has its usual setup and cannot affect this process."""
     (result,) = in_workers(lambda _: work(), [None], 1, begin=worker_start(plan), timeout=seconds)
     return result
 
 
 def timed_out(seconds: float) -> RuntimeError:
-    """Return the error in torch's own words."""
+    """Return the timeout error, worded as torch words it."""
     return RuntimeError(f"DataLoader timed out after {seconds} seconds")
 
 
 class Pool:
-    """A `DataLoader` whose dataset makes whole batches, with the shared memory that they cross in."""
+    """A `DataLoader` whose dataset makes whole batches, with the shared memory that carries them from the workers."""
 
     def __init__(self, dataset: Any, plan: Plan, sampler: Any = None) -> None:
         config, self._link, self._generator = plan.config, plan.link, torch.Generator()
@@ -142,7 +142,7 @@ class Pool:
         self._iterator: Any = None
 
     def batches(self, seed: int) -> Iterator[Any]:
-        """Yield an epoch. The seed is that of new workers, which a `worker_init_fn` may read."""
+        """Yield an epoch's batches. `seed` seeds any new workers, since a `worker_init_fn` may read their seed."""
         self._generator.manual_seed(seed)
         if self._link and self._link.arena and not (self._stays and self._iterator is not None):
             self._link.arena.lend()
@@ -164,7 +164,7 @@ def _as_it_is(batch: Any) -> Any:
 
 
 def from_a_copy(plan: Plan, read: Callable[[np.ndarray], Any]) -> Fetch:
-    """Return the fetch of a library whose `read` gives some samples' bytes. Those are checked at every read."""
+    """Return a function that makes a task's batch from the bytes that `read` returns, verifying them on every read."""
     batcher, contents = batcher_for(plan), plan.contents
 
     def fetch(task: Task) -> Any:
@@ -187,7 +187,7 @@ class _Fetching(Dataset[Any]):
 
 
 class PoolReader(Reader):
-    """It hands tasks to a `DataLoader`'s workers."""
+    """A reader that hands tasks to a `DataLoader`'s workers."""
 
     def __init__(self, fetch: Fetch, plan: Plan) -> None:
         self._tasks: list[Task] = []

@@ -1,4 +1,4 @@
-"""The caller's side of a host process. Every limit is enforced here, from outside."""
+"""Control a host process from the caller's side. Every limit is enforced here, from outside the host."""
 
 import math
 import os
@@ -25,16 +25,14 @@ from speedtune.system import deadline
 from speedtune.system.children import start_python
 from speedtune.system.launch import without_rank_variables
 
-OUT_OF_MEMORY = "out of memory"
-"""How the reason for such a fault begins."""
+OUT_OF_MEMORY = "out of memory"  # The message of an out-of-memory `Fault` starts with this.
 
 _TICK_SECONDS = 0.5
-_ANSWER_SECONDS = 60.0
-"""For a fork or a kill, which run none of the user's code."""
+_ANSWER_SECONDS = 60.0  # This is the timeout for a fork or a kill, which run none of the user's code.
 
 
 class Fault(SpeedtuneError):
-    """A function in a host raised, hung or crashed. The message is the reason, for people to read."""
+    """A function in a host raised, hung or crashed. The message gives the reason in words for the user."""
 
     def __init__(self, reason: str, *, bad_input: bool = False) -> None:
         super().__init__(reason)
@@ -42,6 +40,8 @@ class Fault(SpeedtuneError):
 
 
 class Host:
+    """A handle on a host: a child process that runs functions on request, and can fork further hosts."""
+
     def __init__(self, connection: Connection, pid: int, log: Path, end: Callable[[], int | None]) -> None:
         self.process = psutil.Process(pid)
         self._connection, self._log = connection, log
@@ -49,13 +49,13 @@ class Host:
 
     @classmethod
     def start(cls) -> "Host":
-        """A new interpreter, which never imports the user's `__main__`."""
+        """Start a host in a new interpreter, which never imports the user's `__main__`."""
         scratch = Path(tempfile.mkdtemp(prefix="speedtune-"))
         ours, theirs = Pipe()
         environment = {
             **without_rank_variables(os.environ),
             "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
-            "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # asking whether there is a GPU must not start CUDA before a fork
+            "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # Checking for a GPU must not start CUDA before a fork.
         }
         with theirs, (scratch / "output").open("ab") as log:
             streams = {"pass_fds": [theirs.fileno()], "stdout": log, "stderr": log}
@@ -63,7 +63,7 @@ class Host:
             child = start_python(module, theirs.fileno(), scratch, environment=environment, **streams)
 
         def end() -> int:
-            # An idle host has seen its socket close, and is ending its descendants.
+            # An idle host has seen its socket close, and is killing its descendants.
             with suppress(subprocess.TimeoutExpired):
                 child.wait(timeout=1)
             if child.returncode is None:
@@ -98,7 +98,7 @@ class Host:
         on_tick: Callable[[], object] | None = None,
         tick: float = _TICK_SECONDS,
     ) -> Any:
-        """Run `function(beat, *arguments)` there. `timeout` seconds with no beat kill it, as does the deadline."""
+        """Run `function(beat, *arguments)` in the host. Kill it at the deadline, or after `timeout` s with no beat."""
         deadline.check()
         payload = cloudpickle.dumps((function, arguments))
         with suppress(OSError):
@@ -114,7 +114,7 @@ class Host:
             return False
 
     def close(self) -> int | None:
-        """End the process and its descendants, and give its exit code."""
+        """Kill the process and its descendants, and return its exit code."""
         end, self._end = self._end, None
         self._connection.close()
         return end() if end else None
@@ -142,7 +142,7 @@ class Host:
             except (EOFError, OSError):
                 raise self._crash() from None
             except BaseException:
-                self.close()  # the answer may still come, and would be taken for the next one
+                self.close()  # The answer may still arrive, and would be mistaken for the next one.
                 raise
             now = time.monotonic()
             if kind == "done":
@@ -158,7 +158,7 @@ class Host:
                 heard = now
                 if on_beat and value is not None:
                     on_beat(value)
-            elif not self.alive:  # its workers keep the socket open
+            elif not self.alive:  # A dead host's workers keep the socket open, so there is no EOF.
                 raise self._crash()
             elif now - heard > timeout:
                 self.close()

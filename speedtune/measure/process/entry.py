@@ -1,4 +1,4 @@
-"""The functions that run in host processes. The job is installed once, in the first, and reaches the rest by fork."""
+"""The functions that run in host processes. The job is installed in the first host, and the others fork from that."""
 
 import gc
 import pickle
@@ -45,32 +45,30 @@ from speedtune.system.page_cache import Cold, evict
 from speedtune.system.progress import Advance
 
 Part = Literal["both", "loader", "step"]
-"""A trial times the loader feeding the step, or either alone."""
+"""A trial times the loader feeding the step, or either one alone."""
 
 
 @dataclass(frozen=True)
 class Setup:
-    """What a trial knows before it unpickles the job, which may import the user's modules."""
+    """The facts that a trial needs before it unpickles the job, which may import the user's modules."""
 
     device: str
     has_step: bool
     has_own_step: bool
-    cpus: list[list[int]]
-    """These are each rank's own, where the launcher binds them."""
+    cpus: list[list[int]]  # These are each rank's CPUs, if the launcher binds ranks to CPUs.
     settings: ProcessSettings = field(default_factory=ProcessSettings.here)
     in_a_group: bool = field(default_factory=in_a_group)
 
 
 _setup: Setup
-_unpickled: Any
-"""It returns the job and its training, and remembers them."""
+_unpickled: Any  # It unpickles the job and its training, and caches the result.
 _has_gpu_tensors = False
 _kept: list[Meter] = []
-"""A trial's loader stays open, to be weighed with its workers and then killed, which is quicker than closing it."""
+"""A trial's loader stays open so that its workers' memory can be measured. Killing it is then quicker than closing."""
 
 
 def ready(beat: Beat) -> None:
-    """Importing this module was the work. There is one thread, since a child that uses a forked OpenMP pool hangs."""
+    """Finish starting a host after its imports. Use one thread, since a child that uses a forked OpenMP pool hangs."""
     torch.set_num_threads(1)
     gc.freeze()
     gc.enable()
@@ -92,7 +90,7 @@ def unpickle(beat: Beat) -> bool:
 
 
 def _in_a_trial(gpu: int | None = None) -> tuple[Job, Training]:
-    """Return the job with its tensors where the user has them, or on this rank's GPU."""
+    """Return the job and its training, with their tensors on the user's devices, or on this rank's GPU."""
     current = _setup.settings.gpu
     _setup.settings.apply_in_a_trial(current if gpu is None else gpu)
     place_tensors(lambda was: was if gpu in (None, current) or was.type != "cuda" else torch.device("cuda", gpu))
@@ -151,7 +149,7 @@ def measure(
     part: Part,
     warm: WarmCache | None,
 ) -> Reading:
-    with suppress(OSError):  # If memory runs out, the kernel is to end the trial and not the user's job.
+    with suppress(OSError):  # If memory runs out, the OOM killer must pick the trial and not the user's job.
         Path("/proc/self/oom_score_adj").write_text("1000")
     settings, device, has_step = _setup.settings, _setup.device, part != "loader" and _setup.has_step
     in_ranks, on_cuda = ranks > 1 or _setup.in_a_group, device.startswith("cuda")
@@ -230,7 +228,7 @@ def read_stream(beat: Beat, workers: int, seed: int, known: int | None) -> Pass:
 
 
 def weigh(beat: Beat) -> int:
-    """Return the bytes in one sample, for a job where it takes the user's code to tell. A stream gives 0."""
+    """Return the bytes of one sample, by running the user's code on it. Return 0 for a stream."""
     sizes, plan = list[int](), _plain_plan()
     if plan.route is not Route.STREAM:
         batch = batcher_for(plan).from_source(Task(np.zeros(1, np.int64), 0)).batch

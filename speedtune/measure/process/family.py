@@ -1,4 +1,4 @@
-"""A process with all its descendants: what they use, and ending them."""
+"""Measure and kill a process together with all its descendants."""
 
 import sys
 import time
@@ -22,11 +22,11 @@ def family(process: psutil.Process) -> list[psutil.Process]:
 
 
 def kill(processes: Iterable[psutil.Process]) -> None:
-    """With SIGKILL, which cannot be ignored. psutil checks that each id still belongs to the same process."""
+    """Send SIGKILL, which cannot be ignored. psutil checks that each pid still belongs to the same process."""
     for process in processes:
         with suppress(psutil.Error):
             process.kill()
-        # Shared memory and semaphores are named after their maker, who can be killed before it unlinks them.
+        # Shared memory and semaphores are named after their creator, which may die before it unlinks them.
         shared = Path("/dev/shm")
         for leftover in [*shared.glob(f"torch_{process.pid}_*"), *shared.glob(f"sem.st{process.pid}-*")]:
             with suppress(OSError):
@@ -36,23 +36,23 @@ def kill(processes: Iterable[psutil.Process]) -> None:
 @dataclass(frozen=True)
 class Usage:
     memory: int = 0
-    """Peak proportional set size with shared memory, in bytes. Mapped files are left out: the kernel can drop them."""
+    """This is the peak PSS in bytes, with shared memory. Mapped files are left out, as the OS can drop them."""
     shared_memory: int = 0
     cores: float = 0.0
 
 
 def _proportional(process: psutil.Process) -> tuple[int, int]:
-    """Its share of anonymous memory, and of shared memory."""
+    """Return the process's proportional share of anonymous memory and of shared memory, in bytes."""
     with suppress(OSError, KeyError):
         lines = Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines()[1:]
         sizes = {line.split()[0]: 1024 * int(line.split()[1]) for line in lines}
         return sizes["Pss_Anon:"], sizes["Pss_Shmem:"]
-    info = process.memory_full_info() if sys.platform == "linux" else process.memory_info()  # macOS allows no more
+    info = process.memory_full_info() if sys.platform == "linux" else process.memory_info()  # macOS allows no more.
     return getattr(info, "pss", info.rss), 0
 
 
 class Gauge:
-    """Samples a tree's use from outside."""
+    """A monitor that samples the memory and CPU use of a process tree from outside."""
 
     def __init__(self, process: psutil.Process) -> None:
         self._process = process
@@ -67,7 +67,7 @@ class Gauge:
 
     @property
     def is_due(self) -> bool:
-        """Reading a large process's memory map takes a core from the trial, so it gets only a share of the time."""
+        """Return whether to sample now. Reading a large memory map takes a core from the trial, so it is rationed."""
         return self._spent <= _MOST_SHARE * (time.monotonic() - self._began)
 
     def sample(self) -> Usage:
@@ -75,10 +75,10 @@ class Gauge:
         private, mapped, cpu = 0, 0, 0.0
         for process in family(self._process):
             with suppress(psutil.Error):
-                cpu += sum(process.cpu_times()[:4])  # its own and its ended children's
+                cpu += sum(process.cpu_times()[:4])  # This includes its children that have exited.
                 own, shared = _proportional(process)
                 private, mapped = private + own, mapped + shared
-        # A batch in the queue is in shared memory, but mapped by nobody.
+        # A queued batch is in shared memory, but no process maps it.
         queued = self._shared_now() - self._shared_before
         self._memory, self._cpu = max(self._memory, private + max(mapped, queued)), max(self._cpu, cpu)
         self._shared = max(self._shared, queued)

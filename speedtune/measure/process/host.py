@@ -1,4 +1,4 @@
-"""The loop of every process that tuning starts: run a function, fork another like itself, or end one that it forked.
+"""The request loop of every host process, which runs a function, forks another host, or kills one that it forked.
 
 Requests and answers travel on a socket of their own, so the user's code may print.
 """
@@ -26,7 +26,7 @@ from speedtune.measure.process.family import family, kill
 from speedtune.system.handles import take_own_offsets
 
 Beat = Callable[..., None]
-"""Tells the caller that the function is alive, and optionally how far it has come."""
+"""A beat tells the caller that the function is alive, and optionally how far it has come."""
 
 _SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
 _BEAT_SECONDS = 0.1
@@ -39,7 +39,7 @@ def _serve(connection: Connection, on_parent_death: int) -> None:
     if sys.platform == "linux":
         prctl = ctypes.CDLL(None).prctl
         prctl(_SET_PARENT_DEATH_SIGNAL, int(on_parent_death), 0, 0, 0)
-        prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # a dead trial's workers come to us, where we can find them
+        prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # We adopt a dead trial's workers, so that we can find them.
     forked: set[int] = set()
     try:
         while True:
@@ -54,7 +54,7 @@ def _serve(connection: Connection, on_parent_death: int) -> None:
                 forked.discard(argument)
                 connection.send(("done", _reap(spare=forked).get(argument)))
     except (EOFError, OSError):
-        pass  # the caller is done, or dead
+        pass  # The caller has finished or died.
     finally:
         _reap(spare=set())
 
@@ -95,7 +95,7 @@ def _fork(connection: Connection) -> int:
 
 
 def _reap(spare: set[int]) -> dict[int, int]:
-    """End every child but these, with its descendants, and give their exit codes."""
+    """Kill every child not in `spare`, with its descendants, and return the children's exit codes by pid."""
     codes = {}
     while doomed := [child for child in psutil.Process().children() if child.pid not in spare]:
         kill([process for child in doomed for process in family(child)])
@@ -107,8 +107,8 @@ def _reap(spare: set[int]) -> dict[int, int]:
 
 def _main(handle: str, scratch: str) -> NoReturn:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-    gc.disable()  # until the imports are done, which collections would slow by a quarter
-    # Killed workers cannot remove their sockets, so those go where we will.
+    gc.disable()  # Collections would slow the imports by a quarter. `entry.ready` enables them again.
+    # Killed workers cannot remove their sockets, so those go in a folder that we remove.
     multiprocessing.current_process()._config["tempdir"] = scratch  # type: ignore[attr-defined]
     try:
         _serve(Connection(int(handle)), signal.SIGTERM)

@@ -1,4 +1,4 @@
-"""The settings that belong to a process, and that a trial takes over from the user's."""
+"""Copy process-wide settings of torch and Pillow from the user's process into trials."""
 
 import sys
 import warnings
@@ -12,14 +12,13 @@ from typing import Any
 
 import torch
 
-Setting = tuple[Callable[[], Any], Callable[[Any], object]]
-"""How it is read, and how it is set."""
+Setting = tuple[Callable[[], Any], Callable[[Any], object]]  # These are a getter and a setter.
 
 _BACKENDS = (
     *("cudnn.enabled", "cudnn.benchmark", "cudnn.benchmark_limit", "cudnn.deterministic", "cudnn.allow_tf32"),
     *("cuda.matmul.allow_fp16_reduced_precision_reduction", "cuda.matmul.allow_bf16_reduced_precision_reduction"),
     *("cuda.matmul.allow_fp16_accumulation", "mkldnn.enabled", "mkldnn.deterministic"),
-    # From torch 2.9 on. They come after the older switches, which set them too.
+    # These exist from torch 2.9 on. They come after the older switches, which also set them.
     *(f"{part}fp32_precision" for part in ("", "cudnn.", "cudnn.conv.", "cudnn.rnn.", "cuda.matmul.")),
     *(f"mkldnn.{part}fp32_precision" for part in ("", "matmul.", "conv.", "rnn.")),
 )
@@ -71,7 +70,7 @@ _SETTINGS: dict[str, Setting] = {
 
 
 def _read() -> dict[str, Any]:
-    """torch refuses to read an older switch once a newer one has been set apart from it."""
+    """Return the readable settings. torch refuses to read an older switch once a newer one disagrees with it."""
     values = {}
     for name, (read, _) in _SETTINGS.items():
         with suppress(AttributeError, RuntimeError), warnings.catch_warnings(action="ignore"):
@@ -81,11 +80,12 @@ def _read() -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class ProcessSettings:
+    """The process-wide settings of the user's process, which trials must share in order to run as the job would."""
+
     values: dict[str, Any]
     threads: int
     gpus: int
-    gpu: int | None
-    """The current one, once CUDA has been started."""
+    gpu: int | None  # This is the current CUDA device, or None if CUDA has not started.
     default_device: str
 
     @classmethod
@@ -94,7 +94,7 @@ class ProcessSettings:
         return cls(_read(), torch.get_num_threads(), torch.cuda.device_count(), gpu, str(torch.get_default_device()))
 
     def apply_in_a_host(self) -> None:
-        """Trials fork from it, so it must not start CUDA. With MIG, even asking torch whether there is a GPU does."""
+        """Apply the settings without starting CUDA, as trials fork from here. With MIG, even a GPU query starts it."""
         for name, value in self.values.items():
             read, change = _SETTINGS[name]
             with suppress(RuntimeError), warnings.catch_warnings(action="ignore"):

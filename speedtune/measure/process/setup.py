@@ -1,7 +1,7 @@
-"""The job by value, so that lambdas and classes from a script or a notebook cell reach the trials.
+"""Pickle the job by value, so that lambdas and classes from a script or a notebook cell reach the trials.
 
-Open files are opened again there. Large arrays are written to one file, which all trials map. Tensors on a GPU
-travel by way of the CPU, one at a time, and go back only in a trial: a process that has started CUDA cannot fork one.
+Open files are reopened there. Large arrays are written to one file, which all trials map. GPU tensors travel through
+the CPU, one at a time, and return to a GPU only in a trial, since a process that has started CUDA cannot fork trials.
 """
 
 import io
@@ -31,8 +31,7 @@ Place = tuple[int, int]
 @dataclass(frozen=True)
 class Packed:
     pickled: bytes
-    buffers: Sequence[pickle.PickleBuffer]
-    """The user's own memory, and no copy of it."""
+    buffers: Sequence[pickle.PickleBuffer]  # These are views of the user's own memory, not copies.
     has_gpu_tensors: bool
 
     def write_buffers(self, path: Path) -> list[Place]:
@@ -61,7 +60,7 @@ def as_bytes(value: object) -> bytes:
 
 
 def mapped_buffers(path: Path | None, places: Sequence[Place]) -> list[memoryview]:
-    """What a trial writes to an array stays its own."""
+    """Map the file of large arrays copy-on-write, so that what a trial writes to an array stays private to it."""
     if path is None:
         return []
     with path.open("rb") as file:
@@ -70,7 +69,7 @@ def mapped_buffers(path: Path | None, places: Sequence[Place]) -> list[memoryvie
 
 
 def place_tensors(place: Callable[[torch.device], torch.device]) -> None:
-    """From now on, what was on a device is unpickled onto the one that `place` gives for that."""
+    """Unpickle all later GPU tensors onto the device that `place` returns for their original device."""
     _placing[:] = [place]
 
 
@@ -82,6 +81,8 @@ def _device_of(value: Any) -> torch.device:
 
 
 class _JobPickler(Pickler):
+    """A pickler that also handles GPU tensors, open files, parametrized modules and views of large arrays."""
+
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._handles, self._storages, self._wholes = Handles(), dict[int, Any](), dict[int, np.ndarray]()
@@ -102,12 +103,12 @@ class _JobPickler(Pickler):
         elif type(value) is torch.Generator and (device := _device_of(value)).type != "cpu":
             self.has_gpu_tensors = True
             return _generator, (device, value.initial_seed())
-        elif isinstance(value, torch.nn.Module) and is_parametrized(value):  # which refuses to give its state
+        elif isinstance(value, torch.nn.Module) and is_parametrized(value):  # Such a module refuses to be pickled.
             return object.__new__, (type(value),), vars(value), None, None, _set_attributes
         elif (
             isinstance(value, ModuleType) and sys.modules.get(value.__name__) is value and type(value) is not ModuleType
         ):
-            return import_module, (value.__name__,)  # as torch.backends.cudnn
+            return import_module, (value.__name__,)  # An example is torch.backends.cudnn.
         elif (handle := self._handles.of(value)) is not None:
             return handle.open, handle.arguments
         elif type(value) is np.ndarray and value.nbytes >= _LARGE and (whole := self._whole_of(value)) is not value:
@@ -119,7 +120,7 @@ class _JobPickler(Pickler):
         return reduced
 
     def _whole_of(self, view: np.ndarray) -> np.ndarray:
-        """The array that it is a view of, unless that would add much to what is sent."""
+        """Return the array that `view` is a view of, or `view` itself if sending the base would add much data."""
         whole, base = view, view.base
         while base is not None:
             if type(base) is np.ndarray and base.flags.c_contiguous and not base.dtype.hasobject:
@@ -139,7 +140,7 @@ def _storage(content: Any, dtype: torch.dtype) -> Any:
 
 
 class _Moved:
-    """A storage on a GPU. Tensors that share one do so again."""
+    """A GPU storage that is pickled through the CPU. Tensors that share one still do after unpickling."""
 
     def __init__(self, storage: Any, device: torch.device) -> None:
         self._storage, self._device = storage, device
