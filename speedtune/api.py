@@ -1,4 +1,4 @@
-"""`tune`, `load_best` and `make_loader`."""
+"""The public functions `tune`, `load_best` and `make_loader`."""
 
 import functools
 import os
@@ -83,47 +83,47 @@ def tune(
 ) -> Best:
     """Find the fastest loader for `data` on this machine, and store it.
 
-    The same call resumes an interrupted search, and returns a finished one's result without measuring. For a job
-    that is nearly one that was tuned, such as another fold, a short check of that winner stands in for the search.
+    Repeating the call resumes an interrupted search, or returns a finished one's result without measuring. For a job
+    very similar to a tuned one, such as another fold, a short check of that job's winner replaces the search.
 
     Args:
         data: "cifar10", "random", an image folder, a COCO file, WebDataset shards, Parquet or Arrow, a table of
             labels, Zarr or N5, a Deep Lake dataset, an s3:// URL, a `Dataset` or a `DataLoader`. This, `transform`,
             `collate_fn`, `model` and `step` may also be "file.py:name".
-        transform: A torchvision transform, v1 or v2, or any callable. By default it is chosen by the dataset.
-        classes: Keep only these, by name or number.
-        split: Of a named dataset, or of a folder that holds several.
+        transform: A torchvision transform, v1 or v2, or any callable. The default depends on the dataset.
+        classes: The classes to keep, by name or number.
+        split: The split to use, for a named dataset or a folder that has several.
         data_dir: Where CIFAR-10 is or is downloaded to, or where the images of COCO or of a table of labels are.
         columns: The fields of a sample, in order, for data that has columns or keys.
-        collate_fn: Makes a batch of a list of samples, as in a `DataLoader`.
+        collate_fn: The function that turns a list of samples into a batch, as in a `DataLoader`.
         skip_bad: Leave out images and rows that cannot be read.
         convert: Allow copies of your own `Dataset`. That freezes any augmentation inside it.
-        data_version: Your name for the data's present state. The call cache, and a copy of your own `Dataset`, last while it stays.
+        data_version: Your label for the data's state. The call cache and `Dataset` copies persist until it changes.
         reuse: Let your own `Dataset` use the fast path, which caches decoding. Its code still runs for every sample.
         model: An `nn.Module` or a torchvision name. A copy of it trains on each batch.
         step: Your own `step(batch)`, in place of `model`.
-        step_time: Seconds of simulated accelerator time a batch, in place of either. It needs one batch size.
+        step_time: Seconds of simulated accelerator time per batch, in place of either. It needs a single batch size.
         device: Where batches are delivered. By default the model's device, or else the CPU.
-        ranks: Ranks on one node. By default the launcher's.
-        epochs: The job's length. The winner is then the setting that finishes it soonest, conversion included.
-        libraries: For this and the next three, one value pins and a list is searched.
-        batch_size: A `DataLoader` pins its own, unless this is given.
+        ranks: The number of ranks on one node. By default it is the launcher's.
+        epochs: The number of epochs. The winner is then the setting that finishes them soonest, conversion included.
+        libraries: The loader libraries to try. For this and the next three, one value pins and a list is searched.
+        batch_size: Samples per batch. By default a `DataLoader` keeps its own.
         num_workers: Worker processes or threads, for each rank.
-        prefetch: Batches held ready for each worker.
+        prefetch: Batches that each worker prepares in advance.
         space: The name of a preset search space, or a TOML file.
-        trials: The study's total. A larger number goes on with the same study.
+        trials: The total number of trials in the study. A larger number continues the same study.
         cutoff: Seconds that a trial is timed for.
         cutoff_batches: Batches to time, in place of `cutoff`.
         timeout: Seconds for the whole call, which then returns the best so far.
         hang_timeout: Seconds without progress after which a trial is killed.
-        tolerance: The mean pixel difference, of 255, that a library or engine may have from your transform.
-        max_memory: For a trial's process and its workers together: bytes, or text such as "8GB".
-        max_disk: For all of this job's local copies, or its call cache. By default half of what is free, or a quarter.
-        seed: Seeds the search.
+        tolerance: The mean pixel difference, out of 255, that a library or engine may have from your transform.
+        max_memory: The memory limit for a trial's process and its workers together: bytes, or text such as "8GB".
+        max_disk: The disk limit for all local copies (default: half the free space) or the call cache (a quarter).
+        seed: The random seed of the search.
         storage: The store's path, or a sqlite:/// or postgresql:// URL.
         cache_dir: Where converted copies go: a folder or an s3:// URL.
         name: A name to find the result by.
-        fresh: Measure again although a result is stored.
+        fresh: Measure again even if a result is stored.
 
     Returns:
         The result. Printing it gives the summary, and `loader()` builds the winner.
@@ -143,7 +143,7 @@ def tune(
     values = load_space(space, pins, usable_cores(ranks=ranks))
     training = Training.of(model, step_time, step)
     if isinstance(data, str | os.PathLike) and not is_spec(data):
-        check_step_time(training, values)  # before any work; an object may bring its own batch size
+        check_step_time(training, values)  # Fail early. An object may bring its own batch size.
     trials, seed = whole("trials", trials, 1), None if seed is None else whole("seed", seed, 0)
     epochs = None if epochs is None else whole("epochs", epochs, 1)
     timeout = None if timeout is None else positive("timeout", timeout)
@@ -225,15 +225,15 @@ def load_best(
     name: str | None = None,
     near: bool = False,
 ) -> Best:
-    """The newest stored result for this job on this kind of machine. It never measures or downloads.
+    """Return the newest stored result for this job on this kind of machine, without measuring or downloading.
 
     Args:
-        data: As it was given to `tune`, and so are `transform`, `classes`, `split`, `data_dir`, `columns`,
+        data: The same as was given to `tune`. So are `transform`, `classes`, `split`, `data_dir`, `columns`,
             `collate_fn`, `skip_bad`, `convert`, `data_version`, `ranks`, `storage` and `cache_dir`.
-        model: Narrows the search, as do `step`, `step_time`, `device` and `name`. Left out, each matches any result.
-        batch_size: Likewise, except that a `DataLoader` asks for its own.
-        reuse: If false, a result whose winner keeps nothing of your own `Dataset`, or else another's baseline.
-        near: If there is none, take that of nearly this job, such as another fold. Its pixels and speed go unchecked.
+        model: A filter on results, as are `step`, `step_time`, `device` and `name`. If omitted, each matches any.
+        batch_size: Also a filter. For a `DataLoader`, the default is its own batch size.
+        reuse: If false, use a result whose winner caches none of your `Dataset`'s work, or else a result's baseline.
+        near: If none matches, use a very similar job's, such as another fold's. Its pixels and speed go unchecked.
 
     Returns:
         The result, as `tune` returned it.
@@ -300,12 +300,12 @@ def make_loader(
     pad: bool = True,
     prepare: bool = True,
 ) -> Loader:
-    """A loader with a setting of your choice. It needs no store, and does not check the pixels as `tune` does.
+    """Build a loader with a setting of your choice. This needs no store, and skips the pixel check of `tune`.
 
     Args:
-        data: As for `tune`, and so are the keywords from `transform` to `max_disk`.
+        data: The same as in `tune`, as are the keywords from `transform` to `max_disk`.
         config: A `Config`, or the path of a file from `Best.save`.
-        shuffle: As for `Best.loader`, and so are the keywords after it.
+        shuffle: The same as in `Best.loader`, as are the keywords after it.
 
     Returns:
         The loader, as `Best.loader` gives it.
@@ -337,7 +337,7 @@ def make_loader(
 
 
 def _search(request: Request, store: Store) -> Record:
-    # Here, since a stored result needs neither Optuna nor torchvision, and should be found at once.
+    # These imports are lazy, so that finding a stored result does not wait for Optuna or torchvision.
     from speedtune.report.dashboard_note import annotate
     from speedtune.search.history import read_history
     from speedtune.search.tuning import search_and_store
@@ -352,7 +352,7 @@ def _search(request: Request, store: Store) -> Record:
 
 
 def _load_best_arguments(source: Source, data: Any, code: dict[str, object], **plain: object) -> dict[str, str]:
-    """A script that holds the data must not name itself, or it would be imported again while it runs."""
+    """Return the source of the `load_best` arguments. The data's script is not named, or it would import itself."""
     variable = "dataloader" if source.loader_options.given else "dataset"
     script = absolute_spec(data).rpartition(":")[0] if is_spec(data) else None
 
@@ -370,7 +370,7 @@ def _load_best_arguments(source: Source, data: Any, code: dict[str, object], **p
 
 
 def _warn_if_stale(record: Record, searched: Sequence[str] | None) -> None:
-    """`searched` are the libraries that the caller would have tuned; None is all."""
+    """Warn if a stored result is out of date. `searched` lists the libraries the caller would tune, or None for all."""
     then, winner = record.versions, record.winner.config.library
     now = usable_versions([winner, *(library_names() if searched is None else searched)])
     if winner in now and now[winner] != then.get(winner):

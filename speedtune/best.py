@@ -23,7 +23,7 @@ from speedtune.system.units import show_rate, whole
 
 
 class Best:
-    """What `tune` and `load_best` return. Printing it gives the summary.
+    """The result that `tune` and `load_best` return. Printing it gives the summary.
 
     Example:
         >>> print(f"{best.config}: {best.samples_per_second:.0f} samples/s")
@@ -55,17 +55,17 @@ class Best:
 
     @property
     def samples_per_second(self) -> float:
-        """The mean over the finals."""
+        """Return the winner's mean throughput in the finals."""
         return self._record.winner.rate
 
     @property
     def speedup(self) -> float | None:
-        """Over your `DataLoader`, or a plain one, at the same batch size. None if that could not be measured."""
+        """Return the speedup over your `DataLoader`, or a plain one, at the same batch size, or None if unmeasured."""
         return self._record.speedup
 
     @property
     def dataloader_kwargs(self) -> dict[str, Any] | None:
-        """For `DataLoader(dataset, **best.dataloader_kwargs)`: the best plain one that was measured, if any was."""
+        """Return the keywords of the fastest plain `DataLoader(dataset, **keywords)` measured, or None if none was."""
         return self._record.dataloader_kwargs
 
     def loader(
@@ -82,24 +82,24 @@ class Best:
         pad: bool = True,
         prepare: bool = True,
     ) -> Loader:
-        """The loader that was measured, or the same setting on other data.
+        """Build the loader that was measured, or one with the same setting for other data.
 
-        If the winner's library cannot be used, it warns and takes the next best that can.
+        If the winner's library cannot be used, warn and fall back to the next best setting that can.
 
         Args:
             data: Other data, such as the validation set. It gets the tuned transform unless it brings its own.
-            transform: Another transform than the tuned one.
-            batch_size: Another than the tuned one, as for validation.
-            shuffle: By default that of your `DataLoader`, or else true.
-            drop_last: By default that of your `DataLoader`, or else false.
-            seed: Fixes the order and the augmentation. By default it is drawn from torch.
-            device: Where batches are delivered. By default as tuned.
+            transform: A transform to use instead of the tuned one.
+            batch_size: A batch size to use instead of the tuned one, such as for validation.
+            shuffle: Whether to shuffle. The default is that of your `DataLoader`, or else true.
+            drop_last: Whether to drop a short last batch. The default is that of your `DataLoader`, or else false.
+            seed: The seed of the sample order and the augmentation. By default it is drawn from torch.
+            device: Where batches are delivered. The default is the tuned device.
             shard: Under `torch.distributed`, give each rank its own share.
-            pad: Repeat a few samples so that all ranks take the same steps. Turn it off for validation.
+            pad: Repeat a few samples so that all ranks get equally many batches. Turn it off for validation.
             prepare: Make the converted copy first if it is missing.
 
         Returns:
-            An iterable of batches with a length. Each pass is a new epoch.
+            An iterable of batches with a length. Each iteration over it is a new epoch.
 
         Raises:
             InputError: An argument or the data cannot be used, or the result was measured on stand-in data.
@@ -143,7 +143,7 @@ class Best:
         """Write the setting as a small JSON file, with no path or secret in it.
 
         Args:
-            path: The file. One that exists is replaced.
+            path: The file to write. An existing file is replaced.
 
         Raises:
             InputError: The file cannot be written.
@@ -157,7 +157,7 @@ class Best:
         save_config(path, self.config, self._job.device if workload.ranks == 1 else workload.device, stream)
 
     def _first_usable(self, job: Job, batch_size: int, prepare: bool) -> tuple[Job, Config]:
-        """The winner, or where it cannot be used the next best that can, at the same batch size."""
+        """Return the prepared job and the winning setting at `batch_size`, falling back to the next best that works."""
         ranked = [self.config, *(score.config for score in self._record.by_library)]
         problem, unusable = None, f"The winner's library, {self.library}, cannot be used"
         for config in [*ranked, plain_loader(job, batch_size, self.num_workers)]:

@@ -1,4 +1,4 @@
-"""One module for each library, which lists the functions of it that have a fast path in `PATCHES`."""
+"""One adapter per library. Each lists in `PATCHES` the library's functions that have a fast path."""
 
 import os
 import sys
@@ -31,7 +31,7 @@ class _Patches:
         os.register_at_fork(after_in_child=lambda: setattr(self, "_lock", threading.RLock()))
 
     def find(self) -> None:
-        """Take up the libraries that have been imported since the last look."""
+        """Load the adapters of any libraries that have been imported since the last call."""
         with self._lock:
             if self._modules == len(sys.modules):
                 return
@@ -62,7 +62,7 @@ class _Patches:
 
 
 def _is_imported(name: str) -> bool:
-    """Return whether a library has been imported to its end. A mock of it does not count."""
+    """Return whether a library has finished importing. A mock of it does not count."""
     spec = getattr(sys.modules.get(name), "__spec__", None)
     return isinstance(getattr(spec, "origin", None), str) and not getattr(spec, "_initializing", False)
 
@@ -71,7 +71,7 @@ patches = _Patches()
 
 
 class fast_path(using):
-    """Speed up this thread's library calls. No lazy value outlives the block."""
+    """A context manager that speeds up this thread's library calls. It materialises all lazy values on exit."""
 
     scope: Scope
 

@@ -1,4 +1,4 @@
-"""Hugging Face datasets: between a `with_transform` function and the fetcher, columns are only regrouped into rows."""
+"""Allow lazy tensors through Hugging Face datasets, which only regroups a `with_transform` result into rows."""
 
 from speedtune.fastpath.escape import PASS_ON
 from speedtune.fastpath.patches import Patch

@@ -1,6 +1,6 @@
-"""Compile the kernels and probe the installed libraries, unless that has been done: `python -m speedtune.adapters.make_kit`.
+"""Compile the kernels and probe the installed libraries, unless the results are already cached.
 
-A job starts this by itself, and uses the result as soon as it is there.
+A job runs `python -m speedtune.adapters.make_kit` by itself, and uses the result as soon as it is ready.
 """
 
 import json

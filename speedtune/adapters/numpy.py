@@ -1,4 +1,4 @@
-"""NumPy: compressed members of `.npz` files, and tables of text."""
+"""Cache NumPy's reads of compressed `.npz` members and of text tables."""
 
 import io
 import os
@@ -34,7 +34,7 @@ def _member(scope: Scope, self: Any, key: Any) -> Any:
 
 
 def _parse(scope: Scope, file: Any, **settings: Any) -> Any:
-    """This is the parser beneath `loadtxt`, which opens a path itself and then calls it `filelike`."""
+    """Cache the parser that `loadtxt` calls. `loadtxt` opens a path itself, and passes the file with `filelike` set."""
     if not settings["filelike"] or type(file) is not io.TextIOWrapper or type(file.buffer) is not io.BufferedReader:
         return NotImplemented
     if not is_plain(list(settings.values())) or settings["max_rows"] != -1 or file.tell():
@@ -47,7 +47,7 @@ def _parse(scope: Scope, file: Any, **settings: Any) -> Any:
     try:
         result = cached_read(scope, "loadtxt", named, lambda: file_content(file.name), read)
     finally:
-        file.seek(0)  # After an error, NumPy is asked again.
+        file.seek(0)  # After an error, the fallback to NumPy reads the file again.
     return result if result is NotImplemented else result[0]
 
 

@@ -1,4 +1,4 @@
-"""OpenCV: its image readers."""
+"""Cache the results of OpenCV's `imread` and `imdecode`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -20,7 +20,7 @@ def _read(scope: Scope, patch: Patch, source: Any, flags: Any, content: Callable
 
 
 def _imread(scope: Scope, filename: Any, flags: Any = cv2.IMREAD_COLOR) -> Any:
-    # Older releases refuse a `Path`, so its type is part of what decides the result.
+    # Older releases reject a `Path`, so a cache hit must not make one succeed.
     is_accepted = isinstance(filename, str) or _takes_paths
     return _read(scope, _IMREAD, filename, flags, lambda: file_content(filename) if is_accepted else None)
 

@@ -37,7 +37,7 @@ _MEAN, _STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 
 
 def find_facts(kernels: Kernels) -> Facts:
-    """Find how the libraries compute, and which features differ from them even so."""
+    """Detect how the installed libraries compute, and list the features whose results still differ from theirs."""
     probes = dict(_probes())
 
     def agrees(feature: str, facts: Facts) -> bool:
@@ -52,7 +52,7 @@ def find_facts(kernels: Kernels) -> Facts:
 
 
 def _twister_offset() -> int:
-    """Return where a generator's C++ object holds its seed, if the state that follows looks as we expect, or else 0."""
+    """Return the seed's offset in a generator's C++ object, or 0 if the state after it has an unexpected layout."""
     generator = torch.Generator().manual_seed(_SEED)
     memory = ctypes.string_at(generator_address(generator), _SEARCHED_BYTES)
     at = memory.find(_SEED.to_bytes(8, "little"))

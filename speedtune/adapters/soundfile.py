@@ -1,4 +1,4 @@
-"""soundfile: reading a whole file. A part of one is quicker to read than the file is to hash."""
+"""Cache soundfile's reads of whole files. Reading part of a file is faster than hashing it, so that is not cached."""
 
 import os
 from typing import Any

@@ -1,4 +1,4 @@
-"""timm: its steps that make and erase tensors. Its augmentations only draw in Python and call Pillow."""
+"""Fuse timm's to-tensor and erasing steps. Its augmentations only draw in Python and call Pillow, so need no patch."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from speedtune.fastpath.tensors import Erasure, Recipe
 
 
 class _Erasures(list[Erasure]):
-    """It stands in for the tensor, and keeps what timm's own code writes over it."""
+    """A stand-in for the tensor, which records the boxes and values that timm's own code writes to it."""
 
     def __setitem__(self, box: Any, values: Any) -> None:
         self.append((box[1], box[2], values.numpy()))

@@ -1,4 +1,4 @@
-"""torch: stacking in `default_collate`."""
+"""Speed up the stacking of tensors in torch's `default_collate`."""
 
 from typing import Any
 

@@ -1,1 +1,1 @@
-"""A plan for how a setting makes its batches, and the code that carries each route out."""
+"""The plan for how a setting makes its batches, and a batcher that implements each route."""

@@ -28,14 +28,14 @@ from speedtune.system.torch_internals import map_fetcher
 
 
 class Batcher:
-    """It makes the batches of one plan, in whichever process or thread it is called."""
+    """The base class for making a plan's batches, in whichever process or thread calls it."""
 
     def __init__(self, plan: Plan) -> None:
         self.plan, self._collate = plan, collation_of(plan.source)
         self._fetchers: dict[int, FastFetcher] = {}
 
     def __call__(self, task: Task, items: Any, labels: np.ndarray) -> PendingBatch:
-        """Make a batch of a task's stored samples, as a `Chunk` holds them."""
+        """Make a batch from a task's stored samples. `items` and `labels` are as in a `Chunk`."""
         raise NotImplementedError
 
     def from_source(self, task: Task) -> PendingBatch:
@@ -46,19 +46,18 @@ class Batcher:
 
     @property
     def fetcher(self) -> FastFetcher | None:
-        """It is this process's way into the fast path, if the plan has one."""
+        """Return this process's `FastFetcher`, or None if the plan does not use the fast path."""
         if (link := self.plan.link) and (pid := os.getpid()) not in self._fetchers:
             self._fetchers[pid] = FastFetcher(link, in_worker=pid != link.pid)
         return self._fetchers.get(os.getpid())
 
     def run(self, seed: int, fetch: Callable[[Any], Any], argument: Any, *, may_defer: bool = False) -> PendingBatch:
-        """Call code that may be the user's, with the generators seeded, and on the fast path if the plan is fast."""
+        """Call `fetch`, which may run user code, with the generators seeded and, in a fast plan, on the fast path."""
         with self.plan.seeder.seeded(seed):
             fetcher = self.fetcher
             return PendingBatch(fetcher.fetch(fetch, argument, may_defer=may_defer) if fetcher else fetch(argument))
 
     def collated(self, samples: Any) -> Any:
-        """Transform and collate whole samples."""
         return self._collate(transformed(self.plan.source.image_schema, self.plan.transform, samples))
 
     def _handed_over(self, box: list[Any]) -> Any:
@@ -66,7 +65,7 @@ class Batcher:
 
 
 class DatasetBatcher(Batcher):
-    """It has torch's own fetcher read the user's `Dataset`."""
+    """A batcher that reads the user's `Dataset` through torch's own fetcher."""
 
     def from_source(self, task: Task) -> PendingBatch:
         plan, indices = self.plan, task.indices.tolist()
@@ -79,7 +78,7 @@ class DatasetBatcher(Batcher):
 
 
 class TensorBatcher(DatasetBatcher):
-    """It indexes each tensor once, unless the plan is that of the user's own loader."""
+    """A batcher that indexes each tensor once per batch. A plan that is not fast reads sample by sample instead."""
 
     def from_source(self, task: Task) -> PendingBatch:
         if not self.plan.is_fast:
@@ -88,7 +87,7 @@ class TensorBatcher(DatasetBatcher):
 
 
 class RecordBatcher(Batcher):
-    """It unpacks stored samples, and those of one shape straight into their batch."""
+    """A batcher that unpacks stored samples. Samples of a fixed shape are unpacked straight into the batch."""
 
     def __call__(self, task: Task, items: Any, labels: np.ndarray) -> PendingBatch:
         plan, source = self.plan, self.plan.source
@@ -99,7 +98,7 @@ class RecordBatcher(Batcher):
 
 
 class ImageBatcher(Batcher):
-    """It is given images as files or as pixels, and joins them with the samples' other fields."""
+    """The base class for batchers that take images, as files or pixels, and join them with the other fields."""
 
     def __call__(self, task: Task, items: Any, labels: np.ndarray) -> PendingBatch:
         if self.plan.reads_pixels:
@@ -114,7 +113,7 @@ class ImageBatcher(Batcher):
         raise NotImplementedError
 
     def _others(self, task: Task, labels: np.ndarray) -> Columns:
-        """Return every field but the image. Boxes follow the steps that the copy has behind it."""
+        """Return every field except the image. Boxes are moved by the steps already applied to the stored pixels."""
         source, stored = self.plan.source, self.plan.stored
         others = source.targets(source.labels_now(task.indices, labels))
         if not (source.schema.has_boxes and stored and stored.fixed.ops):
@@ -124,7 +123,7 @@ class ImageBatcher(Batcher):
 
 
 class StepBatcher(ImageBatcher):
-    """It calls the user's transform for one image after another, as a stock dataset does."""
+    """A batcher that calls the user's transform on one image at a time, as a torchvision dataset does."""
 
     def from_source(self, task: Task) -> PendingBatch:
         if self.plan.is_fast:
@@ -158,7 +157,7 @@ class StepBatcher(ImageBatcher):
 
 
 class _LabelledImages:
-    """It calls the two transforms in a stock dataset's order, since they may share state."""
+    """A dataset that calls the image and label transforms in torchvision's order, since they may share state."""
 
     def __init__(self, image_at: Callable[[int], Any], labels: list[int], transform: Any, of_labels: Any) -> None:
         self._image_at, self._labels, self._transform, self._of_labels = image_at, labels, transform, of_labels
@@ -171,12 +170,12 @@ class _LabelledImages:
 
 
 class KernelBatcher(ImageBatcher):
-    """It draws a whole batch's choices, and renders the batch in one call."""
+    """A batcher that draws all of a batch's random choices, and then renders the batch in one kernel call."""
 
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
         self.table = plan.stage.table(plan.source.channels)
-        """The kernels write floats by it, unless the batch still has to travel."""
+        """This maps uint8 to float. The kernels apply it, unless the batch must still change process or device."""
         self.writes_floats = bool(plan.options.collate) or (not plan.in_workers and plan.device == "cpu")
 
     def from_pixels(self, task: Task, pixels: Any, labels: np.ndarray) -> PendingBatch:
@@ -187,11 +186,11 @@ class KernelBatcher(ImageBatcher):
         return self._rendered(task, undecoded.sizes, undecoded.decoded_for, labels)
 
     def program(self, task: Task, sizes: np.ndarray) -> Program:
-        """Draw as the user's steps would under this task's seed, from a generator that no other thread uses."""
+        """Draw the program as the user's steps would with this task's seed, from a generator private to this call."""
         return self.plan.stage.program(sizes, Draws(kit.load(), torch_generator(task.seed)))
 
     def joined(self, task: Task, images: Any, labels: np.ndarray, sizes: np.ndarray, program: Program) -> PendingBatch:
-        """Return the batch of rendered images, which may still be levels, and their other fields."""
+        """Collate the rendered images, which may still be uint8, with the samples' other fields."""
         source, others = self.plan.source, self._others(task, labels)
         others = moved(others, sizes, program) if source.schema.has_boxes else others
         if self.plan.options.collate:
@@ -214,7 +213,7 @@ class KernelBatcher(ImageBatcher):
             )
             return self.joined(task, images, labels, sizes, program)
 
-        if plan.own_code:  # That code goes on drawing from where the steps have left the generator.
+        if plan.own_code:  # The user's code continues from the generator state that the steps leave.
             with plan.seeder.seeded(task.seed):
                 *box, conversions = make(plan.stage.program(sizes, Draws(loaded)))
         else:
@@ -234,5 +233,4 @@ _BATCHERS = {
 
 
 def batcher_for(plan: Plan) -> Any:
-    """Return the batcher of a plan's route."""
     return _BATCHERS[plan.route](plan)

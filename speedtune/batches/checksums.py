@@ -1,4 +1,4 @@
-"""A checksum for each sample of a copy, with its label."""
+"""Detect damage to a copy with a checksum of each sample and its label."""
 
 import errno
 import mmap
@@ -18,15 +18,16 @@ _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
 def checksums_for(items: Iterable[Any], labels: np.ndarray) -> np.ndarray:
-    """`items` are bytes or contiguous arrays."""
+    """Return one checksum per sample, covering its item (bytes or a contiguous array) and its label."""
     return np.fromiter(map(xxh3_64_intdigest, items), DTYPE) ^ labels.astype(DTYPE)
 
 
 class Checksums:
+    """A copy's expected checksums, and which samples have passed. Workers forked later share that record."""
+
     def __init__(self, expected: np.ndarray) -> None:
         self._expected = expected
         self._has_passed = np.frombuffer(mmap.mmap(-1, len(expected)), bool)
-        """Workers that are forked later share it."""
 
     def anew(self) -> "Checksums":
         return Checksums(self._expected)
@@ -42,7 +43,7 @@ class Checksums:
 
 @contextmanager
 def errors_as_damage(applies: bool = True) -> Iterator[None]:
-    """Around the reading of a copy. What a library raises on bytes that it cannot parse is of any class."""
+    """Turn errors from reading a copy into `DamagedCopy`. Libraries raise all kinds of errors for corrupt bytes."""
     try:
         yield
     except Exception as error:

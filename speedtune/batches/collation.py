@@ -33,7 +33,7 @@ def _first_transformed(sample: Any, transform: Transform) -> Any:
 
 
 def collation_of(source: Source) -> Callable[[Any], Any]:
-    """Return the function that makes a batch of a list of samples. It is torch's own wherever that will do."""
+    """Return the function that collates a list of samples into a batch. It is torch's own wherever possible."""
     options, schema = source.loader_options, source.schema
     if not options.batched:
         return partial(_alone, options.collate or default_convert)

@@ -1,4 +1,4 @@
-"""What a job's samples are in one layout. A copy holds just this, whatever its format."""
+"""Describe a job's samples in one layout. A copy stores exactly these contents, whatever its format."""
 
 import hashlib
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from speedtune.sources.base import Pixels, Survey
 
 
 class Chunk(NamedTuple):
-    """Some samples as they are stored: arrays where the contents hold pixels, and otherwise bytes."""
+    """Some samples in their stored form: arrays if the contents are pixels, and otherwise bytes."""
 
     indices: np.ndarray
     items: Sequence[bytes] | Pixels
@@ -24,17 +24,16 @@ class Chunk(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Contents:
-    """It describes images, as files or as pixels, or else records, which are whole samples as bytes."""
+    """A job's samples in one layout: image files, pixels, or records (whole samples as bytes; `survey` is empty)."""
 
     source: Any
     layout: str
     cache: Cache
     survey: Survey
-    """For records it is empty."""
     fixed: Stage
     """These steps have been applied to the stored pixels."""
     rest: Pipeline
-    """These are left to do in each epoch."""
+    """These steps remain to be run in each epoch."""
     scale: float = 1.0
     """In a trial on a sample, the whole dataset is this many times larger."""
 
@@ -59,34 +58,34 @@ class Contents:
 
     @cached_property
     def sizes(self) -> np.ndarray:
-        """It has each stored image's height and width."""
+        """Return each stored image's height and width."""
         return self.fixed.sizes_after(self.survey.sizes)
 
     @cached_property
     def output_sizes(self) -> np.ndarray:
-        """It has the distinct sizes that the known steps at the start of the pipeline give."""
+        """Return the distinct image sizes after the pipeline's leading recognised steps."""
         return np.unique(self.rest.first.sizes_after(np.unique(self.sizes, axis=0)), axis=0)
 
     @property
     def lengths(self) -> np.ndarray:
-        """It has the bytes that each sample takes."""
+        """Return each sample's size in bytes."""
         return self.sizes.prod(axis=1) * self.channels if self.holds_pixels else self.source.file_sizes
 
     @property
     def is_clipped(self) -> bool:
-        """It says whether 16-bit images lose their high levels, as in an `ImageFolder`."""
+        """Return whether 16-bit images are clipped to 8 bits, as `ImageFolder` does, rather than scaled."""
         return self.survey.has_16_bit and not self.source.scale_16_bit
 
     @cached_property
     def digest(self) -> str:
-        """It changes with any sample or label, and with nothing else."""
+        """Return a hash that changes when any sample or label does, and only then."""
         if (checksums := self.survey.checksums) is None:
             return self.source.content_digest(self.cache)
         return hashlib.sha256(checksums.tobytes() + self.labels.tobytes() + bytes([self.is_clipped])).hexdigest()
 
     @cached_property
     def sample_keys(self) -> np.ndarray | None:
-        """Equal keys mean equal images. A trial's sample has none, so that its copy stands alone."""
+        """Return keys that are equal only for equal images. A trial's sample gets None, so its copy is not shared."""
         if self.scale != 1:
             return None
         return self.source.sample_keys() if self.survey.checksums is None else self.survey.checksums
@@ -96,12 +95,12 @@ class Contents:
         return replace(self, source=self.source.take(indices), survey=survey)
 
     def read(self, indices: np.ndarray) -> Chunk:
-        """Make these samples from the source. The fixed steps are the user's own objects, so no engine is needed."""
+        """Read these samples from the source. The fixed steps run as the user's own objects, so no engine is needed."""
         items = self.source.pixels(indices) if self.holds_pixels else self.source.read(indices)
         return Chunk(indices, list(map(self._after_fixed, items)) if self.fixed.ops else items, self.labels[indices])
 
     def shaped(self, indices: np.ndarray, items: Any) -> Any:
-        """Return these samples' stored bytes as a `Chunk` holds them."""
+        """Convert these samples' stored bytes to the form that a `Chunk` holds."""
         if not self.holds_pixels:
             return items
         sizes = self.sizes[indices].tolist()

@@ -1,4 +1,4 @@
-"""How one setting makes the batches of one job. `planning/plans.py` builds a plan, and a library opens it."""
+"""Describe how one setting makes one job's batches. `planning/plans.py` builds a plan, and a library opens it."""
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -24,24 +24,24 @@ class Task(NamedTuple):
     indices: np.ndarray
     seed: int
     lap: int = 0
-    """In a trial on a sample of a large dataset, it counts how often that has been gone through."""
+    """In a trial on a sample of a large dataset, this counts the earlier passes over the sample in this epoch."""
 
 
 class PendingBatch(NamedTuple):
-    """A batch on its way to the caller. Levels are a quarter of the bytes of floats to pass on."""
+    """A batch on its way to the caller. Its images may still be uint8, which is a quarter of the bytes to transfer."""
 
     batch: Any
     conversions: tuple[tuple[Path, np.ndarray], ...] = ()
-    """It says where the images are still levels, with the table that makes floats of them."""
+    """Each entry is the path of images that are still uint8, and the lookup table that converts them to floats."""
 
 
 class Route(Enum):
-    """What turns samples into a batch. `route_for` in `planning/plans.py` chooses it."""
+    """The method that turns samples into a batch. `route_for` in `planning/plans.py` chooses it."""
 
     KERNELS = auto()
     """Compiled draws and kernels run all the steps on a whole batch of images."""
     NATIVE = auto()
-    """The library's own operators do that."""
+    """The library's own operators run all the steps."""
     STEPS = auto()
     """The user's transform is called for each image."""
     RECORDS = auto()
@@ -56,33 +56,33 @@ class Route(Enum):
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """All that a library and its batcher need to know."""
+    """Everything that a library and its batcher need in order to make one setting's batches."""
 
     config: Config
     route: Route
     is_fast: bool
-    """If not, no library call is replaced, and batches travel as a plain `DataLoader`'s do."""
+    """When false, no library call is patched, and batches are transferred as in a plain `DataLoader`."""
     source: Any
     transform: Transform | None
-    """It is what the layout leaves of the user's transform."""
+    """This is the part of the user's transform that has not already been applied to the stored pixels."""
     stage: Stage
-    """It holds the known steps at the start of that."""
+    """These are the recognised steps at the start of `transform`."""
     stored: Contents | None
-    """It is None for samples that only the user's code can read, and for images whose sizes are not known."""
+    """This is None for samples that only the user's code can read, and for images whose sizes are unknown."""
     reads_pixels: bool
     device: str
     start_method: str
     in_workers: bool
-    """It says whether batches are made in other processes than the caller's."""
+    """When true, batches are made in worker processes rather than in the caller's."""
     own_code: tuple[Any, ...]
-    """These are the user's objects whose code runs for each batch, other than known steps."""
+    """These are the user's objects whose code runs for each batch, apart from recognised steps."""
     why_not_native: str | None
-    """It says why a library that runs no Python cannot make these batches."""
+    """This is the reason, if any, why a library that runs no Python cannot make these batches."""
     seeder: Seeder = field(default_factory=Seeder)
     link: Link | None = None
-    """An open reader of a fast plan has one."""
+    """The link is set when a reader opens a fast plan."""
     checksums: Checksums | None = None
-    """An open reader of a copy has them."""
+    """The checksums are set when a reader opens a copy."""
 
     @property
     def options(self) -> LoaderOptions:
@@ -100,5 +100,5 @@ class Plan:
 
     @property
     def runs_python(self) -> bool:
-        """Such a plan draws from the global generators and may not be thread-safe, so it never runs in threads."""
+        """Return whether batches run code that uses the global generators or may not be thread-safe, so no threads."""
         return bool(self.own_code) or self.route not in (Route.KERNELS, Route.NATIVE)

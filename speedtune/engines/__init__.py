@@ -1,1 +1,1 @@
-"""Kernels that give their library's bytes, and draws that take torch's own numbers."""
+"""Compiled kernels that match their library's output byte for byte, and random draws that match torch's."""

@@ -1,4 +1,4 @@
-"""Python's operators, and a few functions, for short vectors. A number stands for a vector that is filled with it."""
+"""Define Python's operators and a few functions on SIMD vectors. A scalar operand is broadcast to every lane."""
 
 import operator
 from collections.abc import Callable
@@ -57,11 +57,11 @@ def _pick(sign: str) -> _Emit:
 
 
 def least(left: Any, right: Any) -> Any:
-    """Of floats. It gives `right` where `left` is not a number."""
+    """Return the lane-wise minimum of floats, or `right` where `left` is NaN."""
 
 
 def most(left: Any, right: Any) -> Any:
-    """The same for the greater one."""
+    """Return the lane-wise maximum of floats, or `right` where `left` is NaN."""
 
 
 _BUILDER = ir.IRBuilder
@@ -115,5 +115,5 @@ low_bytes = _converter(types.uint8, {types.int32: "trunc"})
 
 @intrinsic
 def counting(typing: Any) -> Any:
-    """0, 1, 2 and so on."""
+    """Return the vector 0, 1, ..., `LANES` - 1."""
     return Vector(types.int32, LANES)(), lambda *arguments: lanes(range(LANES))

@@ -1,4 +1,4 @@
-"""Pillow's Gaussian blur, which is three box blurs each way, and torchvision's, which is a convolution in float32."""
+"""Gaussian blur kernels: Pillow's, which is three box blurs per axis, and torchvision's float32 convolution."""
 
 import math
 
@@ -26,12 +26,12 @@ from speedtune.engines.simd import multiply_add, to_bytes
 
 _PASSES = 3
 _ROUNDING = 7.7e-6
-"""One float32 operation on a level below 256 is off by at most this much."""
+"""This bounds the rounding error of one float32 operation on a value below 256."""
 
 
 @kernel
 def _box(radius: float) -> tuple[int, int, int]:
-    """Return the whole radius of each box, and the 24-bit weights of the pixels inside it and at its two ends."""
+    """Return the integer radius of each box, and the 24-bit weights of the pixels inside it and at its two ends."""
     one = np.float32(1)
     variance = np.float32(radius) * np.float32(radius) / np.float32(_PASSES)
     whole = np.float32(math.floor((np.float64(np.float32(math.sqrt(12.0 * variance + 1.0))) - 1.0) / 2.0))
@@ -106,7 +106,7 @@ def _convolve_at(source: Image, y: int, at: int, columns: int, rows: int, weight
 
 @kernel
 def blur(source: Image, result: Image, parameters: int, weights: int) -> None:
-    """Blur down and then across. Where torch's own order of sums could round the other way, follow that order."""
+    """Blur vertically, then horizontally. Redo in torch's order of summation any value that could round differently."""
     address, width, height, channels, stride = source
     columns, rows = int(f64(parameters)), int(f64(parameters + 8))
     for tap in range(columns + rows):

@@ -1,4 +1,4 @@
-"""Grey, the four `ImageEnhance` blends and the hue shift, in Pillow's mix of integers, floats and doubles."""
+"""Kernels for greyscale, the four `ImageEnhance` blends and the hue shift, in Pillow's exact arithmetic."""
 
 from typing import Any
 
@@ -70,7 +70,7 @@ def mean_luma(source: Image) -> int:
 
 @kernel
 def blend_with_level(source: Image, result: Image, level: int, factor: float) -> None:
-    """Change the brightness, with level 0, or the contrast."""
+    """Blend with a constant grey level: 0 adjusts the brightness, and the mean luma adjusts the contrast."""
     for y in range(source[2]):
         for x in range(0, source[1] * source[3], 32):
             put(result[0] + y * result[4] + x, _blend(level, u8x32(source[0] + y * source[4] + x), factor))
@@ -92,9 +92,9 @@ def _three(address: int, step: int) -> Any:
 
 @kernel
 def sharpen(source: Image, result: Image, factor: float) -> None:
-    """Blend with Pillow's SMOOTH filter, which leaves the border as it is.
+    """Blend with Pillow's SMOOTH filter, which leaves the border unchanged.
 
-    A thirteenth is never near a half, so the order of Pillow's float sums cannot change how they round.
+    A multiple of 1/13 is never close to a half, so the order of Pillow's float sums cannot change how they round.
     """
     address, width, height, channels, stride = source
     last = (width - 1) * channels
@@ -123,7 +123,7 @@ def _hue_byte(red: Any, green: Any, blue: Any, value: Any, chroma: Any) -> Any:
 
 @inlined
 def _dimmed(value: Any, share: Any) -> Any:
-    """Return `value * (1 - share / 255 ** 2)`, rounded. The quotient's divisor is odd, so it is never a tie."""
+    """Return `value * (1 - share / 255 ** 2)`, rounded. The divisor is odd, so there is never a tie."""
     scaled = value * (65025 - share) + 32512
     estimate = ints(floats(scaled) * (1 / 65025) + 0.01)
     return where(scaled < estimate * 65025, estimate - 1, estimate)

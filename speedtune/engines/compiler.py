@@ -15,7 +15,7 @@ _SIGNATURES = {
 
 
 def compile_kernels() -> bytes:
-    """Return an object file for this processor, which exports each entry as `speedtune_<name>`."""
+    """Return an object file for this processor, which exports each entry point as `speedtune_<name>`."""
     modules = []
     for name, signature in _SIGNATURES.items():
         compiled = numba.cfunc(signature, error_model="numpy", _nrt=False)(getattr(exports, name))

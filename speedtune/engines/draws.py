@@ -1,4 +1,4 @@
-"""Take the numbers that torch's calls would take from a generator, without making a tensor for each."""
+"""Draw the same random numbers from a generator as torch's calls would, without making a tensor for each."""
 
 import ctypes
 import math
@@ -19,7 +19,7 @@ ATTEMPTS = 10
 
 @lru_cache(256)
 def as_float32(number: float) -> float:
-    """Return a Python number as torch sees it beside a float32 tensor."""
+    """Round a Python number to float32, as torch does when it is compared with a float32 tensor."""
     return float(np.float32(number))
 
 
@@ -29,7 +29,7 @@ def logarithms(low: float, high: float) -> list[float]:
 
 
 class Draws:
-    """Each method leaves the generator where the call of torch's that it names would."""
+    """Random draws from a torch generator. Each method advances it exactly as the torch call that it names would."""
 
     def __init__(self, kit: Kit, generator: torch.Generator = torch.default_generator) -> None:
         self._kit, self._generator = kit, generator
@@ -38,11 +38,11 @@ class Draws:
         self._state = generator_address(generator) + kit.facts.twister_offset
 
     def holds_the_seed(self) -> bool:
-        """Return whether the generator's state lies where the probe has found it."""
+        """Return whether the generator's state is at the memory offset that the probe found."""
         return ctypes.c_uint64.from_address(self._state).value == self._generator.initial_seed()
 
     def side_by_side(self, samples: int, each: int) -> Self:
-        """Return draws whose `rand` and `below` give an array, for samples that take `each` numbers one after another."""
+        """Pre-draw `each` numbers per sample, and return draws whose `rand` and `below` give one value per sample."""
         words = np.empty((samples, each), np.uint32)
         self._kit.kernels.words(self._state, address_of(words) if words.size else 0, words.size)
         columns, twin = iter(words.T.astype(np.int64)), object.__new__(type(self))
@@ -70,11 +70,11 @@ class Draws:
         return items
 
     def sides(self, area: float, scale: Any, log_ratio: Any) -> tuple[int, int]:
-        """Draw a share of `area` and an aspect ratio. Return the side that the ratio lengthens, and then the other."""
+        """Draw a share of `area` and an aspect ratio. Return the sides sqrt(area * ratio) and sqrt(area / ratio)."""
         area, exponent = area * self.uniform(scale[0], scale[1]), self.uniform(log_ratio[0], log_ratio[1])
         ratio = math.exp(exponent)
         one, other = math.sqrt(area * ratio), math.sqrt(area / ratio)
-        # The last bits of torch's `exp` are its own, and matter only next to a half.
+        # torch's `exp` can differ from Python's in the last bits, which matters only when rounding near a half.
         if abs(one % 1 - 0.5) < 1e-6 * one or abs(other % 1 - 0.5) < 1e-6 * other:
             ratio = torch.exp(torch.tensor([exponent])).item()
             one, other = math.sqrt(area * ratio), math.sqrt(area / ratio)

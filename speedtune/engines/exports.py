@@ -1,4 +1,4 @@
-"""The functions that a job calls: run a program on an image, write its result as a tensor, and draw."""
+"""The compiled entry points, which run a program on an image, write the result as a tensor, and draw random numbers."""
 
 from speedtune.engines import blur, colour, geometry, levels, opcodes, resample, twister, warps
 from speedtune.engines.memory import Image, copy, f64, i32, kernel, put, put_i32, put_u8, u8
@@ -78,11 +78,11 @@ def _write_floats(image: Image, target: int, is_planar: bool, table: int) -> Non
 
 @kernel
 def _render(job: int) -> None:
-    """Run one job, which is ten doubles and then a program.
+    """Run one job, which is a header of ten doubles followed by a program.
 
-    They are the source's address, width, height and channels; the target's address; whether its channels are planes;
-    the address of 256 floats for each channel, or 0 for bytes; the address of the scratch memory; the size of the two
-    buffers at its start; and the length of the program.
+    The header holds the source's address, width, height and channels; the target's address; whether it is planar; the
+    address of 256 floats per channel, or 0 for uint8 output; the address of the scratch memory; the size of each of the
+    two buffers at its start; and the length of the program.
     """
     width, channels = int(f64(job + 8)), int(f64(job + 24))
     image = (int(f64(job)), width, int(f64(job + 16)), channels, width * channels)

@@ -11,7 +11,7 @@ _mirror_grey = shuffler(range(15, -1, -1))
 
 @kernel
 def pad(source: Image, result: Image, left: int, top: int, fill: int) -> None:
-    """Crop a box that reaches outside the image."""
+    """Crop a box that reaches outside the image, and fill the outside with a constant colour."""
     address, width, height, channels, stride = source
     first, last = clamp(-left, 0, result[1]), clamp(width - left, 0, result[1])
     for y in range(result[2]):
@@ -28,7 +28,7 @@ def pad(source: Image, result: Image, left: int, top: int, fill: int) -> None:
 
 @inlined
 def _folded(at: int, length: int, border: int) -> int:
-    """Return the position inside an image that `numpy.pad` repeats at `at`."""
+    """Return the position inside an image whose pixel `numpy.pad` repeats at position `at`."""
     if border == _EDGE or length == 1:
         return clamp(at, 0, length - 1)
     period = 2 * length - (2 if border == _REFLECT else 0)
@@ -38,7 +38,7 @@ def _folded(at: int, length: int, border: int) -> int:
 
 @kernel
 def extend(source: Image, result: Image, left: int, top: int, border: int) -> None:
-    """Crop a box that reaches outside the image, where the image's own pixels are repeated."""
+    """Crop a box that reaches outside the image, and fill the outside by edge, reflect or symmetric padding."""
     address, width, height, channels, stride = source
     first, last = clamp(-left, 0, result[1]), clamp(width - left, 0, result[1])
     for y in range(result[2]):
@@ -52,7 +52,7 @@ def extend(source: Image, result: Image, left: int, top: int, border: int) -> No
 
 @kernel
 def transpose(source: Image, result: Image, method: int) -> None:
-    """Flip or turn an image as `Image.transpose` does."""
+    """Flip or rotate an image as `Image.transpose` does."""
     origin, width, height, channels, stride = source
     across, down = channels, stride
     if method in (_FLIP_LEFT_RIGHT, _ROTATE_90, _ROTATE_180, _TRANSVERSE):

@@ -12,16 +12,16 @@ import numpy as np
 from speedtune.engines.opcodes import SLACK
 
 _SPARE_ROWS = 4
-"""The pass across works on four rows at a time."""
+"""The horizontal resize pass writes four rows at a time."""
 
 
 class Destination(NamedTuple):
-    """Where and how a rendered image is written."""
+    """The address and format to which a rendered image is written."""
 
     address: int
     is_planar: bool = False
     table: int = 0
-    """The address of 256 floats for each channel, or 0 to write the bytes themselves."""
+    """This is the address of a lookup table of 256 floats per channel, or 0 for uint8 output."""
 
 
 def target_machine() -> Any:
@@ -34,12 +34,12 @@ def target_machine() -> Any:
 
 
 def address_of(values: Any) -> int:
-    """Return where an array starts. For one that can be written, this is quicker than `ctypes.data`."""
+    """Return an array's data address. For a writable array, this is faster than `ctypes.data`."""
     return ctypes.addressof(ctypes.c_char.from_buffer(values)) if values.flags.writeable else values.ctypes.data
 
 
 def with_slack(size: int, content: Any = None) -> np.ndarray:
-    """Return a buffer for `size` levels, which the kernels may read a little past."""
+    """Return a buffer of `size` bytes plus `SLACK`, since the kernels may read a little past the end."""
     buffer = np.empty(size + SLACK, np.uint8)
     if content is not None:
         buffer.data[:size] = content
@@ -47,7 +47,7 @@ def with_slack(size: int, content: Any = None) -> np.ndarray:
 
 
 def readable(levels: np.ndarray) -> np.ndarray:
-    """Return uint8 levels in contiguous memory. They are copied if reading past them could enter another page."""
+    """Return contiguous uint8 pixels that are safe to over-read. They are copied if that could enter another page."""
     if levels.flags.c_contiguous and -(address_of(levels) + levels.nbytes) % mmap.PAGESIZE >= SLACK:
         return levels
     copy = with_slack(levels.nbytes)[: levels.nbytes].reshape(levels.shape)
@@ -56,7 +56,7 @@ def readable(levels: np.ndarray) -> np.ndarray:
 
 
 class Kernels:
-    """The entries of one object file. Rendering releases the GIL, and the draws keep it."""
+    """The entry points of one compiled object file. Rendering releases the GIL, and the random draws hold it."""
 
     def __init__(self, code: bytes) -> None:
         import llvmlite.binding as llvm
@@ -66,7 +66,7 @@ class Kernels:
         self._engine.finalize_object()
         find, whole, real = self._engine.get_function_address, ctypes.c_int64, ctypes.c_double
         self.run_jobs = ctypes.CFUNCTYPE(None, whole, whole, whole)(find("speedtune_render"))
-        """It takes the address of some jobs as `exports` describes them, their number, and the bytes of each."""
+        """The arguments are the address of the jobs (see `exports.py`), their count, and their stride in bytes."""
         self.words = ctypes.PYFUNCTYPE(None, whole, whole, whole)(find("speedtune_words"))
         self.word = ctypes.PYFUNCTYPE(whole, whole)(find("speedtune_word"))
         self.uniform = ctypes.PYFUNCTYPE(real, whole, real, real, whole)(find("speedtune_uniform"))
@@ -82,7 +82,7 @@ class Kernels:
     ) -> None:
         """Run a program on the image at the address `source`, whose `shape` is its width, height and channels.
 
-        `extent` is the greatest width and the greatest height of the image along the way.
+        `extent` is the largest width and the largest height that the image has at any step of the program.
         """
         scratch = self.scratch(extent) if program else (0, 0)
         job = array("d", (source, *shape, *target, *scratch, len(program), *program, 0))

@@ -1,4 +1,4 @@
-"""The compiled kernels, with what probing the installed libraries has shown. Both are made once, and kept on disk."""
+"""Load the kit: the compiled kernels and the results of probing the libraries. Both are built once and cached."""
 
 import json
 import os
@@ -31,15 +31,15 @@ _PROBED_LIBRARIES = ("PIL", "numpy", "timm", "torch", "torchvision")
 
 @dataclass(frozen=True)
 class Facts:
-    """How the installed libraries compute, where their releases and builds differ."""
+    """The probed behaviour of the installed libraries, on points where their releases and builds differ."""
 
     resizes_down_first: bool = False
-    """Whether Pillow starts with the pass down for an image that mostly loses height."""
+    """When true, Pillow runs the vertical pass first for a resize that mostly reduces the height."""
     uniform_variant: int = 0
     twister_offset: int = 0
-    """Where the state of a torch generator lies in its C++ object."""
+    """This is the byte offset of the Mersenne Twister state in a torch generator's C++ object."""
     unequal: list[str] = field(default_factory=list)
-    """The features whose results differed from their library's."""
+    """These features gave different results from their library."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def is_exact_here() -> bool:
 
 @cache
 def files() -> tuple[Path, Path]:
-    """Return where the kernels and the facts are kept. Their names change with all that they depend on."""
+    """Return the paths of the cached kernels and facts. Each name is a hash of everything that the file depends on."""
     lines = Path("/proc/cpuinfo").read_text().splitlines() if sys.platform == "linux" else []
     flags = next((line for line in lines if line.startswith(("flags", "Features"))), "")
     code = _digest(_KERNEL_SOURCES, cpu_model(), flags, _stamp("llvmlite"))
@@ -67,7 +67,7 @@ def files() -> tuple[Path, Path]:
 
 
 class _KitFinder:
-    """It loads the kit once for the process, as soon as that has been made."""
+    """A callable that returns the kit, or None until it is built. By default it checks the disk once a second."""
 
     def __init__(self) -> None:
         self._kit: Kit | None = None
@@ -87,15 +87,15 @@ available = _KitFinder()
 
 
 def start_compiling(**streams: Any) -> "subprocess.Popen[bytes]":
-    """Have another process make the kit. That takes about half a minute, once after an install."""
+    """Start building the kit in another process. That takes about half a minute, once after an install."""
     return start_helper("speedtune.adapters.make_kit", **streams)
 
 
 def load() -> Kit:
-    """Return the kit, and wait for it to be made if need be.
+    """Return the kit, and wait for it to be built if necessary.
 
     Raises:
-        UnsupportedError: It cannot be made here.
+        UnsupportedError: The kit cannot be built on this machine.
     """
     if (kit := available(looks_now=True)) is None:
         logger.info("Compiling the kernels. That takes about half a minute, once after an install.")
@@ -128,6 +128,6 @@ def _digest(patterns: tuple[str, ...], *more: object) -> str:
 
 
 def _stamp(package: str) -> tuple[str, int] | None:
-    """Identify an installed package without importing it. Any install of it writes its files anew."""
+    """Identify an installed package by its path and mtime, which any reinstall changes, without importing it."""
     spec = getattr(sys.modules.get(package), "__spec__", None) or PathFinder.find_spec(package)
     return (spec.origin, os.stat(spec.origin).st_mtime_ns) if spec and spec.origin else None

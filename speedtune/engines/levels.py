@@ -1,4 +1,4 @@
-"""Ops that map each level of a channel to another, as `Image.point` and `ImageOps` do."""
+"""Kernels that map each uint8 value of a channel to another, as `Image.point` and `ImageOps` do."""
 
 from speedtune.engines.arithmetic import ints, low_bytes, where
 from speedtune.engines.memory import Image, f64, i32, kernel, put, put_i32, put_u8, u8, u8x32

@@ -35,7 +35,7 @@ def reader(dtype: Any, count: int | None = None) -> Any:
 
 
 def writer(dtype: Any = None) -> Any:
-    """Return `write(address, value)`, which stores a number as `dtype`, or any value as it is."""
+    """Return `write(address, value)`, which stores a number as `dtype`, or without a `dtype` any value unconverted."""
 
     @intrinsic
     def write(typing: Any, address: Any, value: Any) -> Any:
@@ -116,7 +116,7 @@ def clamp(value: int, low: int, high: int) -> int:
 
 @inlined
 def put_pixel(address: int, pixel: int, channels: int) -> None:
-    """Write one pixel. For RGB this also spoils the byte after it, so a row is written from left to right."""
+    """Write one pixel. For RGB this also overwrites the next byte, so rows must be written from left to right."""
     if channels == 1:
         put_u8(address, pixel)
     else:

@@ -17,11 +17,11 @@ RESIZE_ACROSS, RESIZE_DOWN = 2, 3
 AFFINE = 4
 """The parameters are a member of Pillow's `Resampling`, the six coefficients, and a fill colour."""
 CONVERT = 5
-"""It goes from RGB to L, or from L to RGB."""
+"""This op converts RGB to L, or L to RGB."""
 LOOK_UP = 6
-"""The parameters are 256 levels for each channel."""
+"""The parameters are a lookup table of 256 values for each channel."""
 POSTERIZE, SOLARIZE, AUTOCONTRAST, EQUALIZE = 7, 8, 9, 10
-"""The first takes a bit mask, and the second the first level to invert."""
+"""`POSTERIZE` takes a bit mask, and `SOLARIZE` the lowest value to invert. The other two take no parameters."""
 BRIGHTNESS, CONTRAST, SATURATION, SHARPNESS = 11, 12, 13, 14
 """The parameter is the factor."""
 HUE = 15
@@ -34,14 +34,14 @@ BLUR = 17
 EXTEND = 18
 """The parameters are the left and top edge of a crop that reaches outside the image, and an index in `BORDERS`."""
 SKIP = 19
-"""It does nothing, so that the programs of a batch can have one length."""
+"""This op does nothing. It lets all the programs of a batch have the same length."""
 
 BORDERS = ("edge", "reflect", "symmetric")
 NEAREST, LANCZOS, BILINEAR, BICUBIC, BOX = range(5)
-"""These have Pillow's numbers."""
+"""These match the values of Pillow's `Resampling`."""
 
 FUSES, WRAPS = 1, 2
-"""Builds of torch differ in whether `uniform_` fuses its multiply and add, and turns its upper bound into the lower."""
+"""These flags say whether this torch build's `uniform_` fuses its multiply-add, and wraps `high` around to `low`."""
 
 
 def packed(red: int, green: int = 0, blue: int = 0) -> int:

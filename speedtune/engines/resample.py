@@ -1,4 +1,4 @@
-"""Resize in Pillow's arithmetic: weights of 22 bits, and a rounding to bytes after each pass."""
+"""Resize with Pillow's arithmetic: 22-bit fixed-point weights, and rounding to uint8 after each pass."""
 
 import math
 
@@ -51,9 +51,9 @@ def _weight(method: int, x: float) -> float:
 
 @kernel
 def _plan(length: int, count: int, method: int, work: int) -> tuple[int, int]:
-    """Write a record for each of `count` results, and return the address and size of the records.
+    """Write a filter record for each of `count` output positions. Return the records' address and the size of one.
 
-    A record is the first source position, the number of taps, and their weights.
+    A record holds the first source position, the number of taps, and their weights.
     """
     scale = length / count
     stretch = max(scale, 1.0)
@@ -110,9 +110,9 @@ def resize_across(source: Image, result: Image, method: int, work: int) -> None:
 
 @kernel
 def _pair_weights(width: int, count: int, records: int, size: int) -> tuple[int, int]:
-    """Lay the weights out as vectors that cover two RGB pixels each, and return their address and number a result.
+    """Lay the weights out as vectors of two RGB pixels each. Return their address, and the vectors per output pixel.
 
-    Every result gets as many, so that the inner loop has one length. At the right edge the zeros go in front.
+    Every pixel gets the same number, so the inner loop has a fixed length. At the right edge, zero weights go in front.
     """
     most = 1
     for x in range(count):

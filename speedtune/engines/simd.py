@@ -1,7 +1,7 @@
-"""Short vectors as values in compiled code. LLVM turns them into whatever vector instructions the processor has.
+"""SIMD vectors as values in compiled code. LLVM lowers them to whatever vector instructions the processor has.
 
-Numba's own vectoriser leaves interleaved channels and short rows scalar. Loads and stores take a flat array and a
-position in its elements, need no alignment, and check nothing.
+Numba's own vectoriser leaves interleaved channels and short rows scalar. The loads and stores in `memory.py` take an
+address, need no alignment, and check no bounds.
 """
 
 from collections.abc import Iterable
@@ -32,7 +32,7 @@ def lanes(numbers: Iterable[int]) -> Any:
 
 
 def spread(builder: Any, value: Any, like: Any) -> Any:
-    """A number in every lane. A vector stays as it is."""
+    """Broadcast a scalar to every lane of a vector shaped as `like`. Return a vector unchanged."""
     if isinstance(value.type, ir.VectorType) or not isinstance(like.type, ir.VectorType):
         return value
     first = builder.insert_element(ir.Constant(like.type, None), value, _INT(0))
@@ -40,7 +40,7 @@ def spread(builder: Any, value: Any, like: Any) -> Any:
 
 
 def shuffler(chosen: Iterable[int]) -> Any:
-    """Gives `shuffle(vector)`, which picks these lanes."""
+    """Return `shuffle(vector)`, which picks the `chosen` lanes."""
     picked = list(chosen)
 
     @intrinsic
@@ -54,7 +54,7 @@ def shuffler(chosen: Iterable[int]) -> Any:
 
 
 def shuffler_of_three(chosen: Iterable[int]) -> Any:
-    """Gives `shuffle(first, second, third)`, which picks these lanes of the three in a row.
+    """Return `shuffle(first, second, third)`, which picks the `chosen` lanes of the three vectors concatenated.
 
     LLVM moves single bytes for a shuffle of one long vector, so this takes two steps, each a register wide.
     """
@@ -99,7 +99,7 @@ def multiply_add(typing: Any, values: Any, factor: Any, addend: Any) -> Any:
 
 @intrinsic
 def to_bytes(typing: Any, vector: Any) -> Any:
-    """Floats, rounded down and held within 0 and 255."""
+    """Truncate a vector of floats to integers, and clamp them to uint8."""
     kind = Vector(types.uint8, vector.count)
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:

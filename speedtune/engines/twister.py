@@ -1,4 +1,4 @@
-"""Draw from one of torch's CPU generators, by working on its Mersenne Twister where it lies in memory."""
+"""Draw from a torch CPU generator by updating its Mersenne Twister state in place."""
 
 import numpy as np
 
@@ -35,7 +35,7 @@ def word(state: int) -> int:
 
 @inlined
 def uniform(state: int, low: float, high: float, variant: int) -> float:
-    """Return what `torch.empty(1).uniform_(low, high)` holds."""
+    """Return the value that `torch.empty(1).uniform_(low, high)` would draw."""
     share = np.float32(word(state) & 0xFFFFFF) * np.float32(2.0**-24)
     start, span = np.float32(low), np.float32(high) - np.float32(low)
     value = fused(share, span, start) if variant & FUSES else share * span + start

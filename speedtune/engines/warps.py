@@ -41,7 +41,7 @@ def affine(source: Image, result: Image, parameters: int, work: int) -> None:
 
 @kernel
 def _nearest_aligned(source: Image, result: Image, matrix: Matrix, fill: int, columns: int) -> None:
-    """Pillow adds the step again and again, so its rounding errors pile up, and so must these."""
+    """Warp along the axes by nearest neighbour. Positions are accumulated, to reproduce Pillow's rounding errors."""
     address, width, height, channels, stride = source
     position = matrix[2] + matrix[0] * 0.5
     for x in range(result[1]):
@@ -103,7 +103,7 @@ def _linear_row(row: int, left: int, right: int, share: float) -> Any:
 
 @kernel
 def _interpolate(source: Image, result: Image, matrix: Matrix, method: int, fill: int) -> None:
-    """The channels of a pixel are the lanes of one vector of doubles."""
+    """Warp with bilinear or bicubic interpolation. A pixel's channels are the lanes of one vector of doubles."""
     address, width, height, channels, stride = source
     a, b, c, d, e, f = matrix
     for y in range(result[2]):

@@ -1,1 +1,1 @@
-"""Make the library calls of one batch faster, with the same results. The user's own code is never touched."""
+"""Speed up the library calls that make a batch, with identical results. The user's own code is never changed."""

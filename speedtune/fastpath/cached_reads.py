@@ -1,4 +1,4 @@
-"""Answer a library's reader from the call cache. The key holds the bytes that it would read, never their name."""
+"""Serve a library's file readers from the call cache. The key is a hash of the file's bytes, never of its name."""
 
 import json
 import os
@@ -16,18 +16,18 @@ from speedtune.fastpath.checks import READS
 from speedtune.fastpath.scope import Scope, using
 
 MOST_BYTES = 256 * 2**20
-"""A larger file or result is left to its library."""
+"""A larger file or result is not cached."""
 _SETTLED_SECONDS = 2.0
 _HIT_SECONDS, _HIT_BYTES_A_SECOND = 40e-6, 2e9
 _LONGEST_REST = 256
 
 _unrewarded: Counter[str] = Counter()
 _resting: Counter[str] = Counter()
-"""A reader that is as quick as a hit, as for WAV files, is left alone for a growing number of calls."""
+"""A reader that is about as fast as a cache hit, as for WAV files, bypasses the cache for a growing number of calls."""
 
 
 class Content(NamedTuple):
-    """What a reader reads. A file that was not just written is likely to be read again."""
+    """The bytes that a reader reads. `is_settled` marks a file that was not just written, so will likely be reread."""
 
     data: Any
     is_settled: bool = False
@@ -38,7 +38,7 @@ def is_settled(status: os.stat_result) -> bool:
 
 
 def file_content(path: object) -> Content | None:
-    """Read a regular file. Reading a pipe would take its bytes from the library."""
+    """Return a regular file's content, or None for anything else. Reading a pipe would consume the library's input."""
     if type(path) not in (str, np.str_) and not (
         isinstance(path, PurePath) and type(path).__module__.startswith("pathlib")
     ):
@@ -55,7 +55,7 @@ def file_content(path: object) -> Content | None:
 
 
 def is_plain(value: object) -> bool:
-    """Return whether the `repr` of an argument gives its whole value."""
+    """Return whether the `repr` of an argument captures its whole value, so that it can be part of a key."""
     if type(value) in (tuple, list):
         return all(map(is_plain, value))  # type: ignore[call-overload]
     if isinstance(value, type):
@@ -70,7 +70,7 @@ def cached_read(
     content: Callable[[], Content | None],
     read: Callable[[], tuple[Any, int]],
 ) -> Any:
-    """Return what `read` returns, which is an array and a number such as a sample rate, or else `NotImplemented`."""
+    """Return `read()` (an array, and a number such as a sample rate) through the cache, or `NotImplemented`."""
     if _resting[feature]:
         _resting[feature] -= 1
         return NotImplemented
@@ -94,7 +94,7 @@ def cached_read(
         return result
     scope.counts["misses"] += 1
     _unrewarded[feature] = 0
-    # The library read the file for itself, so the file must not have changed meanwhile.
+    # The library read the file separately, so store its result only if the file has not changed meanwhile.
     if (again := content()) is not None and key_of((feature, settings), again.data) == key:
         if header is None:
             described = json.dumps([array.dtype.str, array.shape, array.strides, array.flags.owndata, number])

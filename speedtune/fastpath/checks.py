@@ -1,4 +1,4 @@
-"""Decide which calls are also made the library's way, to check our own code."""
+"""Schedule spot checks, in which a fast call is also run through the original library and the results are compared."""
 
 from collections.abc import Iterator, MutableSequence
 from contextlib import contextmanager
@@ -14,7 +14,7 @@ _LEAST_GAP = 0.05
 
 
 class Checks:
-    """The schedule of spot checks. `due` may be shared memory, so that workers which live briefly take turns."""
+    """The schedule of spot checks. `due` may be in shared memory, so that short-lived workers share one schedule."""
 
     def __init__(
         self, due: MutableSequence[float] | None = None, *, always: bool = False, tolerance: float = 0
@@ -27,14 +27,14 @@ class Checks:
 
     @contextmanager
     def checking(self, kind: int) -> Iterator[None]:
-        """Time a check, and put the next one off in proportion."""
+        """Time a check, and delay the next one of its kind in proportion."""
         began = monotonic()
         self._due[kind] = began + _LEAST_GAP
         yield
         self._due[kind] = began + max(_LEAST_GAP, (monotonic() - began) / _SHARE)
 
     def agree(self, ours: Any, theirs: Any) -> bool:
-        """Compare two runs of levels. They must be equal, unless the user has given a tolerance."""
+        """Return whether two uint8 buffers are equal, or their mean difference is within the user's tolerance."""
         one, other = np.frombuffer(ours, np.uint8), np.frombuffer(theirs, np.uint8)
         if one.shape != other.shape or not self.tolerance:
             return np.array_equal(one, other)

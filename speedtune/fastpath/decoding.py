@@ -1,7 +1,7 @@
 """Load JPEG and PNG files through the call cache, and leave each image object as Pillow's own `load` would.
 
-Content that is new is decoded at once, so that its error is raised where Pillow would raise it. Content that has
-decoded before is read from the cache, or decoded, when its pixels are needed.
+New content is decoded at once, so that an error is raised where Pillow would raise it. Content that has been decoded
+before is lazy: it is read from the cache, or decoded again, only when its pixels are needed.
 """
 
 import io
@@ -36,16 +36,16 @@ class LastingBytes(io.BytesIO):
 
 
 class Encoded(Origin):
-    """The content of an image file, with the settings that it is to be decoded by."""
+    """The bytes of an image file, with the settings for decoding it."""
 
     def __init__(self, kind: Any, mode: str, size: Size, data: bytes, marker: bytes, settings: Any = None) -> None:
-        """With no `settings`, the file is decoded by those that opening it gives."""
+        """Describe an encoded image. Without `settings`, it is decoded with those that opening the file gives."""
         super().__init__(mode, size)
         self.length = size[0] * size[1] * _BYTES_A_PIXEL[mode]
         self._kind, self._data, self._settings = kind, data, settings
         self._forgives = bool(ImageFile.LOAD_TRUNCATED_IMAGES)
         self.marker = marker
-        """Under this key stands where decoding ended, once it has succeeded."""
+        """After a successful decode, the cache holds the file offset at which it ended under this key."""
         self.key, self.end = marker[::-1], 0
 
     @classmethod
@@ -61,7 +61,7 @@ class Encoded(Origin):
             if self._settings:
                 tile, image.decoderconfig, image.decodermaxblock = self._settings
                 image._mode, image._size, image.tile = self.mode, self.size, [tile]
-            if self._forgives and not ImageFile.LOAD_TRUNCATED_IMAGES:  # It was allowed when the user asked.
+            if self._forgives and not ImageFile.LOAD_TRUNCATED_IMAGES:  # It was allowed when the user called load.
                 ImageFile.LOAD_TRUNCATED_IMAGES = True
                 try:
                     image.load()
@@ -77,7 +77,7 @@ class Encoded(Origin):
 
 
 def load(scope: Scope, image: Any) -> bool:
-    """Do what `image.load()` would, and return True. Otherwise leave the image as it is, for Pillow to load."""
+    """Do what `image.load()` would and return True, or return False and leave the image for Pillow to load."""
     if scope.cache is None or "decode" in scope.off or not is_stock[image.format]():
         return False
     if len(image.tile) != 1 or image._mode not in _BYTES_A_PIXEL or getattr(image, "is_animated", False):
@@ -109,7 +109,7 @@ def load(scope: Scope, image: Any) -> bool:
 
 
 def _content(file: Any) -> tuple[bytes, bool] | None:
-    """Return all of a file, and whether it is one that lasts. Any other kind of file object is the user's code."""
+    """Return a file's bytes and whether it will likely be reread, or None for a file object that may be user code."""
     if type(file) in (io.BytesIO, LastingBytes):
         return file.getvalue(), type(file) is LastingBytes
     if type(file) is not io.BufferedReader or type(file.raw) is not io.FileIO:
@@ -122,7 +122,7 @@ def _content(file: Any) -> tuple[bytes, bool] | None:
 
 
 def _after_png_data(data: bytes, offset: int) -> int | None:
-    """Return where the last of the chunks of pixels ends, or None if the file ends first."""
+    """Return the offset at which the data of the last IDAT chunk ends, or None if the file is truncated."""
     chunk = offset - 8
     while data[chunk + 4 : chunk + 8] == b"IDAT":
         chunk += 12 + int.from_bytes(data[chunk : chunk + 4], "big")
@@ -130,7 +130,7 @@ def _after_png_data(data: bytes, offset: int) -> int | None:
 
 
 def _storage(scope: Scope, source: Encoded) -> Any:
-    """Return Pillow's storage for an image of a mode that the kernels do not know."""
+    """Return Pillow's own storage for an image whose mode the kernels do not support."""
     levels = source.levels(scope).data[: source.length]
     if source.buffer is None and scope.checks.is_due(READS):
         with scope.checks.checking(READS):
@@ -142,7 +142,7 @@ def _storage(scope: Scope, source: Encoded) -> Any:
 
 
 def _finish(image: Any, position: int) -> None:
-    """Do the rest of `load`. After its pixels, a PNG file may hold text and more."""
+    """Update the image as the end of Pillow's `load` does. A PNG may have text and other chunks after its pixels."""
     image.map, image.tile, image.readonly = None, [], 0
     image.fp.seek(position)
     if image.format == "PNG":

@@ -1,4 +1,4 @@
-"""Decide when the compiled draws may stand in for torch's, and check them against those."""
+"""Decide when the compiled random draws may replace torch's, and spot-check them against torch."""
 
 import threading
 from collections.abc import Callable
@@ -26,13 +26,13 @@ def is_number(value: object) -> bool:
 
 
 def is_range(bounds: Any) -> bool:
-    """Return whether `uniform_` takes these bounds."""
+    """Return whether `bounds` is an ordered pair of plain numbers, which `uniform_` accepts."""
     is_pair = type(bounds) in (tuple, list) and len(bounds) == 2
     return is_pair and is_number(bounds[0]) and is_number(bounds[1]) and bounds[0] <= bounds[1]
 
 
 class CheckedDraws(Draws):
-    """Make each draw both ways, and give torch's."""
+    """Draws that run both compiled and through torch, report any difference, and return torch's result."""
 
     def __init__(self, kit: Kit, scope: Scope) -> None:
         super().__init__(kit)
@@ -66,9 +66,9 @@ _draws: dict[int, tuple[Kit, Draws | None]] = {}
 
 
 def draws_of(scope: Scope) -> Draws | None:
-    """Return the compiled draws, or None where torch has to make them.
+    """Return the compiled draws, or None if torch has to draw.
 
-    They do not take the generator's lock, so they are not used on a thread that runs beside the training loop.
+    They do not take the generator's lock, so they are used only on the main thread, never beside the training loop.
     """
     kit = scope.kit
     if kit is None or "draws" in scope.off or threading.get_ident() != _MAIN_THREAD().ident:

@@ -1,4 +1,4 @@
-"""Tell from bytecode what callers will do with a result, so that it is lazy only where none of them could notice."""
+"""Analyse the callers' bytecode to see whether a result escapes, so that it is lazy only where no caller could tell."""
 
 import dis
 from collections.abc import Callable, Iterator
@@ -9,7 +9,7 @@ from typing import Any
 from speedtune.system.torch_internals import FETCH_MODULE
 
 Marks = tuple[frozenset[int], frozenset[str]]
-"""The places that hold the value, or a container with it: depths on the stack, from the top, and local names."""
+"""Marks say where the value, or a container of it, is: at which depths from the stack's top, and in which locals."""
 
 _CALLS = {"CALL", "CALL_KW", "CALL_FUNCTION_EX", "BINARY_SUBSCR", "BINARY_OP"}
 _READ_NOTHING = {"NOP", "RESUME", "EXTENDED_ARG", "KW_NAMES", "NOT_TAKEN", "PUSH_NULL", "LOAD_CONST", "LOAD_SMALL_INT"}
@@ -29,18 +29,18 @@ _NEVER_GO_ON = {"RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUM
 _NEVER_GO_ON |= {"JUMP_BACKWARD_NO_INTERRUPT"}
 _SEE_LOCALS = {"locals", "vars", "eval", "exec", "breakpoint", "set_trace", "currentframe", "_getframe"}
 _CALL_IN_C = {"map", "filter", "starmap", "reduce", "accumulate", "next", "__next__", "islice", "sorted"}
-"""These can pass one function's result on to another, with no frame between them to show it."""
+"""These can pass one function's result to another from C, with no Python frame to analyse."""
 
 PASS_ON: set[tuple[str, str]] = set()
-"""The functions, by module and name, that adapters know to hand a sample's values on without looking at them."""
+"""Adapters list here, by module and name, the functions that pass on a sample's values without inspecting them."""
 
 
 class _Escapes(Exception):
-    """The value may be looked at."""
+    """The analysis raises this when code may inspect the value."""
 
 
 def _by_position(analyse: Callable[[FrameType], bool]) -> Callable[[FrameType], bool]:
-    """Remember an answer for each place in the code. Hashing a code object is slow, so it goes by identity."""
+    """Cache an analysis for each call site. Hashing a code object is slow, so the key uses its `id`."""
     answers: dict[tuple[int, int], tuple[bool, CodeType]] = {}
 
     @wraps(analyse)
@@ -61,13 +61,13 @@ def _from_the_call(frame: FrameType) -> tuple[list[dis.Instruction], int]:
 
 @_by_position
 def discards(frame: FrameType) -> bool:
-    """Return whether the call that a frame is making stands as a statement of its own."""
+    """Return whether a frame discards the result of the call that it is making."""
     instructions, following = _from_the_call(frame)
     return bool(following) and instructions[following].opname == "POP_TOP"
 
 
 def only_returned(frame: FrameType | None, fetcher: CodeType | None) -> bool:
-    """Return whether every frame up to torch's fetcher only returns what it is given, alone or in a new container."""
+    """Return whether every frame up to torch's fetcher only returns the call's result, alone or in a new container."""
     while frame is not None and frame.f_globals.get("__name__") != FETCH_MODULE:
         if not _only_returns(frame):
             return False
@@ -107,7 +107,7 @@ def _only_returns(frame: FrameType) -> bool:
 
 
 def _successors(instruction: dis.Instruction, marks: Marks) -> Iterator[tuple[int | None, Marks]]:
-    """Yield each offset at which the code may go on, or None for the next instruction, with the marks there."""
+    """Yield each offset at which execution may continue (None for the next instruction), with the marks there."""
     if instruction.opname not in _NEVER_GO_ON:
         yield None, _after(instruction, marks, jumps=False)
     elif instruction.opname in ("RAISE_VARARGS", "RERAISE") and 0 in marks[0]:
@@ -139,7 +139,7 @@ def _after(instruction: dis.Instruction, marks: Marks, *, jumps: bool) -> Marks:
 
 
 def _operands(name: str, effect: int) -> int:
-    """Return how many values at the top of the stack an instruction looks at."""
+    """Return how many values at the top of the stack an instruction reads."""
     if name in _READ_NOTHING:
         return 0
     if name in _READ_THE_TOP or name.startswith("POP_JUMP"):

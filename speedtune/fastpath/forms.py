@@ -1,7 +1,7 @@
-"""The form in which an image's levels become a tensor: its type, layout and a table of 256 values for each channel.
+"""Describe how a uint8 image becomes a tensor: the dtype, the memory layout and a 256-entry lookup table per channel.
 
-Nothing here knows the arithmetic of scaling or normalising. The library's own step is run on a small image that holds
-every level, and its result is the table.
+Scaling and normalising are not reimplemented here. The library's own steps run on a small image that holds every uint8
+value, and their result is the table.
 """
 
 import copy
@@ -18,11 +18,11 @@ from speedtune.system.signals import is_from_a_handler
 
 _HEIGHT, _WIDTH = 8, 32
 _MOST_BRANCHES = 64
-"""A step whose settings change all the time is not worth a table."""
+"""This caps the tables per form, since a step whose settings keep changing is not worth one."""
 
 
 class Form:
-    """The result of a sequence of steps that work on each level by itself. The empty sequence leaves an image."""
+    """The output format of a sequence of steps that map each value independently. With no steps, it is a PIL image."""
 
     def __init__(self, mode: str, steps: tuple[Callable[[Any], Any], ...] = ()) -> None:
         self.mode, self.steps, self.channels = mode, steps, len(mode)
@@ -32,20 +32,20 @@ class Form:
             self._measure()
 
     def then(self, settings: Hashable, step: Callable[[Any], Any]) -> "Form | None":
-        """Return the form after one more step, or None if the kernels cannot write it. `settings` is its value."""
+        """Return the form after `step`, cached under `settings`, or None if the kernels cannot write it."""
         if settings not in self._following:
             if len(self._following) >= _MOST_BRANCHES:
                 return None
             try:
                 self._following[settings] = Form(self.mode, (*self.steps, copy.deepcopy(step)))
-            except Exception as error:  # The step will raise it again, on the real image.
+            except Exception as error:  # The step will raise this again on the real image.
                 if is_from_a_handler(error):
                     raise
                 self._following[settings] = None
         return self._following[settings]
 
     def apply(self, image: Any) -> Any:
-        """Run the library's own steps."""
+        """Run the library's own steps on an image, with the fast path off."""
         with using(None):
             for step in self.steps:
                 image = step(image)

@@ -1,4 +1,4 @@
-"""Lazy Pillow images. Each is a real `Image` that holds `Pixels`, until something asks for its storage."""
+"""Lazy Pillow images. Each is a real `Image` that holds `Pixels`, and is materialised when its storage is accessed."""
 
 import weakref
 from typing import Any
@@ -16,7 +16,7 @@ from speedtune.system.targets import all_stock
 
 MOST_PIXELS, LONGEST_SIDE = 2**26, 2**14
 _SMALL = 96 * 96
-"""For an image of up to this many pixels, Pillow's overhead for a call outweighs a copy."""
+"""Up to this many pixels, copying an image costs less than the overhead of a Pillow call."""
 _TYPES = (Image.Image, JpegImagePlugin.JpegImageFile, PngImagePlugin.PngImageFile)
 
 pillow_is_stock = all_stock(
@@ -25,9 +25,9 @@ pillow_is_stock = all_stock(
 
 
 def pixels_of(scope: Scope, image: Any, *, copies: bool = False) -> Pixels | None:
-    """Return an image's pixels, or None unless it is plain RGB or L.
+    """Return an image's lazy pixels, or None unless it is plain RGB or L.
 
-    An image whose storage is real may be edited later, so it has to be copied. `copies` says that this is worth it.
+    A materialised image may be edited later, so it must be copied. That is done only if it is small or `copies` is set.
     """
     if type(image) not in _TYPES or not pillow_is_stock():
         return None
@@ -62,7 +62,7 @@ def open_lazily(scope: Scope, image: Any) -> bool:
 
 
 def image_from(levels: np.ndarray) -> Image.Image:
-    """Return an image of levels that stay as they are, height x width x channels. On the fast path it is lazy."""
+    """Return a PIL image of an HWC uint8 array, which must not change afterwards. On the fast path it is lazy."""
     (height, width, channels), scope = levels.shape, current.scope
     if scope is None or scope.kit is None or not (fits((width, height)) and pillow_is_stock()):
         return as_form(levels, "pil")
@@ -79,7 +79,7 @@ def lazy_image(pixels: Pixels, info: dict[Any, Any]) -> Image.Image:
 
 
 def copied_info(image: Any) -> dict[Any, Any]:
-    """Return the `info` that Pillow gives an image that is made from this one."""
+    """Return the `info` that Pillow gives an image derived from this one."""
     return image._copy_info() if _COPIES_LISTS and image.info else image.info.copy()
 
 
@@ -87,7 +87,7 @@ _COPIES_LISTS = hasattr(Image.Image, "_copy_info")
 
 
 def materialise(image: Any) -> None:
-    """Give a lazy image Pillow's own storage."""
+    """Compute a lazy image's pixels, and store them in Pillow's own storage."""
     if type(pixels := image._im) is not Pixels:
         return
     with pixels.scope.lock:

@@ -1,9 +1,9 @@
 """Route a library's function to its fast path while a batch is being made.
 
-A Python function keeps its identity, and only its code is exchanged. So a name imported from it, a registry that holds
-it, `is` and pickle all go on working. A compiled function has to be replaced in its module.
+A Python function keeps its identity, and only its `__code__` is swapped. Names imported from it, registries that hold
+it, `is` and pickle therefore all still work. A compiled function has to be replaced in its module.
 
-`torch.compile` traces the library's own code, and whatever runs under it is left to the library.
+`torch.compile` traces the library's original code, and calls made under it do not use the fast path.
 """
 
 import inspect
@@ -25,19 +25,19 @@ _PLACEHOLDER = "speedtune's dispatcher"
 
 
 class Patch:
-    """A fast path for one function.
+    """A fast path for one library function.
 
     Args:
         target: The function, as `module:name`.
-        fast: It takes the scope and then the function's own parameters, under the same names. It returns the result, or
-            `NotImplemented` to leave the call to the library.
-        feature: The name by which it is counted and turned off. With None, `fast` sees to that.
-        skips: The functions that the library would have called, and `fast` does not.
-        has_effects: Whether `fast` may draw or run the user's code. Otherwise an error in it only means that the
-            library is asked, which raises its own error for a bad argument.
-        always: Whether `fast` also runs outside a scope, with None for it, and under `torch.compile`.
-        peer: For a compiled function, another of its module that nobody uses. If the function has more references than
-            that, the user's code has kept one, which must stay identical to it. So it is not replaced.
+        fast: The replacement. It takes the scope and then the function's own parameters, under the same names. It
+            returns the result, or `NotImplemented` to fall back to the library.
+        feature: The name under which it is counted and turned off. With None, `fast` does both itself.
+        skips: The functions that the library would call and `fast` does not. If one is replaced, `fast` is not used.
+        has_effects: Whether `fast` may draw random numbers or run the user's code. If not, an error in it falls back
+            to the library, which raises its own error for a bad argument.
+        always: Whether `fast` also runs outside a scope (it then gets None) and under `torch.compile`.
+        peer: For a compiled function, an unused function of the same module. If the target has more references than
+            the peer, the user's code holds one, which must stay identical to the module's. It is then not patched.
     """
 
     def __init__(
@@ -54,16 +54,16 @@ class Patch:
         self.target, self._fast, self._feature = Target(target), fast, feature
         self._is_intact, self._has_effects, self._always = all_stock(*skips) if skips else None, has_effects, always
         self.original: Any = None
-        """It behaves as the library's function did before it was patched."""
+        """This callable behaves as the library's function did before it was patched."""
         self._function: Any = None
         self._stand_in: Any = None
         self._peer, self._own_references = peer, 0
 
     def resolve(self) -> bool:
-        """Find the function, and return whether it is the library's own and has the parameters that we know."""
+        """Find the function, and return whether it is the library's own and has the expected parameters."""
         if self._function is None and (function := self.target.stock()) is not None:
             if type(function) is not FunctionType:
-                # Apart from this variable and the target's note of it, no reference so far is ours.
+                # The only references of ours so far are this variable and `target.approved`.
                 others = sys.getrefcount(function) - 2
                 self._function = self.original = function
                 self._stand_in = update_wrapper(_Compiled(self.target.name, self._dispatcher(function)), function)
@@ -74,7 +74,7 @@ class Patch:
         return self._function is not None
 
     def hide(self, skip_code: Callable[[CodeType], None]) -> None:
-        """Have `torch.compile` pass over our frames, given its function for that."""
+        """Make `torch.compile` skip the patch's frames, using Dynamo's `skip_code`."""
         skip_code(self._dispatcher(self.original).__code__)
         skip_code(self._stand_in if type(self._stand_in) is CodeType else _Compiled.__call__.__code__)
 
@@ -124,7 +124,7 @@ class Patch:
 
 
 class _Compiled:
-    """It stands in for a compiled function. Like that, it is not bound by a class, and is pickled by name."""
+    """A replacement for a compiled function. Like one, it does not bind as a method, and it is pickled by name."""
 
     def __init__(self, target: str, dispatch: Callable[..., Any]) -> None:
         self._target, self._dispatch = target, dispatch
@@ -137,7 +137,7 @@ class _Compiled:
 
 
 def _parameters(code: CodeType) -> list[str]:
-    """Return the parameters of a function, as they are written in a call that passes them all on."""
+    """Return a function's parameters as they would be written in a call that forwards them all."""
     found = inspect.getargs(code)
     positional, named = found.args[: code.co_argcount], found.args[code.co_argcount :]
     rest = [f"*{found.varargs}"] * bool(found.varargs), [f"**{found.varkw}"] * bool(found.varkw)

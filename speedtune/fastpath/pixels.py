@@ -1,4 +1,4 @@
-"""Pixels that have been described and not yet computed: a source, and the ops that have been recorded on it."""
+"""Lazy pixels: a source image and the ops recorded on it, which are computed only when needed."""
 
 import threading
 from collections.abc import Callable
@@ -16,7 +16,7 @@ Size = tuple[int, int]
 
 _MOST_STEPS = 48
 _SHARED = 3
-"""Pixels from which this many others are made are computed once, not for each of them."""
+"""Pixels with more dependants than this are computed once, instead of again for each dependant."""
 
 
 def core_image(mode: str, size: Size, levels: Any) -> Any:
@@ -35,7 +35,7 @@ def image_of(core: Any) -> Image.Image:
 
 
 class _LastRead(threading.local):
-    """Each thread reads cached pixels into one buffer, which also serves further crops of the same image."""
+    """A per-thread buffer with the last pixels read from the cache, which also serves further crops of that image."""
 
     def __init__(self) -> None:
         self.key: bytes | None = None
@@ -46,10 +46,10 @@ _last_read = _LastRead()
 
 
 class Origin:
-    """Pixels that are in memory."""
+    """The source pixels of a chain of ops. They are in memory, or a subclass computes them on a cache miss."""
 
     key: bytes | None = None
-    """Where it is set, the pixels are a pure function of it, and may be in the call cache."""
+    """If there is a key, it fully determines the pixels, and they may be in the call cache under it."""
     has_returned = False
     may_store = False
 
@@ -59,16 +59,16 @@ class Origin:
         self.length = size[0] * size[1] * len(mode)
 
     def compute(self, scope: Scope) -> np.ndarray:
-        """Make the pixels, which were neither in memory nor in the cache."""
+        """Compute the pixels after they were found neither in memory nor in the cache."""
         raise NotImplementedError
 
     def replay(self) -> Image.Image:
-        """Return the image as the library gives it."""
+        """Return the image as the original library would produce it."""
         assert self.buffer is not None
         return image_of(core_image(self.mode, self.size, self.buffer.data[: self.length]))
 
     def levels(self, scope: Scope, *, stores: bool = True) -> np.ndarray:
-        """Return the pixels, in a buffer that is only good until this thread next asks for some."""
+        """Return the pixels, in a buffer that is valid only until this thread's next call."""
         key, cache, buffer = self.key, scope.cache, self.buffer
         if key is None or cache is None:
             assert buffer is not None
@@ -93,9 +93,9 @@ class Origin:
 
 
 class Pixels:
-    """One step of a chain. It never changes its value, so an edit in place makes the edited image real first.
+    """One immutable step in a chain of lazy ops. An image that is edited in place is materialised first.
 
-    An image holds one of these in place of Pillow's own storage, and Pillow asks that for `readonly`.
+    A lazy image holds one of these in place of Pillow's own storage, from which Pillow reads `readonly`.
     """
 
     __slots__ = ("depth", "extent", "feature", "mode", "parent", "program", "redo", "scope", "size", "source", "uses")
@@ -112,11 +112,11 @@ class Pixels:
         self.program: tuple[float, ...] = ()
         self.parent: Pixels | None = None
         self.redo: tuple[Any, ...] = ()
-        """The library's function that makes this step from an image of its parent, and its further arguments."""
+        """This is the library function that makes this step from its parent's image, then its other arguments."""
         self.feature, self.depth, self.uses = "decode", 0, 0
 
     def then(self, feature: str, mode: str, size: Size, ops: tuple[float, ...], *redo: Any) -> "Pixels":
-        """Return the pixels that `ops` make of these."""
+        """Return the lazy result of applying `ops` to these pixels."""
         self.uses += 1
         if self.program and (self.uses > _SHARED or self.depth > _MOST_STEPS):
             self.rebase(Origin(self.mode, self.size, self.render()))
@@ -130,7 +130,7 @@ class Pixels:
         return step
 
     def rebase(self, source: Origin) -> None:
-        """Start from `source`, which holds these very pixels."""
+        """Replace the recorded program with `source`, which must hold its result."""
         self.source, self.program, self.extent = source, (), self.size
 
     def render_to(self, target: Destination, *, stores: bool = True) -> None:
@@ -140,18 +140,18 @@ class Pixels:
         kit.kernels.render(address_of(levels), source.shape, self.program, self.extent, target)
 
     def render(self, *, stores: bool = True) -> np.ndarray:
-        """Return the levels in a new buffer with slack."""
+        """Render the pixels into a new uint8 buffer with slack."""
         buffer = with_slack(self.size[0] * self.size[1] * len(self.mode))
         self.render_to(Destination(address_of(buffer)), stores=stores)
         return buffer
 
     def levels(self) -> memoryview:
-        """Return the levels, in memory that must be used at once."""
+        """Return the uint8 pixels, in memory that the next read may overwrite."""
         buffer = self.render() if self.program else self.source.levels(self.scope)
         return buffer.data[: self.size[0] * self.size[1] * len(self.mode)]
 
     def replay(self, each: Callable[["Pixels", Image.Image], None] | None = None) -> Image.Image:
-        """Make the image by the library's own calls, and show `each` every step's."""
+        """Compute the image with the original library calls, and pass every step and its image to `each`."""
         with using(None):
             image = self.redo[0](self.parent.replay(each), *self.redo[1:]) if self.parent else self.source.replay()
             if each:
@@ -159,7 +159,7 @@ class Pixels:
         return image
 
     def checked(self) -> Image.Image:
-        """Return the library's image. If ours differs, turn off the first step that does."""
+        """Return the library's image. If the kernels' result differs, turn off the feature of the first wrong step."""
         scope, image = self.scope, self.replay()
         with using(None):
             if scope.checks.agree(self.levels(), image.tobytes()):
@@ -173,10 +173,10 @@ class Pixels:
 
 
 class Resized(Origin):
-    """A whole decoded image at a smaller size, which is cached in place of the image."""
+    """A downscaled version of a whole decoded image, which is cached instead of the full-size image."""
 
     def __init__(self, pixels: Pixels, *, is_usual: bool) -> None:
-        """`is_usual` says that other images get this size too, so it is no random one."""
+        """Wrap resized pixels. `is_usual` means that other images get this size too, so it is not a random one."""
         super().__init__(pixels.mode, pixels.size)
         whole = pixels.source
         self._recipe = Pixels(pixels.scope, whole)

@@ -19,22 +19,22 @@ _MOST_LAZY = 8192
 
 @dataclass(eq=False)
 class Scope:
-    """What the fast path may use for one batch, and the lazy values that it has handed out meanwhile."""
+    """The resources and settings of the fast path for one batch, and the lazy values created during that batch."""
 
     cache: CallCache | None = None
     kit: Kit | None = None
     checks: Checks = field(default_factory=Checks)
     off: set[str] = field(default_factory=set)
-    """The features that are left to their library."""
+    """These features are turned off, and fall back to their library."""
     threads: int = 1
     fetcher: CodeType | None = None
-    """The function that asks for the batch. A tensor that is only returned to it may be rendered at collation."""
+    """This code requests the batch. A tensor that is only returned to it may be rendered as late as collation."""
     is_collating: bool = False
-    """Whether torch's own collation is running, so that nobody sees a stacked batch before it is finished."""
+    """This is true while torch's own collation runs, when no user code can see a stacked batch before it is written."""
     allocate: Callable[..., Any] | None = None
-    """Given a shape and a dtype, it returns the tensor that a worker stacks into."""
+    """Given a shape and a dtype, this returns the tensor that a worker stacks into."""
     stacks_bytes: bool = False
-    """Whether a worker leaves it to the training process to turn levels into floats."""
+    """When true, a worker sends uint8, and the training process converts it to floats."""
     pins: bool = False
 
     counts: Counter[str] = field(default_factory=Counter)
@@ -42,26 +42,26 @@ class Scope:
     images: "list[weakref.ref[Any]]" = field(default_factory=list)
     tensors: "list[weakref.ref[Any]]" = field(default_factory=list)
     renders: list[Any] = field(default_factory=list)
-    """The parts of stacked batches that are yet to be written."""
+    """These samples of stacked batches have not been written yet."""
     settlers: dict[str, Callable[["Scope"], None]] = field(default_factory=dict)
-    """For each kind of lazy value that has been made, the function that makes them all real."""
+    """This maps each kind of lazy value created so far to the function that materialises them all."""
     lock: threading.RLock = field(default_factory=threading.RLock)
     _held: int = 0
 
     def differs(self, feature: str) -> None:
-        """Turn a feature off, since it did not give its library's result. The rest of the batch is all checked."""
+        """Turn off a feature whose result differed from its library's, and check every later call in this batch."""
         self.checks.always = True
         self.off.add(feature)
         self.differences.append(feature)
 
     def hold(self, size: int) -> None:
-        """Count bytes that lazy values are about to keep alive. A small crop may keep a large photo."""
+        """Count bytes that lazy values keep alive (a small crop may keep a large photo). Materialise at the limit."""
         if self._held > _MOST_HELD_BYTES or len(self.images) > _MOST_LAZY:
             self.settle()
         self._held += size
 
     def settle(self, *kinds: str) -> None:
-        """Make all lazy values real, or those of these kinds."""
+        """Materialise the lazy values of these kinds, or all of them if no kind is given."""
         for kind, settle in list(self.settlers.items()):
             if kind in kinds or not kinds:
                 settle(self)
@@ -78,9 +78,9 @@ os.register_at_fork(after_in_child=lambda: setattr(current, "scope", None))
 
 
 class using:
-    """Make a scope this thread's. With None, every call goes to its library.
+    """A context manager that sets this thread's scope. With None, every call goes to its original library.
 
-    It is no generator, since `contextlib` assigns to an exception on its way out, which the user's may forbid.
+    It is a class because `contextlib.contextmanager` sets attributes on a passing exception, which some forbid.
     """
 
     def __init__(self, scope: Scope | None) -> None:

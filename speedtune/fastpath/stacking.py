@@ -15,7 +15,7 @@ from speedtune.fastpath.tensors import Erasure, Pending, Recipe, Render, erase, 
 
 @dataclass
 class Levels:
-    """A float32 batch in a quarter of its size: interleaved levels, and what turns them into its values."""
+    """A float32 batch sent at a quarter of its size: NHWC uint8 pixels, with the lookup table and erasures to apply."""
 
     levels: Any
     table: np.ndarray
@@ -26,7 +26,7 @@ class Levels:
 
 
 def _expand(levels: Any, table: np.ndarray, erasures: dict[int, tuple[Erasure, ...]]) -> torch.Tensor:
-    """Make the batch in pinned memory where it is unpickled, which is on torch's thread for pinning."""
+    """Expand uint8 pixels to a pinned float32 batch. This runs on unpickling, which is on torch's pin-memory thread."""
     count, height, width, channels = levels.shape
     shape, strides = (count, channels, height, width), (channels * height * width, height * width, width, 1)
     batch = torch.empty_strided(shape, strides, dtype=torch.float32, device="cpu", pin_memory=True)
@@ -42,7 +42,7 @@ def _expand(levels: Any, table: np.ndarray, erasures: dict[int, tuple[Erasure, .
 
 
 def stack(scope: Scope, samples: Sequence[Any]) -> Any:
-    """Return the stacked samples, or `NotImplemented`. The pending ones are written by `finish`."""
+    """Return the stacked samples, or `NotImplemented`. `Pending` samples are written later, by `finish`."""
     recipes = [sample.recipe if type(sample) is Pending else None for sample in samples]
     first = next(filter(None, recipes), None)
     if first is None and scope.allocate is None:
@@ -81,7 +81,7 @@ def stack(scope: Scope, samples: Sequence[Any]) -> Any:
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
-    """Return whether a tensor is nothing more than numbers in the CPU's memory."""
+    """Return whether a tensor is plain strided CPU data, with no gradient, names or other special state."""
     is_special = tensor.requires_grad or tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg()
     return tensor.is_cpu and tensor.layout is torch.strided and not is_special and not any(getattr(tensor, "names", ()))
 
@@ -98,7 +98,7 @@ def _stack_levels(scope: Scope, recipes: list[Recipe]) -> Levels:
 
 
 def finish(scope: Scope) -> None:
-    """Write every sample that has been given a place."""
+    """Render every sample that `stack` has assigned a place in a batch."""
     renders, scope.renders = scope.renders, []
     if renders:
         render_all(scope, renders)

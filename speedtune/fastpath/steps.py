@@ -13,7 +13,7 @@ from speedtune.system.targets import all_stock, is_customised
 from speedtune.system.torch_internals import torch_is_plain
 
 StepHandler = Callable[[Scope, Any, Any], Any]
-"""Given a step and the image or recipe so far, it returns the one after the step, or None before it has drawn."""
+"""A handler applies a step to an image or recipe and returns the result. It may decline with None before any draw."""
 
 
 @dataclass(frozen=True)
@@ -27,14 +27,14 @@ _KNOWN: dict[tuple[str, str], KnownStep] = {}
 
 
 def know(target: str, handler: StepHandler, methods: Iterable[str], *skips: str, feature: str = "to_tensor") -> None:
-    """Say how the class `module:name` is planned. A subclass of it is the user's code."""
+    """Register the handler of the transform class `module:name`. A subclass of it counts as the user's code."""
     module, _, name = target.partition(":")
     is_stock = all_stock(*(f"{target}.{method}" for method in methods), *skips)
     _KNOWN[module, name] = KnownStep(handler, is_stock, feature)
 
 
 def start(scope: Scope, step: Any, image: Any, settings: Hashable) -> Recipe | None:
-    """Recipe a step that turns an image into a tensor."""
+    """Start a recipe with a step that converts an image to a tensor, or return None if it cannot be fused."""
     if type(image) is Recipe or (pixels := pixels_of(scope, image, copies=True)) is None or min(pixels.size) < 2:
         return None
     form = IMAGES[pixels.mode].then(settings, step)
@@ -42,7 +42,7 @@ def start(scope: Scope, step: Any, image: Any, settings: Hashable) -> Recipe | N
 
 
 def follow(recipe: Any, step: Any, *settings: Hashable) -> Recipe | None:
-    """Recipe a step that works on each value by itself, and depends on nothing but `settings`."""
+    """Extend a recipe with an element-wise step that depends only on `settings`, or return None if that fails."""
     if type(recipe) is not Recipe or recipe.erasures:
         return None
     form = recipe.form.then((type(step), *settings), step)
@@ -50,7 +50,7 @@ def follow(recipe: Any, step: Any, *settings: Hashable) -> Recipe | None:
 
 
 def run_steps(scope: Scope, steps: Iterable[Any], value: Any, caller: FrameType, apply: Callable[..., Any]) -> Any:
-    """Return what applying each step in turn gives. Any step that is not known goes to `apply`."""
+    """Apply the steps in order, fusing the registered ones. Any other step is run by `apply`."""
     is_plain = False
     for step in steps:
         kind = type(step)

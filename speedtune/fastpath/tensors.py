@@ -1,4 +1,4 @@
-"""Tensors that are made from lazy pixels: at once, or at collation where no code of the user's can see them before."""
+"""Render tensors from lazy pixels: immediately, or at collation if no user code can see them before then."""
 
 import ctypes
 import weakref
@@ -19,14 +19,14 @@ from speedtune.fastpath.scope import Scope, using
 from speedtune.fastpath.threads import in_parallel
 
 Erasure = tuple[slice, slice, np.ndarray]
-"""The rows and columns of a box, and the float32 values that are written over it."""
+"""An erasure is the rows and columns of a box, and the float32 values that are written over it."""
 
 _LEAST_FOR_THREADS = 200_000
 """For fewer pixels than this, starting threads costs more than it saves."""
 
 
 class Recipe(NamedTuple):
-    """How one tensor is made."""
+    """A lazy tensor: its pixels, the form that they are converted to, and the boxes to erase."""
 
     pixels: Pixels
     form: Form
@@ -42,7 +42,7 @@ class Recipe(NamedTuple):
         return torch.empty_strided(shape, self.form.strides(shape[1], shape[2]), dtype=self.form.dtype)
 
     def tensor(self) -> torch.Tensor:
-        """Make it now."""
+        """Render the tensor now, and check it against the library if a spot check is due."""
         checks = self.pixels.scope.checks
         if checks.is_due(PIXELS):
             with checks.checking(PIXELS):
@@ -70,14 +70,14 @@ def erase(tensor: torch.Tensor, erasures: tuple[Erasure, ...]) -> None:
 
 
 def array_of(tensor: torch.Tensor) -> np.ndarray:
-    """Return a view of a dense tensor's memory. `numpy()` would forbid the tensor to grow from then on."""
+    """Return a NumPy view of a dense tensor's memory. `numpy()` would make the tensor's storage non-resizable."""
     memory: Any = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
     dtype = np.dtype(np.float32 if tensor.dtype is torch.float32 else np.uint8)
     return np.ndarray(tuple(tensor.shape), dtype, memory, 0, [dtype.itemsize * step for step in tensor.stride()])
 
 
 class Render(NamedTuple):
-    """The writing of one image into memory that `tensor` keeps alive."""
+    """A deferred write of one image into memory that `tensor` keeps alive."""
 
     pixels: Pixels
     target: Destination
@@ -95,10 +95,10 @@ class Render(NamedTuple):
 
 
 def render_all(scope: Scope, renders: list[Render]) -> None:
-    """Run renders on the scope's threads. Those of one image stay together, so that it is read once."""
+    """Run renders on the scope's threads. Those of one source image share a thread, so that it is read only once."""
     groups = defaultdict(list)
     for render in renders:
-        if scope.differences:  # It was recorded before a check failed.
+        if scope.differences:  # These ops were recorded before a check failed, so use the library.
             pixels = render.pixels
             with using(None):
                 levels = pixels.replay().tobytes()
@@ -118,9 +118,9 @@ def _run_each(renders: list[Render]) -> None:
 
 
 class Pending(torch.Tensor):
-    """A tensor whose memory has not been written yet. It turns into an ordinary one when it is.
+    """A tensor whose memory has not been written yet. Rendering turns it into an ordinary tensor.
 
-    Bytecode has shown that no Python code looks at it. Compiled code between two frames may still keep it, as
+    Bytecode analysis has shown that no Python code inspects it. Compiled code between two frames may still hold it, as
     `lru_cache` does, so any torch call renders it, and so does the end of the batch.
     """
 
@@ -143,7 +143,7 @@ def _pending_in(value: Any) -> Iterator[Pending]:
 
 
 def deliver(scope: Scope, recipe: Recipe, caller: FrameType) -> torch.Tensor:
-    """Return the tensor for `caller`, and put its rendering off if that cannot be noticed."""
+    """Return the tensor for `caller`, and defer its rendering if no code could notice that."""
     if "stack" in scope.off or scope.checks.is_due(PIXELS) or not only_returned(caller, scope.fetcher):
         return recipe.tensor()
     tensor: Any = recipe.empty()

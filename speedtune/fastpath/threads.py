@@ -1,4 +1,4 @@
-"""Share a batch's decoding and rendering among threads, which run no code of the user's and draw nothing."""
+"""Spread a batch's decoding and rendering over threads, which run no user code and draw no random numbers."""
 
 import threading
 from collections import deque

@@ -1,1 +1,1 @@
-"""Make one batch on the fast path and hand it over. `speedtune run` and the loaders of `tune` share this."""
+"""Make a batch on the fast path and pass it to the training process, for `speedtune run` and `tune`'s loaders alike."""

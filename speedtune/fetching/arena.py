@@ -1,8 +1,8 @@
-"""Shared memory that is used again and again for handing batches over, so that its pages are not made anew for each.
+"""Reusable shared memory for passing batches from workers, which avoids allocating new pages for every batch.
 
-Each worker fills slots in a segment of its own. A slot is free again once the training process has dropped every tensor
-in it, and every process that was forked meanwhile, and so may still see them, has ended. Nothing tells when a process
-that was sent a slot in any other way drops it, so that closes the arena for good.
+Each worker fills slots in its own segment. A slot is free again once the training process has dropped every tensor in
+it, and every process forked in the meantime, which may still see those tensors, has exited. If a slot is sent to
+another process by any other means, there is no telling when that process drops it, so the arena closes permanently.
 """
 
 import ctypes
@@ -23,17 +23,17 @@ from speedtune.system.machine import free_memory
 
 _SEGMENT_BYTES = 2**30
 _MEMORY_SHARE = 0.25
-"""A loader's batches may fill this share of the free memory. More of them go torch's way."""
+"""A loader's arena may use this share of the free memory. Batches beyond that use torch's own shared memory."""
 _SLOTS = 1023
 _OFFSET, _SIZE, _SENT, _RETURNED = range(4)
 _HEADER = (_SLOTS + 1) * 4 * 8
 _CLOSE_ON_EXEC = 1
 _POPULATE_READ, _POPULATE_WRITE = 22, 23
-"""These `madvise` options map all of a slot's pages in one call, where each would otherwise take a fault."""
+"""These `madvise` options map all of a slot's pages in one call, instead of one page fault each."""
 
 
 class _Forks:
-    """The processes forked in some stretch of time. They inherit one end of a pipe, which closes with them."""
+    """The processes forked during some period. They inherit a pipe's write end, so EOF shows that all have exited."""
 
     def __init__(self) -> None:
         self._pid = os.getpid()
@@ -44,7 +44,7 @@ class _Forks:
 
     @property
     def is_open(self) -> bool:
-        """Whether further forks can join."""
+        """Return whether further forks can join this group."""
         return self._writing is not None and self._pid == os.getpid()
 
     def have_ended(self) -> bool:
@@ -63,7 +63,7 @@ def _close(pid: int, descriptor: int) -> None:
 
 
 def _file_in_memory() -> int:
-    """Create it through the C library, since conda's builds of Python lack `os.memfd_create`."""
+    """Create a memfd through the C library, since conda's builds of Python lack `os.memfd_create`."""
     descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"speedtune batches", _CLOSE_ON_EXEC)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), "A file in memory could not be created.")
@@ -71,7 +71,7 @@ def _file_in_memory() -> int:
 
 
 def new_arena(workers: int) -> "Arena | None":
-    """Return memory for the batches of this many workers, or None where they have to go torch's way."""
+    """Return an arena for this many workers, or None if batches must fall back to torch's own shared memory."""
     segment = min(_SEGMENT_BYTES, int(free_memory() * _MEMORY_SHARE / ranks_on_this_node() / workers))
     with suppress(OSError):  # A limit on address space or file size may forbid it.
         return Arena(workers, segment) if sys.platform == "linux" and segment >= 2**20 else None
@@ -79,7 +79,7 @@ def new_arena(workers: int) -> "Arena | None":
 
 
 class Slot(NamedTuple):
-    """Some bytes of one worker's segment."""
+    """A range of bytes in one worker's segment."""
 
     arena: "Arena"
     worker: int
@@ -88,7 +88,7 @@ class Slot(NamedTuple):
 
 
 class Arena:
-    """One file in memory, which takes room only for the pages that have been written."""
+    """One in-memory file with a segment of slots for each worker. Only pages that have been written use memory."""
 
     def __init__(self, workers: int, segment: int, descriptor: Any = None) -> None:
         self.workers, self._segment = workers, segment // mmap.PAGESIZE * mmap.PAGESIZE
@@ -101,12 +101,12 @@ class Arena:
         self._tables = np.ndarray((workers, _SLOTS, 4), np.int64, self._memory, 0, (self._segment, 32, 8))
         self._closed = np.ndarray((), np.int64, self._memory, _HEADER - 8)
         self.pids: list[int] | None = None
-        """The workers that it has been lent to, once they have started."""
+        """These are the process ids of the workers that use the arena, or None until they have started."""
         self._held: dict[int, tuple[int, int, list[_Forks | None]]] = {}
         self._dropped: list[int] = []
         self._tokens = count()
         self._filling: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
-        """In a worker: the arrays of the slots that it still uses."""
+        """In a worker, these are the arrays of the slots that it still references."""
         self._mapped: set[int] = set()
         _arenas.add(self)
 
@@ -118,14 +118,14 @@ class Arena:
         return bool(self._closed)
 
     def close(self) -> None:
-        """Leave every slot as it is from now on, in all processes."""
+        """Stop all processes from reusing or allocating slots."""
         self._closed[...] = 1
 
     def is_idle(self) -> bool:
         return self.pids is not None and not any(map(psutil.pid_exists, self.pids))
 
     def lend(self) -> None:
-        """Get ready for new workers. Batches that the last ones sent and nobody took are forgotten."""
+        """Prepare the arena for new workers. Slots that the previous workers sent but nobody received are freed."""
         self.pids = None
         self._reclaim()
         self._tables[:, :, _RETURNED] = self._tables[:, :, _SENT]
@@ -140,7 +140,7 @@ class Arena:
         fits = (table[:used, _SENT] == table[:used, _RETURNED]) & (size <= sizes) & (sizes <= 2 * size + mmap.PAGESIZE)
         free = (each for each in np.flatnonzero(fits).tolist() if each not in self._filling)
         slot = next(free, used)
-        if self.is_closed:  # It closes before the slot that closed it looks free.
+        if self.is_closed:  # Check this last: the arena closes before the slot that closed it appears free.
             return None
         if slot == used:
             step = max(mmap.PAGESIZE, 1 << max(0, size.bit_length() - 4))
@@ -158,11 +158,11 @@ class Arena:
         return taken
 
     def send(self, slot: Slot) -> None:
-        """In a worker, count a slot as handed over."""
+        """In a worker, mark a slot as sent to the training process."""
         self._tables[slot.worker, slot.number, _SENT] += 1
 
     def receive(self, worker: int, slot: int, size: int) -> Slot:
-        """In the training process, return a slot, whose bytes stay as they are while its array lives."""
+        """In the training process, return a slot that a worker sent. It is not reused while its array is alive."""
         self._reclaim()
         received, token = self.slot(worker, slot, size), next(self._tokens)
         self._held[token] = worker, slot, []
@@ -194,7 +194,7 @@ _latest: "weakref.ref[_Forks] | None" = None
 
 
 def _before_fork() -> None:
-    """Make every slot that is in use wait for the new process."""
+    """Prevent the reuse of every slot that is now in use, until the process about to be forked has exited."""
     global _latest
     held = [forks for arena in list(_arenas) if arena._pid == os.getpid() for *_, forks in list(arena._held.values())]
     latest = _latest() if _latest else None
@@ -202,7 +202,7 @@ def _before_fork() -> None:
         ended = {each for each in {each for forks in held for each in forks} if each and each.have_ended()}
         for forks in held:
             forks[:] = [each for each in forks if each not in ended]
-        latest = None  # With no pipe to tell when the process ends, the slots are never used again.
+        latest = None  # With no pipe to show when the process exits, the slots are never reused.
         with suppress(OSError):
             _latest = weakref.ref(latest := _Forks())
     for forks in held:

@@ -23,17 +23,17 @@ from speedtune.samples.transfer import new_tensor
 from speedtune.system.torch_internals import torch_is_plain
 
 _INEXACT = {"blur"}
-"""With a tolerance, these stay on although they differ from the installed library."""
+"""If the user allows a tolerance, these features stay on even when they differ from the installed library."""
 _FRUITLESS, _REST = 16, 15
-"""With no workers, after this many batches that gained nothing, this many in a row are left alone."""
+"""Without workers, once `_FRUITLESS` batches gain nothing, `_REST` batches skip the fast path between retries."""
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 _differed: set[str] = set()
-"""The features that have failed a check in this process. The others learn of them a few batches later."""
+"""These features have failed a check in this process. Other processes learn of that a few batches later."""
 
 
 class ScopedCollate:
-    """It wraps a `collate_fn`, so that the user's own is given real tensors, and torch's renders into the batch."""
+    """A `collate_fn` wrapper. A custom one gets materialised tensors, and torch's renders straight into the batch."""
 
     def __init__(self, collate: Callable[[Any], Any]) -> None:
         self.collate = collate
@@ -51,7 +51,7 @@ class ScopedCollate:
 
 
 class FastFetcher:
-    """It makes the batches of one link in one process. What it returns in a worker is unpickled as the batch."""
+    """A fetcher of one link's batches in one process. In a worker, its results become the batch when unpickled."""
 
     def __init__(self, link: Link, *, in_worker: bool) -> None:
         self._link, self._in_worker, self._fruitless = link, in_worker, 0
@@ -61,7 +61,7 @@ class FastFetcher:
             _prepare_worker()
 
     def fetch(self, fetch: Callable[[Any], Any], indices: Any, *, may_defer: bool = True) -> Any:
-        """Return `fetch(indices)`. With `may_defer`, that is torch's fetcher, and samples may be rendered late."""
+        """Return `fetch(indices)`. With `may_defer`, `fetch` is torch's fetcher, and rendering may be deferred."""
         link = self._link
         self._fruitless += not (self._in_worker or link.check)
         if not link.switches.is_fast or (self._fruitless > _FRUITLESS and self._fruitless % (_REST + 1)):
@@ -83,11 +83,11 @@ class FastFetcher:
         return Envelope(link.number, box.pop(), scope.counts, scope.differences)
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        """Return memory for a batch that is made without `fetch`."""
+        """Return an empty tensor for a batch that is made without `fetch`, in the arena if there is one."""
         return self._sender.allocate(shape, dtype) if self._sender else new_tensor(shape, dtype)
 
     def pack(self, box: list[Any]) -> Any:
-        """Take such a batch out of `box`, and return what is handed over in its place."""
+        """Pop a batch that was made without `fetch` from `box`, and return the object to send in its place."""
         return self._sender.pack(box) if self._sender and torch_is_plain() else box.pop()
 
     def _scope(self, may_defer: bool) -> Scope:
@@ -103,22 +103,22 @@ class FastFetcher:
         scope.fetcher = FastFetcher.fetch.__code__ if may_defer else None
         if self._sender and (handover := HANDOVERS[switches.handover]) != "torch":
             scope.allocate = self._sender.allocate
-            # Only a pinned batch leaves shared memory under torch, and so may be written anew on arrival.
+            # torch copies a batch out of shared memory only to pin it, so only then can uint8 be expanded on arrival.
             scope.stacks_bytes = handover == "uint8" and link.pins and switches.can_expand
-        elif self._info:  # torch stacks into shared memory there.
+        elif self._info:  # In a worker, torch must stack into its own shared memory.
             off.add("stack")
         return scope
 
 
 _keep_patches = cache(patches.acquire)
-"""A worker keeps the patches in place for its whole life."""
+"""A worker leaves the patches in place until it exits."""
 
 
 @cache
 def _prepare_worker() -> None:
-    """Spare the worker's inherited pages, and let malloc reuse the memory of large temporary arrays."""
+    """Avoid copying the worker's inherited pages, and let malloc reuse the memory of large temporary arrays."""
     gc.freeze()  # A full collection would walk, and so copy, every object that the worker has inherited.
-    with suppress(AttributeError):  # Only glibc has it.
+    with suppress(AttributeError):  # Only glibc has mallopt.
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
         mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)

@@ -1,7 +1,7 @@
-"""Send a worker's tensors through the arena.
+"""Send a worker's tensors to the training process through the arena.
 
-torch makes a file of shared memory for each tensor, and a connection to pass it. The tensors that arrive here have the
-same values, strides and aliasing. One that the worker's own code still holds goes torch's way, and so stays shared.
+This avoids the shared-memory file and connection that torch makes for each tensor. Tensors arrive with the same values,
+strides and aliasing. One that the worker's code still references is left to torch, so that it stays shared.
 """
 
 import math
@@ -23,7 +23,7 @@ _DEEPEST, _LONGEST = 8, 4096
 
 @dataclass
 class _Call:
-    """It is unpickled as the result of a call."""
+    """A placeholder that unpickles as `function(*arguments)`."""
 
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
@@ -33,7 +33,7 @@ class _Call:
 
 
 class Sender:
-    """A worker's end of the hand-over. `receive` finds the training process's arena by `link`."""
+    """The worker's end of the transfer. In the training process, `receive` finds the arena by the number `link`."""
 
     def __init__(self, arena: Arena, worker: int, receive: Callable[..., Any], link: int) -> None:
         self._arena, self._worker, self._receive, self._link = arena, worker, receive, link
@@ -48,7 +48,7 @@ class Sender:
         return torch.empty(0, dtype=dtype).set_(storage, 0, shape)  # type: ignore[call-overload]
 
     def pack(self, box: list[Any]) -> Any:
-        """Take the batch out of `box`, and return what is pickled in its place."""
+        """Pop the batch from `box`, so that the caller has no reference to it, and return what to pickle instead."""
         storages: dict[int, tuple[Any, _Call]] = {}
         packed = _replaced(box.pop(), storages, {}, 0)
         for storage, call in storages.values():
@@ -66,7 +66,7 @@ class Sender:
 
 
 def _replaced(value: Any, storages: dict[int, tuple[Any, _Call]], seen: dict[int, Any], depth: int) -> Any:
-    """Return `value` with a call in place of each plain tensor. Containers of the user's own types are left whole."""
+    """Return `value` with a `_Call` in place of each plain tensor. Containers of the user's types are not entered."""
     kind = type(value)
     if id(value) in seen:
         return seen[id(value)]
@@ -90,14 +90,14 @@ def _replaced(value: Any, storages: dict[int, tuple[Any, _Call]], seen: dict[int
 
 
 def storage_of(slot: Slot) -> Any:
-    """Return a storage that behaves as torch's shared ones do: other processes see its memory, which never moves."""
+    """Return a storage on the slot that acts like torch's shared ones: other processes see it, and it never moves."""
     storage: Any = torch.frombuffer(slot.array, dtype=torch.uint8).untyped_storage()
     vars(storage).update({_SLOT: slot, "is_shared": _yes, "share_memory_": weakref.ref(storage)})
     return storage
 
 
 def _reduce_storage(storage: Any) -> tuple[Any, ...]:
-    """Pickle a storage for another process. torch would move one of ours, and so lose the edits made meanwhile."""
+    """Pickle a storage for another process. torch would move an arena storage, losing any edits made meanwhile."""
     if (slot := vars(storage).get(_SLOT)) is None:
         return _reduce_any_other(storage)
     slot.arena.close()

@@ -1,4 +1,4 @@
-"""What the training process and a loader's workers tell each other."""
+"""The state and messages that the training process shares with a loader's workers."""
 
 import ctypes
 import os
@@ -24,7 +24,7 @@ _MOST_THREADS = 8
 
 
 class Switches(ctypes.Structure):
-    """The setting in force, in memory that the workers share. They read it before each batch."""
+    """The current fast-path settings, in shared memory. Workers read them before each batch."""
 
     _fields_ = (
         ("is_fast", ctypes.c_bool),
@@ -46,7 +46,7 @@ def spare_threads(workers: int) -> int:
 
 
 Report = Callable[[Counter[str], list[str]], None]
-"""It is given the counts of a batch, and the features that have differed from their library."""
+"""This callback gets a batch's feature counts, and the features whose results differed from their library's."""
 
 _numbers = count()
 _links: "weakref.WeakValueDictionary[int, Link]" = weakref.WeakValueDictionary()
@@ -54,7 +54,7 @@ _links: "weakref.WeakValueDictionary[int, Link]" = weakref.WeakValueDictionary()
 
 @dataclass(eq=False)
 class Link:
-    """All that one iterator's fetchers need. Workers inherit it, or get it pickled."""
+    """The state that one iterator's fetchers share. Workers inherit it by fork, or receive it pickled."""
 
     switches: Switches
     cache: CallCache | None
@@ -63,7 +63,7 @@ class Link:
     report: Report | None
     uses_kernels: bool = True
     check: bool = False
-    """Whether every faster call is made the library's way too."""
+    """When true, every fast call is also run through the original library, and the results are compared."""
     tolerance: float = 0.0
     number: int = field(default_factory=lambda: next(_numbers))
     pid: int = field(default_factory=os.getpid)
@@ -77,7 +77,7 @@ class Link:
 
 @dataclass
 class Envelope:
-    """A worker's batch with its report. It is unpickled as the batch alone."""
+    """A worker's batch with its counts and differences. Unpickling reports those, and returns only the batch."""
 
     link: int
     batch: Any
@@ -97,5 +97,5 @@ def _open(number: int, batch: Any, counts: dict[str, int], differences: list[str
 def receive(number: int, worker: int, slot: int, size: int) -> Any:
     """Return the storage that a worker has filled."""
     link = _links.get(number)
-    # While an iterator is being collected, its pinning thread may still unpickle a batch that nobody will get.
+    # While an iterator is being garbage-collected, its pin-memory thread may still unpickle a batch that nobody gets.
     return storage_of(link.arena.receive(worker, slot, size)) if link and link.arena else torch.UntypedStorage(size)

@@ -1,1 +1,1 @@
-"""What is done to a sample: the user's transform, read into ops."""
+"""Parse the user's transform into ops that can run on a whole batch."""

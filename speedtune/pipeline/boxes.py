@@ -1,4 +1,4 @@
-"""Transforms for detection, under which boxes follow their image."""
+"""Apply detection transforms, so that bounding boxes move with their image."""
 
 import inspect
 from collections.abc import Callable, Iterable
@@ -29,7 +29,7 @@ _HOPELESS = ("AutoAugment", "RandAugment", "TrivialAugmentWide", "AugMix", "Five
 
 
 def joint(transform: Transform | None) -> Joint:
-    """The whole pipeline as a function of an image and its target."""
+    """Return the whole transform as a function that takes and returns an image and its target."""
     steps = [_joint_step(twin(step)) for step in flatten(transform)]
 
     def run(image: Any, target: Target) -> tuple[Any, Target]:
@@ -41,7 +41,7 @@ def joint(transform: Transform | None) -> Joint:
 
 
 def twin(step: Any) -> Any:
-    """The v2 form of a v1 step that moves pixels, since only v2 knows of boxes."""
+    """Return the v2 equivalent of a v1 step that moves pixels, since only v2 moves boxes. Other steps are unchanged."""
     name = next((base.__name__ for base in type(step).__mro__ if base is getattr(vision.v1, base.__name__, None)), None)
     if type(step).__name__ in _HOPELESS or (name in (*_MOVING, *_CHOOSING) and name != type(step).__name__):
         raise InputError(f"Boxes cannot follow {name_of(step)}. Use steps of torchvision.transforms.v2 that move them.")
@@ -77,7 +77,7 @@ def _takes_two(step: Any) -> bool:
 
 
 def on_canvas(schema: Schema, sample: Any) -> Any:
-    """The sample with its boxes as torchvision's v2 transforms take them."""
+    """Return the sample with its boxes clipped to the image and wrapped as `BoundingBoxes`, as v2 transforms expect."""
     height, width = size = get_size(part_at(sample, schema.image.path))
     for field in schema.of_kind("boxes"):
         corners = torch.from_numpy(_clipped(part_at(sample, field.path).numpy(), size))
@@ -87,13 +87,13 @@ def on_canvas(schema: Schema, sample: Any) -> Any:
 
 
 def transform_pairs(schema: Schema, samples: Iterable[Any], transform: Transform | None) -> list[Any]:
-    """The user's own objects on each image with its target."""
+    """Run the user's own transform on each (image, target) sample."""
     run = joint(transform)
     return [tidy(*run(*on_canvas(schema, sample))) for sample in samples]
 
 
 def moved(columns: Columns, sizes: np.ndarray, program: Program) -> Columns:
-    """The columns of images of these sizes after the program. A box with no area left goes, with what belongs to it."""
+    """Move the boxes as `program` moves images of these sizes. Drop boxes with no area left, and their other fields."""
     result = dict(columns)
     for field in (each for each in columns if each.kind == "boxes"):
         rows = enumerate(zip(columns[field], sizes.tolist(), strict=True))
@@ -122,7 +122,7 @@ def _moved(boxes: np.ndarray, size: list[int], program: Program, row: int) -> np
 
 
 def _without_empty_boxes(target: Any) -> Any:
-    """A crop may leave a box no area, and detection models refuse those. Boxes in another form are the user's."""
+    """Drop boxes that a crop left with no area, which detection models reject. Only XYXY `BoundingBoxes` count."""
     boxes = target.get("boxes") if isinstance(target, dict) else None
     if not isinstance(boxes, vision.tv_tensors.BoundingBoxes) or boxes.format.name != "XYXY":
         return target
@@ -134,7 +134,7 @@ def _without_empty_boxes(target: Any) -> Any:
 
 
 def tidy(image: Any, target: Any) -> tuple[Any, Any]:
-    """As plain tensors, like those of the batch-wise way."""
+    """Return the image and target with plain tensors in place of `tv_tensors`, as the batched kernels give them."""
     if isinstance(target, dict) and isinstance(target.get("boxes"), torch.Tensor):
         target = target | {"boxes": target["boxes"].as_subclass(torch.Tensor)}
     return plain_tensor(image), target

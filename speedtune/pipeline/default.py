@@ -14,11 +14,11 @@ from speedtune.system import vision
 
 @dataclass(frozen=True)
 class DefaultPipeline:
-    """A transform that can give its pipeline with no torchvision imported."""
+    """A transform that describes its pipeline without importing torchvision."""
 
     crop: int | None = None
     padding: int = 0
-    """Without it, the crop is a resized one."""
+    """With padding the crop is a `RandomCrop`, and without it a `RandomResizedCrop`."""
     flip: bool = False
     mean_and_std: tuple[tuple[float, ...], tuple[float, ...]] | None = None
 
@@ -46,7 +46,7 @@ class DefaultPipeline:
 
 
 def describe(transform: Transform | None) -> str:
-    """The steps' names, with the sizes that they give."""
+    """Return the names of the transform's steps, with their sizes and padding, as one line."""
 
     def one(step: object) -> str:
         size, padding = getattr(step, "size", None), getattr(step, "padding", None)

@@ -1,6 +1,6 @@
-"""The steps that run on a whole batch. Each takes the very numbers from a generator that torchvision's would.
+"""Transform steps that run on a whole batch. Each draws the same random numbers as its torchvision step.
 
-Libraries are handed the choices and never draw their own, so one seed gives one augmentation in all of them.
+Libraries are given the random choices and never draw their own, so one seed gives the same augmentation in all of them.
 """
 
 from abc import ABC, abstractmethod
@@ -15,7 +15,7 @@ from speedtune.pipeline.program import Border, Crop, Mirror, Program, Scale
 
 Size = tuple[int, int]
 Margins = tuple[int, int, int, int]
-"""These are the left, top, right and bottom."""
+"""The order is left, top, right, bottom."""
 
 
 def _each(size: Size, sizes: np.ndarray) -> np.ndarray:
@@ -23,35 +23,35 @@ def _each(size: Size, sizes: np.ndarray) -> np.ndarray:
 
 
 class Op(ABC):
-    """One of the user's steps, described by its settings."""
+    """One geometric step of the user's transform, described by its settings."""
 
     random: ClassVar[bool] = False
 
     def count_draws(self, size: Size) -> int | None:
-        """Return how many numbers it draws for an image of this size, or None if that is random too."""
+        """Return how many random numbers the op draws for an image of this size, or None if that count is random."""
         return 0
 
     def choose(self, draws: Draws, size: Size) -> tuple[Any, ...]:
-        """Make the random choices for one image, or for all images side by side."""
+        """Draw the random choices for one image, or as arrays for a whole batch if `draws` is `side_by_side`."""
         return ()
 
     def sizes_after(self, sizes: np.ndarray) -> np.ndarray:
-        """Return the heights and widths of its results, which are never random."""
+        """Return the output height and width of each image. These never depend on a random choice."""
         return sizes
 
     @abstractmethod
     def program(self, sizes: np.ndarray, choices: np.ndarray) -> Program:
-        """Return its instructions. Their kinds and order depend on neither argument."""
+        """Return the op's instructions for a batch. Their types and order depend on neither argument."""
 
     @abstractmethod
     def key(self) -> str:
-        """Return its line in the keys of results and copies, which never changes."""
+        """Return the op's part of the keys of results and copies. Stored keys depend on it, so it must not change."""
 
 
 @dataclass(frozen=True)
 class Resize(Op):
     size: tuple[int, ...]
-    """It holds a height and a width, or the shorter side alone."""
+    """The size is (height, width), or only the length of the shorter side."""
     filter: str
     max_size: int | None = None
 
@@ -110,19 +110,21 @@ class Pad(Op):
 
 @dataclass(frozen=True)
 class RandomCrop(_ToSize):
+    """A crop at a random position, after optional padding."""
+
     random = True
     margins: Margins
     pad_if_needed: bool
     border: Border
     is_v2: bool = False
-    """v2 draws nothing for a side with no room to spare, and v1 only if neither side has any."""
+    """v2 draws nothing for an axis that the crop fills exactly. v1 skips its draws only if the crop fills both."""
 
     def key(self) -> str:
         padding = f"margins={self.margins}, pad_if_needed={self.pad_if_needed}, border={self.border.key()}"
         return f"RandomCrop(size={self.size}, {padding})"
 
     def _room(self, size: Size, axis: int) -> tuple[int, int]:
-        """Return the padding before the image along an axis, and how much longer than the crop it is when padded."""
+        """Return the padding before the image along an axis, and by how much the padded image exceeds the crop."""
         before, after = self.margins[1 - axis :: 2]
         spare = size[axis] + before + after - self.size[axis]
         if spare < 0 and not self.pad_if_needed:

@@ -1,4 +1,4 @@
-"""The instructions that ops give for a batch, with every random choice made. Arrays have a row for each sample."""
+"""The instructions for one batch, with every random choice already made. Each array has one row per sample."""
 
 from dataclasses import dataclass
 
@@ -7,10 +7,9 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Border:
-    """What lies outside an image."""
+    """The padding outside an image. `mode` is constant, edge, reflect or symmetric, as in `numpy.pad`."""
 
     mode: str = "constant"
-    """It is constant, edge, reflect or symmetric, as in `numpy.pad`."""
     fill: tuple[int, ...] = (0,)
 
     def key(self) -> str:
@@ -19,32 +18,28 @@ class Border:
 
 @dataclass(frozen=True)
 class Crop:
-    """Cut out a rectangle, which may reach outside the image."""
+    """An instruction to cut out a rectangle at `corners` (top, left) of `sizes` (height, width). It may overhang."""
 
     corners: np.ndarray
-    """Each row holds a top and a left edge."""
     sizes: np.ndarray
-    """Each row holds a height and a width."""
     border: Border | None = None
-    """It is None where the rectangle is sure to be inside."""
+    """None means that the rectangle always lies inside the image."""
 
 
 @dataclass(frozen=True)
 class Scale:
-    """Resample with antialiasing, as Pillow does."""
+    """An instruction to resize with antialiasing, as Pillow does. `filter` is bilinear or bicubic."""
 
     sizes: np.ndarray
     filter: str
-    """It is bilinear or bicubic."""
 
 
 @dataclass(frozen=True)
 class Mirror:
-    """Flip the chosen samples."""
+    """An instruction to flip the chosen samples: upside down for axis 0, and left to right for axis 1."""
 
     chosen: np.ndarray
     axis: int
-    """0 turns an image upside down, and 1 swaps left and right."""
 
 
 Instruction = Crop | Scale | Mirror

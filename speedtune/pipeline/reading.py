@@ -1,4 +1,4 @@
-"""Read torchvision's transforms, v1 or v2. What cannot be expressed exactly stays the user's own code."""
+"""Parse torchvision v1 and v2 transforms. A step that cannot be reproduced exactly runs as the user's own code."""
 
 import numbers
 import sys
@@ -37,16 +37,16 @@ _CALLS = {
     "ConvertImageDtype": ["convert_image_dtype"],
     "Normalize": ["normalize"],
 }
-"""These are the functions of torchvision and Pillow that each step calls, and that the user may have replaced."""
+"""Each step calls these torchvision and Pillow functions, which the user may have patched."""
 
 
 def read_pipeline(transform: Transform | None, form: Form, *, has_boxes: bool = False) -> Pipeline:
-    """Read a transform for images of this type. The keys of stored results rest on which steps this knows."""
+    """Parse a transform for images of type `form`. Recognising a new step here changes the keys of stored results."""
     parts: list[Stage | OwnSteps] = [Stage(form, form)]
     is_float = False
     for original in flatten(transform):
         last, stage = parts[-1], None
-        if isinstance(last, Stage) or not is_float:  # For the key, an unknown step is taken to keep the type.
+        if isinstance(last, Stage) or not is_float:  # For the key, assume unknown steps keep the image type.
             with suppress(UnknownStep):
                 stage = _read_step(last if isinstance(last, Stage) else Stage(form, form), original, has_boxes)
                 form, is_float = stage.gives, stage.to_float is not None
@@ -88,7 +88,7 @@ def _read_step(stage: Stage, original: Any, has_boxes: bool) -> Stage:
     if name not in _GEOMETRY:
         return _convert(name, original, stage).then(original, None)
     op = _GEOMETRY[name](original, stage)
-    if isinstance(op, ops.RandomCrop):  # With boxes, v2's step stands in for v1's.
+    if isinstance(op, ops.RandomCrop):  # With boxes, the v2 step replaces the v1 step.
         op = replace(op, is_v2=has_boxes or isinstance(original, vision.v2.Transform))
     return stage.then(original, op)
 
@@ -131,7 +131,7 @@ def _size(original: Any) -> ops.Size:
 
 def _filter(original: Any, stage: Stage) -> str:
     name = _FILTERS.get(getattr(original.interpolation, "value", original.interpolation))
-    # Pillow always antialiases. On floats bicubic overshoots the range, which uint8 cannot hold.
+    # Pillow always antialiases. Bicubic resizing of floats overshoots the range, which uint8 cannot represent.
     if name is None or (stage.gives != "pil" and original.antialias is not True):
         raise UnknownStep
     if stage.to_float and name != "bilinear":
@@ -143,7 +143,7 @@ def _border(original: Any, stage: Stage) -> Border:
     if original.padding_mode != "constant":
         return Border(original.padding_mode)
     fill = _numbers(0 if original.fill is None else original.fill, 1, 3)
-    # Geometry runs before the conversion to float, so the fill must be the same colour on both sides of it.
+    # The ops run before the conversion to float, so the fill must mean the same colour before and after it.
     if max(fill) > 255 or (stage.to_float and (any(fill) or any(stage.to_float.bias))):
         raise UnknownStep
     return Border("constant", fill)
@@ -162,14 +162,14 @@ def _resize(original: Any, stage: Stage) -> ops.Op:
 
 
 def _center_crop(original: Any, stage: Stage) -> ops.Op:
-    if stage.to_float and any(stage.to_float.bias):  # it pads a small image with zeros
+    if stage.to_float and any(stage.to_float.bias):  # CenterCrop pads a small image with zeros.
         raise UnknownStep
     return ops.CenterCrop(_size(original))
 
 
 def _random_crop(original: Any, stage: Stage) -> ops.Op:
     margins = _margins(original.padding or 0)
-    if isinstance(original, vision.v2.RandomCrop):  # which stores left, right, top, bottom
+    if isinstance(original, vision.v2.RandomCrop):  # v2 stores its padding as left, right, top, bottom.
         margins = margins[0], margins[2], margins[1], margins[3]
     border = _border(original, stage) if any(margins) or original.pad_if_needed else Border()
     if original.pad_if_needed and border.mode != "constant":

@@ -1,4 +1,4 @@
-"""Run a batch's program on the kernels, in one call that does not hold Python's lock."""
+"""Run a batch's program on the compiled kernels, in one call that releases the GIL."""
 
 from collections.abc import Callable
 from typing import Any
@@ -19,7 +19,6 @@ _JOB_HEADER = 10
 
 
 def sizes_of(images: Pixels) -> np.ndarray:
-    """Return the height and width of each image."""
     if isinstance(images, np.ndarray):
         return np.full((len(images), 2), images.shape[1:3], np.int64)
     return np.array([image.shape[:2] for image in images], np.int64)
@@ -28,7 +27,7 @@ def sizes_of(images: Pixels) -> np.ndarray:
 def render(
     kit: Kit, images: Pixels, program: Program, table: np.ndarray | None, allocate: Allocate, stack: bool
 ) -> Any:
-    """Return the results with channels first, as one tensor or a list. With a table they are floats, and else levels."""
+    """Return the transformed images as CHW, stacked or in a list. They are float32 with a `table`, and else uint8."""
     images = readable(images) if isinstance(images, np.ndarray) else list(map(readable, images))
     sizes, channels, dtype = sizes_of(images), images[0].shape[2], torch.uint8 if table is None else torch.float32
     after = sizes_after(program, sizes)
@@ -47,7 +46,7 @@ def render(
 
 
 def as_floats(kit: Kit, levels: torch.Tensor, table: np.ndarray, out: torch.Tensor) -> torch.Tensor:
-    """Write the floats of a batch of levels, whose channels come first, into `out`."""
+    """Convert a uint8 NCHW batch to float32 through the lookup table, and write it into `out`."""
     planes, (_, channels, height, width) = readable(levels.numpy()), levels.shape
     numbers, jobs = np.arange(len(levels) * channels), np.zeros((len(levels) * channels, _JOB_HEADER))
     jobs[:, 0], jobs[:, 1:4] = address_of(planes) + height * width * numbers, (height * width, 1, 1)
@@ -62,7 +61,7 @@ def as_floats(kit: Kit, levels: torch.Tensor, table: np.ndarray, out: torch.Tens
 def jobs_for(
     kit: Kit, sizes: np.ndarray, channels: int, program: Program, results: Any, table: np.ndarray | None
 ) -> np.ndarray:
-    """Return a row for each sample, as `engines/exports.py` describes it, for this thread. Its source is still to be set."""
+    """Return one kernel job per sample (see `engines/exports.py`) for this thread. The caller sets the sources."""
     columns: list[Any] = [0, sizes[:, 1], sizes[:, 0], channels, _addresses(results, torch.Tensor.data_ptr), True]
     columns += [0 if table is None else address_of(table), 0, 0, 0]
     seen = [sizes]
@@ -82,7 +81,7 @@ def jobs_for(
 
 
 def _columns(kit: Kit, instruction: Instruction, sizes: np.ndarray, channels: int) -> list[Any]:
-    """Return the numbers of an instruction's ops. Each is one for all samples, or an array."""
+    """Encode an instruction as job columns. Each column is one value for all samples, or an array of one per sample."""
     height, width = sizes.T
     if isinstance(instruction, Crop):
         border, place = instruction.border or Border(), [*instruction.sizes.T[::-1], channels]

@@ -1,4 +1,4 @@
-"""A pipeline as alternating runs of steps that speedtune knows and steps that it does not."""
+"""Represent a transform as alternating runs of steps that speedtune recognises and steps that it does not."""
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
@@ -15,12 +15,12 @@ from speedtune.sources.base import Form, Transform
 
 
 class UnknownStep(Exception):
-    """Raised by a reader for an object that it cannot express exactly."""
+    """The parser raises this for a step that it cannot reproduce exactly."""
 
 
 @dataclass(frozen=True)
 class ToFloat:
-    """float32 = uint8 * scale + bias, for all channels or for each: to-tensor and normalise in one."""
+    """`ToTensor` and `Normalize` fused as `float32 = uint8 * scale + bias`, with one value or one per channel."""
 
     scale: tuple[float, ...]
     bias: tuple[float, ...] = (0.0,)
@@ -30,7 +30,7 @@ class ToFloat:
         return f"ToFloat(scale={scale}, bias={bias})"
 
     def normalized(self, mean: Any, std: Any) -> "ToFloat":
-        """Raises `UnknownStep` unless each has one number or three."""
+        """Append a normalisation. Raise `UnknownStep` unless `mean` and `std` each have one or three values."""
         try:
             plain = (each.tolist() if hasattr(each, "tolist") else each for each in (mean, std))
             return _normalized(self, *(tuple(each) if isinstance(each, list) else each for each in plain))
@@ -52,21 +52,21 @@ def _normalized(to_float: ToFloat, mean: Any, std: Any) -> ToFloat:
 
 @dataclass(frozen=True)
 class Stage:
-    """Known steps: ops on uint8, then the conversion to float if there is one."""
+    """A run of recognised steps: ops on uint8 pixels, and then an optional conversion to float."""
 
     takes: Form
     gives: Form
     ops: tuple[Op, ...] = ()
     to_float: ToFloat | None = None
     originals: tuple[tuple[Transform, Op | None], ...] = field(default=(), repr=False)
-    """The user's own objects in their order, each with the op that it became."""
+    """The user's step objects are listed in order, each with its op, or None if it only converts."""
 
     @property
     def steps(self) -> tuple[Transform, ...]:
         return tuple(original for original, _ in self.originals)
 
     def program(self, sizes: np.ndarray, draws: Draws | None = None) -> Program:
-        """Return the instructions for images of these sizes. Random ops draw as they would for one image after another."""
+        """Return the instructions for images of these sizes. Random ops draw in the order of a per-sample loop."""
         given = [sizes]
         for op in self.ops[:-1]:
             given.append(op.sizes_after(given[-1]))
@@ -79,7 +79,7 @@ class Stage:
         return {}
 
     def table(self, channels: int) -> np.ndarray | None:
-        """Return the float of each level in each channel, which the user's own conversions make of a small image."""
+        """Return each channel's uint8-to-float table, made by running the user's conversions on all 256 values."""
         if self.to_float and channels not in self._tables:
             image = as_form(np.arange(256, dtype=np.uint8).repeat(channels).reshape(16, 16, channels), self.takes)
             for step in (original for original, op in self.originals if op is None):
@@ -88,11 +88,11 @@ class Stage:
         return self._tables.get(channels)
 
     def then(self, original: Transform, op: Op | None) -> "Stage":
-        """With one more of the user's objects, and its op if it has one."""
+        """Return the stage with one more of the user's steps appended, and its op if it has one."""
         return replace(self, ops=(*self.ops, op) if op else self.ops, originals=(*self.originals, (original, op)))
 
     def after(self, count: int) -> "Stage":
-        """Without its first ops, and the objects that they came from."""
+        """Return the stage without its first `count` ops and the steps that they came from."""
         done = [place for place, (_, op) in enumerate(self.originals) if op][:count]
         originals = tuple(each for place, each in enumerate(self.originals) if place not in done)
         return replace(self, ops=self.ops[count:], originals=originals)
@@ -123,20 +123,21 @@ def _choices(steps: list[tuple[Op, np.ndarray]], draws: Draws) -> list[np.ndarra
 
 @dataclass(frozen=True)
 class OwnSteps:
-    """Unknown steps, which run as the user's own code, a sample at a time."""
+    """A run of unrecognised steps, which run as the user's own code on one sample at a time."""
 
     steps: tuple[Transform, ...]
 
 
 @dataclass(frozen=True)
 class Pipeline:
+    """A parsed transform: a first stage, which may be empty, and then unrecognised steps and stages in turn."""
+
     first: Stage
-    """May be empty."""
     rest: tuple[Stage | OwnSteps, ...] = ()
 
     @property
     def unknown(self) -> list[str]:
-        """The names of the steps that only the user's code can run."""
+        """Return the names of the steps that only the user's code can run."""
         return [name_of(step) for part in self.rest if isinstance(part, OwnSteps) for step in part.steps]
 
     @property
@@ -144,7 +145,7 @@ class Pipeline:
         return [step for part in (self.first, *self.rest) for step in part.steps]
 
     def identity(self) -> list[str]:
-        """Equal for pipelines that mean the same, in torchvision v1 or v2."""
+        """Return the pipeline's part of a key, which is equal for equivalent torchvision v1 and v2 transforms."""
         lines = []
         for part in (self.first, *self.rest):
             if isinstance(part, OwnSteps):
@@ -154,9 +155,9 @@ class Pipeline:
         return lines
 
     def split(self, sizes: np.ndarray) -> tuple[Stage, "Pipeline"]:
-        """The leading deterministic steps worth applying once, at conversion, and what is left to do each epoch.
+        """Split into the leading deterministic steps to apply once, at conversion, and the rest to run each epoch.
 
-        The cut is where the images are smallest: a copy should not hold an enlargement.
+        The split is where the images are smallest, so that a copy never stores enlarged images.
         """
         ops = self.first.ops
         fixed = next((place for place, op in enumerate(ops) if op.random), len(ops))

@@ -1,4 +1,4 @@
-"""Image files that are decoded once their program is drawn, and only as far down as that needs."""
+"""Decode images after their crops have been drawn, so that JPEG rows below a crop are never decoded."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -11,10 +11,10 @@ from speedtune.sources.decode import decode_top, jpeg_size
 
 
 class Undecoded:
-    """The files of one batch, of which only the sizes are known so far."""
+    """The image files of one batch. JPEG sizes come from their headers, and other files are decoded at once."""
 
     def __init__(self, files: Sequence[Any], decode: Callable[[int], np.ndarray]) -> None:
-        """`decode` returns all of the image at a place in `files`."""
+        """Read the sizes of `files`. `decode(i)` must return the whole of image `i`."""
         self._files, self._decode, sizes = files, decode, list(map(jpeg_size, files))
         self._whole = {place: decode(place) for place, size in enumerate(sizes) if size is None}
         self.sizes = np.array([size or self._whole[place].shape[:2] for place, size in enumerate(sizes)], np.int64)

@@ -1,1 +1,1 @@
-"""From a job to its plans. Outside `sources/`, only this package asks what kind of source a job has."""
+"""Turn a job into plans. Outside `sources/`, only this package checks which kind of source a job has."""

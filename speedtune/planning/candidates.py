@@ -1,4 +1,4 @@
-"""Every distinct setting that can run for a job, and the reason for each that cannot."""
+"""List every distinct setting that can run for a job, and the reason for each one that cannot."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -21,16 +21,18 @@ _MOVES_OWN_CODE = "would move your own code from its workers into the training p
 
 @dataclass
 class Candidates:
+    """The settings that a search may try, and the reasons why others are excluded."""
+
     settings: list[Config]
     baseline: Config
     probes: list[Config]
-    """A sensible setting for each library, then for each of its other layouts."""
+    """These are tried first: a sensible setting for each library, and then for each of its other layouts."""
     left_out: dict[tuple[str, str | None], str]
-    """By library and layout; no layout stands for all."""
+    """The reasons for exclusion are keyed by library and layout. A layout of None means all layouts."""
     barred_workers: dict[int, str]
-    """The worker counts that would change the samples, and how."""
+    """These worker counts would change the samples. Each maps to the reason."""
     skipped: dict[str, str] = field(default_factory=dict)
-    """The kinds of setting that could not have won, and why."""
+    """These kinds of setting could not have won. Each maps to the reason."""
 
     def baseline_at(self, batch_size: int) -> Config:
         return replace(self.baseline, batch_size=batch_size)
@@ -39,7 +41,7 @@ class Candidates:
         return config == self.baseline_at(config.batch_size)
 
     def leave_out(self, config: Config, reason: str, *, on_any_engine: bool = True) -> None:
-        """This setting, and all that get their pixels in the same way."""
+        """Exclude this setting, and every setting that produces its pixels with the same code."""
         if (route := pixel_route(_on_any_engine(config) if on_any_engine else config)) not in self.left_out:
             logger.info(f"Leaving out {config.library} ({route[1]}): {reason}")
         self.left_out[route] = reason
@@ -52,7 +54,7 @@ class Candidates:
         return fallback_for(config) if self.is_left_out(config) else config
 
     def reasons(self) -> dict[str, str]:
-        """With the layouts of a library that share a reason named together."""
+        """Return why each thing was excluded. A library's layouts that share a reason are listed together."""
         layouts: dict[tuple[str, str], list[str | None]] = {}
         for (library, layout), reason in self.left_out.items():
             layouts.setdefault((library, reason), []).append(layout)
@@ -109,7 +111,7 @@ def candidates_for(job: Job, space: Space, cores: int, barred_workers: Mapping[i
     if not candidates.settings:
         reasons = "".join(f"\n  {what}: {why}" for what, why in candidates.reasons().items())
         raise InputError(f"None of the chosen libraries can serve this job:{reasons}")
-    # Workers cost more than they give where a batch is cheap, and some datasets fail in them.
+    # Try no workers early: workers cost more than they save on cheap batches, and some datasets fail in them.
     leader = rounds[0][0]
     alone = build_plan(job, replace(leader, num_workers=0)).config
     alone_first = [alone] if alone in candidates.settings else []
@@ -120,14 +122,14 @@ def candidates_for(job: Job, space: Space, cores: int, barred_workers: Mapping[i
 
 
 def with_default_options(job: Job, config: Config) -> Config:
-    """Return the setting with its library's defaults, and for a copy in a bucket with what that prefers there."""
+    """Return the setting with its library's default options, or its bucket defaults if the copy is in a bucket."""
     defaults = replace(config, options=get_library(config.library).bucket_options)
     is_in_a_bucket = job.cache.bucket is not None and config.layout != "source" and job.options.order is None
     return _variants(job, build_plan(job, defaults if is_in_a_bucket else replace(config, options={})).config)[0]
 
 
 def _variants(job: Job, config: Config) -> list[Config]:
-    """Return the setting with each engine or kind of reuse that is worth searching, the likely fastest first."""
+    """Return a variant of the setting for each engine or reuse mode worth searching, the likely fastest first."""
     library = get_library(config.library)
     if plans.may_reuse(job, config.layout):  # A stream may turn out to be too long to cache.
         kinds = (READS, TRANSFORMS, None) if job.source.is_stream else (READS, None)
@@ -154,12 +156,12 @@ def _on_any_engine(config: Config) -> Config:
 
 
 def _stays_in_workers(job: Job) -> bool:
-    """Return whether the user's own code has had workers, whose side effects the training process never saw."""
+    """Return whether the user's own code runs in workers now, where its side effects miss the training process."""
     return bool(job.options.num_workers and plans.own_code(job))
 
 
 def barred_for_a_stream(job: Job) -> str | None:
-    """Return why a stream that has had no workers cannot be given any."""
+    """Return why an `IterableDataset` that runs without workers cannot be given any, or None if it can."""
     has_generators = not job.options.num_workers and generators_in(plans.own_code(job))
     return (
         "each would start every epoch with the same copy of the dataset's own random generator"
@@ -173,7 +175,7 @@ def _worker_counts(library: Library, space: Space) -> list[int]:
 
 
 def _layouts(library: Library, job: Job, space: Space, candidates: Candidates) -> list[str]:
-    """Those that it can serve, the likely fastest first."""
+    """Return the layouts that the library can serve, the likely fastest first, and record why others are excluded."""
     wanted = [
         layout for layout in reversed(LAYOUTS) if layout in plans.layouts_of(library, job) and layout in space.layouts
     ]
@@ -194,7 +196,7 @@ def _layouts(library: Library, job: Job, space: Space, candidates: Candidates) -
         candidates.left_out[library.name, None] = str(refusals["source" if "source" in wanted else wanted[0]])
         return []
     for layout, reason in refusals.items():
-        # A layout that no library can have is no news, unless the user asked for copies.
+        # Do not report a layout that no library can use, unless the user asked for copies.
         if reason and (
             not plans.refusal_by_any_library(job, layout)
             or (job.source.key_options.get("convert") and layout == "decoded")

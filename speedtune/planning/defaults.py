@@ -11,7 +11,7 @@ _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 def default_transform(source: Source, cache: Cache) -> DefaultPipeline | None:
     if (images := source.images) is None or images.form != "pil" or source.loader_options.collate:
-        return None  # a collate_fn may be waiting for PIL images
+        return None  # A collate_fn may expect PIL images.
     if source.default_pipeline == "cifar10":
         return DefaultPipeline(crop=32, padding=4, flip=True, mean_and_std=_CIFAR10)
     if source.has_boxes:

@@ -1,4 +1,4 @@
-"""Describe a job: for the key that its result is found by, and for people."""
+"""Describe a job, both for the key of its stored result and in words for reports."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ def pipeline_in_words(job: Job) -> str:
 
 
 def own_objects(job: Job) -> tuple[list[type], dict[str, Any]]:
-    """Return the classes of an own Dataset's parts, and the objects whose settings tell the job from a like one."""
+    """Return the classes in the user's Dataset, and the objects whose settings set this job apart from similar ones."""
     dataset = job.source.own_dataset if job.source.is_opaque else None
     steps = [job.transform if job.pipeline.unknown else None, job.options.collate, job.source.target_transform]
     return list(map(type, parts_of(dataset))), {"data": dataset, "transform": [step for step in steps if step]}

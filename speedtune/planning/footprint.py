@@ -1,4 +1,4 @@
-"""Whether a setting's queue of batches fits in memory, judged before it is started."""
+"""Estimate whether a setting's prefetch queue fits in memory, before the setting is started."""
 
 import sys
 
@@ -11,7 +11,7 @@ from speedtune.system.units import show_bytes
 
 
 def known_sample_bytes(job: Job) -> int:
-    """Return a delivered sample's size, or 0 if it takes the user's code to tell."""
+    """Return the bytes of one delivered sample, or 0 if only running the user's code could tell."""
     if job.has_unknown_steps or (contents := job.contents("source")) is None:
         return 0
     return int(contents.output_sizes.prod(axis=1).max()) * contents.channels * (4 if job.pipeline.first.to_float else 1)

@@ -21,7 +21,7 @@ _NO_IMAGES = Survey(np.zeros((0, 2), np.int64), np.zeros(0, bool))
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    """Asking it never reads or copies data. `planning/preparing.py` does that, and returns a job that knows more."""
+    """A source, transform and device. No method reads data: `planning/preparing.py` does, and returns a new job."""
 
     source: Source
     transform: Transform | None
@@ -29,16 +29,16 @@ class Job:
     cache: Cache
     max_disk: int | None = None
     full_count: int | None = None
-    """In trials on a sample of a large dataset, it is that dataset's size."""
+    """In trials on a sample of a large dataset, this is the size of the whole dataset."""
     sample_bound: SampleBound | None = None
     survey: Survey | None = None
     snapshot: "Job | str | None" = None
-    """For an own Dataset with `convert=True`, it is the job on one reading of that, or why none could be made."""
+    """For the user's Dataset with `convert=True`, this is the job on its snapshot, or why no snapshot could be made."""
     parent: "tuple[Job, np.ndarray] | None" = None
-    """For a `Subset` whose copies may be those of its whole dataset, it is the job on that, and the subset's rows."""
+    """For a `Subset` that may share its parent dataset's copies, this is the parent's job and the subset's rows."""
 
     def updated(self, **changes: Any) -> "Job":
-        """Return it with changes that leave the samples and the pipeline as they are, and all that follows from them."""
+        """Return a copy that shares the cached properties, so `changes` must not affect the samples or pipeline."""
         twin = copy.copy(self)
         vars(twin).update(changes)
         return twin
@@ -53,19 +53,19 @@ class Job:
 
     @property
     def has_unknown_steps(self) -> bool:
-        """It says whether it takes the user's code to tell what a batch looks like."""
+        """Return whether only running the user's code can tell what a batch looks like."""
         return self.source.images is None or bool(self.pipeline.rest) or self.options.collate is not None
 
     @property
     def scale(self) -> float:
-        """The whole dataset is this many times larger."""
+        """Return how many times larger the whole dataset is than this job's sample of it."""
         return self.full_count / len(self.source) if self.full_count else 1.0
 
     def disk_budget(self) -> int:
         return self.cache.free_bytes() // 2 if self.max_disk is None else self.max_disk
 
     def at(self, layout: str | None) -> "Job":
-        """Return the job that a layout reads. Copies of an own Dataset are made from its snapshot."""
+        """Return the job that a layout reads. Copies of the user's Dataset are made from its snapshot."""
         if layout in (None, "source") or not self.source.is_opaque:
             return self
         if not isinstance(self.snapshot, Job):
@@ -73,11 +73,11 @@ class Job:
         return self.snapshot
 
     def contents(self, layout: str) -> Contents | None:
-        """Return its samples in a layout, or None if they are opaque or have not been surveyed."""
+        """Describe the samples in a layout, or return None if they are opaque or have not been surveyed."""
         survey, pipeline = _NO_IMAGES if self.source.records else self.survey, self.pipeline
         if survey is not None and layout not in self._contents:
             fixed = Stage(pipeline.first.takes, pipeline.first.takes)
-            # An unknown step may want to see the boxes, and then all steps run on each image with its boxes.
+            # An unknown step may need the boxes. All steps then run on each image with its boxes, so none is stored.
             if layout == "decoded" and self.source.images and not (self.source.has_boxes and self.has_unknown_steps):
                 fixed, pipeline = pipeline.split(np.unique(survey.sizes, axis=0))
             self._contents[layout] = Contents(self.source, layout, self.cache, survey, fixed, pipeline, self.scale)
@@ -89,7 +89,7 @@ class Job:
 
 
 def pipeline_of(source: Source, transform: Transform | None) -> Pipeline:
-    """Read the user's transform as it is now."""
+    """Parse the user's transform in its current state."""
     if isinstance(transform, DefaultPipeline):
         return transform.pipeline
     return read_pipeline(transform, source.images.form if source.images else "tensor", has_boxes=source.has_boxes)

@@ -20,7 +20,7 @@ _NO_SAMPLER = "it reads shards from front to back, and cannot follow your sample
 
 
 def route_for(library: Library, job: Job, config: Config) -> tuple[Route, bool]:
-    """Return the route of a setting's batches, and whether they are made faster than by the user's own loader."""
+    """Return the route of a setting's batches, and whether it uses speedtune's optimisations (`Plan.is_fast`)."""
     source, engine = job.source, config.options.get(ENGINE, library.engines[0])
     is_the_users = config.options.get("transform") == "sample"
     if source.reads_batches and job.transform is None and job.options.collate is None:
@@ -37,11 +37,11 @@ def route_for(library: Library, job: Job, config: Config) -> tuple[Route, bool]:
 
 
 def build_plan(job: Job, config: Config) -> Plan:
-    """Return a setting's plan. Its `config` has the defaults filled in, and what does not apply dropped.
+    """Return a setting's plan. Its `config` has defaults filled in, and options that do not apply removed.
 
     Raises:
         InputError: An option or its value is unknown.
-        UnsupportedError: The library cannot serve the job in this way.
+        UnsupportedError: The library cannot serve the job with this setting.
     """
     library = get_library((config := _nearest(job, config)).library)
     _check_options(library, config)
@@ -66,7 +66,7 @@ def build_plan(job: Job, config: Config) -> Plan:
 
 
 def _nearest(job: Job, config: Config) -> Config:
-    """Return the nearest setting to a stored one that no longer exists, and any other as it is."""
+    """Map a stored setting that is no longer supported to the nearest one that is. Return any other unchanged."""
     options = {name: _RENAMED.get((name, str(value)), value) for name, value in config.options.items()}
     source, layout = job.source, config.layout or layouts_of(get_library(config.library), job)[0]
     is_indexed = not source.is_stream and job.options.batched and len(source) > 0
@@ -109,7 +109,7 @@ def _draft(library: Library, job: Job, config: Config) -> Plan:
 
 
 def own_code(job: Job) -> tuple[object, ...]:
-    """Return the user's objects whose code runs for each batch. Records count, since they may hold the user's classes."""
+    """Return the user's objects whose code runs for each batch, including the classes that records may contain."""
     source = job.source
     steps = job.transform if source.images is None or job.pipeline.rest else None
     samples = source.records.containers if source.records else None
@@ -119,7 +119,7 @@ def own_code(job: Job) -> tuple[object, ...]:
 
 
 def _start_method(job: Job) -> str:
-    """Workers are forked, unless they run code for which the user has chosen another way."""
+    """Return the workers' start method: fork, unless they run user code for which the user chose another method."""
     return job.options.start_method if own_code(job) else START_METHOD
 
 
@@ -143,13 +143,13 @@ def may_reuse(job: Job, layout: str | None) -> bool:
 
 
 def layouts_of(library: Library, job: Job) -> tuple[str, ...]:
-    """Return a library's layouts for a job, the usual one first."""
+    """Return the layouts that a library offers for a job, with its default first."""
     is_native = job.source.format in library.native and "source" not in library.layouts
     return ("source", *library.layouts) if is_native else library.layouts
 
 
 def live_knobs(library: Library, job: Job, config: Config) -> Knobs:
-    """Return the library's options that make a difference to a setting, with their choices."""
+    """Return the library's options that have an effect on this setting, each with its choices."""
     dead = [] if job.device.startswith("cuda") else [*library.cuda_knobs]
     dead += library.bucket_options if not _in_a_bucket(job, str(config.layout)) else []
     return {name: each for name, each in library.knobs_for(_draft(library, job, config)).items() if name not in dead}
@@ -199,14 +199,14 @@ def _why_not_forked(job: Job) -> str | None:
 
 
 def usual_workers(job: Job, cores: int | None = None) -> int:
-    """Return the workers of the user's `DataLoader`, or as many as people give one."""
+    """Return the worker count of the user's `DataLoader`, or a typical count if there is none."""
     if job.options.num_workers is not None:
         return job.options.num_workers
     return min(_USUAL_WORKERS, cores or usable_cores(ranks=ranks_on_this_node()))
 
 
 def plain_loader(job: Job, batch_size: int, workers: int) -> Config:
-    """Return the setting of the user's `DataLoader`, or of the one that people write."""
+    """Return the setting of the user's `DataLoader`, or of a typical one if there is none."""
     options: dict[str, str | bool] = {"transform": "sample", "persistent": job.options.persistent}
     options |= {"pin_memory": job.options.pin_memory} if job.options.given else {}
     plain = Config(library=Torch.name, layout="source", batch_size=batch_size, num_workers=workers, options=options)
@@ -221,21 +221,21 @@ def without_a_copy(job: Job, batch_size: int) -> Config:
 
 
 def fallback_for(config: Config) -> Config:
-    """Return the setting with the user's own steps and calls in place of the kernels. It is the only fallback."""
+    """Return the setting's only fallback, which runs the user's own steps and library calls instead of the kernels."""
     return with_option(config, ENGINE, PYTHON) if ENGINE in config.options else with_option(config, REUSE, None)
 
 
 def pixel_route(config: Config) -> tuple[str, str]:
-    """Return the library, and its layout with the options that bear on pixels. One such pair gives one set of pixels."""
+    """Return the library, and its layout with the options that affect pixels. Equal pairs give equal pixels."""
     knobs = [name for name in (*get_library(config.library).pixel_knobs, REUSE, ENGINE) if name in config.options]
     return config.library, " ".join([str(config.layout), *(f"{name}={config.options[name]}" for name in knobs)])
 
 
 def holders_of_generators(plan: Plan) -> tuple[object, ...]:
-    """Return the user's objects whose own generators are seeded for each batch, along with the global ones.
+    """Return the user's objects whose own random generators are seeded for each batch, along with the global ones.
 
-    A stream may shuffle with its generator and then split, which needs the same draws in every worker. An unshuffled
-    loader's workers have always started from the same state, which is how some programs pin their validation noise.
+    Streams are exempt, since shuffling and then sharding needs the same draws in every worker. So are the workers of an
+    unshuffled loader, which start each epoch in the same state: some programs pin their validation noise that way.
     """
     is_pinned = plan.options.num_workers and not plan.options.shuffle
     return () if plan.route is Route.STREAM or is_pinned else plan.own_code

@@ -1,4 +1,4 @@
-"""Make a job of the user's arguments, and read as much of its data as planning needs."""
+"""Build a job from the user's arguments, and read as much of its data as planning needs."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -33,7 +33,7 @@ def make_job(source: Source, transform: Transform | str | None, device: Any, cac
 
 
 def job_to_look_up(source: Source, transform: Transform | str | None, device: Any, cache: Cache) -> Job:
-    """Return a job whose default pipeline is only described, which is enough to find a stored result."""
+    """Return a job that is enough to look up a stored result. Its default transform is described, but not built."""
     transform = load_object(transform)
     if transform is not None and not callable(transform):
         given = repr(transform) if isinstance(transform, str) else f"a {type(transform).__name__}"
@@ -43,7 +43,7 @@ def job_to_look_up(source: Source, transform: Transform | str | None, device: An
     if transform is None:
         transform = default_transform(source, cache) if source.transform is None else source.transform
     if source.has_boxes and not isinstance(transform, DefaultPipeline):
-        joint(transform)  # It refuses a step that boxes cannot follow.
+        joint(transform)  # This raises for a step that boxes cannot follow.
     return Job(source, transform, device_name("cpu" if device is None else device), cache)
 
 
@@ -54,13 +54,13 @@ def runnable(job: Job) -> Job:
 
 
 def inherited_transform(tuned: Job, source: Source) -> Transform | None:
-    """Return the tuned transform for other data. An own Dataset transforms its images itself, and so does not get it."""
+    """Return the tuned transform for other data, or None for a Dataset that transforms its own images."""
     takes_it = source.images is not None or tuned.source.images is None
     return tuned.transform if source.transform is None and takes_it else None
 
 
 def for_other_data(config: Config, source: Source, checked: str | None) -> Config:
-    """Return the setting, but with its own workers for a stream other than the one that was `checked`."""
+    """Adapt a setting to other data. A stream keeps its own worker count, unless its key is the `checked` one."""
     if source.stream_key in (None, checked):
         return config
     if (workers := source.loader_options.num_workers or 0) != config.num_workers:
@@ -69,13 +69,13 @@ def for_other_data(config: Config, source: Source, checked: str | None) -> Confi
 
 
 def surveyed(job: Job) -> Job:
-    """Return the job with its images' sizes. Each new file is decoded once, and a bad one is an error."""
+    """Return the job with the sizes of its images. Each new file is decoded once, and an unreadable one raises."""
     images = job.source.images
     return job if images is None or job.survey is not None else job.updated(survey=images.survey(job.cache))
 
 
 def with_a_snapshot(job: Job) -> Job:
-    """Return the job with a snapshot of its own Dataset where `convert=True` allows one, or with why that failed."""
+    """Return the job with a snapshot of the user's Dataset if `convert=True` allows one, or with why that failed."""
     if not _lacks_snapshot(job):
         return job
     try:
@@ -95,13 +95,13 @@ def _lacks_snapshot(job: Job) -> bool:
 
 
 def with_its_parent(job: Job, copy: Copy | None = None) -> Job:
-    """Give a `Subset` its parent, if it is half of that or more, or if that has such a copy already."""
+    """Link a `Subset` to its parent dataset, if it covers at least half of it or the parent already has such a copy."""
     if job.parent or job.scale > 1 or (found := parent_of(job.source)) is None:
         return job
     (source, rows), relatives = found, copy.relatives().values() if copy else ()
     if 2 * len(rows) < len(source) and not any(each.lineage.whole_of for each in relatives):
         return job
-    with suppress(InputError):  # An image that the subset leaves out may be bad.
+    with suppress(InputError):  # An image outside the subset may be unreadable.
         parent = surveyed(replace(job, source=source, survey=None))
         whole, own = parent.contents("decoded"), job.contents("decoded")
         if whole and own and np.array_equal(whole.output_sizes, own.output_sizes) and whole.fixed == own.fixed:
@@ -110,7 +110,7 @@ def with_its_parent(job: Job, copy: Copy | None = None) -> Job:
 
 
 def ready_for(job: Job, config: Config, *, prepare: bool = True) -> Job:
-    """Return the job with all that it takes to build this setting's plan."""
+    """Return the job with the survey, snapshot or parent that this setting's plan needs."""
     images, library = job.source.images, get_library(config.library)
     may_stream = images is not None and images.remote and images.is_large and library.reads_s3
     layout = config.layout or layouts_of(library, job)[0]
@@ -134,7 +134,7 @@ def copy_for(job: Job, config: Config, for_shuffling: bool = True) -> Copy | Non
     if not (job.parent and copy.may_be_a_parents):
         return copy
     parent, rows = job.parent
-    # Shards are read through, with the samples that the subset leaves out.
+    # A small subset needs its own shards, since sequential reads of the parent's include every other sample too.
     if (copy.format.sequential and 2 * len(rows) < len(parent.source)) or refusal(library, parent, layout):
         return copy
     return replace(copy, contents=parent.contents(layout) or contents, rows=rows)
@@ -148,7 +148,7 @@ def no_copy(job: Job, config: Config) -> SpeedtuneError:
 
 
 def check_batchable(job: Job, batch_size: int) -> None:
-    """Raise for a mistake that would fail a batch, and can be told without running the user's code."""
+    """Raise `InputError` for a mistake that would break batching and can be found without running the user's code."""
     if job.has_unknown_steps or (contents := job.contents("source")) is None:
         return
     if job.pipeline.first.gives == "pil":

@@ -1,4 +1,4 @@
-"""The bounded part of a large dataset that trials convert and read."""
+"""Choose the bounded sample of a large dataset that trials convert and read."""
 
 from dataclasses import replace
 from typing import cast
@@ -12,12 +12,12 @@ from speedtune.system.machine import node_cores
 
 MOST_SAMPLES = 50_000
 BYTES_FOR_FOUR_CORES = 1_000_000_000
-"""More cores read faster, and get up to eight times as much."""
+"""More cores read faster, so the limit grows with them, up to eight times this."""
 _PILOT = 200
 
 
 def job_for_trials(job: Job, space: Space, ranks: int, share: float = 1.0) -> Job:
-    """Return the job cut down to a sample if it is large, and with all that a search will ask about it."""
+    """Return the job ready for a search: surveyed, and cut down to a sample if it is large."""
     job = sampled(runnable(job), 2 * ranks * max(space.batch_size), share)
     if job.scale > 1:
         logger.info(f"Measuring on a sample of {len(job.source):,} of the {job.full_count:,} samples")
@@ -26,7 +26,7 @@ def job_for_trials(job: Job, space: Space, ranks: int, share: float = 1.0) -> Jo
 
 
 def sampled(job: Job, largest_batch: int, share: float = 1.0) -> Job:
-    """The job itself where its data is small enough. Otherwise `share` makes the sample smaller still."""
+    """Return the job on a sample of its data, or unchanged if the data is small. `share` shrinks the sample further."""
     bound = SampleBound(MOST_SAMPLES, BYTES_FOR_FOUR_CORES * min(8, max(1, node_cores() // 4)), largest_batch)
     if job.source.is_opaque:
         return replace(job, sample_bound=bound, full_count=len(job.source))

@@ -1,4 +1,4 @@
-"""The values to search: a preset, under a user's TOML file, under the keywords."""
+"""Load the search space. Keywords override the user's TOML file, which overrides the preset."""
 
 import math
 import os
@@ -19,7 +19,7 @@ from speedtune.system.units import whole
 
 PRESETS = ("default", "quick", "thorough", "paper")
 MOST_COMBINATIONS = 2000
-"""Of batch size, workers and prefetch. The thorough preset has up to 300."""
+"""This limits the product of batch sizes, worker counts and prefetch depths. The thorough preset has up to 300."""
 
 _RANGES = {"batch_size": (1, 1 << 24), "num_workers": (0, 4096), "prefetch": (1, 1024)}
 _KEYS = ("libraries", "layouts", *_RANGES)
@@ -28,22 +28,23 @@ _CORES = re.compile(r"(?:(\d+)\*)?cores(?:\*(\d+))?(?:/([1-9]\d*))?")
 
 @dataclass(frozen=True)
 class Space:
+    """The values that a search may try. `libraries=None` means all libraries, including those installed later."""
+
     batch_size: tuple[int, ...]
     num_workers: tuple[int, ...]
     prefetch: tuple[int, ...]
     libraries: tuple[str, ...] | None = None
-    """None is all of them, also those installed later."""
     layouts: tuple[str, ...] = LAYOUTS
     chosen: tuple[str, ...] = ()
-    """The keys that the user set, and not a preset."""
+    """These keys were set by the user rather than by a preset."""
 
     def key(self) -> dict[str, Any]:
-        """Its part of a study's key."""
+        """Return the space's part of a study's key."""
         ranges = {"batch_size": self.batch_size, "num_workers": self.num_workers, "prefetch": self.prefetch}
         return ranges | {"libraries": self.libraries, "layouts": self.layouts, "chosen": self.chosen}
 
     def honours(self, config: Config) -> bool:
-        """Whether a setting keeps to what the user chose. Only such a baseline may win."""
+        """Return whether a setting is within the values that the user chose. The baseline may win only if it is."""
         values = {**as_dict(config), "libraries": config.library, "layouts": config.layout}
         return all(values[key] in getattr(self, key) for key in self.chosen if key != "prefetch" or config.num_workers)
 
@@ -70,7 +71,7 @@ def _read(name: PathLike, cores: int) -> dict[str, Any]:
     if not path.is_file():
         raise InputError(f"{unknown('search space', os.fspath(name), PRESETS)} Or give the path of a TOML file.")
     text = read_text(path, SMALL)
-    # Old line ends and the no-break spaces of text pasted from a page can mean nothing else.
+    # Accept CR line ends and the no-break spaces of text pasted from a web page, since neither is ambiguous.
     return parse_space(re.sub(r"\r\n?", "\n", text).replace("\xa0", " "), str(path), cores)
 
 
@@ -93,7 +94,7 @@ def parse_space(text: str, origin: str, cores: int) -> dict[str, Any]:
 
 
 def _values(key: str, where: str, value: Any, cores: int) -> tuple[Any, ...]:
-    """Sorted and without repeats, so that the same choices make the same study in any order."""
+    """Parse one key's values, sorted and deduplicated so that the same choices in any order give the same study."""
     if isinstance(value, str):
         value = value.split(",")
     several = isinstance(value, Iterable) and not isinstance(value, Mapping)

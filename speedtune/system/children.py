@@ -17,7 +17,7 @@ from speedtune.system.machine import node_cores
 
 T = TypeVar("T")
 RUN_VARIABLE = "SPEEDTUNE_RUN"
-"""Through it, the settings of `speedtune run` reach the script and every Python process that the script starts."""
+"""This variable passes the settings of `speedtune run` to the script and to every Python process that it starts."""
 
 
 def start_python(
@@ -25,10 +25,10 @@ def start_python(
 ) -> "subprocess.Popen[bytes]":
     """Run a module in a new interpreter, which gets none of the job's signals, and by default none of its streams.
 
-    It is no fork, since a fork of a process with threads can hang, and it never imports the user's `__main__`.
+    This does not fork, since forking a process with threads can hang, and it never imports the user's `__main__`.
 
     Raises:
-        OSError: It could not be started.
+        OSError: The process could not be started.
     """
     if getattr(sys, "frozen", False) or not sys.executable:
         raise OSError("this program has no Python to start")
@@ -41,12 +41,12 @@ def start_python(
 
 
 def start_helper(module: str, **streams: Any) -> "subprocess.Popen[bytes]":
-    """Run a module beside the job, with no GPU."""
+    """Run a module in a background process that sees no GPU."""
     return start_python(module, environment={**os.environ, "CUDA_VISIBLE_DEVICES": ""}, **streams)
 
 
 def end_with_parent(*_: object) -> None:
-    """End this worker when its parent has gone. torch's watchdog leaves one stuck on a full pipe, holding locks."""
+    """Exit this worker when its parent dies. torch's watchdog misses one that blocks on a full pipe, holding locks."""
     parent = multiprocessing.parent_process()
 
     def watch() -> None:
@@ -58,7 +58,7 @@ def end_with_parent(*_: object) -> None:
 
 
 def start_loader(make: Callable[[], Any]) -> Any:
-    """Make and start a loader of our own, with no warning about its number of workers."""
+    """Build one of speedtune's own loaders and return its iterator, without torch's warning about the worker count."""
     import torch
 
     # torch draws a seed on the default device, and our generator is the CPU's.
@@ -75,7 +75,7 @@ def in_workers(
     begin: Callable[[int], None] = end_with_parent,
     timeout: float = 0,
 ) -> Generator[T, None, None]:
-    """Yield `function` of each item in order, from a `DataLoader`'s forked workers. Their seeds are always the same."""
+    """Yield `function(item)` for each item in order, computed in a `DataLoader`'s forked workers with fixed seeds."""
     import torch
 
     from speedtune.system.torch_internals import stop_workers
@@ -87,7 +87,7 @@ def in_workers(
         try:
             return function(items[number]), None
         except SpeedtuneError as error:
-            return None, error  # It is sent as it is, and not inside the text of a traceback.
+            return None, error  # Returning it stops torch from wrapping it in a traceback's text.
 
     options: Any = {"num_workers": workers, "multiprocessing_context": "fork", "timeout": timeout}
     options |= {"collate_fn": guarded, "worker_init_fn": begin, "generator": torch.Generator().manual_seed(0)}
@@ -107,7 +107,7 @@ def in_workers(
 def in_order(
     function: Callable[[Any], T], items: Sequence[Any], *, worth_it: bool, cores: int | None = None
 ) -> Generator[T, None, None]:
-    """Yield `function` of each item, by default from all the node's cores, since its other ranks are waiting."""
+    """Yield `function(item)` in order, in parallel if `worth_it`. All cores are the default, as other ranks wait."""
     workers = min(cores or node_cores(), len(items))
     is_alone = not worth_it or workers < 2 or multiprocessing.current_process().daemon
     yield from map(function, items) if is_alone else in_workers(function, items, workers)

@@ -1,4 +1,4 @@
-"""Seed the user's code for each batch, so that a seed or a loaded state gives the same augmentation again."""
+"""Seed the user's code for each batch, so that a seed or a loaded state reproduces the augmentation."""
 
 import pickle
 import random
@@ -40,7 +40,7 @@ def _value(generator: Any) -> bytes:
 
 
 def _numbers(seed: int, count: int) -> list[int]:
-    """Return a seed for each generator. The global ones are all Mersenne Twisters, and must not draw in step."""
+    """Return a different seed per generator. The global ones are all Mersenne Twisters, so equal seeds correlate."""
     return np.random.SeedSequence(seed).generate_state(count).tolist()
 
 
@@ -50,7 +50,7 @@ def torch_generator(seed: int) -> torch.Generator:
 
 
 class Seeder:
-    """It seeds the global generators, and those of the user's objects, whose copies in workers would all repeat."""
+    """A seeder of the global generators and those in the user's objects, whose copies would repeat in each worker."""
 
     def __init__(self, find_own: Callable[[], Sequence[Any]] = list) -> None:
         self._find_own = find_own
@@ -60,7 +60,7 @@ class Seeder:
         return Seeder, (self._find_own,)
 
     def refresh(self) -> list[tuple[Any, int]]:
-        """Find the generators anew, and number their seeds. Those that are equal now share one, and so stay equal."""
+        """Find the generators again and assign each a seed index. Those in equal states share one, and stay equal."""
         own, numbers = self._find_own(), dict[bytes, int]()
         grouped = [(each, len(GLOBALS) + numbers.setdefault(_value(each), len(numbers))) for each in own]
         self._seeded = [*zip(GLOBALS, range(len(GLOBALS)), strict=True), *grouped]
@@ -68,14 +68,14 @@ class Seeder:
 
     @contextmanager
     def sparing_what_is_seeded(self) -> Iterator[None]:
-        """Leave each generator that is seeded within this block to itself from then on."""
+        """Stop seeding any generator whose state this block changes, such as one that a `worker_init_fn` seeds."""
         before = [(pair, _value(pair[0])) for pair in self._seeded or self.refresh()]
         yield
         self._seeded = [pair for pair, value in before if _value(pair[0]) == value]
 
     @contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
-        """Seed the generators for a while, and then put them back. This is not for use from a second thread."""
+        """Seed the generators for the block, and restore their states afterwards. This is not thread-safe."""
         generators = self.refresh() if self._seeded is None else self._seeded
         states = [_state_of(generator) for generator, _ in generators]
         numbers = _numbers(seed, 1 + max((place for _, place in generators), default=0))

@@ -15,7 +15,7 @@ _METHODS = frozenset({"forward", "transform", "make_params", "get_params", "_era
 
 
 class Target:
-    """A name such as `PIL.Image:Image.resize`. Whatever the user has put there instead counts as their code."""
+    """A library function, named like `PIL.Image:Image.resize`. A replacement for it counts as the user's code."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -40,7 +40,7 @@ class Target:
 
 
 def is_stock(function: Any, module: str, name: str) -> bool:
-    """Return whether this is the function `name` from the package of `module`, and no replacement for it."""
+    """Return whether `function` is the original `name` from the package of `module`, rather than a replacement."""
     if type(function) is FunctionType:
         package = str(getattr(sys.modules.get(module.partition(".")[0]), "__file__", None))
         code, home = function.__code__, package.removesuffix("__init__.py")
@@ -66,7 +66,7 @@ def is_customised(step: Any) -> bool:
 
 
 def all_stock(*names: str) -> Callable[[], bool]:
-    """Return a quick test that none of these functions has been replaced. A fast path asks it of those it skips."""
+    """Return a quick test that none of these functions has been replaced. Fast paths test the ones that they skip."""
     targets = [Target(name) for name in names]
     NEEDED.extend(targets)
     attributes, holders, approved = [target.attribute for target in targets], list[Any](), [_UNSEEN]
@@ -84,4 +84,4 @@ def all_stock(*names: str) -> Callable[[], bool]:
 
 
 NEEDED: list[Target] = []
-"""Every target that an imported adapter relies on, so that a test can look for them in the installed libraries."""
+"""This lists every target that an imported adapter relies on, so that a test can check that each one exists."""

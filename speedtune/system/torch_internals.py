@@ -1,4 +1,4 @@
-"""Every private name of torch's that speedtune uses. A new version of torch needs a look at this module alone."""
+"""Wrap every private torch name that speedtune uses, so that a new torch version needs only this module reviewed."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -31,7 +31,7 @@ def map_fetcher(dataset: Any, is_batched: bool, collate: Callable[[Any], Any]) -
 
 
 def describe(iterator: Any) -> tuple[int, bool, bool]:
-    """Return an iterator's number of workers, whether it collates, and whether it pins."""
+    """Return an iterator's number of workers, whether it batches automatically, and whether it pins memory."""
     return iterator._num_workers, iterator._auto_collation, iterator._pin_memory
 
 
@@ -48,7 +48,7 @@ def workers_of(iterator: Any) -> list[Any]:
 
 
 def stop_workers(iterator: Any, *, kill: bool = False) -> None:
-    """End an iterator's workers now. The garbage collector leaves them for as long as a traceback refers to them."""
+    """Stop an iterator's workers now. Otherwise they live for as long as a traceback refers to the iterator."""
     if kill and workers_of(iterator):
         if iterator._worker_pids_set:  # Otherwise torch would raise an error of its own about the kill.
             signal_handling._remove_worker_pids(id(iterator))
@@ -60,7 +60,7 @@ def stop_workers(iterator: Any, *, kill: bool = False) -> None:
 
 
 def stop_persistent_workers(loader: Any, unless: tuple[int, int]) -> None:
-    """End a loader's persistent workers, unless they have this number and prefetch depth."""
+    """Stop a loader's persistent workers, unless their count and prefetch factor equal `unless`."""
     if (running := loader._iterator) is not None and (running._num_workers, running._prefetch_factor) != unless:
         loader._iterator = None
         stop_workers(running)
@@ -68,7 +68,7 @@ def stop_persistent_workers(loader: Any, unless: tuple[int, int]) -> None:
 
 @contextmanager
 def worker_info(info: Any) -> Iterator[None]:
-    """Have `get_worker_info` return this for a while."""
+    """Make `get_worker_info` return `info` inside the block."""
     usual, worker._worker_info = worker._worker_info, info
     try:
         yield
@@ -103,7 +103,7 @@ def is_compiled(module: Any) -> bool:
 
 
 def is_compiling() -> bool:
-    """Return whether `torch.compile` is at work on any thread."""
+    """Return whether `torch.compile` is compiling on any thread."""
     for innermost in sys._current_frames().values():
         frame: Any = innermost
         while frame:
@@ -114,14 +114,14 @@ def is_compiling() -> bool:
 
 
 def compiler_skip() -> Callable[[CodeType], None] | None:
-    """Return the function that has `torch.compile` pass over some code, once that has been imported."""
+    """Return Dynamo's `skip_code`, which makes `torch.compile` skip a code object, or None until Dynamo is imported."""
     spec = getattr(sys.modules.get("torch._dynamo"), "__spec__", None)
     is_imported = spec is not None and not getattr(spec, "_initializing", False)
     return sys.modules["torch._dynamo.eval_frame"].skip_code if is_imported else None
 
 
 def trace_instead(function: FunctionType, original: FunctionType | None) -> None:
-    """Have `torch.compile` trace `original` where it meets `function`. None undoes that."""
+    """Make `torch.compile` trace `original` wherever it meets `function`. Passing None undoes that."""
     vars(function).pop("_torchdynamo_inline", None)
     vars(function).update({"_torchdynamo_inline": original} if original else {})
 
@@ -151,7 +151,7 @@ def storage_users(storage: Any) -> int:
 
 
 def storage_reducer() -> Callable[[Any], Any]:
-    """Return how multiprocessing pickles a storage at present."""
+    """Return the reducer with which multiprocessing currently pickles a storage."""
     return vars(ForkingPickler)["_extra_reducers"][torch.UntypedStorage]
 
 

@@ -1,4 +1,4 @@
-"""Pillow: decoding goes through the call cache, and calls on RGB and L images are recorded."""
+"""Route Pillow's decoding through the call cache, and record calls on RGB and L images as lazy ops."""
 
 from speedtune.adapters.pillow import moving, recolouring, storage
 

@@ -1,4 +1,4 @@
-"""Pillow's calls that move pixels: copies, crops, padding, flips, resizing and affine warps."""
+"""Fast paths for the Pillow calls that move pixels: copies, crops, padding, flips, resizing and affine warps."""
 
 from collections import Counter
 from typing import Any
@@ -15,10 +15,10 @@ from speedtune.fastpath.scope import Scope
 
 _FIXED_POINT_RANGE = 32000
 _MOST_ASPECT = 100
-"""Some releases resize a longer image in a way of their own."""
+"""Some Pillow releases use another resize algorithm when height exceeds width by more than this factor."""
 _RESAMPLING = (opcodes.NEAREST, opcodes.LANCZOS, opcodes.BILINEAR, opcodes.BICUBIC, opcodes.BOX)
 _shorter_sides: Counter[int | None] = Counter()
-"""How often whole images have been resized to each shorter side. None counts them all."""
+"""This counts how often whole images have been resized to each shorter side. The key None holds the total."""
 
 
 def _are_whole(values: Any, count: int) -> bool:
@@ -32,7 +32,7 @@ def _are_real(values: Any) -> bool:
 
 
 def _fill(colour: Any, mode: str) -> int | None:
-    """Return a colour as the kernels take it, or None if it is written in a way that is left to Pillow."""
+    """Return a colour packed for the kernels, or None if it is in a format that only Pillow handles."""
     if colour is None or (type(colour) is int and colour == 0):
         return 0
     levels = (colour,) if type(colour) is int else colour

@@ -1,4 +1,4 @@
-"""Pillow's calls that change levels: conversion, tables, `ImageOps`, `ImageEnhance` and its Gaussian blur."""
+"""Fast paths for the Pillow calls that change values: `convert`, `point`, `ImageOps`, `ImageEnhance`, Gaussian blur."""
 
 import math
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from speedtune.fastpath.pixels import Pixels
 from speedtune.fastpath.scope import Scope
 
 _MOST_BLUR = 16
-"""Pillow's running sums are quicker for a wider blur."""
+"""Above this radius, Pillow's running sums are faster."""
 _ENHANCERS = {
     ImageEnhance.Brightness: opcodes.BRIGHTNESS,
     ImageEnhance.Contrast: opcodes.CONTRAST,
@@ -110,7 +110,7 @@ def _enhanced(image: Image.Image, kind: Any, factor: float) -> Image.Image:
 
 
 def _enhancer(kind: Any) -> Callable[..., Any]:
-    """An enhancer holds its image at a factor of 0, and `blend` later recognises that."""
+    """Return a fast enhancer `__init__`. It records `degenerate` as the op at factor 0, which `_blend` detects."""
     code = _ENHANCERS[kind]
 
     def start(scope: Scope, self: Any, image: Any) -> Any:

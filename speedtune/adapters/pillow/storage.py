@@ -1,4 +1,4 @@
-"""The places at which Pillow reaches an image's pixels."""
+"""Patch the places where Pillow accesses an image's pixels, so that lazy images are materialised when needed."""
 
 import sys
 from typing import Any
@@ -12,14 +12,14 @@ from speedtune.fastpath.scope import Scope
 
 
 def _storage(scope: Scope | None, self: Any) -> Any:
-    """Every use of the pixels that is not recorded comes through here, on any thread."""
+    """Materialise a lazy image. Every pixel access that is not recorded as an op comes through here, on any thread."""
     if type(getattr(self, "_im", None)) is Pixels:
         materialise(self)
     return NotImplemented
 
 
 def _load(scope: Scope, self: Any) -> Any:
-    """`load` returns access to the pixels, so an image stays lazy only if its caller drops that."""
+    """Load a file lazily. `load` returns a pixel accessor, so the image stays lazy only if the caller discards that."""
     if self._im is None:
         open_lazily(scope, self)
     is_lazy = type(self._im) is Pixels and self.palette is None
@@ -37,7 +37,7 @@ def _tobytes(scope: Scope, self: Any, encoder_name: Any, *args: Any) -> Any:
     if (pixels := pixels_of(scope, self)) is None:
         return NotImplemented
     if encoder_name != "raw" or args not in ((), (self.mode,)):
-        # Another layout can show the unused fourth byte of an RGB pixel, which each of Pillow's ops sets differently.
+        # Another layout can expose the unused fourth byte of an RGB pixel, which each of Pillow's ops sets differently.
         self._im = pixels.replay()._im
         return NotImplemented
     return NotImplemented if scope.checks.is_due(PIXELS) else pixels.levels().tobytes()

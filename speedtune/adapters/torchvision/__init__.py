@@ -1,4 +1,4 @@
-"""torchvision: its draws, the ops that it does not leave to Pillow, the steps that make tensors, and its decoders."""
+"""Fast paths for torchvision's random draws, the ops that it does not leave to Pillow, to-tensor steps and decoders."""
 
 from speedtune.adapters.torchvision import compose, conversions, crops, decoders, filters, pil_loader, random_steps
 

@@ -1,4 +1,4 @@
-"""`Compose`, of both versions."""
+"""Run the steps of a v1 or v2 `Compose` on the fast path, which fuses the ones that it knows."""
 
 import sys
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from speedtune.fastpath.steps import run_steps
 
 @cache
 def _applying(patch: Patch) -> Callable[..., Any]:
-    """Return a function that calls a step from the library's module. A step's warning may name its caller."""
+    """Return a function that calls a step from a frame that looks like `Compose`'s, as warnings may name the caller."""
     own, code = patch.original.__code__, (lambda step, value: step(value)).__code__
     placed = code.replace(co_filename=own.co_filename, co_name=own.co_name, co_firstlineno=own.co_firstlineno)
     return FunctionType(placed, patch.original.__globals__)

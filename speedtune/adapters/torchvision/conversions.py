@@ -1,4 +1,4 @@
-"""The transforms, of both versions, that turn an image into a tensor, scale it, normalise it and erase a box of it."""
+"""Fuse the v1 and v2 transforms that convert an image to a tensor, scale it, normalise it and erase a box of it."""
 
 import sys
 from collections.abc import Hashable
@@ -27,7 +27,7 @@ def to_tensor(scope: Scope, step: Any, value: Any) -> Recipe | None:
 
 
 def _to_image(scope: Scope, step: Any, value: Any) -> Recipe | None:
-    """After `set_return_type("TVTensor")`, stacking such images gives another type."""
+    """Fuse `ToImage`, except after `set_return_type("TVTensor")`, which makes stacked images keep their subclass."""
     keeps_types = sys.modules["torchvision.tv_tensors._torch_function_helpers"]._TORCHFUNCTION_SUBCLASS
     if keeps_types:
         return None
@@ -58,7 +58,7 @@ def _unchanged(scope: Scope, step: Any, value: Any) -> Recipe | None:
 
 
 def _erasing_draws(scope: Scope, step: Any, recipe: Any, fill: Any) -> Draws | None:
-    """Return the draws for a `RandomErasing` all of whose settings are plain."""
+    """Return the compiled draws for a `RandomErasing`, or None unless all of its settings are plain values."""
     if type(recipe) is not Recipe or recipe.form.dtype is not torch.float32:
         return None
     if fill is not None and (len(fill) not in (1, recipe.form.channels) or not all(map(is_number, fill))):

@@ -1,4 +1,4 @@
-"""`RandomCrop` and the random flips inside a `Compose`. On small images, their layers of calls are most of the cost."""
+"""Fuse `RandomCrop` and the random flips inside a `Compose`. On small images, call overhead is most of their cost."""
 
 from functools import partial
 from typing import Any
@@ -21,7 +21,7 @@ _LAYERS = ("torchvision.transforms.functional", "torchvision.transforms._functio
 _WIDEST_PADDING = 1024
 
 Edges = tuple[int, int, int, int]
-"""The padding at the left, top, right and bottom."""
+"""The order is left, top, right, bottom."""
 
 
 def _padded_crop(image: Image.Image, edges: Edges, level: int, box: Edges) -> Image.Image:
@@ -29,7 +29,7 @@ def _padded_crop(image: Image.Image, edges: Edges, level: int, box: Edges) -> Im
 
 
 def _spare(step: Any, pixels: Pixels, edges: Edges, level: Any) -> tuple[int, int] | None:
-    """Return how much wider and higher the padded image is than the crop, or None for settings that are not plain."""
+    """Return how much wider and taller the padded image is than the crop, or None for unsupported settings."""
     if type(step.size) not in (tuple, list) or [*map(type, (*step.size, *edges, level))] != [int] * 7:
         return None
     if step.padding_mode != "constant" or min(edges) < 0 or max(edges) > _WIDEST_PADDING or not 0 <= level <= 255:

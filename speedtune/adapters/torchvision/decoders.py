@@ -1,4 +1,4 @@
-"""`torchvision.io`: decoding to tensors on the CPU."""
+"""Cache the results of the CPU image decoders in `torchvision.io`."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""The ops on Pillow images that torchvision computes through NumPy or torch: hue, grey and Gaussian blur."""
+"""Fast paths for the PIL image ops that torchvision computes in NumPy or torch: hue, greyscale and Gaussian blur."""
 
 import sys
 from typing import Any

@@ -1,4 +1,4 @@
-"""The loader of `ImageFolder`. Nobody sees the file object that it opens, so a known file's header is not parsed."""
+"""Speed up `ImageFolder`'s loader. Its file object is never exposed, so a cached file's header need not be parsed."""
 
 import builtins
 import io
@@ -18,7 +18,7 @@ from speedtune.fastpath.scope import Scope
 
 _PLAIN_INFO = {"jfif", "jfif_version", "jfif_unit", "jfif_density", "dpi", "adobe", "adobe_transform", "comment"}
 _PLAIN_INFO |= {"progressive", "progression", "gamma", "srgb", "aspect", "interlace", "chromaticity"}
-"""Pillow may warn while it parses anything else, such as EXIF data."""
+"""Only headers limited to these keys are cached, since Pillow may warn while it parses others, such as EXIF data."""
 _FORMATS = {b"\xff\xd8\xff": JpegImagePlugin.JpegImageFile, b"\x89PN": PngImagePlugin.PngImageFile}
 _OPENERS = {"JPEG": JpegImagePlugin.jpeg_factory, "PNG": PngImagePlugin.PngImageFile}
 

@@ -1,7 +1,7 @@
-"""torchvision's random transforms, with the same numbers from the same generator.
+"""Fast paths for torchvision's random transforms, which draw the same numbers from the same generator.
 
-Each makes sure of all its settings before its first draw, since a draw cannot be taken back. What it then does to the
-image goes through torchvision's own functions.
+Each validates all of its settings before its first draw, since a draw cannot be undone. The image is then transformed
+by torchvision's own functions.
 """
 
 import sys
@@ -65,7 +65,7 @@ def _crop(scope: Scope, img: Any, output_size: Any) -> Any:
 
 
 def _chance(scope: Scope, transform: Any) -> tuple[float, float] | None:
-    """Draw a number, and return it with the probability that torch would compare it with."""
+    """Draw a number, and return it with the transform's `p` in float32, or return None without drawing."""
     probability, draws = vars(transform).get("p"), draws_of(scope)
     is_plain = is_number(probability) and type(transform).__module__ == _V1
     return (draws.rand(), as_float32(probability)) if draws and is_plain else None
@@ -148,7 +148,7 @@ def _auto_augment(scope: Scope, self: Any, img: Any) -> Any:
 
 
 def _is_called_by_its_own_forward(transform: Any) -> bool:
-    """Return whether the table of magnitudes goes to code that only reads it, so that one can serve every call."""
+    """Return whether the caller is torchvision's `forward`, which only reads the magnitudes, so they can be cached."""
     return type(transform).__module__ == sys._getframe(4).f_globals.get("__name__") == _POLICIES and torch_is_plain()
 
 
