@@ -166,7 +166,7 @@ class Best:
             except (UnsupportedError, InputError) as error:
                 problem = problem or error
                 continue
-            job = ready_for(job, config, prepare=prepare)
+            job = ready_for(job, config, prepare=prepare)  # An error here is the data's, and no fallback mends it.
             try:
                 config = build_plan(job, replace(config, batch_size=batch_size)).config
             except (UnsupportedError, InputError) as error:

@@ -101,7 +101,9 @@ def switching(settings=EVERY_SETTING, **keywords):
     turns = itertools.cycle([setting for setting in settings for _ in range(3)])
 
     def switch(tuner, *_):
-        tuner.switches.set(replace(tuner.setting, **next(turns)))
+        own, tuner.setting = tuner.setting, replace(tuner.setting, **next(turns))
+        tuner._apply()
+        tuner.setting = own
 
     def note(session, tuner, counted, different):
         counts.update(counted)

@@ -33,7 +33,7 @@ def lanes(numbers: Iterable[int]) -> Any:
 
 def spread(builder: Any, value: Any, like: Any) -> Any:
     """Broadcast a scalar to every lane of a vector shaped as `like`. Return a vector unchanged."""
-    if isinstance(value.type, ir.VectorType) or not isinstance(like.type, ir.VectorType):
+    if isinstance(value.type, ir.VectorType):
         return value
     first = builder.insert_element(ir.Constant(like.type, None), value, _INT(0))
     return builder.shuffle_vector(first, first, lanes([0] * like.type.count))
@@ -85,11 +85,11 @@ def join(typing: Any, first: Any, second: Any) -> Any:
 @intrinsic
 def multiply_add(typing: Any, values: Any, factor: Any, addend: Any) -> Any:
     """Compute `values * factor + addend` in float32, in one instruction where the processor has one."""
-    kind = Vector(types.float32, values.count) if isinstance(values, Vector) else types.float32
+    kind = Vector(types.float32, values.count)
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         given, times, plus = arguments
-        if getattr(values, "dtype", values) == types.uint8:
+        if values.dtype == types.uint8:
             given = builder.uitofp(given, context.get_value_type(kind))
         product = builder.fmul(given, spread(builder, times, given), flags=("contract",))
         return builder.fadd(product, spread(builder, plus, given), flags=("contract",))

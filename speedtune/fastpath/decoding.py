@@ -7,6 +7,7 @@ before is lazy: it is read from the cache, or decoded again, only when its pixel
 import io
 import os
 import stat
+import threading
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,7 @@ is_stock = {
     "JPEG": all_stock(*(f"PIL.JpegImagePlugin:JpegImageFile.{name}" for name in _LOADING)),
     "PNG": all_stock(*(f"PIL.PngImagePlugin:PngImageFile.{name}" for name in _LOADING)),
 }
+_TOGGLING = threading.Lock()
 VERSION = PIL.__version__, os.stat(Image.core.__file__).st_mtime_ns
 
 
@@ -61,12 +63,8 @@ class Encoded(Origin):
             if self._settings:
                 tile, image.decoderconfig, image.decodermaxblock = self._settings
                 image._mode, image._size, image.tile = self.mode, self.size, [tile]
-            if self._forgives and not ImageFile.LOAD_TRUNCATED_IMAGES:  # It was allowed when the user called load.
-                ImageFile.LOAD_TRUNCATED_IMAGES = True
-                try:
-                    image.load()
-                finally:
-                    ImageFile.LOAD_TRUNCATED_IMAGES = False
+            if self._forgives:
+                _load_if_now_forbidden(image)
             image.load()
         self.end = file.tell()
         return image
@@ -74,6 +72,17 @@ class Encoded(Origin):
     def compute(self, scope: Scope) -> np.ndarray:
         with using(None):
             return with_slack(self.length, self.replay().tobytes())
+
+
+def _load_if_now_forbidden(image: Image.Image) -> None:
+    """Load an image with truncation allowed, as it was when the user called `load`, if they have since forbidden it."""
+    with _TOGGLING:
+        if not ImageFile.LOAD_TRUNCATED_IMAGES:
+            ImageFile.LOAD_TRUNCATED_IMAGES = True
+            try:
+                image.load()
+            finally:
+                ImageFile.LOAD_TRUNCATED_IMAGES = False
 
 
 def load(scope: Scope, image: Any) -> bool:

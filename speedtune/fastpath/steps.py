@@ -18,7 +18,7 @@ StepHandler = Callable[[Scope, Any, Any], Any]
 
 @dataclass(frozen=True)
 class KnownStep:
-    recipe: StepHandler
+    handler: StepHandler
     is_stock: Callable[[], bool]
     feature: str
 
@@ -57,7 +57,7 @@ def run_steps(scope: Scope, steps: Iterable[Any], value: Any, caller: FrameType,
         known = _KNOWN.get((kind.__module__, kind.__qualname__))
         if known and known.feature not in scope.off and known.is_stock() and not is_customised(step):
             is_plain = is_plain or torch_is_plain()
-            if is_plain and (result := known.recipe(scope, step, value)) is not None:
+            if is_plain and (result := known.handler(scope, step, value)) is not None:
                 scope.counts[known.feature] += type(value) is not Recipe
                 value = result
                 continue

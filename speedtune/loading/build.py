@@ -13,7 +13,7 @@ from speedtune.copies.checked import CheckedCopy
 from speedtune.engines import kit
 from speedtune.engines.draws import Draws
 from speedtune.errors import InputError, UnsupportedError
-from speedtune.libraries.registry import load_library
+from speedtune.libraries.registry import get_library, load_library
 from speedtune.loading.loader import Loader
 from speedtune.loading.readers import Readers
 from speedtune.loading.schedule import Schedule
@@ -24,11 +24,6 @@ from speedtune.planning.plans import build_plan, fallback_for
 from speedtune.planning.preparing import check_batchable, copy_for, no_copy, ready_for
 from speedtune.sources.base import SORTED
 from speedtune.system.units import whole
-
-_IN_PLACE = (
-    "Your own Dataset is read in place, with its decoding cached, so {} becomes {}. "
-    "convert=True copies it, and freezes any augmentation inside it."
-)
 
 
 def build_loader(
@@ -95,8 +90,8 @@ def open_readers(
         library = load_library(plan.config.library)
     except UnsupportedError as error:
         raise UnsupportedError(f"{config.library} cannot be used: {error}") from error
-    if (plan.config.library, plan.config.layout) == ("torch", "source") and (config.layout or "source") != "source":
-        warnings.warn(_IN_PLACE.format(config, plan.config), stacklevel=5)
+    if plan.config.library != get_library(config.library).name or config.layout not in (None, plan.config.layout):
+        warnings.warn(f"{config} becomes {plan.config}, since {job.source.why_no_copy}.", stacklevel=5)
     if (copy := copy_for(job, plan.config, shuffle)) is None:
         if shuffle and SORTED in job.source.notes and (library.format.sequential or job.source.chunks()):
             warnings.warn(SORTED, stacklevel=5)

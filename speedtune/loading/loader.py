@@ -290,7 +290,9 @@ class Loader:
                 raise InputError(f"The state is from mid-epoch with {name}={state[name]}; this loader has {here}.")
         if config != self.config:
             self._switch_to(self._job, config, must=bool(position.batch))
-        if position.batch and (PARENTS_SHARDS in state) != self.readers.has_parents_shards:
+        if position.batch and PARENTS_SHARDS not in state and self.readers.has_parents_shards:
+            self._switch_to(self._job.updated(parent=False), config, must=True)  # The shards decide the order.
+        if position.batch and PARENTS_SHARDS in state and not self.readers.has_parents_shards:
             raise InputError("The state is from mid-epoch on a Subset, and this loader reads other shards.")
         self._base_schedule, self._seeded = replace(self._base_schedule, seed=seed), True
         self._next, self._latest = position if position.batch else Position(position.epoch), None

@@ -49,7 +49,7 @@ class Schedule:
         """Return tasks seeded by their position and indices, not their rank, so that equal batches get equal draws."""
         start = int(np.random.default_rng([self.seed, epoch, 2]).integers(2**62)) + first
         contents = (repr(each.tolist()).encode() if each.dtype.hasobject else each.tobytes() for each in batches)
-        seeds = (xxh3_64_intdigest(content, start + number) >> 2 for number, content in enumerate(contents))
+        seeds = (xxh3_64_intdigest(b"%d " % (start + number) + content) >> 2 for number, content in enumerate(contents))
         return list(map(Task, batches, seeds))
 
     def _laps(self, sample: int, epoch: int, streams: Streams | None) -> list[Task]:

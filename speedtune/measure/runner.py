@@ -182,7 +182,10 @@ class TrialRunner:
 
     def admit(self, config: Config) -> float | None:
         """Prepare a setting and return its pixel difference, if checked. Raise `UnsupportedError` to exclude it."""
-        return self._again_if_damaged(config, lambda: self._admit(config))
+        try:
+            return self._again_if_damaged(config, lambda: self._admit(config))
+        except Fault as fault:
+            raise UnsupportedError(str(fault)) from None
 
     def _again_if_damaged(self, config: Config, work: Callable[[], T]) -> T:
         try:
@@ -194,11 +197,7 @@ class TrialRunner:
         return work()
 
     def _admit(self, config: Config) -> float | None:
-        try:
-            host = self._warm_host(config)
-            self._warm_cache(config, host)
-        except Fault as fault:
-            raise UnsupportedError(str(fault)) from None
+        self._warm_cache(config, host := self._warm_host(config))
         if not has_pixels_to_check(build_plan(self._job, config)):
             return None
         if (key := pixel_route(config)) not in self._differences:

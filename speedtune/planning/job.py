@@ -3,7 +3,7 @@
 import copy
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -34,8 +34,8 @@ class Job:
     survey: Survey | None = None
     snapshot: "Job | str | None" = None
     """For the user's Dataset with `convert=True`, this is the job on its snapshot, or why no snapshot could be made."""
-    parent: "tuple[Job, np.ndarray] | None" = None
-    """For a `Subset` that may share its parent dataset's copies, this is the parent's job and the subset's rows."""
+    parent: "tuple[Job, np.ndarray] | Literal[False] | None" = None
+    """A `Subset` that shares its parent's copies has the parent's job and its own rows here. False forbids that."""
 
     def updated(self, **changes: Any) -> "Job":
         """Return a copy that shares the cached properties, so `changes` must not affect the samples or pipeline."""

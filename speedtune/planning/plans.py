@@ -51,7 +51,7 @@ def build_plan(job: Job, config: Config) -> Plan:
         raise UnsupportedError(refusal(library, job, layouts[0]))
     if job.options.order is not None and _in_a_bucket(job, layout) and library.format_for(config).sequential:
         raise UnsupportedError(_NO_SAMPLER)
-    workers = library.workers(max(config.num_workers, bool(job.options.timeout)))  # Only a worker can be timed out.
+    workers = library.workers(max(config.num_workers, 1 if job.options.timeout else 0))  # A timeout needs a worker.
     given = replace(config, library=library.name, layout=layout, num_workers=workers, prefetch=config.prefetch or 2)
     options = {
         name: given.options[name] if given.options.get(name) in choices else choices[0]

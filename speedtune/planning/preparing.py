@@ -96,7 +96,7 @@ def _lacks_snapshot(job: Job) -> bool:
 
 def with_its_parent(job: Job, copy: Copy | None = None) -> Job:
     """Link a `Subset` to its parent dataset, if it covers at least half of it or the parent already has such a copy."""
-    if job.parent or job.scale > 1 or (found := parent_of(job.source)) is None:
+    if job.parent is not None or job.scale > 1 or (found := parent_of(job.source)) is None:
         return job
     (source, rows), relatives = found, copy.relatives().values() if copy else ()
     if 2 * len(rows) < len(source) and not any(each.lineage.whole_of for each in relatives):

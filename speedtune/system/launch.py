@@ -21,6 +21,7 @@ import torch
 from speedtune import errors
 from speedtune.errors import SpeedtuneError, one_line
 from speedtune.system.machine import is_a_slurm_task
+from speedtune.system.torch_internals import default_store
 
 _RANK_VARIABLES = re.compile(
     r"(LOCAL_|GROUP_|ROLE_|NODE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|ROLE_NAME|TORCHELASTIC_.*"
@@ -89,7 +90,7 @@ def from_rank_zero(work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     rank, world = rank_and_world()
     if world == 1:
         return work()
-    store = torch.distributed.distributed_c10d._get_default_store() if in_a_group() else _rendezvous_store(rank)
+    store = default_store() if in_a_group() else _rendezvous_store(rank)
     key = f"speedtune/{next(_calls)}"
     return _follow(store, key) if rank else _lead(store, key, work, world)
 

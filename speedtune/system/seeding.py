@@ -66,17 +66,20 @@ class Seeder:
         self._seeded = [*zip(GLOBALS, range(len(GLOBALS)), strict=True), *grouped]
         return self._seeded
 
+    def _generators(self) -> list[tuple[Any, int]]:
+        return self.refresh() if self._seeded is None else self._seeded
+
     @contextmanager
     def sparing_what_is_seeded(self) -> Iterator[None]:
         """Stop seeding any generator whose state this block changes, such as one that a `worker_init_fn` seeds."""
-        before = [(pair, _value(pair[0])) for pair in self._seeded or self.refresh()]
+        before = [(pair, _value(pair[0])) for pair in self._generators()]
         yield
         self._seeded = [pair for pair, value in before if _value(pair[0]) == value]
 
     @contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
         """Seed the generators for the block, and restore their states afterwards. This is not thread-safe."""
-        generators = self.refresh() if self._seeded is None else self._seeded
+        generators = self._generators()
         states = [_state_of(generator) for generator, _ in generators]
         numbers = _numbers(seed, 1 + max((place for _, place in generators), default=0))
         for generator, place in generators:

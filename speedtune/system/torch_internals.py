@@ -126,6 +126,10 @@ def trace_instead(function: FunctionType, original: FunctionType | None) -> None
     vars(function).update({"_torchdynamo_inline": original} if original else {})
 
 
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
 def generator_address(generator: Any) -> int:
     return generator._cdata
 

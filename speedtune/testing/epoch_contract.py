@@ -151,10 +151,10 @@ class EpochContract(Contract):
     ) -> None:
         """Damage the image after speedtune's own check, so that the library is the first to meet the damage."""
         root, cache = shutil.copytree(folder("numbered"), tmp_path / "data"), Cache(tmp_path / "cache")
+        damaged = root / "class2" / "050.jpg"
+        damaged.write_bytes(content := damaged.read_bytes() + b"No other test has made a copy of this content.")
         survey = cast(FileSource, open_source(root, cache)).survey(cache)
         monkeypatch.setattr(FileSource, "survey", lambda source, cache: survey)
-        damaged = root / "class2" / "050.jpg"
-        content = damaged.read_bytes()
         damaged.write_bytes(content[: content.index(b"\xff\xda") + 16])  # This keeps the header and cuts the pixels.
         with pytest.raises(Exception, match=r"050\.jpg"):
             list(build(root, 8, 2))

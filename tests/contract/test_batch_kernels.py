@@ -65,7 +65,8 @@ def test_any_strides_are_read_and_the_input_is_left_alone(transform):
     expected, before = by_the_kernels(transform, pixels.copy(), 1)[0], pixels.copy()
     planar = np.ascontiguousarray(pixels.transpose(0, 3, 1, 2)).transpose(0, 2, 3, 1)
     for images in (pixels, list(pixels), planar, list(planar), smooth(SIZES["small"])):
-        assert torch.equal(given := by_the_kernels(transform, images, 1)[0], expected)
+        given = by_the_kernels(transform, images, 1)[0]
+        assert torch.equal(given, expected)
         given.zero_()
         assert np.array_equal(images, before)
 

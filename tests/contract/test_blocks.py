@@ -17,9 +17,9 @@ from torchvision import transforms as T
 
 from speedtune import UnsupportedError, make_loader
 from speedtune.cache.store import Cache
-from speedtune.loading.build import build_loader, make_job
+from speedtune.loading.build import build_loader
 from speedtune.planning.candidates import candidates_for
-from speedtune.planning.preparing import surveyed
+from speedtune.planning.preparing import make_job, surveyed
 from speedtune.planning.space import load_space
 from speedtune.sources.resolve import Opener, open_source
 from speedtune.system import s3
@@ -112,7 +112,7 @@ def test_each_lap_of_a_trial_downloads_again(numbered, bucket, downloads):
     job = make_job(open_source(numbered, cache := Cache(bucket)), None, None, cache)
     with build_loader(job, blocks(), for_timing=True) as loader:
         reader = loader.readers.take()
-        tasks = replace(loader._plan(), count=10 * 96, sample=COUNT).tasks(0, reader.streams)
+        tasks = replace(loader._schedule(), count=10 * 96, sample=COUNT).tasks(0, reader.streams)
         assert len(list(reader.epoch(tasks))) == 120
         reader.close()
     assert sum(downloads) >= 10 * 96 * PICTURE

@@ -4,7 +4,7 @@ import re
 import pytest
 import torch
 import torchvision
-from helpers import config_for, studies
+from helpers import LIBRARIES, config_for, studies
 from samples import coco_content, write_coco
 from torch.utils.data import DataLoader, Subset
 from torchvision import transforms as T

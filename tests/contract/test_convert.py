@@ -41,8 +41,8 @@ class Noisy(Dataset):
 def test_images_from_an_opaque_dataset_reach_every_library(library):
     transform = T.Compose([T.CenterCrop(12), T.ToTensor()])
     config = config_for(library, 32, layout="decoded")
-    with pytest.raises(UnsupportedError, match="convert=True"):
-        make_loader(Drawn(), config, transform=transform)
+    with pytest.warns(UserWarning, match="convert=True"):
+        assert make_loader(Drawn(), config, transform=transform).config.layout == "source"
     ((images, labels),) = make_loader(Drawn(), config, transform=transform, convert=True, shuffle=False)
     torch.testing.assert_close(images, torch.stack([transform(Drawn()[index][0]) for index in range(21)]))
     assert labels.tolist() == [index % 4 for index in range(21)]

@@ -190,10 +190,11 @@ def test_damage_to_the_call_cache_changes_no_sample(home, tmp_path, damage):
 
 
 def test_a_dataset_whose_cache_cannot_be_made_is_read_without_one(tmp_path):
-    (tmp_path / "file").touch()
+    (tmp_path / "cache").mkdir()
+    (tmp_path / "cache" / ".locks").touch()
     dataset = Pictures(write_pictures(tmp_path))
     with pytest.warns(UserWarning, match="Decoded files are not cached"):
-        ours = loader_for(dataset, keywords={"cache_dir": tmp_path / "file" / "cache"})
+        ours = loader_for(dataset, keywords={"cache_dir": tmp_path / "cache"})
     assert_equal(list(ours), list(loader_for(dataset, None)))
 
 
@@ -208,7 +209,7 @@ def test_a_whole_copy_is_read_from_a_cache_that_cannot_be_locked_or_written(nois
 
 
 @pytest.mark.parametrize("system", ["NFS, as a second user", "Lustre without flock", "no locks anywhere"])
-def test_copies_and_the_call_cache_do_without_the_file_systems_locks(noise, home, monkeypatch, system):
+def test_copies_and_the_call_cache_do_without_the_file_systems_locks(noise, home, tmp_path, monkeypatch, system):
     def refusing(lock):
         def refuse(file, kind):
             if str(home) in os.readlink(f"/proc/self/fd/{file}") or (system == "no locks anywhere" and lock is flock):
@@ -225,7 +226,7 @@ def test_copies_and_the_call_cache_do_without_the_file_systems_locks(noise, home
     monkeypatch.setattr(fcntl, "lockf", refusing(fcntl.lockf))
     assert_right(noise, build(noise, "torch"))
     assert [entry.name.rsplit("-", 1)[0] for entry in Cache().entries()] == ["pack-decoded"]
-    with loader_for(Pictures(write_pictures(noise.parent))) as loader:
+    with loader_for(Pictures(write_pictures(tmp_path))) as loader:
         assert_equal(*([batch.shape for batch in loader] for _ in range(2)))
         assert loader.readers.counts["hits"]
 

@@ -14,6 +14,7 @@ from torchvision import datasets
 from torchvision import transforms as T
 
 from speedtune import Config, InputError, SpeedtuneError, UnsupportedError, make_loader
+from speedtune.cache.store import Cache
 
 TRANSFORM = T.Compose([T.CenterCrop(20), T.ToTensor(), T.Normalize([0.5], [0.25])])
 
@@ -89,8 +90,9 @@ def test_an_opaque_dataset_is_read_in_place_and_never_copied(numbered, why):
     dataset = OPAQUE[why](numbered)
     for library in ("torch", "torchdata"):
         assert_as_dataloader(dataset, library=library, num_workers=2)
-    with pytest.raises(UnsupportedError, match=why):
-        make_loader(dataset, Config(library="webdataset", batch_size=4))
+    with pytest.warns(UserWarning, match=f"{why}.*convert=True"):
+        assert make_loader(dataset, Config(library="webdataset", batch_size=4)).config.layout == "source"
+    assert not Cache().root.exists() or all(entry.name.startswith("calls-") for entry in Cache().entries())
 
 
 def test_samples_may_be_dicts_with_text():

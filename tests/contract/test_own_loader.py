@@ -298,7 +298,7 @@ def note_the_seed(number):
 
 def test_no_generator_or_workers_seed_repeats_between_workers_and_epochs():
     with make_loader(
-        DataLoader(Noisy(), 2, num_workers=2, worker_init_fn=note_the_seed), config_for("torch", 2)
+        DataLoader(Noisy(), 2, shuffle=True, num_workers=2, worker_init_fn=note_the_seed), config_for("torch", 2)
     ) as loader:
         *draws, seeds = (torch.cat(column).tolist() for column in zip(*loader, *loader, strict=True))
     assert [len(set(each)) for each in (*draws, seeds)] == [16, 16, 16, 4]

@@ -82,7 +82,8 @@ def test_a_state_from_mid_epoch_goes_on_with_as_many_values(release, number, cas
         loader.load_state_dict(case["state"])
         assert {**loader.state_dict(), "config": None} == {**case["state"], "config": None}
         assert (loader.config.library, loader.config.layout) == (library, case["state"]["config"]["layout"])
-        given = module.values_in([*loader, next(iter(loader))])
+        batches = [*loader, next(iter(loader))]
     with np.load(release / "batches.npz") as saved:
         expected = saved[f"arr_{number}"]
-    assert given.shape == expected.shape
+    # A random crop decides how many boxes stay, and its draws need not be those of another release.
+    assert len(module.values_in(batches)) == pytest.approx(len(expected), abs=60 * ("coco" in case["job"].lower()))

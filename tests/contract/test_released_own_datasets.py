@@ -1,4 +1,4 @@
-"""What 605edc2 stored for own Datasets and for `speedtune run` opens whole. Settings that are gone become the nearest."""
+"""What 605edc2 stored for own Datasets and for `speedtune run` opens whole, with the nearest of today's settings."""
 
 import json
 import re
@@ -62,7 +62,8 @@ def test_its_studies_give_their_trials_and_reports(store, run, tmp_path):
 def test_its_results_are_found_and_say_if_their_speed_is_gone(store, jobs, name, monkeypatch, recwarn):
     record = next(each for each in Store(store).results() if each.name == name)
     machine = dict(record.workload.machine)
-    monkeypatch.setattr(lookup, "storage_kind", lambda path, kind=machine.pop("storage"): kind)
+    kind = machine.pop("storage")
+    monkeypatch.setattr(lookup, "storage_kind", lambda path: kind)
     monkeypatch.setattr(lookup, "machine_identity", lambda: machine)
     monkeypatch.setattr(speedtune.api, "usable_cores", lambda ranks: machine["cores"])
     monkeypatch.setattr(speedtune.api, "_search", None)

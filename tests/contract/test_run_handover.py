@@ -13,8 +13,6 @@ from torch.utils.data import DataLoader, TensorDataset, default_collate
 from torchvision import transforms as T
 from torchvision.datasets import ImageFolder
 
-from speedtune.run import resources
-
 pytestmark = pytest.mark.slow
 Pair = collections.namedtuple("Pair", "images labels")
 STEPS = T.Compose([T.RandomResizedCrop(128), T.ToTensor(), T.Normalize([0.4], [0.3]), T.RandomErasing(value="random")])
@@ -47,7 +45,7 @@ def test_the_memory_of_dropped_batches_is_used_again(photos):
 
 
 def test_batches_that_do_not_fit_go_torchs_way(photos, monkeypatch):
-    monkeypatch.setattr(resources, "_SEGMENT_BYTES", 3 * 2**20)
+    monkeypatch.setattr("speedtune.fetching.arena._SEGMENT_BYTES", 3 * 2**20)
     assert_same(lambda: plainly([batch for _ in range(3) for batch in loader_of(photos, 1)]), "handover")
 
 

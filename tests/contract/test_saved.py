@@ -10,7 +10,7 @@ from torchvision import transforms as T
 from speedtune import InputError, UnsupportedError, make_loader
 from speedtune.config import load_config, save_config
 
-CONFIG = config_for("torch", 16, 2, prefetch=4, layout="decoded", options={"persistent": False})
+CONFIG = config_for("torch", 16, 2, prefetch=4, layout="decoded", options={"persistent": False, "engine": "compiled"})
 
 
 @pytest.fixture

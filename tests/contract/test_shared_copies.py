@@ -34,6 +34,11 @@ def written(monkeypatch):
     return counts
 
 
+def add_like(original, path):
+    """Write a file with the pixels of another, and with bytes that no other file has."""
+    path.write_bytes(original.read_bytes() + path.name.encode())
+
+
 def on_disk():
     return sum({file.stat().st_ino: file.stat().st_size for file in Cache().root.rglob("samples.bin")}.values())
 
@@ -81,7 +86,7 @@ def test_shuffled_folds_read_the_shards_of_their_dataset(numbered, small_shards,
 def test_a_fold_resumes_on_the_shards_that_its_state_had(numbered, small_shards, monkeypatch, had_its_own):
     fold, config = Subset(ImageFolder(numbered, T.ToTensor()), range(20, COUNT)), config_for("webdataset", 8, 0)
     with monkeypatch.context() as patch:
-        if had_its_own:  # as in version 0.1
+        if had_its_own:
             patch.setattr("speedtune.planning.preparing.parent_of", lambda source: None)
         with make_loader(fold, config, shuffle=True) as first:
             next(batches := iter(first))
@@ -103,14 +108,14 @@ def test_folds_of_arrays_share_a_copy_too(written):
     assert (sum(written), len(Cache().entries())) == (20, 1)
 
 
-def test_added_removed_touched_and_moved_files_cost_only_themselves(folder, written):
+def test_added_removed_changed_and_moved_files_cost_only_themselves(folder, written):
     read(folder)
     size, expected = on_disk(), list(range(COUNT))
-    shutil.copy(folder / "class0/005.jpg", folder / "class4/999.jpg")
+    add_like(folder / "class0/005.jpg", folder / "class4/999.jpg")
     assert read(folder)[0] == (expected := [*expected, 5])
     (folder / "class0/000.jpg").unlink()
     assert read(folder)[0] == (expected := expected[1:])
-    shutil.copy(folder / "class0/007.jpg", folder / "class0/001.jpg")
+    add_like(folder / "class0/007.jpg", folder / "class0/001.jpg")
     assert read(folder)[0] == [7, *expected[1:]]
     (folder / "a new first class").mkdir()
     assert read(folder)[1][0] == 1
@@ -132,7 +137,7 @@ def test_changed_files_cost_ffcv_only_themselves_too(folder, written, layout, tr
     Image.open(folder / "class0/005.jpg").save(folder / "class2/999.png")
     assert_as_the_folder()
     (folder / "class0/000.jpg").unlink()
-    shutil.copy(folder / "class0/007.jpg", folder / "class0/001.jpg")
+    add_like(folder / "class0/007.jpg", folder / "class0/001.jpg")
     assert_as_the_folder()
     (folder / "a new first class").mkdir()
     assert_as_the_folder()
@@ -143,9 +148,17 @@ def test_a_copy_that_is_mostly_outdated_is_written_anew(folder):
     read(folder)
     size = on_disk()
     for path in sorted(folder.glob("*/*"))[:60]:
-        os.utime(path, ns=(1, 1))
+        add_like(path, path)
     read(folder)
     assert (on_disk(), len(Cache().entries())) == (size, 1)
+
+
+def test_touched_and_duplicated_files_cost_nothing(folder, written):
+    expected = read(folder)[0]
+    for path in folder.glob("*/*"):
+        os.utime(path, ns=(1, 1))
+    shutil.copy(folder / "class0/005.jpg", folder / "class4/999.jpg")
+    assert (read(folder)[0], written) == ([*expected, 5], [COUNT])
 
 
 @pytest.mark.parametrize("library", ["torch", "webdataset"])
@@ -153,7 +166,7 @@ def test_a_copy_that_is_mostly_outdated_is_written_anew(folder):
 def test_a_superseded_copy_goes_when_its_last_loader_closes(folder, library, given):
     config = config_for(library, layout="decoded")
     with make_loader(given(folder), config) as old:
-        shutil.copy(folder / "class0/005.jpg", folder / "class4/999.jpg")
+        add_like(folder / "class0/005.jpg", folder / "class4/999.jpg")
         make_loader(given(folder), config).close()
         assert len(Cache().entries()) == 2
         assert_one_epoch(old)
@@ -181,7 +194,7 @@ def test_files_of_another_folder_with_the_same_names_sizes_and_times_are_not_tak
 @pytest.mark.parametrize("library", ["torch", pytest.param("ffcv", marks=pytest.mark.slow)])
 def test_damage_in_a_shared_part_is_noticed_and_not_taken_over(folder, library):
     read(folder, config := config_for(library, num_workers=0, layout="decoded"))
-    shutil.copy(folder / "class0/005.jpg", folder / "class4/999.jpg")
+    add_like(folder / "class0/005.jpg", folder / "class4/999.jpg")
     expected = read(folder, config)
     (part,) = Cache().root.glob("*/data/parts/*/data/samples.*")
     part.write_bytes(bytes(part.stat().st_size))
@@ -193,7 +206,7 @@ def test_damage_in_a_shared_part_is_noticed_and_not_taken_over(folder, library):
 def test_the_smallest_of_many_parts_is_watched_too(folder):
     for added in range(6):
         for number in range(6 - added):
-            shutil.copy(folder / "class0/005.jpg", folder / f"class4/9{added}{number}.jpg")
+            add_like(folder / "class0/005.jpg", folder / f"class4/9{added}{number}.jpg")
         expected = read(folder)[0]
     with make_loader(folder, PACK, shuffle=False) as loader, pytest.warns(UserWarning, match="damaged"):
         list(loader)
@@ -208,7 +221,7 @@ def test_without_hard_links_it_writes_everything(folder, written, monkeypatch):
 
     read(folder)
     monkeypatch.setattr(os, "link", refuse)
-    shutil.copy(folder / "class0/005.jpg", folder / "class4/999.jpg")
+    add_like(folder / "class0/005.jpg", folder / "class4/999.jpg")
     assert read(folder)[0][-1] == 5
     assert (sum(written), len(Cache().entries())) == (2 * COUNT + 1, 1)
 

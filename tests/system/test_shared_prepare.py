@@ -13,10 +13,10 @@ from helpers import BIN, assert_one_epoch, config_for, wait_until
 from servers import free_port
 
 from speedtune import make_loader
+from speedtune.cache import team
 from speedtune.cache.store import Cache
 from speedtune.config import save_config
 from speedtune.copies import copy as convert
-from speedtune.copies import team
 
 pytestmark = pytest.mark.slow
 

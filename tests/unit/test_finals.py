@@ -9,10 +9,10 @@ from speedtune import Config
 from speedtune.measure.meter import Reading
 from speedtune.measure.process.client import Fault
 from speedtune.planning.candidates import Candidates
-from speedtune.search import winner
 from speedtune.search.finals_runner import FinalsRunner
 from speedtune.search.goal import Goal
 from speedtune.search.study_log import Trial
+from speedtune.search.winner import LEAST_ROUNDS, ROUNDS
 from speedtune.system.deadline import OutOfTime
 
 pytestmark = pytest.mark.usefixtures("full_finals")
@@ -93,11 +93,11 @@ def test_an_open_duel_gets_more_rounds_and_a_clear_one_does_not():
     def rounds(rate):
         return {len(decide(MadeUpRunner({setting(): rate}, 0.1, seed)).winner.rates) for seed in range(30)}
 
-    assert rounds(110) >= {winner.ROUNDS, 2 * winner.ROUNDS}
-    assert rounds(300) == {winner.LEAST_ROUNDS}
-    assert rounds(800) == {winner.LEAST_ROUNDS - 1}
+    assert rounds(110) >= {ROUNDS, 2 * ROUNDS}
+    assert rounds(300) == {LEAST_ROUNDS}
+    assert rounds(800) == {LEAST_ROUNDS - 1}
     assert decide(MadeUpRunner({setting(): 800})).confirmed
-    assert len(decide(MadeUpRunner({setting(): 80}), searched={setting(): 200}).winner.rates) == winner.LEAST_ROUNDS
+    assert len(decide(MadeUpRunner({setting(): 80}), searched={setting(): 200}).winner.rates) == LEAST_ROUNDS
 
 
 @pytest.mark.parametrize(("gain", "least", "most"), [(1.0, 0, 0.05), (2.0, 0.98, 1)])

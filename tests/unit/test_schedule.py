@@ -33,8 +33,8 @@ def test_ranks_cover_the_data_in_full_batches(count, size, shuffle, drop_last, r
     assert len(seen) - len(set(seen)) <= (ranks - 1 if pad else 0)
     assert drop_last or set(seen) == set(range(count))
     assert not pad or len({len(tasks) for tasks in epochs}) == 1
-    seeds = [task.seed for tasks in epochs for task in tasks]
-    assert len(set(seeds)) == len(seeds)
+    seeds = {(at, *task.indices.tolist()): task.seed for tasks in epochs for at, task in enumerate(tasks)}
+    assert len({task.seed for tasks in epochs for task in tasks}) == len(set(seeds.values())) == len(seeds)
 
 
 def test_padding_is_that_of_distributed_sampler():

@@ -29,7 +29,7 @@ def job_for(folder, transform=None):
     return surveyed(make_job(open_source(folder, Cache()), transform, None, Cache()))
 
 
-def candidates_for(job, **keywords):
+def candidates_of(job, **keywords):
     return candidates_for(job, load_space(None, {"libraries": "torch,torchdata,webdataset", **keywords}, 8), 8)
 
 
@@ -77,7 +77,7 @@ def test_a_study_is_resumed_unless_it_began_without_one_of_the_options():
 
 def test_settings_that_mean_the_same_count_once(numbered):
     job = job_for(numbered)
-    settings = candidates_for(job).settings
+    settings = candidates_of(job).settings
     assert len(set(settings)) == len(settings)
     assert all(normalized(job, config) == config for config in settings)
     idle = Config(library="torch", batch_size=8, num_workers=0, prefetch=8, options={"persistent": True})
@@ -87,7 +87,7 @@ def test_settings_that_mean_the_same_count_once(numbered):
 
 def test_pinned_memory_is_searched_only_for_a_gpu(numbered):
     job = replace(job_for(numbered), device="cuda")
-    assert {config.options.get("pin_memory") for config in candidates_for(job, libraries="torch").settings} == {
+    assert {config.options.get("pin_memory") for config in candidates_of(job, libraries="torch").settings} == {
         True,
         False,
     }
@@ -95,7 +95,7 @@ def test_pinned_memory_is_searched_only_for_a_gpu(numbered):
 
 def test_the_baseline_comes_first_then_every_library_layout_and_batch_size_and_nothing_twice(numbered):
     job = job_for(numbered)
-    candidates = candidates_for(job)
+    candidates = candidates_of(job)
     configs = [trial.config for trial in search(job, candidates, lambda config: 100 + config.num_workers, 50)]
     assert configs[0] == candidates.baseline
     assert (candidates.baseline.num_workers, candidates.baseline.options["transform"]) == (4, "sample")
@@ -107,14 +107,14 @@ def test_the_baseline_comes_first_then_every_library_layout_and_batch_size_and_n
 
 def test_a_small_space_is_covered_and_the_search_ends(numbered):
     job = job_for(numbered)
-    candidates = candidates_for(job, libraries="webdataset", batch_size=8, num_workers=[0, 1], prefetch=[1, 2])
-    assert len(search(job, candidates, lambda config: 1, 50)) == 2 * 3 * 2 + 1  # layouts, queues and engines
+    candidates = candidates_of(job, libraries="webdataset", batch_size=8, num_workers=[0, 1], prefetch=[1, 2])
+    assert len(search(job, candidates, lambda config: 1, 50)) == 2 * 3 + 1  # layouts and queues
 
 
 @pytest.mark.parametrize(("rate", "probes"), [(50, "complete"), (10, "pruned")])
 def test_a_clear_loser_is_stopped_early_and_a_probe_only_if_it_is_far_behind(numbered, rate, probes):
     job = job_for(numbered)
-    candidates = candidates_for(job)
+    candidates = candidates_of(job)
     trials = search(job, candidates, lambda config: 100 if config == candidates.probes[0] else rate, 60)
     later = [trial for trial in trials[2:] if trial.config.batch_size == candidates.baseline.batch_size]
     assert {trial.state for trial in later if trial.config in candidates.probes} == {probes}
@@ -129,7 +129,7 @@ def test_a_clear_loser_is_stopped_early_and_a_probe_only_if_it_is_far_behind(num
 def test_settings_that_decoding_alone_keeps_from_winning_are_skipped(numbered, monkeypatch, limit, is_skipped):
     monkeypatch.setattr(MadeUpRunner, "decoding_limit", limit)
     job = job_for(numbered)
-    candidates = candidates_for(job)
+    candidates = candidates_of(job)
     trials = search(job, candidates, lambda config: 100 if config.layout == "decoded" else 20, 30)
     others = {trial.config.layout for trial in trials if trial.config.options.get("transform") != "sample"}
     assert (len(trials), others == {"decoded"}) == (30, is_skipped)
@@ -142,7 +142,7 @@ def test_one_trial_that_decodes_on_all_cores_speaks_for_the_other_libraries(
 ):
     monkeypatch.setattr(MadeUpRunner, "cores", busy * machine.node_cores())
     job = job_for(numbered)
-    candidates = candidates_for(job)
+    candidates = candidates_of(job)
     trials = search(job, candidates, lambda config: 100 if config.layout == "decoded" else rate, 30)
     decoding = [each for each in trials if each.config.layout != "decoded" and "engine" in each.config.options]
     assert (len(trials), len(decoding) == 1) == (30, is_skipped)
@@ -153,7 +153,7 @@ def test_one_trial_that_decodes_on_all_cores_speaks_for_the_other_libraries(
 def test_a_plain_loader_that_uses_all_cores_is_not_tried_with_more_workers(numbered, monkeypatch, busy, workers):
     monkeypatch.setattr(MadeUpRunner, "cores", busy * machine.node_cores())
     job = job_for(numbered)
-    trials = search(job, candidates_for(job), lambda config: 100 if config.layout == "decoded" else 20, 20)
+    trials = search(job, candidates_of(job), lambda config: 100 if config.layout == "decoded" else 20, 20)
     assert {each.config.num_workers for each in trials if each.config.options.get("transform") == "sample"} == workers
 
 
@@ -164,7 +164,7 @@ def test_the_sampler_keeps_away_from_what_fails(numbered):
         return 100 + config.batch_size
 
     job = job_for(numbered)
-    candidates = candidates_for(job)
+    candidates = candidates_of(job)
     sampled = search(job, candidates, rate, 60)[13:]
     share_of_space = sum(config.library == "torch" for config in candidates.settings) / len(candidates.settings)
     assert sum(trial.state == "failed" for trial in sampled) / len(sampled) < share_of_space / 2
@@ -173,7 +173,7 @@ def test_the_sampler_keeps_away_from_what_fails(numbered):
 def test_a_queue_that_overflows_shared_memory_is_not_started(numbered, monkeypatch):
     monkeypatch.setattr(machine, "shared_memory", lambda: (0, 32_000_000))
     job = job_for(numbered, T.Compose([T.Resize(224), T.ToTensor()]))
-    candidates = candidates_for(job, libraries="torch", batch_size=16)
+    candidates = candidates_of(job, libraries="torch", batch_size=16)
     assert "67 MB of shared memory" in why_too_big(job, candidates.baseline, known_sample_bytes(job))
     monkeypatch.setattr(
         MadeUpRunner, "why_too_big", lambda _, config: why_too_big(job, config, known_sample_bytes(job))

@@ -7,7 +7,7 @@ import unicodedata
 import zlib
 
 import pytest
-from helpers import SMALL, Numbers, config_for, numbers_of
+from helpers import LIBRARIES, SMALL, Numbers, config_for, numbers_of
 from torch.utils.data import DataLoader
 from torchvision import transforms as T
 from torchvision.datasets import ImageFolder

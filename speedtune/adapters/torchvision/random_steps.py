@@ -16,7 +16,7 @@ from torchvision.transforms import autoaugment, functional
 
 from speedtune.engines.draws import as_float32, logarithms
 from speedtune.fastpath.drawing import draws_of, is_number, is_range
-from speedtune.fastpath.patches import Patch
+from speedtune.fastpath.patches import CALLER_DEPTH, Patch
 from speedtune.fastpath.scope import Scope
 from speedtune.system.torch_internals import torch_is_plain
 
@@ -149,7 +149,8 @@ def _auto_augment(scope: Scope, self: Any, img: Any) -> Any:
 
 def _is_called_by_its_own_forward(transform: Any) -> bool:
     """Return whether the caller is torchvision's `forward`, which only reads the magnitudes, so they can be cached."""
-    return type(transform).__module__ == sys._getframe(4).f_globals.get("__name__") == _POLICIES and torch_is_plain()
+    caller = sys._getframe(CALLER_DEPTH + 1).f_globals.get("__name__")
+    return type(transform).__module__ == caller == _POLICIES and torch_is_plain()
 
 
 def _rand_space(scope: Scope, self: Any, num_bins: Any, image_size: Any) -> Any:
