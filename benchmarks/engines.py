@@ -1,4 +1,4 @@
-"""The engines alone: their time an image, how they scale in threads, and how soon a new process has its first batch."""
+"""The kernels alone: their time an image, how they scale in threads, and how soon a new process has its first batch."""
 
 import statistics
 import subprocess
@@ -10,9 +10,14 @@ from functools import partial
 import numpy as np
 import torch
 from common import Workload, alternate, parse_workloads, ratio, row
+from PIL import Image
 
-from speedtune.engines.registry import load_engine
+from speedtune.engines import kit
+from speedtune.engines.draws import Draws
 from speedtune.pipeline.reading import read_pipeline
+from speedtune.pipeline.rendering import render, sizes_of
+from speedtune.samples.transfer import new_tensor
+from speedtune.system.seeding import torch_generator
 
 FIRST_BATCH_SECONDS, TWO_THREADS = 2.0, 1.5
 BATCHES = 8
@@ -43,12 +48,19 @@ def decoded_batches(workload: Workload) -> list[np.ndarray | list[np.ndarray]]:
 
 def rate(name: str, workload: Workload, batches: list, threads: int, seconds: float) -> float:
     """Images a second, from decoded pixels to a normalised batch."""
-    engine, pipeline = load_engine(name), read_pipeline(workload.transform(), "pil")
+    loaded, stage = kit.load(), read_pipeline(transform := workload.transform(), "pil").first
+    table = stage.table(3)
+
+    def make(images: list[np.ndarray], seed: int) -> object:
+        if name == "python":
+            return torch.stack([transform(Image.fromarray(image)) for image in images])
+        program = stage.program(sizes_of(images), Draws(loaded, torch_generator(seed)))
+        return render(loaded, images, program, table, new_tensor, True)
 
     def work(_: int) -> float:
         done, began = 0, time.perf_counter()
         while time.perf_counter() - began < seconds:
-            engine.run(pipeline, batches[done % BATCHES], done, finish=True)
+            make(batches[done % BATCHES], done)
             done += 1
         return done * workload.batch_size / (time.perf_counter() - began)
 
@@ -65,7 +77,7 @@ def first_batch(name: str, workload: Workload) -> float:
 def main() -> int:
     torch.set_num_threads(1)  # as in a worker
     workloads, arguments = parse_workloads(__doc__)
-    names, missed = ("compiled", "numpy"), []
+    names, missed = ("compiled",), []
     row("Workload", "Engine", "Time an image", "Against the user's objects", "Two threads", "First batch")
     for workload in workloads:
         batches = decoded_batches(workload)

@@ -24,8 +24,8 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
 import speedtune
-from speedtune.system.machine import usable_cores
 from speedtune.system.children import in_order
+from speedtune.system.machine import usable_cores
 
 CLASSES = 10
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

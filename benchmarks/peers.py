@@ -54,11 +54,9 @@ def peer_rate(batch: Callable[..., Any], images: list, masks: list | None, size:
     return done / (time.perf_counter() - began)
 
 
-def loader_of(dataset: Any, size: int, home: str, *, has_masks: bool = False) -> Any:
-    layout, reuse = ("source", {"reuse": "fixed"}) if has_masks else ("decoded", {})
-    config = speedtune.Config(
-        library="torch", layout=layout, batch_size=size, num_workers=0, options={"engine": "compiled", **reuse}
-    )
+def loader_of(dataset: Any, size: int, home: str) -> Any:
+    layout, options = ("decoded", {}) if isinstance(dataset, ImageFolder) else ("source", {"reuse": "reads"})
+    config = speedtune.Config(library="torch", layout=layout, batch_size=size, num_workers=0, options=options)
     rate(loader := speedtune.make_loader(DataLoader(dataset, size, True), config, cache_dir=home), 0)
     return loader
 
@@ -67,7 +65,7 @@ def compare(name: str, arguments: argparse.Namespace, home: str) -> list[str]:
     """Prints its row, and gives the peers that were ahead."""
     mine, hidden = (RECIPES[name](Data(arguments.work, arguments.cifar10)) for _ in range(2))
     size, (images, masks) = mine.batch_size, decoded(name, mine.dataset, arguments.work)
-    runs = {"ours": partial(rate, loader_of(mine.dataset, size, home, has_masks=bool(masks)), arguments.seconds)}
+    runs = {"ours": partial(rate, loader_of(mine.dataset, size, home), arguments.seconds)}
     if name in ("imagenet_basic", "trivial_augment_mixup", "cifar_auto_augment"):  # which are read into ops
         transform = hidden.dataset.transform
         hidden.dataset.transform = lambda image: transform(image)

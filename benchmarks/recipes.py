@@ -85,7 +85,7 @@ def compare(name: str, mine: DataLoader, home: Path, arguments: argparse.Namespa
     with best.loader() as ours:
         opening = time.perf_counter() - began
         rate(ours, 0)
-        disk = best._record.copy_bytes + sum(each.size for each in Cache(home).entries() if "reuse-" in each.name)
+        disk = best._record.copy_bytes + sum(each.size for each in Cache(home).entries() if "calls-" in each.name)
         plain = max((with_workers(mine, count, persistent=True) for count in WORKERS), key=partial(rate, seconds=1))
         runs = {"ours": partial(rate, ours, arguments.seconds), "plain": partial(rate, plain, arguments.seconds)}
         rates = alternate(runs, arguments.rounds)

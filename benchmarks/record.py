@@ -19,15 +19,14 @@ from recording import FOLDER, Recording, Run
 from remote import BUCKET, places, servers
 
 from speedtune import Config, UnsupportedError
-from speedtune.planning.preparing import surveyed
 from speedtune.cache.store import Cache
-from speedtune.planning.job import Job
-from speedtune.planning.preparing import make_job
 from speedtune.measure.limits import Limits
 from speedtune.measure.meter import Bound
 from speedtune.measure.runner import TrialRunner, pack_setup
 from speedtune.measure.training import Training
 from speedtune.planning.candidates import candidates_for
+from speedtune.planning.job import Job
+from speedtune.planning.preparing import make_job, surveyed
 from speedtune.planning.space import load_space
 from speedtune.sources.resolve import Opener
 from speedtune.system.machine import usable_cores

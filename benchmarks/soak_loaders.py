@@ -1,4 +1,4 @@
-"""One seeded fault at a time, to a loader's copy or to what it keeps of a Dataset. Each sample is compared."""
+"""One seeded fault at a time, to a loader's copy or to its call cache. Each sample is compared."""
 
 import faulthandler
 import gc
@@ -28,32 +28,27 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision.transforms import PILToTensor
 
 import speedtune
-from speedtune.engines.registry import load_engine
+from speedtune.engines import kit
 from speedtune.libraries.registry import load_library
 
 COUNT, SIDE, BATCH = 160, 48, 8
 DAMAGES = ("flipped bytes", "a cut file", "a removed file")
 FAULTS = (*DAMAGES, "flipped bytes", "a cut file", "a kill", "a full disk", "failing writes")
 MOMENTS = ("before a loader", "between epochs", "in an epoch")
-_LARGE_TIMES = 160
 _LONGEST_RUN = 30
 _DISK_BYTES = 64 << 20
 _forks = multiprocessing.get_context("fork")
 
 
 class Own(Dataset[Any]):
-    """Its last value is drawn, so that its work is kept only up to there."""
-
-    def __init__(self, paths: list[Path], times: int = 1) -> None:
-        self.paths, self.times = paths, times
+    def __init__(self, paths: list[Path]) -> None:
+        self.paths = paths
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def __getitem__(self, index: int) -> Any:
-        pixels = np.array(Image.open(self.paths[index]).convert("RGB")).transpose(2, 0, 1)
-        copies = np.stack([pixels] * self.times)
-        return copies[random.randrange(self.times)].copy(), index
+        return np.array(Image.open(self.paths[index]).convert("RGB")).transpose(2, 0, 1).copy(), index
 
 
 @dataclass(frozen=True)
@@ -77,10 +72,11 @@ class LoaderSoak:
         ):
             path.parent.mkdir(parents=True)
             Image.fromarray(pixels.astype(np.uint8)).save(path)
+            os.utime(path, (0, 0))  # A file that was just written would not be cached.
         self.expected = torch.stack([PILToTensor()(Image.open(path)) for path in self.paths])
         for name in libraries:
             load_library(name)
-        load_engine("compiled")
+        kit.load()
         if "ffcv" in libraries:  # which compiles here, once
             self._compare(self._from_a_copy("ffcv", "decoded", 1, {}, home / "first"), COUNT)
         spare_the_present_children()
@@ -93,20 +89,17 @@ class LoaderSoak:
         return speedtune.make_loader(self.home / "data", config, transform=PILToTensor(), cache_dir=cache)
 
     def _target(self, chance: random.Random) -> Target:
-        workers, kind = chance.choice([0, 2]), chance.choice([*self.libraries, "kept", "kept", "frozen"])
+        workers, kind = chance.choice([0, 2]), chance.choice([*self.libraries, "cached", "cached", "frozen"])
         if kind in self.libraries:
-            layout, options = chance.choice(["encoded", "decoded"]), chance.choice([{}, {"engine": "compiled"}])
+            layout, options = chance.choice(["encoded", "decoded"]), chance.choice([{}, {"engine": "python"}])
             options |= {"method": chance.choice(["thread", "process"])} if kind == "torchdata" else {}
             return Target(f"{kind}-{layout}", COUNT, partial(self._from_a_copy, kind, layout, workers, options))
-        means, times = (
-            chance.choice([("fixed", 1), ("fixed", _LARGE_TIMES), ("reads", 1)]) if kind == "kept" else ("", 1)
-        )
-        own = DataLoader(Own(self.paths[: 3 * BATCH if times > 1 else COUNT], times), BATCH, shuffle=True)
+        means, own = "reads" if kind == "cached" else "", DataLoader(Own(self.paths), BATCH, shuffle=True)
         setting: Any = {"options": {"reuse": means}} if means else {"layout": "decoded"}
         config = speedtune.Config(library="torch", batch_size=BATCH, num_workers=workers, **setting)
         keywords: Any = {"data_version": 1, "convert": not means}
         build = lambda cache: speedtune.make_loader(own, config, cache_dir=cache, **keywords)  # noqa: E731
-        return Target(f"{kind}-{means}-{times}", len(own.dataset), build)
+        return Target(kind, len(own.dataset), build)
 
     def _compare(self, loader: Any, count: int, after_a_batch: Callable[[int], None] = lambda number: None) -> None:
         seen = []

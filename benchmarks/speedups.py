@@ -20,9 +20,9 @@ BASE = ["torch", "torchdata", "webdataset"]
 TARGETS = {
     ("cifar10", "torch alone"): 25.0,
     ("cifar10", "Base install"): 28.0,
-    ("cifar10", "All libraries"): 45.0,
+    ("cifar10", "All libraries"): 50.0,
     ("photos", "Base install"): 5.8,
-    ("photos", "All libraries"): 8.9,
+    ("photos", "All libraries"): 14.0,
 }
 BASE_SHARE = 0.9
 """Of the gain of all libraries together, what the base install must reach."""

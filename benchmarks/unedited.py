@@ -110,7 +110,9 @@ def main() -> int:
     if unknown := set(arguments.names) - {*RECIPES, "slow_step"}:
         parser.error(f"there is no recipe named {', '.join(unknown)}")
     write_all(arguments.work, arguments.photos)
-    subprocess.run([sys.executable, "-m", "speedtune.adapters.make_kit"], check=True)  # It compiles once after an install.
+    subprocess.run(
+        [sys.executable, "-m", "speedtune.adapters.make_kit"], check=True
+    )  # It compiles once after an install.
     row("Recipe", "Epochs", "Stock", "speedtune run", "Gain", "In the last epochs", "Identical")
     names = arguments.names or [*RECIPES, "slow_step"]
     results = [compare(name, arguments) for name in names if name in RECIPES]

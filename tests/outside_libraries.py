@@ -3,6 +3,8 @@
 import ctypes
 import os
 
+from torch.utils._pytree import tree_map
+
 from speedtune.libraries.torch import Torch
 
 
@@ -50,7 +52,8 @@ class Darkening(Tampering):
     name = "darkening"
 
     def tamper(self, batch):
-        return batch._replace(batch=[(batch.batch[0] * 0.9).to(batch.batch[0].dtype), batch.batch[1]])
+        darker = tree_map(lambda images: (images * 0.9).to(images.dtype), batch.batch[0])
+        return batch._replace(batch=[darker, batch.batch[1]])
 
 
 class Relabelling(Tampering):

@@ -7,8 +7,6 @@ from itertools import repeat
 from types import BuiltinFunctionType, FunctionType, MethodWrapperType
 from typing import Any
 
-from speedtune.system.torch_internals import has_hooks
-
 _UNSEEN = object()
 _NO_METHOD = (type(None), MethodWrapperType)
 _METHODS = frozenset({"forward", "transform", "make_params", "get_params", "_erase", "_call_kernel", "check_inputs"})
@@ -62,6 +60,8 @@ def _code_name(function: Any) -> str:
 
 def is_customised(step: Any) -> bool:
     """Return whether the user has put a hook or a method of their own on a transform."""
+    from speedtune.system.torch_internals import has_hooks  # Looking up a stored result must not import torch.
+
     return has_hooks(step) or not _METHODS.isdisjoint(vars(step))
 
 

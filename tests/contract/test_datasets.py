@@ -90,7 +90,9 @@ def test_an_opaque_dataset_is_read_in_place_and_never_copied(numbered, why):
     dataset = OPAQUE[why](numbered)
     for library in ("torch", "torchdata"):
         assert_as_dataloader(dataset, library=library, num_workers=2)
-    with pytest.warns(UserWarning, match=f"{why}.*convert=True"):
+    # No release has stored a copying setting for tensors, so none needs its nearest.
+    told = pytest.raises if "uint8" in why else pytest.warns
+    with told(UnsupportedError if "uint8" in why else UserWarning, match=f"{why}.*convert=True"):
         assert make_loader(dataset, Config(library="webdataset", batch_size=4)).config.layout == "source"
     assert not Cache().root.exists() or all(entry.name.startswith("calls-") for entry in Cache().entries())
 

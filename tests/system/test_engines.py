@@ -19,8 +19,8 @@ def broken_numba(tmp_path, monkeypatch):
     (tmp_path / "numba.py").write_text("import ctypes; ctypes.string_at(0)")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    (tmp_path / "llvmlite").mkdir()
-    (tmp_path / "llvmlite" / "__init__.py").touch()  # Another install of it has other kernels.
+    (tmp_path / "llvmlite").mkdir()  # Another install of it has other kernels.
+    (tmp_path / "llvmlite" / "__init__.py").write_text("import numba")
 
 
 def test_an_unknown_engine_is_refused_by_name(numbered):

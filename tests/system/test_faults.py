@@ -38,7 +38,7 @@ pytestmark = pytest.mark.slow
 def test_a_fault_costs_one_trial_and_leaves_nothing(fault, workers, reason, warm_host):
     before = children(), set(os.listdir("/dev/shm"))
     search = {**SMALL, "libraries": "torch", "num_workers": [0, workers], "trials": 3, "hang_timeout": 4}
-    best = speedtune.tune(Numbers(fault, workers), **search)
+    best = speedtune.tune(Numbers(fault, workers), reuse=False, **search)
     trials = studies()[0].trials
     assert best.num_workers != workers
     for trial in trials:

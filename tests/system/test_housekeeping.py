@@ -44,7 +44,7 @@ def test_a_replaced_copy_is_unused_and_what_it_shares_counts_once(numbered, tmp_
     speedtune.tune(folder, **search)
     assert "used by a stored result" in run("cache", "clear", "--unused")[1]
     (old,) = Cache().entries()
-    shutil.copy(folder / "class0/005.jpg", folder / "class4/999.jpg")
+    (folder / "class4/999.jpg").write_bytes((folder / "class0/005.jpg").read_bytes() + b"new")
     speedtune.tune(folder, **search, fresh=True)
     assert len(Cache().entries()) == 2 and old.size < Cache().used_bytes() < 1.2 * old.size
     assert "none: a newer copy replaces it" in run("cache")[1]

@@ -89,15 +89,16 @@ from speedtune.cache.store import Cache
 from speedtune.sources.resolve import open_source
 from speedtune.libraries.registry import load_library
 from speedtune.planning.preparing import make_job
-from speedtune.copies.copy import Copy
+from speedtune.planning.plans import build_plan
 from speedtune.copies.materialize import materialize
-from speedtune.planning.preparing import surveyed
+from speedtune.planning.preparing import copy_for, surveyed
 library, job = load_library("ffcv"), surveyed(make_job(open_source({str(numbered)!r}, Cache()), None, None, Cache()))
 def compilations(work):
     with numba.core.event.install_recorder("numba:compile") as recorder:
         work()
     return len(recorder.buffer)
-print(compilations(lambda: library.warm(job, "decoded", materialize(Copy(job, library.format, "decoded")).path)) > 0)
+plan = build_plan(job, speedtune.Config(library="ffcv", layout="decoded", batch_size=8, num_workers=1))
+print(compilations(lambda: library.warm(plan, materialize(copy_for(job, plan.config)).path)) > 0)
 for size, workers, prefetch in [(8, 1, 1), (32, 2, 4)]:
     config = speedtune.Config(library="ffcv", batch_size=size, num_workers=workers, prefetch=prefetch)
     print(compilations(lambda: list(speedtune.make_loader({str(numbered)!r}, config))))

@@ -39,15 +39,12 @@ def before_the_crop(image):
     return image
 
 
-def test_each_step_is_named_and_those_before_the_first_draw_are_fixed(numbered):
+def test_each_step_is_named_and_only_reading_and_decoding_are_fixed(numbered):
     steps = [before_the_crop, T.Resize(300), T.RandomCrop(256), T.RandomApply([Planted()], 1), T.ToTensor()]
     stages = stages_of(ImageFolder(numbered, T.Compose(steps)))
     assert stages["Planted"][0] >= 0.007 and stages["before_the_crop"][0] >= 0.003
-    fixed = {"reading", "decoding", "before_the_crop", "Resize"}
-    assert {name: stages[name][1] for name in (*fixed, "Planted", "ToTensor", "collation", "hand-over")} == {
-        **dict.fromkeys(fixed, True),
-        **dict.fromkeys(["Planted", "ToTensor", "collation", "hand-over"], False),
-    }
+    assert {"Resize", "ToTensor", "collation", "hand-over"} < stages.keys()
+    assert {name for name, (_, is_fixed) in stages.items() if is_fixed} == {"reading", "decoding"}
 
 
 class Mine(Dataset):
@@ -72,7 +69,7 @@ def test_the_lines_and_steps_inside_an_own_dataset_and_its_collate_fn(numbered):
 
     found = speedtune.profile(DataLoader(Mine(numbered), 4, collate_fn=collate))
     lines = {name.partition(" ")[2]: (seconds, fixed) for name, seconds, fixed in found.stages if ".py:" in name}
-    assert [lines[text][1] for text in ('time.sleep(len("...") * 0.0002)', "time.sleep(0.003)")] == [True, False]
+    assert [lines[text][1] for text in ('time.sleep(len("...") * 0.0002)', "time.sleep(0.003)")] == [False, False]
     assert lines["time.sleep(0.003)"][0] >= 0.002 and lines["time.sleep(0.002 * len(samples))"][0] >= 0.0015
     assert "not fixed is Planted" in str(found) and "password" not in str(found)
 
