@@ -168,13 +168,15 @@ class Best:
                 continue
             job = ready_for(job, config, prepare=prepare)  # An error here is the data's, and no fallback mends it.
             try:
-                config = build_plan(job, replace(config, batch_size=batch_size)).config
+                built = build_plan(job, replace(config, batch_size=batch_size)).config
             except (UnsupportedError, InputError) as error:
                 problem = problem or error
                 continue
+            if (built.library, built.layout) != (config.library, config.layout):
+                problem = problem or UnsupportedError(job.source.why_no_copy)
             if problem:
-                warnings.warn(f"{unusable}: {problem}. Falling back to the next best: {config}.", stacklevel=3)
-            return job, config
+                warnings.warn(f"{unusable}: {problem}. Falling back to the next best: {built}.", stacklevel=3)
+            return job, built
         raise UnsupportedError(f"{unusable}: {problem}")
 
     def __str__(self) -> str:

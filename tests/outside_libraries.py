@@ -3,7 +3,9 @@
 import ctypes
 import os
 
-from torch.utils._pytree import tree_map
+import torch
+from PIL import Image
+from torch.utils._pytree import tree_map_only
 
 from speedtune.libraries.torch import Torch
 
@@ -52,15 +54,23 @@ class Darkening(Tampering):
     name = "darkening"
 
     def tamper(self, batch):
-        darker = tree_map(lambda images: (images * 0.9).to(images.dtype), batch.batch[0])
-        return batch._replace(batch=[darker, batch.batch[1]])
+        darker = tree_map_only(Image.Image, lambda image: image.point(lambda level: 0.9 * level), batch.batch)
+        return batch._replace(batch=tree_map_only(torch.Tensor, self._darken, darker))
+
+    @staticmethod
+    def _darken(tensor):
+        return (tensor * 0.9).to(tensor.dtype) if tensor.ndim > 1 else tensor
 
 
 class Relabelling(Tampering):
     name = "relabelling"
 
     def tamper(self, batch):
-        return batch._replace(batch=[batch.batch[0], batch.batch[1] + 1])
+        return batch._replace(batch=tree_map_only((int, torch.Tensor), self._relabel, batch.batch))
+
+    @staticmethod
+    def _relabel(value):
+        return value + 1 if getattr(value, "ndim", 0) < 2 else value
 
 
 class Compiling(Torch):

@@ -1,6 +1,7 @@
 """One adapter per library. Each lists in `PATCHES` the library's functions that have a fast path."""
 
 import os
+import pkgutil
 import sys
 import threading
 from importlib import import_module
@@ -9,17 +10,13 @@ from speedtune.fastpath.patches import Patch
 from speedtune.fastpath.scope import Scope, using
 from speedtune.system.torch_internals import compiler_skip
 
+_LIBRARY_OF = {"opencv": "cv2", "pillow": "PIL.Image", "timm": "timm.data"}
 ADAPTERS = {
-    "torch": "torch",
-    "numpy": "numpy",
-    "PIL.Image": "pillow",
-    "torchvision": "torchvision",
-    "timm.data": "timm",
-    "datasets": "datasets",
-    "cv2": "opencv",
-    "soundfile": "soundfile",
+    _LIBRARY_OF.get(module.name, module.name): module.name
+    for module in pkgutil.iter_modules(__path__)
+    if module.name not in ("make_kit", "probes")
 }
-"""An adapter is imported once the job has imported its library."""
+"""Each adapter is named after its library's module, and is imported once the job has imported that."""
 
 
 class _Patches:

@@ -51,11 +51,16 @@ class Batcher:
             self._fetchers[pid] = FastFetcher(link, in_worker=pid != link.pid)
         return self._fetchers.get(os.getpid())
 
-    def run(self, seed: int, fetch: Callable[[Any], Any], argument: Any, *, may_defer: bool = False) -> PendingBatch:
+    def run(
+        self, seed: int, fetch: Callable[[Any], Any], argument: Any, *, may_defer: bool = False, carried: Any = None
+    ) -> PendingBatch:
         """Call `fetch`, which may run user code, with the generators seeded and, in a fast plan, on the fast path."""
-        with self.plan.seeder.seeded(seed):
+        with self.plan.seeder.seeded(seed, carried):
             fetcher = self.fetcher
-            return PendingBatch(fetcher.fetch(fetch, argument, may_defer=may_defer) if fetcher else fetch(argument))
+            try:
+                return PendingBatch(fetcher.fetch(fetch, argument, may_defer=may_defer) if fetcher else fetch(argument))
+            except StopIteration as error:  # A library would take it for the end of the epoch.
+                raise RuntimeError(f"Your code raised {error!r} while it made a batch.") from error
 
     def collated(self, samples: Any) -> Any:
         return self._collate(transformed(self.plan.source.image_schema, self.plan.transform, samples))

@@ -1,6 +1,7 @@
 """Find the random generators and the open files that the user's objects hold."""
 
 import gc
+import heapq
 import random
 import types
 from collections.abc import Iterator
@@ -36,12 +37,19 @@ def files_in(code: object) -> list[str]:
 
 
 def _reachable(start: object) -> list[Any]:
-    """Return the objects reachable from `start`, nearest first, without running any of the user's code."""
-    found, seen = [start], {id(start)}
-    for value in islice(found, _MOST_OBJECTS):
-        for part in islice(_parts(value), _WIDEST):
+    """Return the objects reachable from `start`, without running any of the user's code.
+
+    Those with the fewest siblings on their path come first, so that annotations cannot crowd out a nested transform.
+    """
+    found, seen, waiting = [start], {id(start)}, [(1, 0)]
+    while waiting and len(found) - len(waiting) < _MOST_OBJECTS:
+        crowd, place = heapq.heappop(waiting)
+        parts = list(islice(_parts(found[place]), _WIDEST))
+        is_data = type(found[place]) in (list, tuple) or len(parts) == _WIDEST
+        for part in parts:
             if id(part) not in seen and type(part) not in (str, int, float):
                 seen.add(id(part))
+                heapq.heappush(waiting, (crowd * len(parts) if is_data else crowd, len(found)))
                 found.append(part)
     return found
 

@@ -20,7 +20,7 @@ from speedtune.loading.schedule import Schedule
 from speedtune.loading.stream_loader import StreamLoader
 from speedtune.loading.warm_cache import WarmCache
 from speedtune.planning.job import Job
-from speedtune.planning.plans import build_plan, fallback_for
+from speedtune.planning.plans import build_plan, fallback_for, seeder_for
 from speedtune.planning.preparing import check_batchable, copy_for, no_copy, ready_for
 from speedtune.sources.base import SORTED
 from speedtune.system.units import whole
@@ -87,7 +87,7 @@ def open_readers(
         job = ready_for(job, config, prepare=prepare)  # This reports a bad image now, not hours into training.
         check_batchable(job, config.batch_size)
         plan = _with_kernels(job, build_plan(job, config))
-        library = load_library(plan.config.library)
+        plan, library = replace(plan, seeder=seeder_for(plan, shuffle=shuffle)), load_library(plan.config.library)
     except UnsupportedError as error:
         raise UnsupportedError(f"{config.library} cannot be used: {error}") from error
     if plan.config.library != get_library(config.library).name or config.layout not in (None, plan.config.layout):

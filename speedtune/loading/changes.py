@@ -2,6 +2,7 @@
 
 import copy
 import time
+from contextlib import suppress
 from dataclasses import fields
 from types import MethodType
 from typing import Any
@@ -13,6 +14,7 @@ from xxhash import xxh3_64
 
 from speedtune.errors import InputError
 from speedtune.planning.job import Job, pipeline_of
+from speedtune.sources.dataset.stock import READING
 from speedtune.sources.options import LoaderOptions, options_of
 from speedtune.system.launch import rank_and_world
 from speedtune.system.torch_internals import edit_count
@@ -115,19 +117,23 @@ def _content(dataset: Any) -> list[Any]:
     if dataset is None:
         return []
     own = [_frozen(vars(dataset).get(name)) for name in _READ_THROUGH]
+    own += [getattr(dataset, name, None) for name in READING]
     return own + (_content(dataset.dataset) if isinstance(dataset, Subset) else [])
 
 
 def _frozen(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        is_numbers = value.dtype in (torch.uint8, torch.int64, torch.int32)
-        return _frozen(value.numpy()) if is_numbers else (id(value), edit_count(value))
+        with suppress(TypeError, RuntimeError):  # The count of edits misses those made through NumPy or `.data`.
+            return _frozen(
+                value.detach().view(torch.int16).numpy() if value.dtype is torch.bfloat16 else value.detach().numpy()
+            )
+        return id(value), edit_count(value)
     if isinstance(value, np.ndarray):
         return value.tolist() if value.dtype.hasobject else (value.shape, value.dtype, _checksum(value))
     if not isinstance(value, list | tuple):
         return value
-    if not value or type(value[0]) in (int, tuple):
-        return copy.copy(value)
+    if not value or type(value[0]) in (int, float, tuple):
+        return copy.copy(value), value and type(value[0])
     return list(map(_frozen, value))
 
 

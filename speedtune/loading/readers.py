@@ -18,13 +18,10 @@ from speedtune.copies.checked import CheckedCopy, CopyReader
 from speedtune.copies.downloads import kept_downloads
 from speedtune.errors import SpeedtuneError
 from speedtune.fetching.link import HANDOVERS, Link, new_switches, spare_threads
-from speedtune.identity.holdings import generators_in
 from speedtune.libraries.protocol import Reader, Streams
 from speedtune.libraries.registry import get_library
 from speedtune.loading.warm_cache import WarmCache
 from speedtune.planning.job import Job
-from speedtune.planning.plans import holders_of_generators
-from speedtune.system.seeding import Seeder
 
 
 class Readers:
@@ -43,7 +40,7 @@ class Readers:
         self.folder = copy.held.path if copy and copy.held else None
         self.counts = Counter[str]()  # This counts the fast path's calls, by feature.
         self._library, self._copy, self._closing = get_library(plan.config.library), copy, ExitStack()
-        self.plan = replace(plan, seeder=Seeder(partial(generators_in, holders_of_generators(plan))))
+        self.plan = plan
         if copy:
             self._closing.callback(copy.close)
         elif not for_timing and plan.source.keeps_downloads:

@@ -8,6 +8,7 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
+import torch
 
 from speedtune.batches.plan import Task
 from speedtune.libraries.protocol import Reader
@@ -15,6 +16,12 @@ from speedtune.loading.device import deliver
 from speedtune.loading.loader import Loader
 from speedtune.loading.schedule import Schedule
 from speedtune.loading.state import Position
+
+
+def _identity(schedule: Schedule) -> int:
+    """Return a number that two ranks share only if the script seeded them alike, so that they shuffle alike."""
+    seed = torch.initial_seed()
+    return seed if schedule.ranks > 1 and seed < 2**32 else schedule.rank  # Unseeded, torch picks a larger one.
 
 
 class StreamLoader(Loader):
@@ -36,7 +43,7 @@ class StreamLoader(Loader):
             yield from self._from_the_stream(reader, schedule, position)
 
     def _from_the_stream(self, reader: Reader, schedule: Schedule, position: Position) -> Iterator[tuple[Any, int]]:
-        seed = int(np.random.default_rng([schedule.seed, position.epoch, schedule.rank]).integers(2**62))
+        seed = int(np.random.default_rng([schedule.seed, position.epoch, _identity(schedule)]).integers(2**62))
         with closing(reader.epoch([Task(np.zeros(0, np.int64), seed)])) as stream:
             kept = (
                 each

@@ -1,10 +1,12 @@
 """Build the plan of a setting for a job. This module decides which route a batch takes."""
 
 from dataclasses import replace
+from functools import partial
 
 from speedtune.batches.plan import Plan, Route
 from speedtune.config import COMPILED, ENGINE, ENGINES, PYTHON, READS, REUSE, REUSES, Config, Option, with_option
 from speedtune.errors import UnsupportedError, unknown
+from speedtune.identity.holdings import generators_in
 from speedtune.libraries.protocol import Knobs, Library
 from speedtune.libraries.registry import get_library
 from speedtune.libraries.shared.workers import START_METHOD
@@ -13,6 +15,7 @@ from speedtune.planning.job import Job
 from speedtune.system import vision
 from speedtune.system.launch import ranks_on_this_node
 from speedtune.system.machine import usable_cores
+from speedtune.system.seeding import Seeder
 
 _USUAL_WORKERS = 4
 _RENAMED = {(ENGINE, "numpy"): COMPILED, (REUSE, "fixed"): READS}
@@ -231,11 +234,11 @@ def pixel_route(config: Config) -> tuple[str, str]:
     return config.library, " ".join([str(config.layout), *(f"{name}={config.options[name]}" for name in knobs)])
 
 
-def holders_of_generators(plan: Plan) -> tuple[object, ...]:
-    """Return the user's objects whose own random generators are seeded for each batch, along with the global ones.
+def seeder_for(plan: Plan, *, shuffle: bool) -> Seeder:
+    """Return the seeder of the global generators, and of those in the user's own objects.
 
     Streams are exempt, since shuffling and then sharding needs the same draws in every worker. So are the workers of an
     unshuffled loader, which start each epoch in the same state: some programs pin their validation noise that way.
     """
-    is_pinned = plan.options.num_workers and not plan.options.shuffle
-    return () if plan.route is Route.STREAM or is_pinned else plan.own_code
+    is_exempt = plan.route is Route.STREAM or (plan.options.num_workers and not shuffle)
+    return Seeder(partial(generators_in, () if is_exempt else plan.own_code), not plan.options.num_workers)

@@ -60,8 +60,7 @@ class FinalsRunner:
 
     def decide(self) -> Decision | None:
         """Run the finals and return the decision, or None if no eligible setting can be measured."""
-        left = self._merits()
-        while left := {config: merit for config, merit in left.items() if config not in self._failed}:
+        while left := {config: merit for config, merit in self._merits().items() if config not in self._failed}:
             if (challenger := self._heats(finals.entrants(left))) and (decision := self._duel(challenger)):
                 return decision
             if challenger:
@@ -79,7 +78,7 @@ class FinalsRunner:
         # With too few trials to reach anything that the user asked for, a probe stands in.
         tried = {trial.config for trial in trials}
         untried = [probe for probe in candidates.probes if probe not in tried and not is_ruled_out(probe, trials)]
-        return merits or dict.fromkeys(untried[:1], 1.0)
+        return merits or dict.fromkeys([probe for probe in untried if not candidates.is_left_out(probe)][:1], 1.0)
 
     def _heats(self, entered: dict[Config, float]) -> Config | None:
         if len(entered) == 1:

@@ -2,6 +2,7 @@
 
 import pickle
 import random
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -50,20 +51,27 @@ def torch_generator(seed: int) -> torch.Generator:
 
 
 class Seeder:
-    """A seeder of the global generators and those in the user's objects, whose copies would repeat in each worker."""
+    """A seeder of the global generators and those in the user's objects, whose copies would repeat in each worker.
 
-    def __init__(self, find_own: Callable[[], Sequence[Any]] = list) -> None:
-        self._find_own = find_own
+    Generators in equal states form a group, which gets one seed and so stays equal. With `joins_globals`, one of the
+    user's can be in a group with a global one. That is for code that had no workers, since torch reseeds only those.
+    """
+
+    def __init__(self, find_own: Callable[[], Sequence[Any]] = list, joins_globals: bool = False) -> None:
+        self._find_own, self._joins_globals = find_own, joins_globals
         self._seeded: list[tuple[Any, int]] | None = None
+        self._has_run = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Seeder, (self._find_own,)
+        return Seeder, (self._find_own, self._joins_globals)
 
     def refresh(self) -> list[tuple[Any, int]]:
-        """Find the generators again and assign each a seed index. Those in equal states share one, and stay equal."""
-        own, numbers = self._find_own(), dict[bytes, int]()
-        grouped = [(each, len(GLOBALS) + numbers.setdefault(_value(each), len(numbers))) for each in own]
-        self._seeded = [*zip(GLOBALS, range(len(GLOBALS)), strict=True), *grouped]
+        """Find the generators again, and return each with the number of its group."""
+        self._seeded, self._has_run = [(each, group) for group, each in enumerate(GLOBALS)], False
+        own = self._find_own()
+        groups = {_value(each): group for each, group in self._seeded if own and self._joins_globals}
+        for each in own:
+            self._seeded.append((each, groups.setdefault(_value(each), len(self._seeded))))
         return self._seeded
 
     def _generators(self) -> list[tuple[Any, int]]:
@@ -71,24 +79,53 @@ class Seeder:
 
     @contextmanager
     def sparing_what_is_seeded(self) -> Iterator[None]:
-        """Stop seeding any generator whose state this block changes, such as one that a `worker_init_fn` seeds."""
-        before = [(pair, _value(pair[0])) for pair in self._generators()]
+        """Stop seeding each global generator that the block changes, and all the user's if it changes or adds one."""
+        generators = self._generators()
+        own = [(each, _state_of(each)) for each, _ in generators[len(GLOBALS) :]]
+        for each, _ in own:  # Otherwise, seeding one to the state that it already has would go unnoticed.
+            _reseed(each, zlib.crc32(_value(each)))
+        before = {id(each): _value(each) for each, _ in generators}
         yield
-        self._seeded = [pair for pair, value in before if _value(pair[0]) == value]
+        changed = {id(each): _value(each) for each in (*GLOBALS, *(self._find_own() if own else ()))}
+        changed = {key: value for key, value in changed.items() if before.get(key) != value}
+        for each, state in own:
+            if id(each) not in changed and _value(each) not in changed.values():  # A new copy of it must stay equal.
+                _restore(each, state)
+        spares_own = not changed.keys() <= set(map(id, GLOBALS))
+        self._seeded = [
+            pair for pair in generators[: len(GLOBALS) if spares_own else None] if id(pair[0]) not in changed
+        ]
+        self._has_run = spares_own
 
     @contextmanager
-    def seeded(self, seed: int) -> Iterator[None]:
-        """Seed the generators for the block, and restore their states afterwards. This is not thread-safe."""
+    def seeded(self, seed: int, carried: list[Any] | None = None) -> Iterator[None]:
+        """Seed the generators for the block, and restore their states afterwards. This is not thread-safe.
+
+        Blocks that share a list `carried` are seeded only once: each goes on from where the last one ended.
+        """
         generators = self._generators()
         states = [_state_of(generator) for generator, _ in generators]
-        numbers = _numbers(seed, 1 + max((place for _, place in generators), default=0))
-        for generator, place in generators:
-            _reseed(generator, numbers[place])
+        numbers = _numbers(seed, 1 + max((group for _, group in generators), default=0))
+        for place, (generator, group) in enumerate(generators):
+            _restore(generator, carried[place]) if carried else _reseed(generator, numbers[group])
         try:
             yield
         finally:
+            if not self._has_run and generators and generators[-1][1] >= len(GLOBALS):
+                self._adopt_copies(generators, states)
+            if carried is not None:
+                carried[:] = [_state_of(generator) for generator, _ in generators]
             for (generator, _), state in zip(generators, states, strict=True):
                 _restore(generator, state)
+
+    def _adopt_copies(self, generators: list[tuple[Any, int]], states: list[Any]) -> None:
+        """Put each generator that the first batch has copied from a seeded one into that one's group."""
+        self._has_run, known = True, {id(each) for each, _ in generators}
+        places = {_value(each): place for place, (each, _) in enumerate(generators)}
+        for each in self._find_own():
+            if id(each) not in known and (place := places.get(_value(each))) is not None:
+                generators.append((each, generators[place][1]))
+                states.append(states[place])
 
 
 seeded = Seeder().seeded

@@ -1,5 +1,6 @@
 """A loader from `make_loader` runs the user's code where their own loader would, and keeps together what belongs so."""
 
+import copy
 import os
 import random
 import shutil
@@ -12,7 +13,7 @@ import torch
 from helpers import config_for
 from own_datasets import COUNT, Own, assert_equal, loader_for, write_pictures
 from PIL import Image
-from torch.utils.data import DataLoader, DistributedSampler, Subset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset, TensorDataset, get_worker_info
 from torchvision import datasets
 from torchvision import transforms as T
 
@@ -271,3 +272,132 @@ def test_a_dataset_that_is_copied_or_touched_keeps_its_converted_copy(tmp_path, 
     monkeypatch.setattr(Contents, "read", None)
     for name in ("data", "elsewhere"):
         assert levels_in(speedtune.make_loader(tmp_path / name, DECODED)) == [100, 101, 102, 103]
+
+
+class Drawing:
+    def __init__(self, draw, **attributes):
+        self.draw = draw
+        vars(self).update(attributes)
+
+    def __len__(self):
+        return 16
+
+    def __getitem__(self, index):
+        return torch.tensor(self.draw(self), dtype=torch.float64)
+
+
+def two_epochs(loader):
+    with loader:
+        return torch.cat([*loader]), torch.cat([*loader])
+
+
+def on_first_use(self):
+    self.mask = self.mask or copy.deepcopy(self.image)
+    return self.image.random(), self.mask.random()
+
+
+def replace_the_masks(worker):
+    dataset = get_worker_info().dataset
+    dataset.image.seed(worker)
+    dataset.mask = random.Random(worker)
+
+
+def copy_the_images(worker):
+    dataset = get_worker_info().dataset
+    dataset.mask = copy.deepcopy(dataset.image)
+
+
+@pytest.mark.parametrize(
+    ("mask", "workers", "begin"),
+    [(None, 0, None), (None, 2, None), (random.Random(0), 2, replace_the_masks), (None, 2, copy_the_images)],
+)
+def test_generators_stay_equal_if_one_is_made_later(mask, workers, begin):
+    dataset = Drawing(on_first_use, image=random.Random(0), mask=mask)
+    drawn = torch.cat(
+        two_epochs(loader_for(dataset, None, workers, shuffle=True, num_workers=workers, worker_init_fn=begin))
+    )
+    assert torch.equal(drawn[:, 0], drawn[:, 1])
+
+
+def test_a_generator_stays_equal_to_a_global_one_and_to_one_behind_many_annotations():
+    np.random.seed(3)
+    dataset = Drawing(
+        lambda self: (np.random.rand(), self.near.rand(), self.far[0][0][0][0].rand()),
+        annotations=[[{"box": [number]} for number in range(100)] for _ in range(250)],
+        near=np.random.RandomState(3),
+        far=[[[[np.random.RandomState(3)]]]],
+    )
+    drawn = torch.cat(two_epochs(loader_for(dataset, None)))
+    assert (drawn == drawn[:, :1]).all() and len(drawn.unique()) == 32
+
+
+def test_a_generator_that_is_pinned_to_the_state_that_it_had_stays_pinned():
+    dataset = Drawing(lambda self: self.own.random(), own=random.Random(0))
+    options = {"num_workers": 2, "worker_init_fn": lambda worker: get_worker_info().dataset.own.seed(worker)}
+    expected = torch.cat(list(DataLoader(dataset, 4, **options)))
+    assert all(
+        torch.equal(each, expected) for each in two_epochs(loader_for(dataset, None, 2, shuffle=True, **options))
+    )
+
+
+def test_shuffling_an_unshuffled_loader_stops_its_generators_from_repeating():
+    dataset = Drawing(lambda self: self.own.random(), own=random.Random(0))
+    assert len(torch.cat(two_epochs(loader_for(dataset, None, 2, {"shuffle": True}, num_workers=2))).unique()) == 32
+
+
+class ShuffledAndSplit(IterableDataset):
+    def __init__(self, seed=None, share=None):
+        self.seed, self.share = seed, share
+
+    def __iter__(self):
+        if self.seed is not None:
+            random.seed(self.seed)
+        for shard in range(5):
+            random.shuffle(order := list(range(8 * shard, 8 * shard + 8)))
+            yield from order[get_worker_info().id if self.share is None else self.share :: 2]
+
+
+def test_a_stream_that_seeds_itself_shuffles_alike_in_each_worker():
+    first, second = two_epochs(loader_for(ShuffledAndSplit(7), None, 2, num_workers=2))
+    assert first.tolist() == second.tolist() == torch.cat([*DataLoader(ShuffledAndSplit(7), 4, num_workers=2)]).tolist()
+
+
+@pytest.mark.parametrize("seeds", [(5, 5), (5, 6)])
+def test_streams_shuffle_alike_on_ranks_that_were_seeded_alike(monkeypatch, seeds):
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
+    samples = []
+    for rank, seed in enumerate(seeds):
+        monkeypatch.setattr(torch.distributed, "get_rank", lambda rank=rank: rank)
+        torch.manual_seed(seed)
+        samples += torch.cat([*loader_for(ShuffledAndSplit(share=rank), None)]).tolist()
+    assert (sorted(samples) == list(range(40))) == (seeds[0] == seeds[1])
+
+
+def test_float_labels_that_are_edited_through_numpy_reach_the_workers():
+    labels = np.zeros(8, np.float32)
+    with loader_for(TensorDataset(torch.zeros(8, 3), torch.from_numpy(labels)), None, 2) as loader:
+        for value in range(3):
+            labels[:] = value
+            assert torch.cat([batch[1] for batch in loader]).tolist() == [value] * 8
+
+
+def test_a_stock_dataset_that_is_patched_between_epochs_is_read_by_its_own_code(numbered, monkeypatch):
+    with speedtune.make_loader(datasets.ImageFolder(numbered, T.ToTensor()), DECODED) as loader:
+        list(loader)
+        monkeypatch.setattr(datasets.ImageFolder, "__getitem__", lambda self, index: (torch.zeros(1), 9))
+        with pytest.warns(UserWarning, match="read in place"):
+            assert {label for _, labels in loader for label in labels.tolist()} == {9}
+
+
+def test_a_dataset_may_raise_anything_for_a_missing_attribute():
+    class Forwarding(Drawing):
+        def __getattr__(self, name):
+            raise (AttributeError if name.startswith("__") else KeyError)(name)
+
+    assert torch.cat([*loader_for(Forwarding(lambda self: 1))]).tolist() == [1] * 16
+
+
+def test_a_stop_iteration_in_the_users_code_is_named():
+    with pytest.raises(RuntimeError, match="Your code raised StopIteration"):
+        list(loader_for(Drawing(lambda self: next(iter(())))))

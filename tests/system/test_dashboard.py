@@ -19,7 +19,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def store(tmp_path_factory):
     path = tmp_path_factory.mktemp("dashboard") / "s.db"
-    search = {**SMALL, "num_workers": [0, 3], "trials": 3}
+    search = {**SMALL, "num_workers": [0, 3], "trials": 3, "reuse": False}
     speedtune.tune(Numbers("raise", 3), name="<b>mine</b>", storage=path, cache_dir=path.parent, **search)
     return path
 

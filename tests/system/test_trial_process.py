@@ -24,7 +24,6 @@ import speedtune
 from speedtune import InputError
 from speedtune.measure import ranks
 from speedtune.measure.process import entry, setup
-from speedtune.measure.process.inherited import ProcessSettings
 from speedtune.measure.runner import start_host
 from speedtune.samples.transfer import on_device, pinned, tensors_in
 from speedtune.system import launch, machine
@@ -74,19 +73,19 @@ def test_numeric_settings_reach_the_trials(tmp_path):
 
 @pytest.mark.slow
 def test_a_host_never_asks_cuda_and_a_trial_takes_the_current_gpu(gpus):
-    def install_and_ask(beat, pickled):
+    def install_and_ask(beat, facts):
         chosen = []
         torch.cuda.is_available = torch.cuda.device_count = None  # as with MIG, where calling these starts CUDA
         torch.cuda.set_device = chosen.append
-        entry.install(beat, pickled, None, [], False)
+        entry.install(beat, facts, pickle.dumps(None), None, [], False)
         in_the_host = torch.cuda.is_available(), torch.cuda.device_count(), list(chosen)
         entry._in_a_trial()
         return in_the_host, chosen
 
     gpus(2, is_started=True)
-    pickled = setup.as_bytes(entry.Setup(None, None, ProcessSettings.here()))
+    facts = entry.Setup("cpu", False, False, [])
     with start_host() as host:
-        assert host.call(install_and_ask, pickled, timeout=60) == ((True, 2, []), [1])
+        assert host.call(install_and_ask, facts, timeout=60) == ((True, 2, []), [1])
 
 
 def test_tensors_on_a_gpu_are_on_the_cpu_in_a_host_and_go_back_in_a_trial(monkeypatch):

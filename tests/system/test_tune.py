@@ -199,7 +199,7 @@ def test_pillows_settings_reach_trials_and_data_that_the_winner_cannot_serve_fal
         assert len(list(best.loader(data=Numbers()))) == 5
 
 
-def test_with_no_tolerance_the_users_own_transform_still_competes():
+def test_with_no_tolerance_the_kernels_still_compete():
     best = speedtune.tune("random:count=30,size=64", **{**SMALL, "num_workers": 0, "tolerance": 0, "trials": 5})
-    assert (best.num_workers, best.config.options["transform"]) == (0, "sample")
-    assert "pixels differ" in str(best)
+    assert "pixels differ" not in str(best)
+    assert any(trial.value and trial.params.get("engine") == "compiled" for trial in studies()[0].trials)

@@ -30,10 +30,10 @@ class _StreamBatches(IterableDataset[Any]):
     def __iter__(self) -> Iterator[Any]:
         worker = get_worker_info()
         # A persistent worker never sees a new `self.seed`, so it advances its own copy in each epoch.
-        seeds = np.random.default_rng([self.seed, worker.id if worker else 0])
+        seed = int(np.random.default_rng([self.seed, worker.id if worker else 0]).integers(2**62))
         self.seed += 1
         stream: Iterator[Any] | None = None
-        count = self._size
+        count, states = self._size, list[Any]()  # It is seeded once an epoch, so that its own seeding holds.
 
         def make(size: int) -> Any:
             nonlocal stream, count
@@ -42,7 +42,7 @@ class _StreamBatches(IterableDataset[Any]):
             return samples if count < size else self._batcher.collated(samples)
 
         while count == self._size:
-            made = self._batcher.run(int(seeds.integers(2**62)), make, self._size)
+            made = self._batcher.run(seed, make, self._size, carried=states)
             yield Counted(made, count)
 
 

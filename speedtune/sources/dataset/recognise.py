@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -90,9 +91,11 @@ def _indexed(dataset: Any, loader_options: LoaderOptions) -> Source:
     except NotStock as reason:
         source = OpaqueSource(dataset, str(reason))
         source.stacks = loader_options.given or not found or found.stacks
-    classes = getattr(inner, "classes", ())
+    classes = numbers = None
+    with suppress(Exception):  # The user's `__getattr__` may raise anything for a name that it lacks.
+        classes = getattr(inner, "classes", None)
+        numbers = getattr(inner, "class_to_idx", None)
     source.classes = tuple(map(str, classes)) if isinstance(classes, list | tuple) else ()
-    numbers = getattr(inner, "class_to_idx", None)
     if isinstance(numbers, dict) and all(type(label) is int for label in numbers.values()):
         source.class_to_idx = {str(name): label for name, label in numbers.items()}
     return source

@@ -8,7 +8,7 @@ from PIL import Image
 
 from speedtune.system.targets import has_stock_methods
 
-_READING = ("__getitem__", "__getitems__", "__len__")
+READING = ("__getitem__", "__getitems__", "__len__")
 
 
 class NotStock(Exception):
@@ -17,10 +17,10 @@ class NotStock(Exception):
 
 def reads_as(dataset: Any, base: type, *more: str) -> bool:
     """Return whether neither a subclass nor a patch has replaced how `base` reads. `more` names further methods."""
-    if not isinstance(dataset, base) or not getattr(dataset, "__dict__", {}).keys().isdisjoint((*_READING, *more)):
+    if not isinstance(dataset, base) or not getattr(dataset, "__dict__", {}).keys().isdisjoint((*READING, *more)):
         return False
-    is_inherited = all(getattr(type(dataset), name, None) is getattr(base, name, None) for name in (*_READING, *more))
-    return is_inherited and has_stock_methods(base, "torchvision", (*_READING, *more))
+    is_inherited = all(getattr(type(dataset), name, None) is getattr(base, name, None) for name in (*READING, *more))
+    return is_inherited and has_stock_methods(base, "torchvision", (*READING, *more))
 
 
 def parts_of(dataset: Any) -> list[Any]:
