@@ -19,7 +19,7 @@ import servers
 from forking import settle_heap
 from helpers import FULL_MATRIX, needs
 from oracle import write_photos
-from searching import full_finals, lent_hosts, new_interpreter, short_searches, warm_host  # noqa: F401
+from searching import full_finals, lent_hosts, new_interpreter, no_trials, real_clock, short_searches, warm_host  # noqa: F401
 
 from speedtune.cli import main
 from speedtune.engines import kit

@@ -1,9 +1,10 @@
-"""Searches are made short, and start from a process that has its imports done. Fixtures vary that."""
+"""Searches are short, have made-up rates, and start from a process that has its imports done. Fixtures vary that."""
 
 import importlib.util
 import os
 import threading
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cache
 from multiprocessing.connection import Client, Listener
 from multiprocessing.reduction import send_handle
@@ -14,7 +15,9 @@ from forking import settle_heap
 from short_searches.sitecustomize import CHANGES, as_if_started_here
 
 from speedtune.measure import runner
+from speedtune.measure.meter import Reading
 from speedtune.measure.process import entry
+from speedtune.measure.process.family import Usage
 
 _START_HOST = runner.start_host
 _PYTHONPATH = os.environ.get("PYTHONPATH", "")
@@ -22,6 +25,26 @@ _IMPORTED = ("torchvision.transforms.v2", "helpers", "webdataset", "torchdata.no
 _USUAL = {
     f"{module}.{name}": getattr(importlib.import_module(module), name) for module in CHANGES for name in CHANGES[module]
 }
+_MEASURE = runner.TrialRunner._measure
+_RATES = {"source": 1000, "encoded": 1500, "decoded": 4000}
+
+
+def _made_up(reading, config, floor, ranks, part):
+    """Give a reading a rate that depends only on the setting, so that no test depends on the clock's winner."""
+    is_fast = config.options.get("engine") == "compiled" or "reuse" in config.options
+    rate = _RATES[config.layout] * (1 + 2 * is_fast) * (1 + config.num_workers / 10) * (ranks or 1)
+    rate = 100_000 if part == "step" else rate
+    return replace(reading, rate=rate, pruned=rate < floor)
+
+
+def _run_with_a_made_up_rate(self, config, bound, floor, ranks, part):
+    reading, usage = _MEASURE(self, config, bound, 0.0, ranks, part)
+    return _made_up(reading, config, floor, ranks, part), usage
+
+
+def _make_up_a_trial(self, config, bound, floor, ranks, part):
+    self._warm_cache(config, self._warm_host(config))
+    return _made_up(Reading(0.0, 0.01, 0.9), config, floor, ranks, part), Usage(2**28, 2**20, 1.0)
 
 
 @cache
@@ -42,6 +65,7 @@ def _forked_host():
 def short_searches():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(runner, "start_host", _forked_host)
+        patch.setattr(runner.TrialRunner, "_measure", _run_with_a_made_up_rate)
         patch.setenv("PYTHONPATH", str(Path(__file__).parent / "short_searches"), prepend=os.pathsep)
         for module, changes in CHANGES.items():
             for name, value in changes.items():
@@ -49,6 +73,18 @@ def short_searches():
         yield
     if _warm_host.cache_info().currsize:
         _warm_host().close()
+
+
+@pytest.fixture
+def no_trials(monkeypatch):
+    """For a test of what a search stores, finds or prints. It converts and checks its settings, but runs no trial."""
+    monkeypatch.setattr(runner.TrialRunner, "_measure", _make_up_a_trial)
+
+
+@pytest.fixture
+def real_clock(monkeypatch):
+    """For a test of what trials measure."""
+    monkeypatch.setattr(runner.TrialRunner, "_measure", _MEASURE)
 
 
 @pytest.fixture

@@ -79,6 +79,7 @@ def test_a_dataset_that_fails_leaves_no_copy(fault):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("no_trials")
 def test_tuning_tries_copies_only_when_told_to_and_within_the_disk_budget():
     search = {**SMALL, "libraries": "torch,webdataset", "num_workers": 0, "trials": 4}
     best = speedtune.tune(Numbers(), convert=True, **search)

@@ -245,6 +245,7 @@ def test_a_dataset_that_worker_init_fn_sets_up_never_runs_without_workers():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("real_clock")
 def test_batches_of_their_own_are_counted_by_their_samples():
     own = DataLoader(Clips(), batch_sampler=Buckets(), collate_fn=padded)
     with pytest.raises(InputError, match="makes its own batches"):

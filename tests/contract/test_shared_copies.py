@@ -227,6 +227,7 @@ def test_without_hard_links_it_writes_everything(folder, written, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("no_trials")
 def test_a_search_removes_the_losing_copies_that_it_made_and_no_other(numbered):
     make_loader(numbered, config_for("webdataset", layout="encoded")).close()
     (before,) = Cache().entries()

@@ -46,6 +46,7 @@ def test_a_loader_whose_kernels_do_not_compile_goes_on_with_the_users_steps(numb
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("no_trials")
 def test_a_search_goes_on_with_the_users_steps_where_numba_crashes(numbered, broken_numba, new_interpreter):
     best = speedtune.tune(numbered, **{**SMALL, "trials": 5})
     assert any("compiled" in name and "compiler crashed" in why for name, why in best._record.left_out.items())

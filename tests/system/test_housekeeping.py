@@ -16,6 +16,7 @@ from speedtune.store.database import Store
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.usefixtures("no_trials")
 def test_copies_are_listed_with_their_results_and_go_once_those_are_forgotten(numbered, run):
     best = speedtune.tune(numbered, **{**SMALL, "libraries": "webdataset", "num_workers": 0, "trials": 2}, name="mine")
     speedtune.tune(Numbers(), **{**SMALL, "trials": 1}, name="other")
@@ -37,6 +38,7 @@ def test_copies_are_listed_with_their_results_and_go_once_those_are_forgotten(nu
     assert Cache().entries() == []
 
 
+@pytest.mark.usefixtures("no_trials")
 def test_a_replaced_copy_is_unused_and_what_it_shares_counts_once(numbered, tmp_path, run):
     folder = shutil.copytree(numbered, tmp_path / "data")
     (space := tmp_path / "space.toml").write_text('layouts = ["decoded"]')
@@ -53,6 +55,7 @@ def test_a_replaced_copy_is_unused_and_what_it_shares_counts_once(numbered, tmp_
     assert len(speedtune.load_best(folder).loader(prepare=False).dataset) == 104
 
 
+@pytest.mark.usefixtures("no_trials")
 def test_list_shows_comparisons(numbered, run):
     flags = ["--libraries=torch", "--batch-size=8", "--num-workers=0", "--repeats=1", "--cutoff=0.05", "--name=grid"]
     assert run("compare", "--dataset", numbered, *flags)[0] == 0
@@ -82,6 +85,7 @@ def test_a_damaged_store_says_how_to_go_on(tmp_path, run):
 
 
 @pytest.mark.parametrize("batches", [{"batch_size": 8}, {"batch_size": None}, {"batch_sampler": [[0, 1], [2]]}])
+@pytest.mark.usefixtures("no_trials")
 def test_the_plain_loaders_arguments_are_valid_as_they_stand(batches):
     search = {"libraries": "torch", "num_workers": [1, 2], "cutoff": 0.05, "trials": 3, "reuse": False}
     best = speedtune.tune(mine := DataLoader(Numbers(), num_workers=1, **batches), **search)

@@ -58,6 +58,7 @@ def test_tuning_converts_a_sample_and_prepare_the_rest(numbered, small_bound, mo
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("no_trials")
 def test_the_disk_budget_holds_for_the_full_copy(numbered, small_bound):
     best = speedtune.tune(numbered, **SMALL, max_disk="200kB")
     assert "full copy would need" in best._record.left_out["torch (decoded)"]

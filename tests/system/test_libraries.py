@@ -37,6 +37,7 @@ def install(tmp_path, monkeypatch):
     registry._discover.cache_clear()
 
 
+@pytest.mark.usefixtures("no_trials")
 def test_broken_or_dishonest_libraries_are_left_out_with_the_reason(install, numbered):
     names = [*BROKEN, "nameless", "darkening", "relabelling"]
     install(**dict.fromkeys(names))
@@ -72,6 +73,7 @@ def test_compiling_is_paid_once_and_a_vanished_winner_falls_back(install, number
         assert speedtune.load_best(numbered).loader().config.library == "torch"
 
 
+@pytest.mark.usefixtures("no_trials")
 def test_a_newly_installed_library_brings_a_notice_and_no_new_search(install, numbered, capsys):
     search = {**SMALL, "libraries": None, "trials": 1}
     speedtune.tune(numbered, **search)

@@ -8,6 +8,7 @@ import speedtune
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("no_trials")
 def test_a_stored_result_is_found_without_the_slow_imports(numbered):
     best = speedtune.tune(numbered, **SMALL)
     script = f"""

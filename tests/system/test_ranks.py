@@ -88,6 +88,7 @@ class Uneven(Numbers):
         return torch.zeros(4), 0
 
 
+@pytest.mark.usefixtures("real_clock")
 def test_the_rate_is_global_and_paced_by_the_slowest_rank():
     best = speedtune.tune(Uneven(count=10_000), ranks=2, **{**SMALL, "num_workers": 0, "trials": 1, "cutoff": 0.3})
     assert 100 < best.samples_per_second <= 2 / 0.01  # one rank's rate cannot pass 100

@@ -44,6 +44,7 @@ def rows_of(path):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("no_trials")
 def test_the_report_has_every_part_and_the_users_text_stays_text(run, page, numbered, here):
     data = shutil.copytree(numbered, here / NASTY)
     (data / "class0").rename(data / f"{NASTY}!")
@@ -87,6 +88,7 @@ def test_with_nothing_stored_no_file_is_written(run, here):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("no_trials")
 def test_a_comparison_repeats_its_grid_resumes_and_never_feeds_load_best(run, page, numbered, here, monkeypatch):
     arguments = ["compare", "--dataset", numbered, *GRID, "--repeats", 2, "--classes", "0,1", "--json"]
     attempt, calls = grid.attempt, iter(range(5))

@@ -315,6 +315,7 @@ def test_the_command_reaches_every_library_by_one_flag_and_keeps_no_secret(numbe
     )
 
 
+@pytest.mark.usefixtures("real_clock")
 def test_a_comparison_streams_its_remote_run_and_times_each_run_with_and_without_the_step(run, numbered, bucket):
     grid = ["--libraries", "webdataset", "--batch-size", 8, "--num-workers", 0, "--repeats", 1, "--cutoff-batches", 2]
     more = ["--remote", f"{bucket}/copies", "--ranks", 2, "--step-time", 0.05, "--json"]

@@ -140,6 +140,7 @@ def test_each_rank_gets_a_gpu_of_its_own_or_only_loads(gpus, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("no_trials")
 def test_a_gpus_number_is_stored_and_saved_but_not_given_to_other_ranks(gpus, monkeypatch, tmp_path):
     from dataclasses import replace
 

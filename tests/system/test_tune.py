@@ -115,6 +115,7 @@ def test_a_changed_library_version_is_a_warning(tuned, numbered, monkeypatch):
         speedtune.load_best(numbered, **tuned[2])
 
 
+@pytest.mark.usefixtures("no_trials")
 def test_more_trials_go_on_and_other_arguments_or_fresh_start_anew(numbered, capsys):
     search = {**SMALL, "libraries": "torchdata", "num_workers": 0, "trials": 2}
     speedtune.tune(numbered, **search)
@@ -143,11 +144,13 @@ def test_a_model_trains_on_a_copy(tmp_path):
     assert "can only be read in place" in best._record.left_out["webdataset"]
 
 
+@pytest.mark.usefixtures("real_clock")
 def test_when_the_step_is_the_bottleneck_no_more_than_its_rate_is_promised(numbered):
     best = speedtune.tune(numbered, **{**SMALL, "batch_size": 52, "step_time": 0.05, "trials": 2})
     assert best.samples_per_second <= 52 / 0.05
 
 
+@pytest.mark.usefixtures("no_trials")
 def test_the_disk_budget_and_an_unknown_step_leave_libraries_out_with_the_reason(numbered):
     require("dali")
     transform = T.Compose([T.ColorJitter(0.3), T.ToTensor()])
@@ -178,6 +181,7 @@ def test_a_script_needs_no_main_guard_and_may_use_lambdas_under_any_start_method
     assert run.stdout.splitlines()[-1].endswith("1 120.0")
 
 
+@pytest.mark.usefixtures("no_trials")
 def test_other_opaque_data_gets_the_tuned_transform():
     best = speedtune.tune(Numbers(), transform=lambda values: values + 100, **{**SMALL, "num_workers": 0, "trials": 1})
     loader = best.loader(data=Numbers(count=1))
@@ -199,6 +203,7 @@ def test_pillows_settings_reach_trials_and_data_that_the_winner_cannot_serve_fal
         assert len(list(best.loader(data=Numbers()))) == 5
 
 
+@pytest.mark.usefixtures("no_trials")
 def test_with_no_tolerance_the_kernels_still_compete():
     best = speedtune.tune("random:count=30,size=64", **{**SMALL, "num_workers": 0, "tolerance": 0, "trials": 5})
     assert "pixels differ" not in str(best)

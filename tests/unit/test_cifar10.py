@@ -117,6 +117,7 @@ def test_a_batch_file_cannot_run_code(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("no_trials")
 def test_the_stand_in_is_marked_never_trained_on_and_seeds_the_real_study(server, monkeypatch):
     monkeypatch.setenv("SPEEDTUNE_OFFLINE", "1")
     search = {**SMALL, "libraries": "torchdata", "num_workers": 0, "trials": 3}

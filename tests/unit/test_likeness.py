@@ -39,6 +39,7 @@ def test_only_the_settings_that_code_names_are_essential(holder, how):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("no_trials")
 def test_an_unused_argument_hides_no_result_and_a_used_one_is_named():
     best = speedtune.tune(Numbers(), step=step_reading(Namespace(lr=0.1, out="one")), **ONCE)
     other = step_reading(Namespace(lr=0.1, out="two"))
@@ -51,6 +52,7 @@ def test_an_unused_argument_hides_no_result_and_a_used_one_is_named():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("no_trials")
 def test_the_epoch_of_a_hugging_face_stream_hides_no_result():
     datasets = pytest.importorskip("datasets")
     stream = datasets.Dataset.from_dict({"x": list(range(20))}).to_iterable_dataset(2).shuffle(seed=0)
@@ -61,6 +63,7 @@ def test_the_epoch_of_a_hugging_face_stream_hides_no_result():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("no_trials")
 def test_other_steps_are_named_in_the_users_words(numbered):
     def pipeline(crop=24, jitter=0.4, more=()):
         return T.Compose([T.RandomResizedCrop(crop), *more, T.ColorJitter(jitter), T.ToTensor()])
@@ -82,6 +85,7 @@ def origins():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("folds", [2, further(5)])
+@pytest.mark.usefixtures("no_trials")
 def test_folds_take_one_search_and_one_copy(numbered, monkeypatch, folds):
     monkeypatch.setattr("speedtune.search.near._holds", lambda *scores: True)  # whatever the other tests' load
 
@@ -118,6 +122,7 @@ class Sleeping(torch.utils.data.Dataset):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("no_trials")
 def test_a_check_that_finds_other_speeds_is_followed_by_a_search(capsys):
     def near(count, seconds):
         loader = DataLoader(Sleeping(count, seconds), 2)

@@ -104,6 +104,7 @@ def test_class_names_as_people_type_them(numbered, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("no_trials")
 def test_validation_data_gets_the_tuned_class_numbers_and_filter(damaged, numbered, tmp_path):
     keywords = {"classes": "class1,class4", "skip_bad": True}
     best = speedtune.tune(damaged, **keywords, **SMALL)
@@ -122,6 +123,7 @@ def test_validation_data_gets_the_tuned_class_numbers_and_filter(damaged, number
         found.loader(data=tmp_path / "elsewhere")
 
 
+@pytest.mark.usefixtures("no_trials")
 def test_a_datasets_own_class_numbers_hold_for_filters_and_for_validation_folders(numbered):
     class Sparse(ImageFolder):
         def find_classes(self, directory):

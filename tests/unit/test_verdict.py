@@ -124,6 +124,7 @@ def test_a_program_that_is_not_ours_is_noticed(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("real_clock")
 def test_when_the_model_is_the_bottleneck_the_loader_is_fine_and_nothing_is_converted_in_full(monkeypatch):
     monkeypatch.setattr(sampling, "MOST_SAMPLES", 100)
     search = {**SMALL, "batch_size": 1, "num_workers": None, "step_time": 0.25, "cutoff_batches": 2}
@@ -149,6 +150,7 @@ class Slow(torch.utils.data.Dataset):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, further(2)])
+@pytest.mark.usefixtures("real_clock")
 def test_a_slow_dataset_is_named_as_what_the_job_waits_on(ranks):
     search = {**SMALL, "num_workers": 0, "trials": 1, "step_time": 0.001, "epochs": 3, "ranks": ranks}
     record = speedtune.tune(Slow(), transform=lambda values: values + 1, **search)._record
@@ -162,6 +164,7 @@ def test_a_slow_dataset_is_named_as_what_the_job_waits_on(ranks):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("real_clock")
 def test_with_epochs_a_conversion_must_pay_for_itself(numbered, monkeypatch):
     monkeypatch.setattr(CopyBudget, "cost", lambda budget, config: budget.copy_of(config) and (1000, 3600.0))
     search = {**SMALL, "libraries": "torch,webdataset", "num_workers": 0, "trials": 4}
