@@ -12,11 +12,11 @@ from speedtune.system.torch_internals import compiler_skip
 
 _LIBRARY_OF = {"opencv": "cv2", "pillow": "PIL.Image", "timm": "timm.data"}
 ADAPTERS = {
-    _LIBRARY_OF.get(module.name, module.name): module.name
+    _LIBRARY_OF.get(module.name, module.name.replace("__", ".")): module.name
     for module in pkgutil.iter_modules(__path__)
     if module.name not in ("make_kit", "probes")
 }
-"""Each adapter is named after its library's module, and is imported once the job has imported that."""
+"""Each adapter is named after its library's module, with `__` for a dot, and is imported once the job has imported that."""
 
 
 class _Patches:

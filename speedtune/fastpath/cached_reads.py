@@ -74,7 +74,7 @@ def cached_read(
     if _resting[feature]:
         _resting[feature] -= 1
         return NotImplemented
-    if (cache := scope.cache) is None or (source := content()) is None:
+    if (cache := scope.cache) is None or feature in scope.off or (source := content()) is None:
         return NotImplemented
     key = key_of((feature, settings), source.data)
     header = cache.read(key)

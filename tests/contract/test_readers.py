@@ -16,8 +16,10 @@ from oracle import assert_same, assert_same_calls, assert_same_script, scene, se
 from torch.utils.data import DataLoader
 from torchvision import io as vision
 
-from speedtune.adapters import opencv
+from speedtune.adapters import fast_path, opencv
+from speedtune.cache.calls import CallCache
 from speedtune.fastpath import cached_reads
+from speedtune.fastpath.scope import Scope
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -172,3 +174,13 @@ save(epochs(torch.utils.data.DataLoader(sys.argv[1:] * 4, None, collate_fn=lambd
 """
     scene(np.random.default_rng(0), 600, 600).save(path := tmp_path / "photo.png")
     assert_same_script(tmp_path, script, settled(path), features={"imread", "hits"})
+
+
+def test_a_reader_that_has_differed_is_left_to_its_library(tmp_path):
+    path, cache, hits = write("loadtxt", tmp_path / "table", 0), CallCache(tmp_path, None), []
+    for off in (set(), set(), {"loadtxt"}):
+        with fast_path(scope := Scope(cache, off=off)):
+            np.loadtxt(path)
+        hits.append(scope.counts["hits"])
+    cache.close()
+    assert hits == [0, 1, 0]

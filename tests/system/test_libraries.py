@@ -42,7 +42,8 @@ def test_broken_or_dishonest_libraries_are_left_out_with_the_reason(install, num
     names = [*BROKEN, "nameless", "darkening", "relabelling"]
     install(**dict.fromkeys(names))
     best = speedtune.tune(numbered, **{**SMALL, "libraries": ["torch", *names], "num_workers": 0, "trials": 6})
-    reasons = {name.split()[0]: reason for name, reason in best._record.left_out.items()}
+    left_out = best._record.left_out.items()
+    reasons = {each: " ".join(why for name, why in left_out if name.split()[0] == each) for each in names}
     assert "not installed. Run: pip install the-missing-one" in reasons["missing"]
     assert "<1 is needed. Run: pip install the-old-one" in reasons["outdated"]
     assert "no_such_module'). Run: pip install the-module" in reasons["unimportable"]
