@@ -16,7 +16,7 @@ ADAPTERS = {
     for module in pkgutil.iter_modules(__path__)
     if module.name not in ("make_kit", "probes")
 }
-"""Each adapter is named after its library's module, with `__` for a dot, and is imported once the job has imported that."""
+"""Each adapter is named after its library's module (`__` is a dot), and loads once the job has imported that."""
 
 
 class _Patches:

@@ -105,4 +105,6 @@ def image_gaps(given: Any, expected: Any, to_float: ToFloat | None = None) -> It
             level = torch.tensor(to_float.scale).abs().reshape(-1, 1, 1) if to_float else 1
             yield from ((found.double() - wanted.double()).abs() / level).mean((-3, -2, -1)).reshape(-1).tolist()
         if not is_equal:
-            raise UnsupportedError(f"its {'boxes' if 'boxes' in path else 'samples'} differ from your pipeline's")
+            is_a_label = isinstance(wanted, int) or getattr(wanted, "dtype", None) is torch.int64
+            part = "boxes" if "boxes" in path else "labels" if is_a_label else "samples"
+            raise UnsupportedError(f"its {part} differ from your pipeline's")
