@@ -1,7 +1,8 @@
 """The compiled entry points, which run a program on an image, write the result as a tensor, and draw random numbers."""
 
 from speedtune.engines import blur, colour, geometry, levels, opcodes, resample, twister, warps
-from speedtune.engines.memory import Image, copy, f64, i32, kernel, put, put_i32, put_u8, u8
+from speedtune.engines.memory import Image, copy, f64, i32, i32x1, inlined, kernel, put, put_i32, put_u8, u8
+from speedtune.engines.simd import join
 
 
 @kernel
@@ -61,6 +62,13 @@ def _write_bytes(image: Image, target: int, is_planar: bool) -> None:
                 put_u8(out + channel * plane + x, u8(row + 3 * x + channel))
 
 
+@inlined
+def _look_up_four(source: int, step: int, table: int, target: int) -> None:
+    """Write the floats of four levels that lie `step` bytes apart, in one store."""
+    first = join(i32x1(table + 4 * u8(source)), i32x1(table + 4 * u8(source + step)))
+    put(target, join(first, join(i32x1(table + 4 * u8(source + 2 * step)), i32x1(table + 4 * u8(source + 3 * step)))))
+
+
 @kernel
 def _write_floats(image: Image, target: int, is_planar: bool, table: int) -> None:
     address, width, height, channels, stride = image
@@ -68,8 +76,14 @@ def _write_floats(image: Image, target: int, is_planar: bool, table: int) -> Non
     for y in range(height):
         for channel in range(channels):
             row, out = address + y * stride + channel, target + y * width * across + channel * plane
-            values = table + 1024 * channel
-            for x in range(0, width - 3, 4):
+            values, whole = table + 1024 * channel, width // 8 * 8 if across == 4 else 0
+            for x in range(0, whole if channels == 3 else 0, 8):
+                _look_up_four(row + 3 * x, 3, values, out + 4 * x)
+                _look_up_four(row + 3 * x + 12, 3, values, out + 4 * x + 16)
+            for x in range(0, whole if channels == 1 else 0, 8):
+                _look_up_four(row + x, 1, values, out + 4 * x)
+                _look_up_four(row + x + 4, 1, values, out + 4 * x + 16)
+            for x in range(whole, width - 3, 4):
                 for pixel in range(x, x + 4):
                     put_i32(out + pixel * across, i32(values + 4 * u8(row + pixel * channels)))
             for pixel in range(width // 4 * 4, width):

@@ -50,7 +50,7 @@ def writer(dtype: Any = None) -> Any:
 
 u8, i32, u32, f32, f64 = map(reader, (types.uint8, types.int32, types.uint32, types.float32, types.float64))
 u8x4, u8x8, u8x16, u8x32 = (reader(types.uint8, count) for count in (4, 8, 16, 32))
-i32x8, f32x32 = reader(types.int32, 8), reader(types.float32, 32)
+i32x1, i32x8, f32x32 = reader(types.int32, 1), reader(types.int32, 8), reader(types.float32, 32)
 put, put_u8, put_i32, put_f32 = writer(), writer(types.uint8), writer(types.int32), writer(types.float32)
 
 
