@@ -47,7 +47,9 @@ class Candidates:
         self.left_out[route] = reason
 
     def is_left_out(self, config: Config) -> bool:
-        return pixel_route(config) in self.left_out or pixel_route(_on_any_engine(config)) in self.left_out
+        return bool(self.left_out) and any(
+            pixel_route(each) in self.left_out for each in (config, _on_any_engine(config))
+        )
 
     def stand_in_for(self, config: Config) -> Config:
         """Return the setting itself, or its fallback if it has been left out."""

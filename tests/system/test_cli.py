@@ -122,7 +122,6 @@ def test_a_named_model_trains_and_a_terminal_gets_bars(numbered, lent_hosts):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("no_trials")
 def test_the_flags_that_choose_and_bound_the_data_reach_the_search(run, numbered, tmp_path):
     shutil.copytree(numbered, tmp_path / "data")
     (tmp_path / "data" / "class1" / "empty.jpg").touch()

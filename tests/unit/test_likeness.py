@@ -122,7 +122,7 @@ class Sleeping(torch.utils.data.Dataset):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("no_trials")
+@pytest.mark.usefixtures("real_clock")
 def test_a_check_that_finds_other_speeds_is_followed_by_a_search(capsys):
     def near(count, seconds):
         loader = DataLoader(Sleeping(count, seconds), 2)

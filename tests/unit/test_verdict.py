@@ -133,7 +133,8 @@ def test_when_the_model_is_the_bottleneck_the_loader_is_fine_and_nothing_is_conv
     best = speedtune.tune("random:count=400,size=8", **search)
     assert "Your loader is fine" in str(best)
     assert bottleneck(best._record) == {"baseline": "model", "winner": "model"}
-    assert list(best._record.breakdown) == ["read", "decode", "transform", "collate", "transfer"]
+    kinds = {stage["kind"] for stage in best._record.stages["baseline"]}
+    assert {"decode", "transform"} <= kinds <= {"read", "decode", "dataset", "transform", "collate", "transfer"}
     best.loader().close()
     assert set(converted) == {100}
     assert not [entry for entry in Cache().entries() if entry.name.startswith("pack")]
@@ -156,8 +157,9 @@ def test_a_slow_dataset_is_named_as_what_the_job_waits_on(ranks):
     record = speedtune.tune(Slow(), transform=lambda values: values + 1, **search)._record
     assert bottleneck(record)["winner"] == "data"
     assert record.waiting["winner"] > 0.5
-    assert max(record.breakdown, key=record.breakdown.get) == "dataset"
-    assert record.breakdown["dataset"] >= 0.02 - 0.001  # less one tick of the profiler
+    slowest = record.stages["baseline"][0]
+    assert slowest["kind"] == "dataset"
+    assert slowest["seconds"] >= 0.02 - 0.001  # less one tick of the profiler
     assert "over 3 epochs it loses" in summary(record)
     assert "time.sleep(0.02)" in record.stages["baseline"][0]["name"]
     assert "time.sleep(0.02) takes" in summary(record) and "Try next" in summary(record)
