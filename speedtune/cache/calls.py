@@ -24,7 +24,7 @@ _ENTRY = struct.Struct("<16sQQQ")
 _BUCKET = 8 * _ENTRY.size
 _EMPTY = bytes(16)
 _LEVELS = [2**bits for bits in (11, 14, 17, 20, 23, 26)]
-_FREE_SHARE = 0.25
+FREE_SHARE = 0.25
 _LOOK_EVERY = 32 * 2**20
 """A process checks the free space again after it has written this many bytes."""
 
@@ -132,7 +132,7 @@ class CallCache:
         used = os.fstat(self._values).st_size + 512 * os.fstat(self._index).st_blocks
         if self._unwatched >= _LOOK_EVERY:
             free = shutil.disk_usage(self.folder).free + used
-            self._limit = int(free * _FREE_SHARE if self.max_bytes is None else min(self.max_bytes, free * 0.9))
+            self._limit = int(free * FREE_SHARE if self.max_bytes is None else min(self.max_bytes, free * 0.9))
             self._unwatched = 0
         self._unwatched += size
         return used + size <= (self._limit if has_returned else min(self._limit, FIRST_SIGHT_BYTES))

@@ -41,6 +41,10 @@ class Facts:
     unequal: list[str] = field(default_factory=list)
     """These features gave different results from their library."""
 
+    def is_down_first(self, less_width: Any, less_height: Any) -> Any:
+        """Return whether a resize that shrinks the sides by this much starts vertically. Arrays give an array."""
+        return self.resizes_down_first & (less_height > 0) & (less_height > 2 * less_width)
+
 
 @dataclass(frozen=True)
 class Kit:

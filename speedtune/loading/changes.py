@@ -124,9 +124,8 @@ def _content(dataset: Any) -> list[Any]:
 def _frozen(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         with suppress(TypeError, RuntimeError):  # The count of edits misses those made through NumPy or `.data`.
-            return _frozen(
-                value.detach().view(torch.int16).numpy() if value.dtype is torch.bfloat16 else value.detach().numpy()
-            )
+            plain = value.detach()
+            return _frozen((plain.view(torch.int16) if plain.dtype is torch.bfloat16 else plain).numpy())
         return id(value), edit_count(value)
     if isinstance(value, np.ndarray):
         return value.tolist() if value.dtype.hasobject else (value.shape, value.dtype, _checksum(value))

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
+from typing import cast
 
 from speedtune.batches.contents import Contents
 from speedtune.cache.held import files_in
@@ -129,13 +130,7 @@ class CopyBudget:
         if condition == "cold":
             evict(paths := self._files(copy))
             return Cold(paths)
-        size = (
-            self.copies[copy.name][1]
-            if copy
-            else int(self._files_in_place.lengths.sum())
-            if self._files_in_place
-            else 0
-        )
+        size = self.copies[copy.name][1] if copy else int(cast(Contents, self._files_in_place).lengths.sum())
         self._page_cache.warm(copy.name if copy else source.label, lambda: self._files(copy), size)
         return None
 

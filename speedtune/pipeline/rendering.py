@@ -98,7 +98,7 @@ def _columns(kit: Kit, instruction: Instruction, sizes: np.ndarray, channels: in
             1 - instruction.axis,
         ]
     (new_height, new_width), method = instruction.sizes.T, _FILTERS[instruction.filter]
-    is_down_first = kit.facts.resizes_down_first & (height - new_height > np.maximum(0, 2 * (width - new_width)))
+    is_down_first = kit.facts.is_down_first(width - new_width, height - new_height)
     across = np.where(new_width != width, opcodes.RESIZE_ACROSS, opcodes.SKIP)
     down = np.where(new_height != height, opcodes.RESIZE_DOWN, opcodes.SKIP)
     first = np.where(is_down_first, [down, width, new_height], [across, new_width, height])

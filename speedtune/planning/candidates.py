@@ -87,8 +87,7 @@ def candidates_for(job: Job, space: Space, cores: int, barred_workers: Mapping[i
     }
     allowed = tuple(count for count in space.num_workers if count not in barred)
     if not allowed:
-        reasons = "".join(f"\n  {what}: {why}" for what, why in candidates.reasons().items())
-        raise InputError(f"None of the chosen worker counts leaves the samples as they are:{reasons}")
+        raise InputError(f"None of the chosen worker counts leaves the samples as they are:{_listed(candidates)}")
     space = replace(space, num_workers=allowed)
     libraries = []
     for name in space.libraries or library_names():
@@ -111,8 +110,7 @@ def candidates_for(job: Job, space: Space, cores: int, barred_workers: Mapping[i
             )
             probes.append(with_default_options(job, probe))
     if not candidates.settings:
-        reasons = "".join(f"\n  {what}: {why}" for what, why in candidates.reasons().items())
-        raise InputError(f"None of the chosen libraries can serve this job:{reasons}")
+        raise InputError(f"None of the chosen libraries can serve this job:{_listed(candidates)}")
     # Try no workers early: workers cost more than they save on cheap batches, and some datasets fail in them.
     leader = rounds[0][0]
     alone = build_plan(job, replace(leader, num_workers=0)).config
@@ -121,6 +119,10 @@ def candidates_for(job: Job, space: Space, cores: int, barred_workers: Mapping[i
     reuses = _variants(job, in_place) if in_place else []
     candidates.probes = list(dict.fromkeys([*rounds[0], *alone_first, *rounds[1], *rounds[2], *reuses]))
     return candidates
+
+
+def _listed(candidates: Candidates) -> str:
+    return "".join(f"\n  {what}: {why}" for what, why in candidates.reasons().items())
 
 
 def with_default_options(job: Job, config: Config) -> Config:

@@ -108,7 +108,7 @@ def _resize(scope: Scope, self: Any, size: Any, resample: Any, box: Any, reducin
     if method == opcodes.NEAREST:
         program = (opcodes.AFFINE, 8, *size, channels, method, width / new_width, 0, 0, 0, height / new_height, 0, 0)
     else:
-        is_down_first = scope.kit.facts.resizes_down_first and height - new_height > max(0, 2 * (width - new_width))
+        is_down_first = scope.kit.facts.is_down_first(width - new_width, height - new_height)
         across = (opcodes.RESIZE_ACROSS, 1, new_width, new_height if is_down_first else height, channels, method)
         down = (opcodes.RESIZE_DOWN, 1, width if is_down_first else new_width, new_height, channels, method)
         passes = across * (new_width != width), down * (new_height != height)
