@@ -1,6 +1,7 @@
 """Searches are short, have made-up rates, and start from a process that has its imports done. Fixtures vary that."""
 
 import importlib.util
+import math
 import os
 import threading
 from contextlib import ExitStack
@@ -25,7 +26,7 @@ _IMPORTED = ("torchvision.transforms.v2", "helpers", "webdataset", "torchdata.no
 _USUAL = {
     f"{module}.{name}": getattr(importlib.import_module(module), name) for module in CHANGES for name in CHANGES[module]
 }
-_MEASURE = runner.TrialRunner._measure
+_MEASURE, _BEST_POSSIBLE = runner.TrialRunner._measure, runner.TrialRunner.best_possible
 _RATES = {"source": 1000, "encoded": 1500, "decoded": 4000}
 
 
@@ -66,6 +67,8 @@ def short_searches():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(runner, "start_host", _forked_host)
         patch.setattr(runner.TrialRunner, "_measure", _run_with_a_made_up_rate)
+        # The real time that decoding takes is no limit to a made-up rate.
+        patch.setattr(runner.TrialRunner, "best_possible", lambda self, config: math.inf)
         patch.setenv("PYTHONPATH", str(Path(__file__).parent / "short_searches"), prepend=os.pathsep)
         for module, changes in CHANGES.items():
             for name, value in changes.items():
@@ -85,6 +88,7 @@ def no_trials(monkeypatch):
 def real_clock(monkeypatch):
     """For a test of what trials measure."""
     monkeypatch.setattr(runner.TrialRunner, "_measure", _MEASURE)
+    monkeypatch.setattr(runner.TrialRunner, "best_possible", _BEST_POSSIBLE)
 
 
 @pytest.fixture
