@@ -7,23 +7,26 @@ import argparse
 import random
 import time
 import weakref
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 import xxhash
+from framework_loaders import FRAMEWORKS
 from recipe_loaders import RECIPES, Data
 
 HASHED = 8
+JOBS = RECIPES | FRAMEWORKS
 
 
 def feed(digest: Any, value: Any) -> None:
     if isinstance(value, torch.Tensor):
         digest.update(repr((type(value), value.dtype, value.shape, value.stride())).encode())
         digest.update(value.contiguous().numpy().data)
-    elif isinstance(value, dict | list | tuple):
-        for part in value.items() if isinstance(value, dict) else value:
+    elif isinstance(value, Mapping | list | tuple):
+        for part in value.items() if isinstance(value, Mapping) else value:
             feed(digest, part)
     else:
         digest.update(repr(value).encode())
@@ -57,7 +60,7 @@ def pin_without_a_gpu() -> None:
 
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("name", choices=RECIPES)
+parser.add_argument("name", choices=JOBS)
 parser.add_argument("--cifar10", type=Path, required=True)
 parser.add_argument("--work", type=Path, required=True)
 parser.add_argument("--epochs", type=int, required=True)
@@ -68,7 +71,7 @@ arguments = parser.parse_args()
 random.seed(0)
 np.random.seed(0)
 torch.manual_seed(0)
-loader = RECIPES[arguments.name](Data(arguments.work, arguments.cifar10))
+loader = JOBS[arguments.name](Data(arguments.work, arguments.cifar10))
 loader.pin_memory = arguments.pin_memory
 if arguments.pin_memory and not torch.cuda.is_available():
     pin_without_a_gpu()

@@ -97,30 +97,41 @@ def with_a_slow_step(arguments: argparse.Namespace) -> list[str]:
     return ["the cost to a job that does not wait"] * (whole > MOST_COST)
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="RECIPE", help="or slow_step; by default all")
+def prepare(description: str, names: list[str]) -> argparse.Namespace:
+    """Parse the command line, make the data and the kernels, and print the table's head."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("names", nargs="*", metavar="JOB", default=names, help=f"by default all: {', '.join(names)}")
     parser.add_argument("--photos", type=Path, required=True, help="a folder of JPEG photos")
-    parser.add_argument("--cifar10", type=Path, required=True, help="CIFAR-10's test images in class folders")
+    if has_cifar10 := "cifar_auto_augment" in names:
+        parser.add_argument("--cifar10", type=Path, required=True, help="CIFAR-10's test images in class folders")
     parser.add_argument("--work", type=Path, required=True, help="where the data is made once, and results are added")
-    parser.add_argument("--seconds", type=float, default=180.0, help="of each recipe's epochs without speedtune")
+    parser.add_argument("--seconds", type=float, default=180.0, help="of each job's epochs without speedtune")
     parser.add_argument("--short-stock", action="store_true", help="time three stock epochs before and after, not all")
     parser.add_argument("--pin-memory", action="store_true", help="with a stand-in, where there is no GPU")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.names) - {*RECIPES, "slow_step"}:
-        parser.error(f"there is no recipe named {', '.join(unknown)}")
+    arguments = parser.parse_args(namespace=argparse.Namespace() if has_cifar10 else argparse.Namespace(cifar10="."))
+    if unknown := set(arguments.names) - set(names):
+        parser.error(f"there is no job named {', '.join(unknown)}")
     write_all(arguments.work, arguments.photos)
-    subprocess.run(
-        [sys.executable, "-m", "speedtune.adapters.make_kit"], check=True
-    )  # It compiles once after an install.
-    row("Recipe", "Epochs", "Stock", "speedtune run", "Gain", "In the last epochs", "Identical")
-    names = arguments.names or [*RECIPES, "slow_step"]
-    results = [compare(name, arguments) for name in names if name in RECIPES]
+    subprocess.run([sys.executable, "-m", "speedtune.adapters.make_kit"], check=True)
+    row("Job", "Epochs", "Stock", "speedtune run", "Gain", "In the last epochs", "Identical")
+    return arguments
+
+
+def missed_in(results: list[Result]) -> list[str]:
     missed = [f"{result.name} differs" for result in results if not result.is_identical]
-    missed += [f"{result.name} is slower" for result in results if result.whole < LEAST_GAIN]
-    missed += missed_means(results) + (with_a_slow_step(arguments) if "slow_step" in names else [])
+    return missed + [f"{result.name} is slower" for result in results if result.whole < LEAST_GAIN]
+
+
+def report(missed: list[str]) -> int:
     print("\n".join(f"Missed: {line}" for line in missed) or "All targets met.")
     return int(bool(missed))
+
+
+def main() -> int:
+    arguments = prepare(__doc__, [*RECIPES, "slow_step"])
+    results = [compare(name, arguments) for name in arguments.names if name in RECIPES]
+    costs = with_a_slow_step(arguments) if "slow_step" in arguments.names else []
+    return report(missed_in(results) + missed_means(results) + costs)
 
 
 if __name__ == "__main__":

@@ -5,9 +5,11 @@ import pkgutil
 import sys
 import threading
 from importlib import import_module
+from typing import Any
 
 from speedtune.fastpath.patches import Patch
 from speedtune.fastpath.scope import Scope, using
+from speedtune.regions.finding import Rewrites
 from speedtune.system.torch_internals import compiler_skip
 
 _LIBRARY_OF = {"opencv": "cv2", "pillow": "PIL.Image", "timm": "timm.data"}
@@ -25,6 +27,7 @@ class _Patches:
     def __init__(self) -> None:
         self._lock, self._users, self._modules = threading.RLock(), 0, 0
         self._waiting, self._unresolved, self._resolved = dict(ADAPTERS), list[Patch](), list[Patch]()
+        self.rewrites = Rewrites()
         os.register_at_fork(after_in_child=lambda: setattr(self, "_lock", threading.RLock()))
 
     def find(self) -> None:
@@ -44,17 +47,24 @@ class _Patches:
             for patch in found if self._users else ():
                 patch.apply()
 
+    def adopt(self, *roots: Any) -> None:
+        """Find the regions of the user's code that these objects hold, such as a dataset and a `collate_fn`."""
+        with self._lock:
+            self.rewrites.add(*roots)
+            if self._users:
+                self.rewrites.apply()
+
     def acquire(self) -> None:
         with self._lock:
             self.find()
             self._users += 1
-            for patch in self._resolved if self._users == 1 else ():
+            for patch in (*self._resolved, self.rewrites) if self._users == 1 else ():
                 patch.apply()
 
     def release(self) -> None:
         with self._lock:
             self._users -= 1
-            for patch in () if self._users else self._resolved:
+            for patch in () if self._users else (*self._resolved, self.rewrites):
                 patch.undo()
 
 

@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from speedtune.fastpath.cached_reads import MOST_BYTES, Content, cached_read, file_content, is_plain, is_settled
+from speedtune.fastpath.cached_calls import Site, cached_call
 from speedtune.fastpath.patches import Patch
 from speedtune.fastpath.scope import Scope
+from speedtune.fastpath.values import MOST_BYTES, Content, file_content, is_settled
 
 _LOCAL_HEADER = 30
+_UNPACKING, _PARSING = Site("npz"), Site("loadtxt")
 
 
 def _member(scope: Scope, self: Any, key: Any) -> Any:
@@ -29,26 +31,23 @@ def _member(scope: Scope, self: Any, key: Any) -> Any:
         return Content(data, is_settled(os.fstat(file.fileno())))
 
     settings = np.__version__, member.CRC, member.file_size, vars(self).get("max_header_size")
-    result = cached_read(scope, "npz", settings, content, lambda: (_NPZ.original(self, key), 0))
-    return result if result is NotImplemented else result[0]
+    return cached_call(scope, _UNPACKING, lambda: (settings, content()), lambda: _NPZ.original(self, key))
 
 
 def _parse(scope: Scope, file: Any, **settings: Any) -> Any:
     """Cache the parser that `loadtxt` calls. `loadtxt` opens a path itself, and passes the file with `filelike` set."""
     if not settings["filelike"] or type(file) is not io.TextIOWrapper or type(file.buffer) is not io.BufferedReader:
         return NotImplemented
-    if not is_plain(list(settings.values())) or settings["max_rows"] != -1 or file.tell():
+    if settings["max_rows"] != -1 or file.tell():
         return NotImplemented
 
-    def read() -> tuple[Any, int]:
-        return _PARSE.original(file, **settings), 0
+    def inputs() -> Any:
+        return np.__version__, file.encoding, settings, file_content(file.name)
 
-    named = np.__version__, file.encoding, settings
     try:
-        result = cached_read(scope, "loadtxt", named, lambda: file_content(file.name), read)
+        return cached_call(scope, _PARSING, inputs, lambda: _PARSE.original(file, **settings))
     finally:
         file.seek(0)  # After an error, the fallback to NumPy reads the file again.
-    return result if result is NotImplemented else result[0]
 
 
 _NPZ = Patch("numpy:lib.npyio.NpzFile.__getitem__", _member, None)

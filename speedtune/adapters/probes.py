@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageEnhance, ImageFilter, ImageOps
 from torchvision import transforms as v1
+from torchvision import tv_tensors
 from torchvision.transforms import functional, v2
 
 from speedtune.adapters import fast_path
@@ -30,7 +31,7 @@ Probe = Callable[[Image.Image], Any]
 
 _SIZES = ((61, 47), (33, 90), (96, 64), (17, 19))
 _BLURRED_SIZES = ((32, 32), (96, 96), (161, 120), (224, 224))
-_NEED_DRAWS = ("crop_flip", "to_tensor")
+_NEED_DRAWS = ("crop_flip", "iou_crop", "to_tensor")
 _SEED = 0x1234_5678_9ABC_DEF
 _SEARCHED_BYTES = 256
 _MEAN, _STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
@@ -132,12 +133,21 @@ def _probes() -> Iterator[tuple[str, list[Probe]]]:
     kinds = ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color, ImageEnhance.Sharpness
     yield "enhance", [partial(_enhanced, kind, factor) for kind in kinds for factor in (0, 0.1, 0.73, 1, 1.9)]
     yield "hue", [partial(functional.adjust_hue, hue_factor=factor) for factor in (-0.5, -0.07, 0, 0.31)]
+    yield "permute", [_on_rgb(v2.RandomChannelPermutation())] * 4
     yield "box_blur", [_method("filter", ImageFilter.GaussianBlur(radius)) for radius in (0.1, 0.77, 2, 5.3)]
     blurs = (version.GaussianBlur(side, (0.5, 2.5)) for version in (v1, v2) for side in (3, (5, 9), 15, 23))
     yield "blur", list(map(_on_rgb, blurs))
     yield "draws", [*_drawing()] * 20
     yield "crop_flip", [*_crops_and_flips(v1), *_crops_and_flips(v2)]
+    yield "iou_crop", [_with_boxes] * 20
     yield "to_tensor", [functional.to_tensor, *map(_on_rgb, _to_tensors())]
+
+
+def _with_boxes(image: Image.Image) -> Any:
+    corners = torch.rand(4, 2, 2).sort(1).values * torch.tensor(image.size)
+    boxes = tv_tensors.BoundingBoxes(corners.reshape(4, 4), format="XYXY", canvas_size=image.size[::-1])
+    cropped, kept = v2.RandomIoUCrop()(image, boxes)
+    return _value(cropped), kept.tolist()
 
 
 def _drawing() -> Iterator[Probe]:

@@ -4,11 +4,14 @@ Values are appended to one file. The other is a hash table in levels of growing 
 process holds any of it in memory. Two writers that race can lose an entry or tear it. A checksum makes that a miss.
 """
 
+import ctypes
+import mmap
 import os
 import shutil
 import socket
 import struct
 import threading
+import weakref
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +23,12 @@ from speedtune.identity import keys
 
 FIRST_SIGHT_BYTES = 2 * 10**9
 """Once the cache is this large, a value is stored only if its key has been seen before."""
+LARGEST_READ = 2**20
+MEMORY = ctypes.c_char * 2**40
+"""This type gives a buffer at any address. Making one of the right size each time is slow."""
+_ALIGNMENT = 16
+_MOST_MAPPINGS = 4096
+"""The system limits a process's mappings, and malloc needs them too."""
 _ENTRY = struct.Struct("<16sQQQ")
 _BUCKET = 8 * _ENTRY.size
 _EMPTY = bytes(16)
@@ -43,20 +52,20 @@ def key_of(settings: object, content: Any = b"") -> bytes:
 class CallCache:
     """Byte strings by key, up to `max_bytes` or a quarter of the free space. A disk fault is a miss, never an error."""
 
-    def __init__(self, folder: Path, max_bytes: int | None) -> None:
-        self.folder, self.max_bytes = folder, max_bytes
+    def __init__(self, folder: Path, max_bytes: int | None, job: bytes | None = None) -> None:
+        self.folder, self.max_bytes, self._job = folder, max_bytes, job or os.urandom(16)
         self._pid, self._values, self._index = 0, -1, -1
         self._limit, self._unwatched = 0, _LOOK_EVERY
         self._appending = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return CallCache, (self.folder, self.max_bytes)
+        return CallCache, (self.folder, self.max_bytes, self._job)
 
     def read(self, key: bytes) -> bytes | None:
-        """Return the value for a key, or None on a miss. A value of 1 MiB or more counts as a miss."""
+        """Return the value for a key, or None on a miss. A value of `LARGEST_READ` bytes or more counts as a miss."""
         try:
             place = self._find(key)[1]
-            value = os.pread(self._values, place.size, place.offset) if place and place.size < 2**20 else None
+            value = os.pread(self._values, place.size, place.offset) if place and place.size < LARGEST_READ else None
         except (OSError, OverflowError):
             return None
         return value if place and value is not None and _checksum(key, value) == place.checksum else None
@@ -75,6 +84,24 @@ class CallCache:
             return False
         return _checksum(key, target) == place.checksum
 
+    def map(self, key: bytes, size: int) -> Any:
+        """Return a private buffer with a value, whose pages are read only when they are touched, or None.
+
+        The checksum needs the whole value, so each job tests it only once.
+        """
+        try:
+            place = self._find(key)[1]
+        except OSError:
+            return None
+        if not place or place.size != size or place.offset % _ALIGNMENT or len(_mappings) >= _MOST_MAPPINGS:
+            return None
+        if self.read(tested := key_of((self._job, place), key)) is None:
+            if not self.read_into(key, memoryview(bytearray(size))):
+                return None
+            self.write(tested, b"", has_returned=True)
+        is_whole = place.offset + size <= os.fstat(self._values).st_size
+        return _private_pages(self._values, place.offset, size) if is_whole else None
+
     def write(self, key: bytes, value: bytes | memoryview, *, has_returned: bool) -> bool:
         """Store a value if there is room, and return whether there was. `has_returned` marks a key seen before."""
         size = memoryview(value).nbytes
@@ -83,9 +110,9 @@ class CallCache:
             if position is None or not self._has_room(size, has_returned):
                 return False
             with self._appending:
-                if os.write(self._values, value) != size:
+                if os.writev(self._values, [value, padding := bytes(-size % _ALIGNMENT)]) != size + len(padding):
                     return False
-                offset = os.lseek(self._values, 0, os.SEEK_CUR) - size
+                offset = os.lseek(self._values, 0, os.SEEK_CUR) - size - len(padding)
             os.pwrite(self._index, _ENTRY.pack(key, offset, size, _checksum(key, value)), position)
         except OSError:
             self._limit, self._unwatched = 0, 0
@@ -136,6 +163,23 @@ class CallCache:
             self._unwatched = 0
         self._unwatched += size
         return used + size <= (self._limit if has_returned else min(self._limit, FIRST_SIGHT_BYTES))
+
+
+_libc = ctypes.CDLL(None)
+_libc.mmap.restype, _libc.mmap.argtypes = ctypes.c_ssize_t, [ctypes.c_ssize_t] * 6
+_libc.munmap.argtypes = [ctypes.c_ssize_t] * 2
+_mappings: set[int] = set()
+
+
+def _private_pages(descriptor: int, offset: int, size: int) -> Any:
+    """Map part of a file, copy-on-write. Python's `mmap` would hold a descriptor for each, and users keep many."""
+    skipped, access = offset % mmap.PAGESIZE, mmap.PROT_READ | mmap.PROT_WRITE
+    if (start := _libc.mmap(0, skipped + size, access, mmap.MAP_PRIVATE, descriptor, offset - skipped)) == -1:
+        return None
+    _mappings.add(start)
+    pages = MEMORY.from_address(start + skipped)
+    weakref.finalize(pages, lambda: (_mappings.remove(start), _libc.munmap(start, skipped + size))).atexit = False
+    return pages
 
 
 def _checksum(key: bytes, value: bytes | memoryview) -> int:

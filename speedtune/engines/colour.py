@@ -50,6 +50,19 @@ def convert(source: Image, result: Image) -> None:
                 _merge(out + 3 * x, grey, grey, grey)
 
 
+@inlined
+def _chosen(channels: tuple[Any, Any, Any], which: int) -> Any:
+    return channels[0] if which == 0 else channels[1] if which == 1 else channels[2]
+
+
+@kernel
+def permute(source: Image, result: Image, red: int, green: int, blue: int) -> None:
+    for y in range(source[2]):
+        for x in range(0, 3 * source[1], 48):
+            all_three, out = split(source[0] + y * source[4] + x), result[0] + y * result[4] + x
+            _merge(out, _chosen(all_three, red), _chosen(all_three, green), _chosen(all_three, blue))
+
+
 @kernel
 def mean_luma(source: Image) -> int:
     """Return the grey level that `ImageEnhance.Contrast` blends with."""

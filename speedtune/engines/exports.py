@@ -22,6 +22,8 @@ def _run(source: Image, result: Image, code: int, parameters: int, work: int) ->
         warps.affine(source, result, parameters, work)
     elif code == opcodes.CONVERT:
         colour.convert(source, result)
+    elif code == opcodes.PERMUTE:
+        colour.permute(source, result, int(first), int(f64(parameters + 8)), int(f64(parameters + 16)))
     elif code == opcodes.LOOK_UP:
         levels.look_up(source, result, parameters, work)
     elif code == opcodes.POSTERIZE:
@@ -69,24 +71,35 @@ def _look_up_four(source: int, step: int, table: int, target: int) -> None:
     put(target, join(first, join(i32x1(table + 4 * u8(source + 2 * step)), i32x1(table + 4 * u8(source + 3 * step)))))
 
 
+@inlined
+def _look_up_mixed(source: int, table: int, channel: int, target: int) -> None:
+    """Write the floats of four adjacent levels of interleaved RGB, of which the first belongs to `channel`."""
+    one, two, three = table + 1024 * channel, table + 1024 * ((channel + 1) % 3), table + 1024 * ((channel + 2) % 3)
+    first = join(i32x1(one + 4 * u8(source)), i32x1(two + 4 * u8(source + 1)))
+    put(target, join(first, join(i32x1(three + 4 * u8(source + 2)), i32x1(one + 4 * u8(source + 3)))))
+
+
 @kernel
 def _write_floats(image: Image, target: int, is_planar: bool, table: int) -> None:
     address, width, height, channels, stride = image
     across, plane = (4, 4 * width * height) if is_planar else (4 * channels, 4)
+    whole = width // 8 * 8
     for y in range(height):
+        for x in range(0, 3 * whole if across == 12 else 0, 12):
+            row, out = address + y * stride + x, target + 4 * (3 * y * width + x)
+            _look_up_mixed(row, table, 0, out)
+            _look_up_mixed(row + 4, table, 1, out + 16)
+            _look_up_mixed(row + 8, table, 2, out + 32)
         for channel in range(channels):
             row, out = address + y * stride + channel, target + y * width * across + channel * plane
-            values, whole = table + 1024 * channel, width // 8 * 8 if across == 4 else 0
-            for x in range(0, whole if channels == 3 else 0, 8):
+            values = table + 1024 * channel
+            for x in range(0, whole if channels == 3 and is_planar else 0, 8):
                 _look_up_four(row + 3 * x, 3, values, out + 4 * x)
                 _look_up_four(row + 3 * x + 12, 3, values, out + 4 * x + 16)
             for x in range(0, whole if channels == 1 else 0, 8):
                 _look_up_four(row + x, 1, values, out + 4 * x)
                 _look_up_four(row + x + 4, 1, values, out + 4 * x + 16)
-            for x in range(whole, width - 3, 4):
-                for pixel in range(x, x + 4):
-                    put_i32(out + pixel * across, i32(values + 4 * u8(row + pixel * channels)))
-            for pixel in range(width // 4 * 4, width):
+            for pixel in range(whole, width):
                 put_i32(out + pixel * across, i32(values + 4 * u8(row + pixel * channels)))
 
 

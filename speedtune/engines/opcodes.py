@@ -36,6 +36,9 @@ EXTEND = 18
 SKIP = 19
 """This op does nothing. It lets all the programs of a batch have the same length."""
 
+PERMUTE = 20
+"""The parameters are the source channels of red, green and blue."""
+
 BORDERS = ("edge", "reflect", "symmetric")
 NEAREST, LANCZOS, BILINEAR, BICUBIC, BOX = range(5)
 """These match the values of Pillow's `Resampling`."""

@@ -31,7 +31,10 @@ class Checks:
         began = monotonic()
         self._due[kind] = began + _LEAST_GAP
         yield
-        self._due[kind] = began + max(_LEAST_GAP, (monotonic() - began) / _SHARE)
+        self.has_checked(kind, monotonic() - began)
+
+    def has_checked(self, kind: int, seconds: float) -> None:
+        self._due[kind] = monotonic() + max(_LEAST_GAP, seconds / _SHARE)
 
     def agree(self, ours: Any, theirs: Any) -> bool:
         """Return whether two uint8 buffers are equal, or their mean difference is within the user's tolerance."""

@@ -16,10 +16,10 @@ from PIL import Image, ImageFile
 
 from speedtune.cache.calls import key_of
 from speedtune.engines.kernels import with_slack
-from speedtune.fastpath.cached_reads import MOST_BYTES, is_settled
 from speedtune.fastpath.checks import READS
 from speedtune.fastpath.pixels import Origin, Pixels, Size, core_image
 from speedtune.fastpath.scope import Scope, using
+from speedtune.fastpath.values import MOST_BYTES, is_settled
 from speedtune.system.signals import is_from_a_handler
 from speedtune.system.targets import all_stock
 
@@ -31,10 +31,6 @@ is_stock = {
 }
 _TOGGLING = threading.Lock()
 VERSION = PIL.__version__, os.stat(Image.core.__file__).st_mtime_ns
-
-
-class LastingBytes(io.BytesIO):
-    """The content of a file that was not just written, and so is likely to be read again."""
 
 
 class Encoded(Origin):
@@ -92,7 +88,7 @@ def load(scope: Scope, image: Any) -> bool:
     if len(image.tile) != 1 or image._mode not in _BYTES_A_PIXEL or getattr(image, "is_animated", False):
         return False
     try:
-        if (content := _content(image.fp)) is None:
+        if (content := _content(scope, image.fp)) is None:
             return False
         data, is_lasting = content
         source = Encoded.of(image, data)
@@ -117,10 +113,10 @@ def load(scope: Scope, image: Any) -> bool:
     return True
 
 
-def _content(file: Any) -> tuple[bytes, bool] | None:
+def _content(scope: Scope, file: Any) -> tuple[bytes, bool] | None:
     """Return a file's bytes and whether it will likely be reread, or None for a file object that may be user code."""
-    if type(file) in (io.BytesIO, LastingBytes):
-        return file.getvalue(), type(file) is LastingBytes
+    if type(file) is io.BytesIO:
+        return file.getvalue(), scope.has_lasting_bytes
     if type(file) is not io.BufferedReader or type(file.raw) is not io.FileIO:
         return None
     status = os.fstat(file.fileno())

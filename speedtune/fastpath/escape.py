@@ -27,7 +27,7 @@ _GIVE_ONE = _CALLS | {
 _DISPLAYS = {"BUILD_TUPLE", "BUILD_LIST", "BUILD_MAP", "BUILD_CONST_KEY_MAP"}
 _NEVER_GO_ON = {"RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_FORWARD", "JUMP_BACKWARD"}
 _NEVER_GO_ON |= {"JUMP_BACKWARD_NO_INTERRUPT"}
-_SEE_LOCALS = {"locals", "vars", "eval", "exec", "breakpoint", "set_trace", "currentframe", "_getframe"}
+SEE_LOCALS = {"locals", "vars", "eval", "exec", "breakpoint", "set_trace", "currentframe", "_getframe"}
 _CALL_IN_C = {"map", "filter", "starmap", "reduce", "accumulate", "next", "__next__", "islice", "sorted"}
 """These can pass one function's result to another from C, with no Python frame to analyse."""
 
@@ -83,7 +83,7 @@ def _only_returns(frame: FrameType) -> bool:
     if (frame.f_globals.get("__name__"), code.co_name) in PASS_ON:
         return True
     instructions, start = _from_the_call(frame)
-    if not start or (_SEE_LOCALS | _CALL_IN_C).intersection(code.co_names):
+    if not start or (SEE_LOCALS | _CALL_IN_C).intersection(code.co_names):
         return False
     index_of = {each.offset: index for index, each in enumerate(instructions)}
     handlers: Any = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]

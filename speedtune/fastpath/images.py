@@ -6,11 +6,13 @@ from typing import Any
 import numpy as np
 from PIL import Image, JpegImagePlugin, PngImagePlugin
 
+from speedtune.cache.calls import key_of
 from speedtune.engines.kernels import readable, with_slack
 from speedtune.fastpath import decoding
 from speedtune.fastpath.checks import PIXELS
 from speedtune.fastpath.pixels import Origin, Pixels, core_image
 from speedtune.fastpath.scope import Scope, current, using
+from speedtune.fastpath.values import DESCRIBERS, Description, Unknown
 from speedtune.sources.arrays import as_form
 from speedtune.system.targets import all_stock
 
@@ -99,6 +101,28 @@ def materialise(image: Any) -> None:
                 image._im = pixels.checked()._im
         else:
             image._im = core_image(pixels.mode, pixels.size, pixels.levels())
+
+
+def _describe_pixels(description: Description, pixels: Pixels) -> Any:
+    source = pixels.source
+    if source.key and pixels.is_whole:
+        description.trace(source.may_store)
+    content = source.key or key_of(source.shape, source.levels(pixels.scope).data[: source.length])
+    return content, pixels.program, pixels.scope.checks.tolerance
+
+
+def _describe_image(description: Description, image: Any) -> Any:
+    """Describe an image that is loaded. Loading one would close its file, and change what `draft` does."""
+    if image._im is None or getattr(image, "tile", None) or image.palette or "transparency" in image.info:
+        raise Unknown
+    if not pillow_is_stock():
+        raise Unknown
+    if type(image._im) is Pixels:
+        return _describe_pixels(description, image._im)
+    return key_of((image.mode, image.size), image.tobytes())
+
+
+DESCRIBERS.update({Pixels: _describe_pixels, **dict.fromkeys(_TYPES, _describe_image)})
 
 
 def _track(scope: Scope, image: Image.Image) -> None:

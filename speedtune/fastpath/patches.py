@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Sequence
 from functools import update_wrapper
 from pkgutil import resolve_name
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, MethodDescriptorType, MethodType
 from typing import Any
 
 from speedtune.fastpath.scope import current
@@ -21,6 +21,7 @@ from speedtune.system.torch_internals import set_eval_frame, trace_instead
 
 CALLER_DEPTH = 3
 """From a fast path, `sys._getframe` finds the library function's caller this many frames up."""
+_ANY_PARAMETERS = ["*arguments", "**keywords"]
 _PLACEHOLDER = "speedtune's dispatcher"
 
 
@@ -29,8 +30,8 @@ class Patch:
 
     Args:
         target: The function, as `module:name`.
-        fast: The replacement. It takes the scope and then the function's own parameters, under the same names. It
-            returns the result, or `NotImplemented` to fall back to the library.
+        fast: The replacement. It takes the scope and then the function's own parameters, under the same names, or
+            `*arguments, **keywords`. It returns the result, or `NotImplemented` to fall back to the library.
         feature: The name under which it is counted and turned off. With None, `fast` does both itself.
         skips: The functions that the library would call and `fast` does not. If one is replaced, `fast` is not used.
         has_effects: Whether `fast` may draw random numbers or run the user's code. If not, an error in it falls back
@@ -66,10 +67,11 @@ class Patch:
                 # The only references of ours so far are this variable and `target.approved`.
                 others = sys.getrefcount(function) - 2
                 self._function = self.original = function
-                self._stand_in = update_wrapper(_Compiled(self.target.name, self._dispatcher(function)), function)
+                kind = _CompiledMethod if type(function) is MethodDescriptorType else _Compiled
+                self._stand_in = update_wrapper(kind(self.target.name, self._dispatcher(function)), function)
                 self._own_references = sys.getrefcount(function) - 1 - others
-            elif _parameters(function.__code__) == _parameters(self._fast.__code__)[1:]:
-                self._function, self.original = function, _copy_of(function)
+            elif _parameters(self._fast.__code__)[1:] in (_parameters(function.__code__), _ANY_PARAMETERS):
+                self._function, self.original = function, copy_of(function)
                 self._stand_in = _trampoline(function.__code__, self._dispatcher(self.original))
         return self._function is not None
 
@@ -81,21 +83,16 @@ class Patch:
     def apply(self) -> None:
         if type(self._function) is FunctionType:
             trace_instead(self._function, self.original)
-            self._exchange(self._function, "__code__", self.original.__code__, self._stand_in)
+            exchange(self._function, "__code__", self.original.__code__, self._stand_in)
         elif not self._peer or sys.getrefcount(self._function) - self._own_references < sys.getrefcount(self._peer):
-            self._exchange(self.target.holder, self.target.attribute, self._function, self._stand_in)
+            exchange(self.target.holder, self.target.attribute, self._function, self._stand_in)
 
     def undo(self) -> None:
         if type(self._function) is FunctionType:
             trace_instead(self._function, None)
-            self._exchange(self._function, "__code__", self._stand_in, self.original.__code__)
+            exchange(self._function, "__code__", self._stand_in, self.original.__code__)
         else:
-            self._exchange(self.target.holder, self.target.attribute, self._stand_in, self._function)
-
-    @staticmethod
-    def _exchange(holder: Any, name: str, old: Any, new: Any) -> None:
-        if getattr(holder, name, None) is old:
-            setattr(holder, name, new)
+            exchange(self.target.holder, self.target.attribute, self._stand_in, self._function)
 
     def _dispatcher(self, original: Callable[..., Any]) -> Callable[..., Any]:
         fast, feature, is_intact = self._fast, self._feature, self._is_intact
@@ -136,6 +133,20 @@ class _Compiled:
         return resolve_name, (self._target,)
 
 
+class _CompiledMethod(_Compiled):
+    def __get__(self, instance: Any, kind: Any = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+
+def is_stand_in(function: Any) -> bool:
+    return type(function) is _Compiled
+
+
+def exchange(holder: Any, name: str, old: Any, new: Any) -> None:
+    if getattr(holder, name, None) is old:
+        setattr(holder, name, new)
+
+
 def _parameters(code: CodeType) -> list[str]:
     """Return a function's parameters as they would be written in a call that forwards them all."""
     found = inspect.getargs(code)
@@ -144,7 +155,7 @@ def _parameters(code: CodeType) -> list[str]:
     return [*positional, *rest[0], *(f"{name}={name}" for name in named), *rest[1]]
 
 
-def _copy_of(function: FunctionType) -> FunctionType:
+def copy_of(function: FunctionType) -> FunctionType:
     code = function.__code__
     copy = FunctionType(code, function.__globals__, code.co_name, function.__defaults__, function.__closure__)
     copy.__kwdefaults__ = function.__kwdefaults__

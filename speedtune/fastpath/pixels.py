@@ -9,7 +9,7 @@ from PIL import Image
 
 from speedtune.cache.calls import key_of
 from speedtune.engines.kernels import Destination, address_of, with_slack
-from speedtune.engines.opcodes import SLACK
+from speedtune.engines.opcodes import CONVERT, HEADER, SLACK
 from speedtune.fastpath.scope import Scope, using
 
 Size = tuple[int, int]
@@ -86,7 +86,7 @@ class Origin:
             buffer = self.compute(scope)
             _last_read.key, _last_read.buffer = key, buffer
             scope.counts["misses"] += 1
-        if stores and self.may_store:
+        if stores and self.may_store and scope.may_store(self.has_returned):
             self.may_store = False
             cache.write(key, buffer.data[: self.length], has_returned=self.has_returned)
         return buffer
@@ -128,6 +128,11 @@ class Pixels:
         step.program, step.parent, step.redo = self.program + ops, self, redo
         step.feature, step.depth, step.uses = feature, self.depth + 1, 0
         return step
+
+    @property
+    def is_whole(self) -> bool:
+        """These pixels are their source's, at most converted to another mode."""
+        return not self.program or (len(self.program) == HEADER and self.program[0] == CONVERT)
 
     def rebase(self, source: Origin) -> None:
         """Replace the recorded program with `source`, which must hold its result."""

@@ -4,7 +4,8 @@ import os
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
@@ -45,6 +46,10 @@ class Scope:
     """These samples of stacked batches have not been written yet."""
     settlers: dict[str, Callable[["Scope"], None]] = field(default_factory=dict)
     """This maps each kind of lazy value created so far to the function that materialises them all."""
+    call: Any = None
+    """This `CachedCall` has missed, and is being made now."""
+    has_lasting_bytes: bool = False
+    """This is true while a library decodes bytes from stored data, which will likely be read again."""
     lock: threading.RLock = field(default_factory=threading.RLock)
     _held: int = 0
 
@@ -53,6 +58,19 @@ class Scope:
         self.checks.always = True
         self.off.add(feature)
         self.differences.append(feature)
+
+    def may_store(self, has_returned: bool) -> bool:
+        """Return False for a result that the enclosing cached call makes needless, unless only that call's key varies."""
+        return self.call is None or (has_returned and not self.call.has_returned)
+
+    @contextmanager
+    def decoding(self, is_lasting: bool) -> Iterator[None]:
+        """Set `has_lasting_bytes` inside the block."""
+        self.has_lasting_bytes = is_lasting
+        try:
+            yield
+        finally:
+            self.has_lasting_bytes = False
 
     def hold(self, size: int) -> None:
         """Count bytes that lazy values keep alive (a small crop may keep a large photo). Materialise at the limit."""

@@ -49,13 +49,16 @@ def follow(recipe: Any, step: Any, *settings: Hashable) -> Recipe | None:
     return Recipe(recipe.pixels, form) if form else None
 
 
+def known_step(scope: Scope, step: Any) -> KnownStep | None:
+    known = _KNOWN.get((type(step).__module__, type(step).__qualname__))
+    return known if known and known.feature not in scope.off and known.is_stock() and not is_customised(step) else None
+
+
 def run_steps(scope: Scope, steps: Iterable[Any], value: Any, caller: FrameType, apply: Callable[..., Any]) -> Any:
     """Apply the steps in order, fusing the registered ones. Any other step is run by `apply`."""
     is_plain = False
     for step in steps:
-        kind = type(step)
-        known = _KNOWN.get((kind.__module__, kind.__qualname__))
-        if known and known.feature not in scope.off and known.is_stock() and not is_customised(step):
+        if known := known_step(scope, step):
             is_plain = is_plain or torch_is_plain()
             if is_plain and (result := known.handler(scope, step, value)) is not None:
                 scope.counts[known.feature] += type(value) is not Recipe

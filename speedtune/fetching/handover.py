@@ -14,11 +14,14 @@ from typing import Any
 import torch
 
 from speedtune.fastpath.stacking import Levels, is_dense
+from speedtune.fastpath.values import ATOMS
 from speedtune.fetching.arena import Arena, Slot
 from speedtune.system import torch_internals
 
 _SLOT = "_speedtune_slot"
 _DEEPEST, _LONGEST = 8, 4096
+_TENSORS = {("torchvision", name) for name in ("BoundingBoxes", "Image", "KeyPoints", "Mask", "Video")}
+_MAPPINGS = {("transformers", name) for name in ("BatchEncoding", "BatchFeature")}
 
 
 @dataclass
@@ -74,13 +77,18 @@ def _replaced(value: Any, storages: dict[int, tuple[Any, _Call]], seen: dict[int
         storage = value.untyped_storage()
         call = storages.setdefault(torch_internals.storage_identity(storage), (storage, _Call(bytes, ())))[1]
         result: Any = _Call(_view, (call, value.dtype, value.storage_offset(), tuple(value.shape), value.stride()))
+    elif (library := (kind.__module__.partition(".")[0], kind.__name__)) in _TENSORS and is_dense(value):
+        plain = _replaced(value.as_subclass(torch.Tensor), storages, {}, depth)
+        result = _Call(_as_subclass, (plain, kind, vars(value)))
+    elif library in _MAPPINGS and type(value.data) is dict:
+        vars(result := object.__new__(kind)).update(vars(value), data=_replaced(value.data, storages, seen, depth + 1))
     elif kind is Levels:
         result = Levels(_replaced(value.levels, storages, seen, depth), value.table, value.erasures)
     elif kind not in (list, tuple, dict) or depth > _DEEPEST or len(value) > _LONGEST:
         return value
     else:
         parts = value.values() if kind is dict else value
-        if {torch.Tensor, Levels, list, tuple, dict}.isdisjoint(map(type, parts)):
+        if ATOMS.issuperset(map(type, parts)):
             return value
         new = [_replaced(part, storages, seen, depth + 1) for part in parts]
         is_changed = any(one is not other for one, other in zip(new, parts, strict=True))
@@ -110,6 +118,12 @@ def _rebuild_storage(arena: Arena, worker: int, number: int, size: int) -> Any:
 
 _reduce_any_other = torch_internals.storage_reducer()
 ForkingPickler.register(torch.UntypedStorage, _reduce_storage)
+
+
+def _as_subclass(tensor: torch.Tensor, kind: type, attributes: dict[str, Any]) -> Any:
+    vars(tensor).update(attributes)
+    tensor.__class__ = kind
+    return tensor
 
 
 def _yes() -> bool:

@@ -80,6 +80,8 @@ class Readers:
         self.plan.seeder.refresh()
         if self.plan.is_fast and self.plan.route in (Route.STEPS, Route.DATASET, Route.STREAM):
             patches.find()  # Forked workers then need not import anything.
+            if self._calls:
+                patches.adopt(self.plan.source.own_dataset, self.plan.transform, self.plan.options.collate)
         if self._copy:
             self._copy.begin_an_epoch()
         reader = self._idle.pop() if self._idle else self._open()

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
+from speedtune.adapters import patches
 from speedtune.fetching.fetcher import FastFetcher, ScopedCollate
 from speedtune.fetching.link import Link
 from speedtune.run import hooks
@@ -33,7 +34,11 @@ def _create(
     create: Callable[..., Any], kind: Any, dataset: Any, auto_collation: Any, collate_fn: Any, drop_last: Any
 ) -> Any:
     fetcher = create(kind, dataset, auto_collation, collate_fn, drop_last)
-    return JoinedFetcher(fetcher, collate_fn.link) if type(collate_fn) is Linked else fetcher
+    if type(collate_fn) is not Linked:
+        return fetcher
+    if collate_fn.link.cache and not patches.rewrites.has_looked:  # A forked worker has inherited the regions.
+        patches.adopt(dataset, collate_fn.collate)
+    return JoinedFetcher(fetcher, collate_fn.link)
 
 
 class JoinedFetcher:

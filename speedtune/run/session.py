@@ -88,6 +88,8 @@ class Session:
         if self.settings.watch:
             return Epoch(tuner, state, shape, None, began), collate
         patches.find()  # Forked workers then need not import anything.
+        if resources.cache:
+            patches.adopt(loader.dataset, collate)
         tuner.switches.can_expand = resources.load_kit()
         tuner.switches.off = " ".join(self.differences).encode()
         arena = resources.arena(shape.workers) if shape.workers else None

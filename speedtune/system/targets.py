@@ -31,6 +31,8 @@ class Target:
             self.holder = holder
         value = getattr(self.holder, self.attribute, None)
         function = value.fget if type(value) is property else value
+        if type(value).__name__ == "cython_function_or_method":  # h5py wraps its methods to take its lock.
+            function = getattr(value, "__wrapped__", None)
         if not is_stock(function, self.module, self.attribute):
             return None
         self.approved = value

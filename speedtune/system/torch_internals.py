@@ -102,6 +102,16 @@ def is_compiled(module: Any) -> bool:
     return hasattr(module, "_orig_mod") or hasattr(call, "_torchdynamo_orig_callable")
 
 
+def compiled_function(function: FunctionType) -> Any:
+    """Return the function that `torch.compile` has wrapped in this one, or None."""
+    return vars(function).get("_torchdynamo_orig_callable")
+
+
+def has_layers(attributes: dict[str, Any]) -> bool:
+    """Return whether these are the attributes of a module with parameters or submodules."""
+    return bool(attributes.get("_parameters") or attributes.get("_modules"))
+
+
 def is_compiling() -> bool:
     """Return whether `torch.compile` is compiling on any thread."""
     for innermost in sys._current_frames().values():

@@ -60,7 +60,18 @@ def _crop(scope: Scope, self: Any, box: Any) -> Any:
         return NotImplemented
     program = (opcodes.CROP, 3, *size, len(pixels.mode), left, top, 0)
     made = pixels.then("crop", pixels.mode, size, program, _CROP.original, (left, top, right, bottom))
+    if pixels.feature == "crop" and min(left, top, pixels.size[0] - right, pixels.size[1] - bottom) >= 0:
+        _merge_crops(pixels, made, left, top)
     return lazy_image(made, copied_info(self))
+
+
+def _merge_crops(outer: Pixels, inner: Pixels, left: int, top: int) -> None:
+    """Make a crop of a padded image one op, so that the padding which it leaves out is never written."""
+    before = outer.parent
+    if before and before.source is outer.source and outer.program[: len(before.program)] == before.program:
+        *_, channels, x, y, colour = outer.program
+        inner.program = (*before.program, opcodes.CROP, 3, *inner.size, channels, x + left, y + top, colour)
+        inner.extent = max(before.extent[0], inner.size[0]), max(before.extent[1], inner.size[1])
 
 
 def _expand(scope: Scope, image: Any, border: Any, fill: Any) -> Any:
@@ -114,16 +125,11 @@ def _resize(scope: Scope, self: Any, size: Any, resample: Any, box: Any, reducin
         passes = across * (new_width != width), down * (new_height != height)
         program = passes[1] + passes[0] if is_down_first else passes[0] + passes[1]
     made = pixels.then("resize", pixels.mode, size, program, _RESIZE.original, size, method)
-    if _is_whole_file(pixels) and new_width * new_height < width * height:
+    if type(pixels.source) is Encoded and pixels.is_whole and new_width * new_height < width * height:
         _shorter_sides.update((None, min(size)))
         is_usual = _shorter_sides[min(size)] >= max(3, _shorter_sides[None] / 4)
         made.rebase(Resized(made, is_usual=is_usual))
     return lazy_image(made, copied_info(self))
-
-
-def _is_whole_file(pixels: Pixels) -> bool:
-    is_converted = len(pixels.program) == opcodes.HEADER and pixels.program[0] == opcodes.CONVERT
-    return type(pixels.source) is Encoded and (is_converted or not pixels.program)
 
 
 def _transform(

@@ -1,4 +1,4 @@
-"""Fast paths for the PIL image ops that torchvision computes in NumPy or torch: hue, greyscale and Gaussian blur."""
+"""Fast paths for the PIL image ops that torchvision computes in NumPy or torch: hue, channels, greyscale and blur."""
 
 import sys
 from typing import Any
@@ -32,6 +32,15 @@ def _to_grayscale(scope: Scope, img: Any, num_output_channels: Any) -> Any:
     if scope.kit is None or num_output_channels != 3 or (pixels := pixels_of(scope, img)) is None:
         return NotImplemented
     return lazy_image(converted(converted(pixels, "L"), "RGB"), {})
+
+
+def _permute(scope: Scope, image: Any, permutation: Any) -> Any:
+    order = permutation.tolist() if type(permutation) is torch.Tensor else permutation
+    if scope.kit is None or list(map(type, order)) != [int] * 3 or not {0, 1, 2}.issuperset(order):
+        return NotImplemented
+    if image.mode != "RGB" or (pixels := pixels_of(scope, image, copies=True)) is None:
+        return NotImplemented
+    return lazy_image(recoloured(pixels, "permute", opcodes.PERMUTE, tuple(order), _PERMUTE.original, list(order)), {})
 
 
 def _convolves_as_probed() -> bool:
@@ -84,4 +93,7 @@ _BLUR = Patch(
     [*_blurring(_ON_TENSORS, "gaussian_blur"), f"{_V1}:pil_to_tensor", f"{_V1}:to_pil_image"],
 )
 _BLUR_V2 = Patch(f"{_V2}:_gaussian_blur_image_pil", _blur_v2, "blur", _blurring(_V2, "gaussian_blur_image"))
-PATCHES = [_HUE, _BLUR, _BLUR_V2, Patch(f"{_ON_PILLOW}:to_grayscale", _to_grayscale, "convert", _CONVERTING)]
+_COLOUR = "torchvision.transforms.v2.functional._color"
+_PERMUTING = [f"{_COLOUR}:{name}" for name in ("pil_to_tensor", "permute_channels_image", "to_pil_image")]
+_PERMUTE = Patch(f"{_COLOUR}:_permute_channels_image_pil", _permute, "permute", _PERMUTING)
+PATCHES = [_HUE, _PERMUTE, _BLUR, _BLUR_V2, Patch(f"{_ON_PILLOW}:to_grayscale", _to_grayscale, "convert", _CONVERTING)]

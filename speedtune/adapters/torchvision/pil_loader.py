@@ -10,11 +10,11 @@ from PIL import Image, ImageFile, JpegImagePlugin, PngImagePlugin
 from speedtune.adapters.pillow.recolouring import converted
 from speedtune.cache.calls import key_of
 from speedtune.fastpath import decoding
-from speedtune.fastpath.cached_reads import file_content
 from speedtune.fastpath.images import lazy_image, pillow_is_stock
 from speedtune.fastpath.patches import Patch
 from speedtune.fastpath.pixels import Pixels
 from speedtune.fastpath.scope import Scope
+from speedtune.fastpath.values import file_content
 
 _PLAIN_INFO = {"jfif", "jfif_version", "jfif_unit", "jfif_density", "dpi", "adobe", "adobe_transform", "comment"}
 _PLAIN_INFO |= {"progressive", "progression", "gamma", "srgb", "aspect", "interlace", "chromaticity"}
@@ -26,15 +26,15 @@ _OPENERS = {"JPEG": JpegImagePlugin.jpeg_factory, "PNG": PngImagePlugin.PngImage
 def _load(scope: Scope, path: Any) -> Any:
     if scope.cache is None or scope.kit is None or "decode" in scope.off or builtins.open is not io.open:
         return NotImplemented
-    if (content := file_content(path)) is None or (kind := _FORMATS.get(content.data[:3])) is None:
+    if (kind := _FORMATS.get((content := file_content(path)).data[:3])) is None:
         return NotImplemented
     name, data = str(kind.format), content.data
     if not (Image.OPEN[name][0] is _OPENERS[name] and decoding.is_stock[name]() and pillow_is_stock()):
         return NotImplemented
     key = key_of((decoding.VERSION, bool(ImageFile.LOAD_TRUNCATED_IMAGES)), data)
     if (header := scope.cache.read(key)) is None:
-        opened = Image.open(decoding.LastingBytes(data) if content.is_settled else io.BytesIO(data))
-        image, held = opened.convert("RGB"), opened._im
+        with scope.decoding(content.is_settled):
+            image, held = (opened := Image.open(io.BytesIO(data))).convert("RGB"), opened._im
         if type(held) is Pixels and type(held.source) is decoding.Encoded and opened.info.keys() <= _PLAIN_INFO:
             described = opened.mode, opened.size, held.source.marker, opened.info
             scope.cache.write(key, marshal.dumps(described), has_returned=True)

@@ -1,0 +1,252 @@
+"""Answer a call from the call cache, under a key that holds its inputs by value, and decide what is worth storing."""
+
+import os
+import pickle
+import random
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache, partial
+from time import perf_counter, thread_time
+from typing import Any
+
+import numpy as np
+import torch
+
+from speedtune.cache.calls import key_of
+from speedtune.fastpath.checks import READS
+from speedtune.fastpath.patches import Patch
+from speedtune.fastpath.results import Packed, Stored
+from speedtune.fastpath.scope import Scope, using
+from speedtune.fastpath.values import Content, Description, Unknown, are_identical, file_content, numerics
+from speedtune.system.signals import is_from_a_handler
+
+MISS: Any = object()
+_HIT_SECONDS, _ARRAY_BYTES_A_SECOND, _PICKLED_BYTES_A_SECOND = 25e-6, 4e9, 2e8
+_LEAST_GAIN, _LEAST_GAIN_ON_A_GUESS = 1.5, 10
+"""A call must take this many times as long as a hit, or as its key if nothing suggests that the key will return."""
+_MAPPED_SHARE, _MOST_MAPPED_GROWTH = 0.1, 3
+_LONGEST_REST, _MOST_NEW_KEYS = 1024, 250_000
+
+
+class Site:
+    """A source of calls. While they cannot be cached, or gain nothing, it bypasses the cache for ever more of them."""
+
+    def __init__(self, feature: str, library: str | None = None) -> None:
+        """The calls are counted under `feature`. Their inputs may hold instances of classes from `library`."""
+        self.feature, self.library = feature, library
+        self.rest = self.failures = self.new_keys = 0
+
+    def is_open(self, scope: Scope) -> bool:
+        """Return whether the next call should try the cache."""
+        self.rest -= (is_resting := self.rest > 0)
+        return not is_resting and scope.cache is not None and self.feature not in scope.off
+
+    def fail(self, error: Exception | None = None) -> None:
+        if error and is_from_a_handler(error):
+            raise error
+        self.failures = min(self.failures + 1, 32)
+        self.rest = min(_LONGEST_REST, 2**self.failures // 8)
+
+    def look_up(self, scope: Scope, inputs: Callable[[], Any]) -> "CachedCall | None":
+        try:
+            return CachedCall(scope, self, inputs)
+        except Exception as error:  # The call itself will raise whatever the user should see.
+            self.fail(error)
+            return None
+
+
+class CachedCall:
+    """One call's entry. If `result` is `MISS`, make the call inside `with`, and pass its result to `store`."""
+
+    def __init__(self, scope: Scope, site: Site, inputs: Callable[[], Any]) -> None:
+        assert scope.cache is not None
+        self._scope, self._site, self._inputs, self._cache = scope, site, inputs, scope.cache
+        self._key = self._new_key()
+        header = self._cache.read(self._key)
+        self.has_returned, self.result, self._expected = header is not None, MISS, MISS
+        self.seconds = self._inner_seconds = self._inner_bytes = 0.0
+        self._files: dict[str, bytes] = {}
+        self._is_repeatable = True
+        if header:
+            self._restore(Stored(self._cache, self._key, header))
+        self.is_hit = self.result is not MISS
+
+    def _new_key(self) -> bytes:
+        began, self._given = thread_time(), Description(self._site.library)
+        key = key_of((self._site.feature, self._given.of(self._inputs())))
+        self._keying = thread_time() - began
+        return key
+
+    def _restore(self, stored: Stored) -> None:
+        scope, site = self._scope, self._site
+        self.has_returned = all(_digest(path) == digest for path, digest in stored.files.items())
+        with suppress(Unknown):
+            if self.has_returned:
+                result, site.failures, site.new_keys = stored.load(), 0, 0
+                scope.counts[site.feature] += 1
+                scope.counts["hits"] += 1
+                self.result, self._expected = (MISS, result) if scope.checks.is_due(READS) else (result, MISS)
+
+    def reads(self, path: Any) -> Any:
+        """Make the result depend on a file that the call is about to read, and return the path."""
+        try:
+            began, content = thread_time(), file_content(path)
+            self._files[str(path)] = key_of("file", content.data)
+            self._given.trace(content.is_settled)
+            self._keying += thread_time() - began
+        except (Unknown, OSError, ValueError):
+            self._is_repeatable = False
+        return path
+
+    def __enter__(self) -> None:
+        self._outer, self._scope.call = self._scope.call, self
+        self._generators, self._began = generator_states(), perf_counter()
+
+    def __exit__(self, *error: object) -> None:
+        self.seconds, self._scope.call = perf_counter() - self._began, self._outer
+        self._is_repeatable &= generator_states() == self._generators
+
+    def store(self, result: Any, sliced: Sequence[Any] = ()) -> None:
+        """Store the result if that is safe and worth it, or compare it with the cache's if a spot check is due."""
+        try:
+            if self._expected is not MISS:
+                self._scope.checks.has_checked(READS, self.seconds)
+                if not are_identical(result, self._expected):
+                    self._scope.differs(self._site.feature)
+            elif self._is_repeatable and self._is_worth_it(packed := Packed(result, self._given, sliced)):
+                self._admit(packed)
+            else:
+                self._site.fail()
+        except Exception as error:
+            self._site.fail(error)
+
+    def _is_worth_it(self, packed: Packed) -> bool:
+        """Compare the call's time with a hit's. If the cached calls within it have smaller results, they can serve."""
+        size, seconds = float(packed.size), self.seconds
+        if outer := self._scope.call:
+            outer._inner_seconds, outer._inner_bytes = outer._inner_seconds + seconds, outer._inner_bytes + size
+        if size > self._inner_bytes:
+            seconds -= self._inner_seconds
+        if not 0 < self._inner_bytes * _MOST_MAPPED_GROWTH < size:
+            size -= (1 - _MAPPED_SHARE) * sum(packed.mapped.values())
+        if not (self.has_returned or self._given.has_content) and seconds < _LEAST_GAIN_ON_A_GUESS * self._keying:
+            return False
+        reading = _HIT_SECONDS + size / _ARRAY_BYTES_A_SECOND + len(packed.pickled) / _PICKLED_BYTES_A_SECOND
+        return seconds > _LEAST_GAIN * (self._keying + reading)
+
+    @property
+    def is_wanted(self) -> bool:
+        """A result is stored only if its key has returned, or its inputs are settled data."""
+        return self.has_returned or (self._given.has_content and self._given.is_settled)
+
+    def note(self) -> None:
+        """Count a miss, and record that the key has been seen. Keys that never return make the site rest."""
+        site = self._site
+        site.new_keys = 0 if self.has_returned else site.new_keys + 1
+        site.rest = min(_LONGEST_REST, site.new_keys // _MOST_NEW_KEYS)
+        self._scope.counts["misses"] += self.has_returned or self._given.has_content
+        if not self.has_returned:
+            self._cache.write(self._key, b"", has_returned=True)
+
+    def make(self, compute: Callable[[], Any]) -> Any:
+        """Return the hit, or else the library's result."""
+        if not self.is_hit:
+            with self, using(None):
+                self.result = compute()
+            self.store(self.result)
+        return self.result
+
+    def _admit(self, packed: Packed) -> None:
+        self._site.failures = 0
+        self.note()
+        if self.is_wanted and self._scope.may_store(self.has_returned):
+            # The call may have changed an input in place, or another process may have changed a file.
+            if self._new_key() != self._key or any(_digest(path) != each for path, each in self._files.items()):
+                raise Unknown
+            packed.write(self._cache, self._key, self._files, has_returned=self.has_returned)
+
+
+def _digest(path: str) -> bytes | None:
+    with suppress(Unknown, OSError):
+        return key_of("file", file_content(path).data)
+    return None
+
+
+def generator_states() -> tuple[Any, ...]:
+    numpy_state: Any = np.random.get_state(legacy=False)
+    return random.getstate(), pickle.dumps(numpy_state), torch.default_generator.get_state().numpy().tobytes()
+
+
+def cached_call(scope: Scope, site: Site, inputs: Callable[[], Any], compute: Callable[[], Any]) -> Any:
+    """Return `compute()` through the cache, or `NotImplemented`. `inputs` returns all that the result depends on."""
+    if not site.is_open(scope) or (call := site.look_up(scope, inputs)) is None:
+        return NotImplemented
+    return call.make(compute)
+
+
+def cached_items(scope: Scope, site: Site, shared: bytes, items: list[Any], compute: Callable[[int], Any]) -> list[Any]:
+    """Return `compute(position)` for each item of a batch, or nothing if the library is to make the batch in one call."""
+    calls = []
+    for item in items:
+        if (call := site.look_up(scope, lambda item=item: (shared, item))) is None:  # type: ignore[misc]
+            return []
+        calls.append(call)
+    if any(call.is_wanted for call in calls):
+        return [call.make(partial(compute, position)) for position, call in enumerate(calls)]
+    for call in calls:
+        call.note()
+    return []
+
+
+def checked(scope: Scope, feature: str, ours: Any, theirs: Callable[[], Any]) -> Any:
+    """Return an adapter's own result. If a spot check is due, compare it with the library's, and return that."""
+    if not scope.checks.is_due(READS):
+        return ours
+    with scope.checks.checking(READS), using(None):
+        if not are_identical(result := theirs(), ours):
+            scope.differs(feature)
+    return result
+
+
+def pure(
+    target: str,
+    feature: str,
+    skips: Sequence[str] = (),
+    *,
+    reads: bool = False,
+    when: Callable[..., bool] = lambda *arguments, **keywords: True,
+) -> Patch:
+    """Return a patch that caches a library function whose result depends only on its arguments.
+
+    Args:
+        target: The function or method, as `module:name`.
+        feature: The name under which it is counted.
+        skips: As for `Patch`.
+        reads: Whether the first argument is the data to decode, as a path or in memory.
+        when: This takes the function's arguments, and returns whether the call may be cached.
+    """
+    site = Site(feature, library := target.partition(":")[0].partition(".")[0])
+
+    def fast(scope: Scope, *arguments: Any, **keywords: Any) -> Any:
+        def inputs() -> Any:
+            if not when(*arguments, **keywords):
+                raise Unknown
+            given = (source_of(arguments[0]), *arguments[1:]) if reads else arguments
+            return target, version_of(library), numerics(), given, keywords
+
+        return cached_call(scope, site, inputs, lambda: patch.original(*arguments, **keywords))
+
+    return (patch := Patch(target, fast, None, skips, has_effects=True))
+
+
+def source_of(source: Any) -> Any:
+    """Return a reader's input by its content. A reader may choose the format by a path's suffix."""
+    if type(source) in (bytes, torch.Tensor):
+        return source, Content(b"")
+    return type(source).__name__, file_content(source), os.path.splitext(source)[1]
+
+
+@cache
+def version_of(library: str) -> tuple[str, ...]:
+    return tuple(str(vars(sys.modules[library]).get(name)) for name in ("__version__", "__file__"))
