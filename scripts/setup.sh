@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Makes .venv with speedtune and every optional library that can be had here. Safe to run again.
-# With "test", it also installs the development tools, a browser, and the MinIO and PostgreSQL servers.
+# With "test", it also installs the development tools, a browser, FFmpeg, and the MinIO and PostgreSQL servers.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -62,6 +62,7 @@ fi
 if [ "${1:-}" = test ]; then
     install dev
     has_browser || system_install "the browser tests" chromium || true
+    command -v ffmpeg >/dev/null || system_install "the tests of torchcodec" ffmpeg || true
     has_postgres || system_install "the PostgreSQL tests" postgresql || true
     has_minio || install_minio || echo "Going on without the S3 tests. They need minio on PATH, or micromamba." >&2
 fi

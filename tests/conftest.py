@@ -23,16 +23,20 @@ from searching import full_finals, lent_hosts, new_interpreter, no_trials, real_
 
 from speedtune.cli import main
 from speedtune.engines import kit
+from speedtune.fastpath import cached_calls
+from speedtune.regions import finding
 from speedtune.testing.pictures import write_numbered
 
 multiprocessing.set_start_method("fork", force=True)  # which the tests' plain loaders need, from Python 3.14 on
 gc.set_threshold(100_000)  # a quarter of the imports' time goes to collections otherwise
+finding._LIBRARIES.add("observing")  # whose own regions must not count as a test's
 
 FORKING = ("test_run_", "test_own_code")
 
 NEED_MORE_THAN_THE_BASE = (
     *("dashboard", "frameworks", "notebook", "own_dataset_search", "report", "run_frameworks", "postgres", "s3"),
     *("examples", "parquet", "label_tables", "zarr", "downloads", "shared_prepare", "readers", "adapters"),
+    *("audio_calls", "table_calls", "processors", "detection", "regions", "run_random_regions"),
 )
 collect_ignore_glob = [f"*/test_{name}.py" for name in NEED_MORE_THAN_THE_BASE if os.environ.get("BASE_INSTALL")]
 
@@ -86,6 +90,13 @@ def kernels():
     """A job would compile them as it runs, and so use them only after a while."""
     subprocess.run([sys.executable, "-m", "speedtune.adapters.make_kit"], check=True)
     assert kit.available(looks_now=True)
+
+
+@pytest.fixture
+def every_result_is_worth_storing(monkeypatch):
+    """The clock no longer decides what the call cache stores."""
+    for name in ("_LEAST_GAIN", "_LEAST_GAIN_ON_A_GUESS", "_LONGEST_REST"):
+        monkeypatch.setattr(cached_calls, name, 0)
 
 
 @pytest.fixture(scope="session")

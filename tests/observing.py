@@ -42,6 +42,14 @@ def plainly(value):
     return (kind, list(map(plainly, value))) if isinstance(value, list | tuple) else value
 
 
+def attempt(function, *arguments, **keywords):
+    """Return a call's result or its error, plainly."""
+    try:
+        return plainly(function(*arguments, **keywords))
+    except Exception as error:
+        return plainly(error)
+
+
 def generators():
     return digest(repr((random.getstate(), np.random.get_state()[1].tolist(), np.random.get_state()[2:])).encode()), (
         plainly(torch.get_rng_state())

@@ -58,14 +58,18 @@ class _Patches:
         with self._lock:
             self.find()
             self._users += 1
-            for patch in (*self._resolved, self.rewrites) if self._users == 1 else ():
-                patch.apply()
+            if self._users == 1:
+                self.rewrites.apply()
+                for patch in self._resolved:
+                    patch.apply()
 
     def release(self) -> None:
         with self._lock:
             self._users -= 1
-            for patch in () if self._users else (*self._resolved, self.rewrites):
-                patch.undo()
+            if not self._users:
+                self.rewrites.undo()
+                for patch in self._resolved:
+                    patch.undo()
 
 
 def _is_imported(name: str) -> bool:

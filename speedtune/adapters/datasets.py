@@ -1,4 +1,4 @@
-"""Hugging Face datasets decodes through Pillow and torchcodec, and only regroups a `with_transform` result into rows."""
+"""Hugging Face datasets decodes through Pillow and torchcodec, and only regroups a transform's result into rows."""
 
 from typing import Any
 

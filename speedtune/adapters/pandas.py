@@ -57,7 +57,7 @@ def _row(scope: Scope, self: Any, i: Any, axis: Any) -> Any:
     return checked(scope, "pandas", row, lambda: _ROW.original(self, i, axis))
 
 
-def _is_bare(holder: Any, kind: type) -> bool:
+def _is_bare(holder: Any, kind: Any) -> bool:
     return type(holder) is kind and not holder._attrs and holder._flags.allows_duplicate_labels
 
 

@@ -27,7 +27,7 @@ def _runs(code: bytes) -> list[int]:
 
 def _decode(scope: Scope, rleObjs: Any) -> Any:
     masks = rleObjs if type(rleObjs) is list else [rleObjs]
-    (height, width), pieces = masks[0]["size"], []
+    (height, width), pieces = masks[0]["size"], list[bytes]()
     for mask in masks:
         if type(mask) is not dict or type(mask["counts"]) not in (bytes, str) or list(mask["size"]) != [height, width]:
             return NotImplemented

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from speedtune.cache.calls import key_of
-from speedtune.fastpath.cached_calls import Site, cached_call, cached_items, generator_states, version_of
+from speedtune.fastpath.cached_calls import Site, cached_call, cached_items, checked, side_effects, version_of
 from speedtune.fastpath.images import pixels_of
 from speedtune.fastpath.patches import Patch
 from speedtune.fastpath.scope import Scope, using
@@ -46,6 +46,8 @@ def _concatenated(parts: list[Any]) -> Any:
     elements = [element for part in parts for element in part] if kind is list else parts
     if len({getattr(each, "shape", ())[kind is not list :] for each in elements}) != 1:
         raise Unknown
+    if kind is torch.Tensor and not (first := parts[0]).is_contiguous():  # Whisper's mask is every 160th value.
+        return first.new_empty_strided((len(parts), *first.shape[1:]), first.stride()).copy_(torch.cat(parts))
     return elements if kind is list else torch.cat(parts) if kind is torch.Tensor else np.concatenate(parts)
 
 
@@ -82,19 +84,18 @@ def _by_item(target: str, feature: str, are_separable: Callable[..., bool]) -> P
         if verdict != _SEPARABLE:
             site.fail()
         if verdict is None:
-            before, whole = generator_states(), call(given)
-            is_equal = generator_states() == before and _is_made_of(
-                whole, lambda: _joined([fields([x]) for x in given])
-            )
+            before, whole = side_effects(), call(given)
+            is_equal = side_effects() == before and _is_made_of(whole, lambda: _joined([fields([x]) for x in given]))
             scope.cache.write(question, _SEPARABLE if is_equal else _INSEPARABLE, has_returned=True)
             return whole
         try:
             results = verdict == _SEPARABLE and cached_items(scope, site, shared, keyed, lambda at: fields([given[at]]))
-            return _joined(results) if results else NotImplemented
+            joined = _joined(results) if results else NotImplemented
         except Exception as error:
             site.fail(error)
             scope.cache.write(question, _INSEPARABLE, has_returned=True)
             return NotImplemented
+        return checked(scope, feature, joined, lambda: call(given), "transformers") if results else NotImplemented
 
     return (patch := Patch(target, fast, None, has_effects=True))
 

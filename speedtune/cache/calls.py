@@ -178,8 +178,13 @@ def _private_pages(descriptor: int, offset: int, size: int) -> Any:
         return None
     _mappings.add(start)
     pages = MEMORY.from_address(start + skipped)
-    weakref.finalize(pages, lambda: (_mappings.remove(start), _libc.munmap(start, skipped + size))).atexit = False
+    weakref.finalize(pages, _unmap, start, skipped + size).atexit = False
     return pages
+
+
+def _unmap(start: int, size: int) -> None:
+    _mappings.remove(start)
+    _libc.munmap(start, size)
 
 
 def _checksum(key: bytes, value: bytes | memoryview) -> int:

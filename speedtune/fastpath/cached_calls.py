@@ -4,6 +4,7 @@ import os
 import pickle
 import random
 import sys
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache, partial
@@ -13,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from speedtune.cache.calls import key_of
+from speedtune.cache.calls import CallCache, key_of
 from speedtune.fastpath.checks import READS
 from speedtune.fastpath.patches import Patch
 from speedtune.fastpath.results import Packed, Stored
@@ -28,6 +29,8 @@ _LEAST_GAIN, _LEAST_GAIN_ON_A_GUESS = 1.5, 10
 _MAPPED_SHARE, _MOST_MAPPED_GROWTH = 0.1, 3
 _LONGEST_REST, _MOST_NEW_KEYS = 1024, 250_000
 
+warned: Counter[str] = Counter()
+
 
 class Site:
     """A source of calls. While they cannot be cached, or gain nothing, it bypasses the cache for ever more of them."""
@@ -36,11 +39,16 @@ class Site:
         """The calls are counted under `feature`. Their inputs may hold instances of classes from `library`."""
         self.feature, self.library = feature, library
         self.rest = self.failures = self.new_keys = 0
+        self._cache: CallCache | None = None
 
     def is_open(self, scope: Scope) -> bool:
         """Return whether the next call should try the cache."""
+        if scope.cache is None or self.feature in scope.off:
+            return False
+        if scope.cache is not self._cache:  # What an earlier job's calls gained says nothing of this one's.
+            self._cache, self.rest, self.failures, self.new_keys = scope.cache, 0, 0, 0
         self.rest -= (is_resting := self.rest > 0)
-        return not is_resting and scope.cache is not None and self.feature not in scope.off
+        return not is_resting
 
     def fail(self, error: Exception | None = None) -> None:
         if error and is_from_a_handler(error):
@@ -101,11 +109,11 @@ class CachedCall:
 
     def __enter__(self) -> None:
         self._outer, self._scope.call = self._scope.call, self
-        self._generators, self._began = generator_states(), perf_counter()
+        self._effects, self._began = side_effects(), perf_counter()
 
     def __exit__(self, *error: object) -> None:
         self.seconds, self._scope.call = perf_counter() - self._began, self._outer
-        self._is_repeatable &= generator_states() == self._generators
+        self._is_repeatable &= side_effects() == self._effects
 
     def store(self, result: Any, sliced: Sequence[Any] = ()) -> None:
         """Store the result if that is safe and worth it, or compare it with the cache's if a spot check is due."""
@@ -173,9 +181,11 @@ def _digest(path: str) -> bytes | None:
     return None
 
 
-def generator_states() -> tuple[Any, ...]:
+def side_effects() -> tuple[Any, ...]:
+    """Return the global generators' states and the number of warnings. A call that changes these is not cached."""
     numpy_state: Any = np.random.get_state(legacy=False)
-    return random.getstate(), pickle.dumps(numpy_state), torch.default_generator.get_state().numpy().tobytes()
+    torch_state = torch.default_generator.get_state().numpy().tobytes()
+    return random.getstate(), pickle.dumps(numpy_state), torch_state, warned["shown"]
 
 
 def cached_call(scope: Scope, site: Site, inputs: Callable[[], Any], compute: Callable[[], Any]) -> Any:
@@ -186,7 +196,7 @@ def cached_call(scope: Scope, site: Site, inputs: Callable[[], Any], compute: Ca
 
 
 def cached_items(scope: Scope, site: Site, shared: bytes, items: list[Any], compute: Callable[[int], Any]) -> list[Any]:
-    """Return `compute(position)` for each item of a batch, or nothing if the library is to make the batch in one call."""
+    """Return `compute(position)` for each item of a batch, or nothing if the library is to make it whole."""
     calls = []
     for item in items:
         if (call := site.look_up(scope, lambda item=item: (shared, item))) is None:  # type: ignore[misc]
@@ -199,12 +209,12 @@ def cached_items(scope: Scope, site: Site, shared: bytes, items: list[Any], comp
     return []
 
 
-def checked(scope: Scope, feature: str, ours: Any, theirs: Callable[[], Any]) -> Any:
+def checked(scope: Scope, feature: str, ours: Any, theirs: Callable[[], Any], library: str | None = None) -> Any:
     """Return an adapter's own result. If a spot check is due, compare it with the library's, and return that."""
     if not scope.checks.is_due(READS):
         return ours
     with scope.checks.checking(READS), using(None):
-        if not are_identical(result := theirs(), ours):
+        if not are_identical(result := theirs(), ours, library):
             scope.differs(feature)
     return result
 

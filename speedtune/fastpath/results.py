@@ -89,9 +89,9 @@ class Stored(pickle.Unpickler):
     def _restore(self, content: bytes, size: int, is_tensor: bool, dtype: str, place: Any, flags: Any) -> Any:
         if is_tensor:
             storage = torch.UntypedStorage(size)
-            array = torch.empty(0, dtype=getattr(torch, dtype)).set_(storage, *place)
-            self._fill(array, content, size)
-            return array[...] if flags else array
+            tensor = torch.empty(0, dtype=getattr(torch, dtype), device="cpu").set_(storage, *place)
+            self._fill(tensor, content, size)
+            return tensor[...] if flags else tensor
         (offset, shape, strides), (is_owner, is_writable, is_sliced) = place, flags
         if is_sliced and (pages := self._cache.map(key_of(self._key, content), size)) is not None:
             array = np.ndarray(shape, dtype, pages, offset, strides)

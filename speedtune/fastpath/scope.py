@@ -60,7 +60,7 @@ class Scope:
         self.differences.append(feature)
 
     def may_store(self, has_returned: bool) -> bool:
-        """Return False for a result that the enclosing cached call makes needless, unless only that call's key varies."""
+        """Return False for a result that the enclosing cached call makes needless, unless its key varies."""
         return self.call is None or (has_returned and not self.call.has_returned)
 
     @contextmanager

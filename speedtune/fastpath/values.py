@@ -66,12 +66,12 @@ def file_content(path: object) -> Content:
 
 
 def numerics() -> tuple[Any, ...]:
-    """Return the settings of this process that can change a computed result, or turn a warning into an error."""
+    """Return the settings of this process that can change a computed result, or make a warning more than a note."""
     if not torch_is_plain() or torch.is_autocast_enabled("cpu"):
         raise Unknown
     onednn: Any = torch.backends.mkldnn
     precisions = [getattr(getattr(onednn, name, None), "fp32_precision", None) for name in ("matmul", "conv")]
-    raised = [repr(each) for each in warnings.filters if each[0] == "error"], *np.geterr().values()
+    raised = [repr(each) for each in warnings.filters if each[0] in ("error", "always")], *np.geterr().values()
     return np.__version__, str(torch.__version__), torch.get_num_threads(), onednn.enabled, *precisions, repr(raised)
 
 
@@ -83,7 +83,8 @@ def memory_of(value: Any) -> np.ndarray:
         reaches = [(length - 1) * step for length, step in zip(value.shape, value.strides, strict=True)]
         start = value.__array_interface__["data"][0] + sum(min(0, reach) for reach in reaches)
         size = sum(map(abs, reaches)) + value.itemsize if value.size else 0
-    return np.frombuffer(MEMORY.from_address(start) if size else b"", np.uint8, size)
+    buffer: Any = MEMORY.from_address(start) if size else b""
+    return np.frombuffer(buffer, np.uint8, size)
 
 
 class Description:
@@ -99,7 +100,7 @@ class Description:
 
     def of(self, value: Any) -> Any:
         """Return a value whose `repr` gives all that a library can see of this one, or raise `Unknown`."""
-        kind = type(value)
+        kind: Any = type(value)
         if kind in ATOMS:
             return (len(value), xxh3_128_digest(value)) if kind is bytes and len(value) > _LONG_BYTES else value
         if kind is tuple or kind is torch.Size:

@@ -1,1 +1,1 @@
-"""Cache runs of statements in the user's code that hold only arithmetic and known pure calls, as if each were one call."""
+"""Pure regions: runs of the user's statements that hold only known pure work, each cached as one call."""

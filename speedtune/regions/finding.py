@@ -22,20 +22,9 @@ from speedtune.regions.rewriting import rewrite
 from speedtune.system.torch_internals import compiled_function, has_layers, trace_instead
 
 _MOST_OBJECTS, _MOST_ITEMS = 2000, 64
-_LIBRARIES = {
-    "PIL",
-    "cv2",
-    "datasets",
-    "h5py",
-    "librosa",
-    "numba",
-    "numpy",
-    "pandas",
-    "scipy",
-    "soundfile",
-    "speedtune",
-}
-_LIBRARIES |= {"timm", "torch", "torchaudio", "torchcodec", "torchvision", "transformers", *sys.stdlib_module_names}
+_LIBRARIES = {"PIL", "cv2", "datasets", "h5py", "librosa", "numba", "numpy", "pandas", "scipy", "soundfile", "timm"}
+_LIBRARIES |= {"speedtune", "torch", "torchaudio", "torchcodec", "torchvision", "transformers"}
+_LIBRARIES |= sys.stdlib_module_names
 """Their code is left to the adapters, but their objects may hold the user's."""
 
 
@@ -48,14 +37,13 @@ class Rewrites:
 
     def add(self, *roots: Any) -> None:
         """Rewrite the functions that can be reached from these objects, unless that has been tried."""
-        self.has_looked, files = True, defaultdict(list)
+        self.has_looked, files = True, defaultdict[str, list[FunctionType]](list)
         for function in _functions_in(roots):
             if function not in self._codes:
                 self._codes[function] = None
-                files[function.__code__.co_filename] += [function] * bool(
-                    NAMES.intersection(function.__code__.co_names)
-                )
-        for functions in filter(None, files.values()):
+                if not NAMES.isdisjoint(function.__code__.co_names):
+                    files[function.__code__.co_filename].append(function)
+        for functions in files.values():
             with suppress(SyntaxError, ValueError, RecursionError):
                 self._codes.update({each: (each.__code__, code) for each, code in rewrite(functions).items()})
 

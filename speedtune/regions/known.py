@@ -61,14 +61,15 @@ READERS = {"cv2.imread", "librosa.load", "scipy.io.wavfile.read", "soundfile.rea
 READERS |= {"numpy.fromfile", "numpy.load", "numpy.loadtxt"}
 """These read the file that their first argument names."""
 
-CHEAP_METHODS = frozenset("decode endswith join lower replace rsplit rstrip split startswith strip with_suffix".split())
-COSTLY_METHODS = frozenset(
-    """abs add add_ all any argmax argmin astype bool byte clamp clamp_ clamp_min clip clone contiguous copy cumsum div
-    div_ dot double exp expand fillna flatten flip float half int item log log10 log1p log2 long matmul max mean median
-    min mul mul_ nonzero norm numpy permute pow ravel repeat reshape round size sqrt square squeeze std sub sub_ sum
-    swapaxes t to to_numpy tolist transpose type unfold unsqueeze var view""".split()
+_CHEAP_METHODS = "decode endswith join lower replace rsplit rstrip split startswith strip with_suffix"
+_COSTLY_METHODS = """abs add add_ all any argmax argmin astype bool byte clamp clamp_ clamp_min clip clone contiguous
+    copy cumsum div div_ dot double exp expand fillna flatten flip float half int item log log10 log1p log2 long matmul
+    max mean median min mul mul_ nonzero norm numpy permute pow ravel repeat reshape round size sqrt square squeeze std
+    sub sub_ sum swapaxes t to to_numpy tolist transpose type unfold unsqueeze var view"""
+_ATTRIBUTES = "T at dtype iat iloc imag loc name ndim parent real shape size stem suffix values"
+CHEAP_METHODS, COSTLY_METHODS, ATTRIBUTES = (
+    frozenset(names.split()) for names in (_CHEAP_METHODS, _COSTLY_METHODS, _ATTRIBUTES)
 )
-ATTRIBUTES = frozenset("T at dtype iat iloc imag loc name ndim parent real shape size stem suffix values".split())
 NAMES = COSTLY_METHODS | {name.rpartition(".")[2] for name in COSTLY}
 """A function that mentions none of these has no region."""
 

@@ -55,7 +55,7 @@ def rewrite(functions: Sequence[FunctionType]) -> dict[FunctionType, CodeType]:
         regions: dict[str, Region] = {}
         changed = []
         definitions = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
-        places = {(node.name, min(each.lineno for each in (node, *node.decorator_list))): node for node in definitions}
+        places = {(node.name, _first_line(node)): node for node in definitions}
         for function in functions:
             code, count = function.__code__, len(regions)
             if compiled.get(place := (code.co_name, code.co_firstlineno)) == code and (node := places.pop(place, None)):
@@ -68,6 +68,10 @@ def rewrite(functions: Sequence[FunctionType]) -> dict[FunctionType, CodeType]:
         for function, place in placed.items()
         if place in changed and compiled[place] == function.__code__
     }
+
+
+def _first_line(node: ast.FunctionDef) -> int:
+    return node.decorator_list[0].lineno if node.decorator_list else node.lineno
 
 
 def _codes_in(code: CodeType) -> dict[tuple[str, int], CodeType]:

@@ -17,6 +17,8 @@ def test_every_target_of_an_adapter_is_in_the_installed_library(library):
     import_module(library)
     import_module("torchvision.transforms.v2")
     adapter = import_module(f"speedtune.adapters.{ADAPTERS[library]}")
+    for patch in adapter.PATCHES:
+        import_module(patch.target.module)
     assert [patch.target.name for patch in adapter.PATCHES if not patch.resolve()] == []
     assert [target.name for target in NEEDED if target.stock() is None] == []
     for module, name in PASS_ON:

@@ -11,17 +11,16 @@ import numpy as np
 import pytest
 import soundfile
 import torch
-from observing import epochs, plainly
+from observing import attempt, epochs, plainly
 from oracle import assert_same, assert_same_calls, assert_same_script, scene, settled
 from torch.utils.data import DataLoader
 from torchvision import io as vision
 
 from speedtune.adapters import fast_path, opencv
 from speedtune.cache.calls import CallCache
-from speedtune.fastpath import cached_reads
 from speedtune.fastpath.scope import Scope
 
-pytestmark = pytest.mark.usefixtures("kernels")
+pytestmark = pytest.mark.usefixtures("kernels", "every_result_is_worth_storing")
 
 
 def image(kind):
@@ -62,11 +61,6 @@ READERS = {
 
 
 @pytest.fixture(autouse=True)
-def every_result_is_worth_storing(monkeypatch):
-    monkeypatch.setattr(cached_reads, "_HIT_SECONDS", -1)
-
-
-@pytest.fixture(autouse=True)
 def other_tests_references_do_not_count(monkeypatch):
     """`tune()` keeps OpenCV's readers once it has run in this process, and a reader that is kept is not replaced."""
     for patch in opencv.PATCHES:
@@ -101,13 +95,8 @@ def test_a_missing_or_damaged_file_gives_the_librarys_error(name, tmp_path):
     for number, content in enumerate([b"", b"nonsense", whole[: len(whole) // 2 + 1]]):
         (tmp_path / str(number)).write_bytes(content)
 
-    def attempt(path):
-        try:
-            return plainly(READERS[name][1](str(path)))
-        except Exception as error:
-            return plainly(error)
-
-    assert_same_calls(lambda: [attempt(tmp_path / each) for each in ("whole", "0", "1", "2", "missing", "")], name)
+    paths = [str(tmp_path / each) for each in ("whole", "0", "1", "2", "missing", "")]
+    assert_same_calls(lambda: [attempt(READERS[name][1], path) for path in paths], name)
 
 
 @pytest.mark.slow

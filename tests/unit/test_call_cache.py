@@ -65,7 +65,7 @@ def test_a_full_or_missing_disk_raises_nothing(tmp_path, monkeypatch):
 
     fill(cache := CallCache(tmp_path, None), range(5))
     with monkeypatch.context() as patch:
-        patch.setattr(os, "write", fail)
+        patch.setattr(os, "writev", fail)
         fill(cache, range(5, 10))
     fill(missing := CallCache(tmp_path / "missing", None), range(5))
     assert (found(cache, range(10)), found(missing, range(5))) == (5, 0)
