@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from speedtune.adapters import patches
 from speedtune.batches.collation import collation_of, transformed
 from speedtune.batches.plan import PendingBatch, Plan, Route, Task
 from speedtune.engines import kit
@@ -49,6 +50,8 @@ class Batcher:
         """Return this process's `FastFetcher`, or None if the plan does not use the fast path."""
         if (link := self.plan.link) and (pid := os.getpid()) not in self._fetchers:
             self._fetchers[pid] = FastFetcher(link, in_worker=pid != link.pid)
+            if link.cache and not patches.rewrites.has_looked:  # A forked worker has inherited the regions.
+                patches.adopt(self.plan.source.own_dataset, self.plan.transform, self.plan.options.collate)
         return self._fetchers.get(os.getpid())
 
     def run(
