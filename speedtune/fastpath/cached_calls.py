@@ -27,7 +27,8 @@ _HIT_SECONDS, _ARRAY_BYTES_A_SECOND, _PICKLED_BYTES_A_SECOND = 25e-6, 4e9, 2e8
 _LEAST_GAIN, _LEAST_GAIN_ON_A_GUESS = 1.5, 10
 """A call must take this many times as long as a hit, or as its key if nothing suggests that the key will return."""
 _MAPPED_SHARE, _MOST_MAPPED_GROWTH = 0.1, 3
-_LONGEST_REST, _MOST_NEW_KEYS = 1024, 250_000
+_COSTLY_SECONDS = 0.01
+_LONGEST_REST, _MOST_FAILURES, _MOST_NEW_KEYS = 1024, 32, 250_000
 
 warned: Counter[str] = Counter()
 
@@ -53,8 +54,12 @@ class Site:
     def fail(self, error: Exception | None = None) -> None:
         if error and is_from_a_handler(error):
             raise error
-        self.failures = min(self.failures + 1, 32)
+        self.failures = min(self.failures + 1, _MOST_FAILURES)
         self.rest = min(_LONGEST_REST, 2**self.failures // 8)
+
+    def succeed(self, seconds: float) -> None:
+        """Record a call that was worth caching. A cheap one does not make up for many that were not."""
+        self.failures = max(0, self.failures - 1 - int(_MOST_FAILURES * seconds / _COSTLY_SECONDS))
 
     def look_up(self, scope: Scope, inputs: Callable[[], Any]) -> "CachedCall | None":
         try:
@@ -91,7 +96,8 @@ class CachedCall:
         self.has_returned = all(_digest(path) == digest for path, digest in stored.files.items())
         with suppress(Unknown):
             if self.has_returned:
-                result, site.failures, site.new_keys = stored.load(), 0, 0
+                result, site.new_keys = stored.load(), 0
+                site.succeed(stored.seconds)
                 scope.counts[site.feature] += 1
                 scope.counts["hits"] += 1
                 self.result, self._expected = (MISS, result) if scope.checks.is_due(READS) else (result, MISS)
@@ -109,11 +115,15 @@ class CachedCall:
 
     def __enter__(self) -> None:
         self._outer, self._scope.call = self._scope.call, self
-        self._effects, self._began = side_effects(), perf_counter()
+        self._effects, self._began = self._side_effects(), perf_counter()
 
     def __exit__(self, *error: object) -> None:
         self.seconds, self._scope.call = perf_counter() - self._began, self._outer
-        self._is_repeatable &= side_effects() == self._effects
+        self._is_repeatable &= self._side_effects() == self._effects
+
+    def _side_effects(self) -> Any:
+        """Only a library's own objects and Python code can draw. Regions and compiled readers can only warn."""
+        return side_effects() if self._site.library else warned["shown"]
 
     def store(self, result: Any, sliced: Sequence[Any] = ()) -> None:
         """Store the result if that is safe and worth it, or compare it with the cache's if a spot check is due."""
@@ -166,13 +176,13 @@ class CachedCall:
         return self.result
 
     def _admit(self, packed: Packed) -> None:
-        self._site.failures = 0
+        self._site.succeed(self.seconds)
         self.note()
         if self.is_wanted and self._scope.may_store(self.has_returned):
             # The call may have changed an input in place, or another process may have changed a file.
             if self._new_key() != self._key or any(_digest(path) != each for path, each in self._files.items()):
                 raise Unknown
-            packed.write(self._cache, self._key, self._files, has_returned=self.has_returned)
+            packed.write(self._cache, self._key, self._files, self.seconds, has_returned=self.has_returned)
 
 
 def _digest(path: str) -> bytes | None:

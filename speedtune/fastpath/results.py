@@ -63,9 +63,9 @@ class Packed(pickle.Pickler):
         flags = array.flags.owndata, array.flags.writeable, id(array) in self.mapped
         return content, memory.nbytes, False, array.dtype.str, (offset, array.shape, array.strides), flags
 
-    def write(self, cache: CallCache, key: bytes, files: dict[str, bytes], *, has_returned: bool) -> None:
-        """Store the result, if there is room. `files` has the digest of each file that it was made from."""
-        header = pickle.dumps((files, self._layouts, self.pickled))
+    def write(self, cache: CallCache, key: bytes, files: dict[str, bytes], seconds: float, *, has_returned: bool) -> None:
+        """Store the result, if there is room. It took `seconds` to make, from the files with these digests."""
+        header = pickle.dumps((files, seconds, self._layouts, self.pickled))
         stored = (
             cache.write(key_of(key, name), part.data, has_returned=has_returned) for name, part in self._parts.items()
         )
@@ -77,7 +77,7 @@ class Stored(pickle.Unpickler):
     """A result in the cache. `load` returns it, or raises `Unknown` if a part is missing or damaged."""
 
     def __init__(self, cache: CallCache, key: bytes, header: bytes) -> None:
-        self.files, self._layouts, pickled = pickle.loads(header)
+        self.files, self.seconds, self._layouts, pickled = pickle.loads(header)
         super().__init__(io.BytesIO(pickled))
         self._cache, self._key, self._arrays = cache, key, dict[int, Any]()
 

@@ -37,6 +37,8 @@ class Window:
     worked: float
     paused: float = 0.0
     """Regular pauses took this many seconds. They count towards whether the job waits, and never towards a rate."""
+    stalled: float = 0.0
+    """One wait was longer than all the others by this many seconds, as when a stream sleeps at its end."""
 
     def __add__(self, other: "Window | None") -> "Window":
         return Window(*map(operator.add, astuple(self), astuple(other))) if other else self
@@ -71,9 +73,12 @@ class Window:
     def gain_over(self, other: "Window") -> float:
         """Return the logarithm of the ratio of the rates.
 
-        A rank that no longer waits is limited by one that still does, so halving the wait counts as a clear gain.
+        A rank that no longer waits is limited by one that still does, so halving the wait counts as a clear gain. A
+        stall may fall in either window by chance, so a lead that rests on one counts as a tie.
         """
         gain, waits_less = math.log(self.rate / other.rate), self.waited_a_sample < other.waited_a_sample / 2
+        if gain * (gain + math.log((1 - other.stalled / other.seconds) / (1 - self.stalled / self.seconds))) < 0:
+            return 0.0
         return max(gain, PLAIN_GAIN) if other.waits and waits_less and gain > _LEVEL else gain
 
 
@@ -89,7 +94,9 @@ def window_of(steps: list[Step], depth: int) -> tuple[Window, int]:
     kept = [step for number, step in enumerate(steps) if number not in spoilt]
     paused = len(pauses) * statistics.median(steps[number].away for number in pauses) if is_regular else 0.0
     worked = sum(usual if step.away > longest else step.away for step in kept)
-    return Window(sum(step.samples for step in kept), sum(step.waited for step in kept), worked, paused), len(kept)
+    waits = sorted([0.0, 0.0, *(step.waited for step in kept)])
+    stalled = waits[-1] - waits[-2] if waits[-1] > max(LEAST_SECONDS / 2, _PAUSE * waits[-2]) else 0.0
+    return Window(sum(step.samples for step in kept), sum(waits), worked, paused, stalled), len(kept)
 
 
 class WindowCollector:

@@ -82,3 +82,9 @@ def test_workers_are_searched_only_if_asked_and_within_their_limit(most, workers
     winner, tried = searched(lambda setting: (16 if setting.is_fast else 64) / min(16, setting.workers), most)
     assert winner.workers == workers
     assert max(setting.workers for setting in tried) <= (most or 2)
+
+
+def test_a_lead_that_rests_on_one_long_wait_is_a_tie():
+    slow, stall = measured([Step(10, 0.09, 0.01)] * 99), [Step(10, 5, 0.01)]
+    assert measured(waiting(9) + stall + waiting(99)).gain_over(slow) == 0
+    assert measured([Step(10, 0.2, 0.01), *stall] + [Step(10, 0.2, 0.01)] * 99).gain_over(slow) < -1
