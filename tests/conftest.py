@@ -163,3 +163,9 @@ def proxy(minio, bucket, point_at):
     with servers.Proxy(minio) as proxy:
         point_at(proxy.port)
         yield proxy
+
+
+@pytest.fixture
+def files_settle_at_once(monkeypatch):
+    """Let a file that is known by its times be cached as soon as it is written."""
+    monkeypatch.setattr("speedtune.fastpath.values.SETTLED_SECONDS", -1)

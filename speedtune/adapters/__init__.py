@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import Any
 
 from speedtune.fastpath.patches import Patch
-from speedtune.fastpath.scope import Scope, using
+from speedtune.fastpath.scope import Scope, making, using
 from speedtune.regions.finding import Rewrites
 from speedtune.system.torch_internals import compiler_skip
 
@@ -88,6 +88,7 @@ class fast_path(using):
 
     def __enter__(self) -> None:
         patches.acquire()
+        making.append(self.scope)
         super().__enter__()
 
     def __exit__(self, *error: object) -> None:
@@ -95,4 +96,5 @@ class fast_path(using):
         try:
             self.scope.settle()
         finally:
+            making[:] = [each for each in making if each is not self.scope]
             patches.release()

@@ -3,8 +3,6 @@
 Such files are too large to hash, so the key holds the identity and the times of the open file.
 """
 
-import os
-import time
 from typing import Any
 
 import h5py
@@ -12,7 +10,7 @@ import h5py
 from speedtune.fastpath.cached_calls import Site, cached_call, version_of
 from speedtune.fastpath.patches import Patch
 from speedtune.fastpath.scope import Scope
-from speedtune.fastpath.values import SETTLED_SECONDS, Content, Unknown
+from speedtune.fastpath.values import Content, stamp_of
 
 _SITE = Site("h5py")
 _MOST_DATASETS = 1024
@@ -38,10 +36,7 @@ def _read(scope: Scope, self: Any, args: Any, new_dtype: Any) -> Any:
         return NotImplemented
 
     def inputs() -> Any:
-        status, config = os.fstat(descriptor), h5py.get_config()
-        if time.time() - status.st_ctime < SETTLED_SECONDS:  # A second write within the clock's step would not show.
-            raise Unknown
-        identity = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns, *place.objno
+        identity, config = (*stamp_of(descriptor), *place.objno), h5py.get_config()
         settings = *version_of("h5py"), *config.complex_names, *config.bool_names
         return settings, identity, args, new_dtype, Content(b"", is_settled=True)
 

@@ -31,7 +31,7 @@ _MOST_MAPPINGS = 4096
 """The system limits a process's mappings, and malloc needs them too."""
 _ENTRY = struct.Struct("<16sQQQ")
 _BUCKET = 8 * _ENTRY.size
-_EMPTY = bytes(16)
+_EMPTY, _PROMISED = bytes(16), b"promised so far."
 _LEVELS = [2**bits for bits in (11, 14, 17, 20, 23, 26)]
 FREE_SHARE = 0.25
 _LOOK_EVERY = 32 * 2**20
@@ -84,6 +84,19 @@ class CallCache:
             return False
         return _checksum(key, target) == place.checksum
 
+    def holds(self, key: bytes) -> bool:
+        """Return whether a key has a value that is whole."""
+        try:
+            place = self._find(key)[1]
+        except OSError:
+            return False
+        return place is not None and place.size <= self.size and self.read_into(key, memoryview(bytearray(place.size)))
+
+    def reserve(self, size: int) -> bool:
+        """Promise room for values that are useful only together, unless all of it has been promised."""
+        promised = int(self.read(_PROMISED) or 0) + size
+        return promised <= self.limit and self.write(_PROMISED, b"%d" % promised, has_returned=True)
+
     def map(self, key: bytes, size: int) -> Any:
         """Return a private buffer with a value, whose pages are read only when they are touched, or None.
 
@@ -122,6 +135,11 @@ class CallCache:
     @property
     def size(self) -> int:
         return values.stat().st_size if (values := self.folder / "values").exists() else 0
+
+    @property
+    def limit(self) -> int:
+        """The cache may hold this many bytes, as of this process's last write."""
+        return self._limit
 
     def close(self) -> None:
         if self._pid == os.getpid():

@@ -82,7 +82,7 @@ class CachedCall:
         self._files: dict[str, bytes] = {}
         self._is_repeatable = True
         if header:
-            self._restore(Stored(self._cache, self._key, header))
+            self._restore(Stored(self._cache, header))
         self.is_hit = self.result is not MISS
 
     def _new_key(self) -> bytes:

@@ -120,6 +120,25 @@ class Patch:
         return dispatch
 
 
+class ClassPatch(Patch):
+    """A subclass that takes the place of a compiled class in its module."""
+
+    def __init__(self, target: str, subclass: type) -> None:
+        self.target, self._subclass = Target(target), subclass
+
+    def resolve(self) -> bool:
+        return self._subclass.__base__.__name__ == self.target.attribute and not self._subclass.__base__.__dictoffset__
+
+    def hide(self, skip_code: Callable[[CodeType], None]) -> None:
+        pass
+
+    def apply(self) -> None:
+        exchange(sys.modules[self.target.module], self.target.attribute, self._subclass.__base__, self._subclass)
+
+    def undo(self) -> None:
+        exchange(sys.modules[self.target.module], self.target.attribute, self._subclass, self._subclass.__base__)
+
+
 class _Compiled:
     """A replacement for a compiled function. Like one, it does not bind as a method, and it is pickled by name."""
 

@@ -19,7 +19,10 @@ _INLINE_BYTES, _LEAST_MAPPED, _MOST_ARRAYS = 2**14, 2**19, 256
 
 
 class Packed(pickle.Pickler):
-    """A result as a pickled header and the memory of its large arrays. It is valid until the result is changed."""
+    """A result as a pickled header and the memory of its large arrays. It is valid until the result is changed.
+
+    An array is stored under the hash of its bytes, so results that have an equal one share it.
+    """
 
     def __init__(self, result: Any, inputs: Description, sliced: Sequence[Any] = ()) -> None:
         """Raise `Unknown` if a restored result could be told from this one, as when it is a view of an input.
@@ -63,12 +66,13 @@ class Packed(pickle.Pickler):
         flags = array.flags.owndata, array.flags.writeable, id(array) in self.mapped
         return content, memory.nbytes, False, array.dtype.str, (offset, array.shape, array.strides), flags
 
-    def write(self, cache: CallCache, key: bytes, files: dict[str, bytes], seconds: float, *, has_returned: bool) -> None:
+    def write(
+        self, cache: CallCache, key: bytes, files: dict[str, bytes], seconds: float, *, has_returned: bool
+    ) -> None:
         """Store the result, if there is room. It took `seconds` to make, from the files with these digests."""
         header = pickle.dumps((files, seconds, self._layouts, self.pickled))
-        stored = (
-            cache.write(key_of(key, name), part.data, has_returned=has_returned) for name, part in self._parts.items()
-        )
+        parts = self._parts.items()
+        stored = (cache.holds(name) or cache.write(name, part.data, has_returned=has_returned) for name, part in parts)
         if len(header) < LARGEST_READ and all(stored):
             cache.write(key, header, has_returned=True)
 
@@ -76,10 +80,10 @@ class Packed(pickle.Pickler):
 class Stored(pickle.Unpickler):
     """A result in the cache. `load` returns it, or raises `Unknown` if a part is missing or damaged."""
 
-    def __init__(self, cache: CallCache, key: bytes, header: bytes) -> None:
+    def __init__(self, cache: CallCache, header: bytes) -> None:
         self.files, self.seconds, self._layouts, pickled = pickle.loads(header)
         super().__init__(io.BytesIO(pickled))
-        self._cache, self._key, self._arrays = cache, key, dict[int, Any]()
+        self._cache, self._arrays = cache, dict[int, Any]()
 
     def persistent_load(self, number: int) -> Any:
         if number not in self._arrays:
@@ -93,7 +97,7 @@ class Stored(pickle.Unpickler):
             self._fill(tensor, content, size)
             return tensor[...] if flags else tensor
         (offset, shape, strides), (is_owner, is_writable, is_sliced) = place, flags
-        if is_sliced and (pages := self._cache.map(key_of(self._key, content), size)) is not None:
+        if is_sliced and (pages := self._cache.map(content, size)) is not None:
             array = np.ndarray(shape, dtype, pages, offset, strides)
         else:
             array = np.ndarray(shape, dtype, None if is_owner else np.empty(size, np.uint8), offset, strides)
@@ -103,7 +107,7 @@ class Stored(pickle.Unpickler):
 
     def _fill(self, array: Any, content: bytes, size: int) -> None:
         if size > _INLINE_BYTES:
-            if not self._cache.read_into(key_of(self._key, content), memory_of(array).data):
+            if not self._cache.read_into(content, memory_of(array).data):
                 raise Unknown
         elif size:
             memory_of(array).data[:] = content

@@ -93,6 +93,14 @@ class _Current(threading.local):
 
 current = _Current()
 os.register_at_fork(after_in_child=lambda: setattr(current, "scope", None))
+making: list[Scope] = []
+"""This process is making these batches now, on any of its threads."""
+os.register_at_fork(after_in_child=making.clear)
+
+
+def nearest_scope() -> Scope | None:
+    """Return this thread's scope or another's, for a call that needs only the cache and may be on a user's thread."""
+    return current.scope or next(iter(making[-1:]), None)
 
 
 class using:

@@ -48,6 +48,14 @@ def is_settled(status: os.stat_result) -> bool:
     return time.time() - status.st_mtime > SETTLED_SECONDS
 
 
+def stamp_of(file: int | str) -> tuple[int, ...]:
+    """Return what identifies a file that is too large to hash, and changes with any write to it."""
+    status = os.stat(file)
+    if time.time() - status.st_ctime < SETTLED_SECONDS:  # A second write within the clock's step would not show.
+        raise Unknown
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
 def file_content(path: object) -> Content:
     """Return a regular file's content. Anything else is `Unknown`, since reading a pipe would consume its input."""
     if type(path) not in (str, np.str_, PosixPath):

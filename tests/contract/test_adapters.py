@@ -5,6 +5,7 @@ import sys
 from importlib import import_module
 
 import pytest
+import videos  # noqa: F401 (It imports decord safely.)
 
 from speedtune.adapters import ADAPTERS
 from speedtune.fastpath.escape import PASS_ON

@@ -79,6 +79,7 @@ USES = {
     "exif_transpose": ImageOps.exif_transpose,
     "draft": lambda image: (image.draft("L", (20, 15)), image.resize((10, 10)), image),
     "enhance": lambda image: [kind(image).enhance(1.4) for kind in (ImageEnhance.Color, ImageEnhance.Contrast)],
+    "numpy_radius": lambda image: attempt(lambda: image.filter(ImageFilter.GaussianBlur(np.float64(1.5)))),
     "filter": lambda image: [image.filter(kind) for kind in (ImageFilter.GaussianBlur(1.5), ImageFilter.SHARPEN)],
     "ops": lambda image: (ImageOps.expand(image, 2, 7), ImageOps.fit(image, (9, 9)), ImageOps.autocontrast(image)),
     "two images": lambda image: (ImageChops.add(image.copy(), image), Image.blend(image, image.transpose(0), 0.3)),

@@ -12,8 +12,6 @@ from oracle import assert_same, assert_same_calls
 from torch.utils.data import DataLoader
 from torchvision import transforms as T
 
-from speedtune.adapters import h5py as h5py_adapter
-
 pytestmark = pytest.mark.usefixtures("kernels", "every_result_is_worth_storing")
 COLUMNS = {
     "numbers": {"a": [1.5, 2, np.nan], "b": [1, 2**60 + 1, 3], "c": np.float32([0.1, 2, 3]), "d": [4.0, 5, 6]},
@@ -69,11 +67,6 @@ def write_volumes(path, seed):
         file.create_dataset("names", data=[f"name {n}" for n in range(12)], compression="gzip")
         file["plain"] = rng.random((12, 3))
     return path
-
-
-@pytest.fixture
-def files_settle_at_once(monkeypatch):
-    monkeypatch.setattr(h5py_adapter, "SETTLED_SECONDS", -1)
 
 
 @pytest.mark.usefixtures("files_settle_at_once")

@@ -1,16 +1,16 @@
-"""Cache the results of torchcodec's image and audio decoders."""
+"""Cache the results of torchcodec's audio decoder."""
 
 import os
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from speedtune.fastpath.cached_calls import Site, cached_call, pure, source_of, version_of
+from speedtune.fastpath.cached_calls import Site, cached_call, source_of, version_of
 from speedtune.fastpath.patches import Patch
 from speedtune.fastpath.scope import Scope
 from speedtune.fastpath.values import Unknown
 
-_IMAGES, _AUDIO = "torchcodec.decoders._image_decoders", "torchcodec.decoders._audio_decoder"
+_AUDIO = "torchcodec.decoders._audio_decoder"
 _SITE = Site("decode_audio")
 
 
@@ -77,11 +77,4 @@ def _range(scope: Scope, self: Any, start_seconds: Any, stop_seconds: Any) -> An
 
 
 _RANGE = Patch(f"{_AUDIO}:AudioDecoder.get_samples_played_in_range", _range, None, has_effects=True)
-PATCHES = [
-    *(
-        pure(f"{_IMAGES}:decode_{kind}", "decode_image", reads=True)
-        for kind in ("image", "jpeg", "png", "webp", "avif")
-    ),
-    Patch(f"{_AUDIO}:AudioDecoder.__init__", _open, None),
-    _RANGE,
-]
+PATCHES = [Patch(f"{_AUDIO}:AudioDecoder.__init__", _open, None), _RANGE]

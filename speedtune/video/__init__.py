@@ -1,0 +1,1 @@
+"""What the adapters of video readers share: the frames of one video in the call cache."""

@@ -1,0 +1,133 @@
+"""Serve a reader that is asked for frames by index, as torchcodec's and decord's are.
+
+Such a reader either seeks to a keyframe or decodes on from where it is. In most files both ways give the same frame.
+Each frame is stored with its route: the frames that were asked for since the last certain seek. A request with
+another route is served only once that frame's group of pictures has been decoded both ways, with equal results.
+"""
+
+import os
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from speedtune.cache.calls import key_of
+from speedtune.fastpath.cached_calls import MISS
+from speedtune.fastpath.values import are_identical
+from speedtune.system.signals import is_from_a_handler
+from speedtune.video.footage import Footage
+
+_NEAR = 16
+"""A reader may decode on to a keyframe that is this near, or as many more frames as it has threads."""
+
+Frame = tuple[Any, ...]
+"""A frame is an array of pixels, and then anything else that the library says of it."""
+
+
+class Library(NamedTuple):
+    """How to use one library's reader, past the fast path."""
+
+    read: Callable[[Any, list[int]], list[Frame]]
+    open_another: Callable[[], Any]
+    keyframes: Callable[[], list[int]]
+
+
+class IndexedReader:
+    """Where a reader would be, and the requests that it has not seen because the cache answered them."""
+
+    def __init__(self, footage: Footage, library: Library, threads: int) -> None:
+        self.footage, self._library, self._near = footage, library, _NEAR + (threads if threads > 0 else _NEAR)
+        self._last: int | None = None
+        self._route, self._unseen, self._must_seek = b"", list[int](), False
+        self._actual: int | None = None
+
+    def frames(self, reader: Any, kind: str, indices: Sequence[int], make: Callable[[], list[Frame]]) -> list[Frame]:
+        """Return the frames at `indices`, which the library visits in that order, from the cache or from `make`.
+
+        `kind` names the call, since a library may convert single frames and batches in different ways.
+        """
+        footage, before = self.footage, (self._last, self._unseen[:], self._must_seek)
+        footage.begin_visit()
+        starts_afresh = self._surely_seeks(self._last, indices[0])
+        routes = [self._go_to(index) for index in indices]
+
+        def theirs() -> list[Frame]:
+            after = self._last
+            if starts_afresh and self._surely_seeks(self._actual, indices[0]):
+                self._unseen = []
+            else:
+                self._last, self._unseen, self._must_seek = before
+                self.catch_up(reader)
+            self._last = self._actual = after
+            self._must_seek = False
+            return make()
+
+        stored = [footage.load((kind, index)) for index in indices]
+        is_valid = (route == old[0] or self._is_sound(i) for i, route, old in zip(indices, routes, stored, strict=True))
+        if all(each is not MISS for each in stored) and all(is_valid):
+            return footage.served([each[1] for each in stored], theirs, len(indices))
+        made = theirs()
+        for index, route, frame, old in zip(indices, routes, made, stored, strict=False):
+            if old is MISS:
+                footage.store((kind, index), index, (route, frame))
+        return made
+
+    def keep(self, kind: str, index: int, frame: Frame) -> None:
+        """Store a frame that was reached by a route that is not known."""
+        if self.footage.load((kind, index)) is MISS:
+            self.footage.store((kind, index), index, (None, frame))
+
+    def catch_up(self, reader: Any) -> None:
+        """Bring the reader to the position that it would have. Asking for one frame twice makes it seek."""
+        unseen, self._unseen = self._unseen, []
+        if unseen and self._must_seek and not self._surely_seeks(self._actual, unseen[0]):
+            unseen.insert(0, unseen[0])
+        for index in unseen:
+            self._library.read(reader, [index])
+        self._actual, self._must_seek = self._last, False
+
+    def lose_track(self) -> None:
+        """Record that the reader is about to move to a position that is not known."""
+        self._last, self._actual, self._route = -1, -1, os.urandom(16)
+
+    def _go_to(self, index: int) -> bytes:
+        if self._surely_seeks(self._last, index):
+            self._route, self._unseen, self._must_seek = b"sought", [], True
+        self._last, self._route = index, key_of(index, self._route)
+        self._unseen.append(index)
+        return self._route
+
+    def _surely_seeks(self, last: int | None, index: int) -> bool:
+        if last is None or last < 0:
+            return False
+        return index <= last or (index - last > self._near and self._group_of(index)[0] - last > self._near)
+
+    @cached_property
+    def _keyframes(self) -> list[int]:
+        return self.footage.noted("keyframes", lambda: _or_else(self._library.keyframes, []))
+
+    def _group_of(self, index: int) -> tuple[int, int]:
+        """Return the first and the last frame of a frame's group of pictures."""
+        keyframes, after = self._keyframes, bisect_right(self._keyframes, index)
+        end = keyframes[after] if after < len(keyframes) else self.footage.length
+        return keyframes[after - 1] if after else 0, end - 1
+
+    def _is_sound(self, index: int) -> bool:
+        first, last = self._group_of(index)
+
+        def agree() -> bool:
+            reader, route = self._library.open_another(), [*[first - 1][:first], first, last, last, first]
+            *_, run_first, run_last, sought_last, sought_first = (self._library.read(reader, [each]) for each in route)
+            return bool(run_first and run_last) and are_identical((run_first, run_last), (sought_first, sought_last))
+
+        return bool(self._keyframes) and self.footage.noted(("sound", first), lambda: _or_else(agree, False))
+
+
+def _or_else(find: Callable[[], Any], otherwise: Any) -> Any:
+    """An error in a reader of our own is not for the user to see."""
+    try:
+        return find()
+    except Exception as error:
+        if is_from_a_handler(error):
+            raise
+        return otherwise
