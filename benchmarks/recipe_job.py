@@ -16,9 +16,10 @@ import torch
 import xxhash
 from framework_loaders import FRAMEWORKS
 from recipe_loaders import RECIPES, Data
+from video_loaders import VIDEOS_AND_VOLUMES
 
 HASHED = 8
-JOBS = RECIPES | FRAMEWORKS
+JOBS = RECIPES | FRAMEWORKS | VIDEOS_AND_VOLUMES
 
 
 def feed(digest: Any, value: Any) -> None:
@@ -59,27 +60,32 @@ def pin_without_a_gpu() -> None:
     torch.accelerator.set_device_index = lambda index: None
 
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("name", choices=JOBS)
-parser.add_argument("--cifar10", type=Path, required=True)
-parser.add_argument("--work", type=Path, required=True)
-parser.add_argument("--epochs", type=int, required=True)
-parser.add_argument("--step", type=float, default=0.01, help="seconds")
-parser.add_argument("--pin-memory", action="store_true", help="with a stand-in, where there is no GPU")
-arguments = parser.parse_args()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("name", choices=JOBS)
+    parser.add_argument("--cifar10", type=Path, required=True)
+    parser.add_argument("--work", type=Path, required=True)
+    parser.add_argument("--epochs", type=int, required=True)
+    parser.add_argument("--step", type=float, default=0.01, help="seconds")
+    parser.add_argument("--pin-memory", action="store_true", help="with a stand-in, where there is no GPU")
+    arguments = parser.parse_args()
 
-random.seed(0)
-np.random.seed(0)
-torch.manual_seed(0)
-loader = JOBS[arguments.name](Data(arguments.work, arguments.cifar10))
-loader.pin_memory = arguments.pin_memory
-if arguments.pin_memory and not torch.cuda.is_available():
-    pin_without_a_gpu()
-for _ in range(arguments.epochs):
-    began, digest = time.perf_counter(), xxhash.xxh3_64()
-    for number, batch in enumerate(loader):
-        due = time.perf_counter() + arguments.step
-        if number % HASHED == 0:
-            feed(digest, [batch, random.random(), np.random.rand(), torch.rand(1)])
-        time.sleep(max(0, due - time.perf_counter()))
-    print(f"{time.perf_counter() - began:.4f} {digest.hexdigest()}", flush=True)
+    random.seed(0)
+    np.random.seed(0)
+    torch.manual_seed(0)
+    loader = JOBS[arguments.name](Data(arguments.work, arguments.cifar10))
+    loader.pin_memory = arguments.pin_memory
+    if arguments.pin_memory and not torch.cuda.is_available():
+        pin_without_a_gpu()
+    for _ in range(arguments.epochs):
+        began, digest = time.perf_counter(), xxhash.xxh3_64()
+        for number, batch in enumerate(loader):
+            due = time.perf_counter() + arguments.step
+            if number % HASHED == 0:
+                feed(digest, [batch, random.random(), np.random.rand(), torch.rand(1)])
+            time.sleep(max(0, due - time.perf_counter()))
+        print(f"{time.perf_counter() - began:.4f} {digest.hexdigest()}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -45,7 +45,7 @@ def _open(scope: Scope, *arguments: Any, **keywords: Any) -> Any:
         if source:
             footage = Footage(_FEATURE, source, (version_of("decord"), settings))
             footage.length, keyframes = len(reader), list(reader.get_key_indices())
-            _readers[reader] = IndexedReader(footage, Library(_read, open_another, lambda: keyframes), 0)
+            _readers[reader] = IndexedReader(footage, Library(_read, open_another, lambda: keyframes), None)
             scope.settlers[_FEATURE] = _release
 
 

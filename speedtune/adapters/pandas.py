@@ -16,7 +16,7 @@ from speedtune.regions.inputs import CONTAINERS
 
 _MOST_LOOKUPS = 64
 _lookups: dict[tuple[Any, ...], tuple[Any, np.ndarray]] = {}
-"""An index never changes, so the positions of a list of labels in it are found once."""
+"""The positions of a list of labels in an index are found once for each batch."""
 
 
 def _describe(description: Description, series: Any) -> Any:
@@ -61,27 +61,33 @@ def _is_bare(holder: Any, kind: Any) -> bool:
     return type(holder) is kind and not holder._attrs and holder._flags.allows_duplicate_labels
 
 
-def _positions(index: Any, key: Any, axis_name: str) -> tuple[Any, np.ndarray] | None:
+def _positions(scope: Scope, index: Any, key: Any, axis_name: str) -> tuple[Any, np.ndarray] | None:
     """Return the index of a selection by a list of strings, and its positions. A selection of all is left to pandas."""
     if type(key) is not list or type(index) is not pd.Index or index._id is None or set(map(type, key)) != {str}:
         return None
     if (found := _lookups.get(known := (index._id, index._name, *key))) is None:
         if len(_lookups) >= _MOST_LOOKUPS:
             _lookups.clear()
+        scope.settlers["pandas"] = lambda scope: _lookups.clear()
         found = _lookups[known] = _FIND.original(index, key, axis_name)
     return found if len(found[1]) == len(key) < len(index) else None
 
 
+def _copy(index: Any) -> Any:
+    return index._simple_new(index._values.copy(), index._name)
+
+
 def _find(scope: Scope, self: Any, key: Any, axis_name: Any) -> Any:
-    return (found[0].copy(), found[1].copy()) if (found := _positions(self, key, axis_name)) else NotImplemented
+    found = _positions(scope, self, key, axis_name)
+    return (_copy(found[0]), found[1].copy()) if found else NotImplemented
 
 
 def _select(scope: Scope, self: Any, key: Any) -> Any:
     if type(key) is not list or not _is_bare(self, pd.Series) or type(values := self._values) is not np.ndarray:
         return NotImplemented
-    if values.dtype.kind not in "biufO" or not (found := _positions(self._mgr.axes[0], key, "index")):
+    if values.dtype.kind not in "biufO" or not (found := _positions(scope, self._mgr.axes[0], key, "index")):
         return NotImplemented
-    selected = _series(values.take(found[1]), found[0]._view(), self._name)
+    selected = _series(values.take(found[1]), _copy(found[0]), self._name)
     return checked(scope, "pandas", selected, lambda: _SELECT.original(self, key))
 
 

@@ -139,10 +139,14 @@ def _are_equally_long(waves: list[Any], *others: Any) -> bool:
     return _have_a_fixed_length(waves) and len(set(map(len, waves))) == 1
 
 
+def _are_token_ids(rows: Any) -> bool:
+    return type(rows) is list and all(type(row) is list and type(row[0]) is int for row in rows)
+
+
 def _to_tensors(scope: Scope, self: Any, tensor_type: Any, prepend_batch_axis: Any) -> Any:
     """Convert the lists of token ids through NumPy, which reads them several times as fast as torch does."""
     if tensor_type == "pt" and prepend_batch_axis is False and type(self.data) is dict and torch_is_plain():
-        arrays = {name: np.array(rows) for name, rows in self.data.items() if type(rows) is list is type(rows[0])}
+        arrays = {name: np.array(rows) for name, rows in self.data.items() if _are_token_ids(rows)}
         if len(arrays) == len(self.data) and all(array.dtype == np.int64 for array in arrays.values()):
             self.data.update({name: torch.tensor(array) for name, array in arrays.items()})
             return self

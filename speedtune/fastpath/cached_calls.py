@@ -19,7 +19,7 @@ from speedtune.fastpath.checks import READS
 from speedtune.fastpath.patches import Patch
 from speedtune.fastpath.results import Packed, Stored
 from speedtune.fastpath.scope import Scope, using
-from speedtune.fastpath.values import Content, Description, Unknown, are_identical, file_content, numerics
+from speedtune.fastpath.values import Content, Description, Unknown, are_identical, file_content, numerics, stands_alone
 from speedtune.system.signals import is_from_a_handler
 
 MISS: Any = object()
@@ -27,7 +27,7 @@ _HIT_SECONDS, _ARRAY_BYTES_A_SECOND, _PICKLED_BYTES_A_SECOND = 25e-6, 4e9, 2e8
 _LEAST_GAIN, _LEAST_GAIN_ON_A_GUESS = 1.5, 10
 """A call must take this many times as long as a hit, or as its key if nothing suggests that the key will return."""
 _MAPPED_SHARE, _MOST_MAPPED_GROWTH = 0.1, 3
-_COSTLY_SECONDS = 0.01
+_COSTLY_SECONDS, _CALLS_A_LOSS = 0.01, 50
 _LONGEST_REST, _MOST_FAILURES, _MOST_NEW_KEYS = 1024, 32, 250_000
 
 warned: Counter[str] = Counter()
@@ -75,8 +75,8 @@ class CachedCall:
     def __init__(self, scope: Scope, site: Site, inputs: Callable[[], Any]) -> None:
         assert scope.cache is not None
         self._scope, self._site, self._inputs, self._cache = scope, site, inputs, scope.cache
-        self._key = self._new_key()
-        header = self._cache.read(self._key)
+        self.key = self._new_key()
+        header = self._cache.read(self.key)
         self.has_returned, self.result, self._expected = header is not None, MISS, MISS
         self.seconds = self._inner_seconds = self._inner_bytes = 0.0
         self._files: dict[str, bytes] = {}
@@ -105,10 +105,12 @@ class CachedCall:
     def reads(self, path: Any) -> Any:
         """Make the result depend on a file that the call is about to read, and return the path."""
         try:
-            began, content = thread_time(), file_content(path)
+            started, began, content = perf_counter(), thread_time(), file_content(path)
+            if not stands_alone(path):
+                raise Unknown
             self._files[str(path)] = key_of("file", content.data)
             self._given.trace(content.is_settled)
-            self._keying += thread_time() - began
+            self._keying, self._began = self._keying + thread_time() - began, self._began + perf_counter() - started
         except (Unknown, OSError, ValueError):
             self._is_repeatable = False
         return path
@@ -136,6 +138,8 @@ class CachedCall:
                 self._admit(packed)
             else:
                 self._site.fail()
+                if self._keying > max(self.seconds, _COSTLY_SECONDS):  # A large file was hashed to read a little of it.
+                    self._site.rest += int(_CALLS_A_LOSS * self._keying / max(self.seconds, _HIT_SECONDS))
         except Exception as error:
             self._site.fail(error)
 
@@ -158,6 +162,10 @@ class CachedCall:
         """A result is stored only if its key has returned, or its inputs are settled data."""
         return self.has_returned or (self._given.has_content and self._given.is_settled)
 
+    @property
+    def is_stored(self) -> bool:
+        return bool(self._cache.read(self.key))
+
     def note(self) -> None:
         """Count a miss, and record that the key has been seen. Keys that never return make the site rest."""
         site = self._site
@@ -165,7 +173,7 @@ class CachedCall:
         site.rest = min(_LONGEST_REST, site.new_keys // _MOST_NEW_KEYS)
         self._scope.counts["misses"] += self.has_returned or self._given.has_content
         if not self.has_returned:
-            self._cache.write(self._key, b"", has_returned=True)
+            self._cache.write(self.key, b"", has_returned=True)
 
     def make(self, compute: Callable[[], Any]) -> Any:
         """Return the hit, or else the library's result."""
@@ -180,9 +188,9 @@ class CachedCall:
         self.note()
         if self.is_wanted and self._scope.may_store(self.has_returned):
             # The call may have changed an input in place, or another process may have changed a file.
-            if self._new_key() != self._key or any(_digest(path) != each for path, each in self._files.items()):
+            if self._new_key() != self.key or any(_digest(path) != each for path, each in self._files.items()):
                 raise Unknown
-            packed.write(self._cache, self._key, self._files, self.seconds, has_returned=self.has_returned)
+            packed.write(self._cache, self.key, self._files, self.seconds, has_returned=self.has_returned)
 
 
 def _digest(path: str) -> bytes | None:

@@ -28,6 +28,7 @@ _DISPLAYS = {"BUILD_TUPLE", "BUILD_LIST", "BUILD_MAP", "BUILD_CONST_KEY_MAP"}
 _NEVER_GO_ON = {"RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_FORWARD", "JUMP_BACKWARD"}
 _NEVER_GO_ON |= {"JUMP_BACKWARD_NO_INTERRUPT"}
 SEE_LOCALS = {"locals", "vars", "eval", "exec", "breakpoint", "set_trace", "currentframe", "_getframe"}
+SEE_LOCALS |= {"evaluate", "query"}  # numexpr and pandas look up names in their caller's frame.
 _CALL_IN_C = {"map", "filter", "starmap", "reduce", "accumulate", "next", "__next__", "islice", "sorted"}
 """These can pass one function's result to another from C, with no Python frame to analyse."""
 

@@ -42,9 +42,8 @@ class Packed(pickle.Pickler):
         self.size = sum(memory.nbytes for memory in own)
         if self.size > MOST_BYTES:
             raise Unknown
-        self.mapped = {
-            id(each): each.nbytes for each in sliced if type(each) is np.ndarray and each.nbytes >= _LEAST_MAPPED
-        }
+        arrays = [each for each in sliced if type(each) in (np.ndarray, torch.Tensor)]
+        self.mapped = {id(each): each.nbytes for each in arrays if each.nbytes >= _LEAST_MAPPED}
         self._numbers = {id(array): number for number, array in enumerate(outputs.arrays)}
         self._parts: dict[bytes, np.ndarray] = {}
         self._layouts = [self._layout(*pair) for pair in zip(outputs.arrays, own, strict=True)]
@@ -61,7 +60,8 @@ class Packed(pickle.Pickler):
             self._parts[content := key_of("array", memory.data)] = memory
         if type(array) is torch.Tensor:
             place = array.storage_offset(), tuple(array.shape), array.stride()
-            return content, memory.nbytes, True, str(array.dtype).removeprefix("torch."), place, is_view(array)
+            dtype, views = str(array.dtype).removeprefix("torch."), (is_view(array), id(array) in self.mapped)
+            return content, memory.nbytes, True, dtype, place, views
         offset = array.__array_interface__["data"][0] - memory.ctypes.data if array.size else 0
         flags = array.flags.owndata, array.flags.writeable, id(array) in self.mapped
         return content, memory.nbytes, False, array.dtype.str, (offset, array.shape, array.strides), flags
@@ -92,10 +92,13 @@ class Stored(pickle.Unpickler):
 
     def _restore(self, content: bytes, size: int, is_tensor: bool, dtype: str, place: Any, flags: Any) -> Any:
         if is_tensor:
-            storage = torch.UntypedStorage(size)
+            pages = self._cache.map(content, size) if flags[1] else None
+            held = None if pages is None else torch.frombuffer(pages, dtype=torch.uint8, count=size)
+            storage = torch.UntypedStorage(size) if held is None else held.untyped_storage()
             tensor = torch.empty(0, dtype=getattr(torch, dtype), device="cpu").set_(storage, *place)
-            self._fill(tensor, content, size)
-            return tensor[...] if flags else tensor
+            if held is None:
+                self._fill(tensor, content, size)
+            return tensor[...] if flags[0] else tensor
         (offset, shape, strides), (is_owner, is_writable, is_sliced) = place, flags
         if is_sliced and (pages := self._cache.map(content, size)) is not None:
             array = np.ndarray(shape, dtype, pages, offset, strides)

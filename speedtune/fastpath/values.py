@@ -1,6 +1,7 @@
 """Describe values by their content, for the keys of the call cache. None of the user's code runs meanwhile."""
 
 import os
+import re
 import stat
 import sys
 import time
@@ -27,6 +28,7 @@ ATOMS = frozenset({type(None), type(...), bool, int, float, complex, str, bytes,
 """The `repr` of one of these gives its whole value."""
 _MOST_ITEMS, _LONG_BYTES = 20_000, 256
 SETTLED_SECONDS = 2.0
+_WITH_COMPANIONS = (".brik", ".gii", ".hdr", ".head", ".img", ".mhd", ".nhdr", ".par", ".rec", ".spr")
 _PLAIN_OBJECTS = ("torch", "huggingface_hub", *sys.stdlib_module_names)
 
 DESCRIBERS: dict[type, Callable[["Description", Any], Any]] = {}
@@ -56,6 +58,16 @@ def stamp_of(file: int | str) -> tuple[int, ...]:
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
+def stands_alone(path: Any) -> bool:
+    """Return False for a volume whose reader may also open another file, as Analyze's opens the header beside it."""
+    suffix = os.path.splitext(str(path).lower().removesuffix(".gz").removesuffix(".bz2"))[1]
+    if suffix not in (".mha", ".nrrd"):
+        return suffix not in _WITH_COMPANIONS
+    with open(path, "rb") as file:
+        head = file.read(2**16)
+    return b"ElementDataFile = LOCAL" in head or (b"\n\n" in head and not re.search(rb"(?i)data ?file", head))
+
+
 def file_content(path: object) -> Content:
     """Return a regular file's content. Anything else is `Unknown`, since reading a pipe would consume its input."""
     if type(path) not in (str, np.str_, PosixPath):
@@ -79,8 +91,14 @@ def numerics() -> tuple[Any, ...]:
         raise Unknown
     onednn: Any = torch.backends.mkldnn
     precisions = [getattr(getattr(onednn, name, None), "fp32_precision", None) for name in ("matmul", "conv")]
-    raised = [repr(each) for each in warnings.filters if each[0] in ("error", "always")], *np.geterr().values()
-    return np.__version__, str(torch.__version__), torch.get_num_threads(), onednn.enabled, *precisions, repr(raised)
+    kernels = torch.get_num_threads(), onednn.enabled, "cv2" not in sys.modules or sys.modules["cv2"].useOptimized()
+    raised = _digest_of(tuple(warnings.filters)), *np.geterr().values()
+    return np.__version__, str(torch.__version__), *kernels, *precisions, *raised
+
+
+@lru_cache(64)
+def _digest_of(filters: tuple[Any, ...]) -> bytes:
+    return xxh3_128_digest(repr(filters).encode())
 
 
 def memory_of(value: Any) -> np.ndarray:
@@ -149,6 +167,8 @@ class Description:
     def _array(self, value: Any, array: np.ndarray) -> tuple[Any, ...]:
         if array.nbytes > MOST_BYTES or array.dtype.kind not in "biufcSUV" or array.dtype.names:
             raise Unknown
+        if array.dtype.metadata or np.dtype(array.dtype.str).char != array.dtype.char:  # Its name does not say all.
+            raise Unknown
         self.arrays.append(value)
         return array.dtype.str, array.shape, array.strides, xxh3_128_digest(array.ravel("K").view(np.uint8).data)
 
@@ -168,7 +188,7 @@ def _immutable(kind: type) -> Callable[[Description, Any], Any] | None:
         return lambda description, value: str(value)
     if module == "numpy" and issubclass(kind, np.number | np.bool_ | np.str_):
         return lambda description, value: value.tobytes()
-    if issubclass(kind, Enum) and module in ("PIL", "torchcodec", "torchvision", "transformers"):
+    if issubclass(kind, Enum) and module in ("PIL", "monai", "torchcodec", "torchvision", "transformers"):
         return lambda description, value: value.name
     return _scalar_type if kind is type else None
 

@@ -25,10 +25,10 @@ _CHEAP = {
     "pathlib": "Path",
 }
 _COSTLY = {
-    "numpy": f"""{_SHARED} append argwhere around array asarray ascontiguousarray bincount convolve copy count_nonzero
-        digitize divide dot dstack expand_dims fliplr flipud float16 float32 float64 frombuffer gradient hamming hanning
-        histogram int16 int32 int64 interp isin multiply nanmax nanmean nanmin nanstd pad percentile power repeat rint
-        swapaxes take uint8 uint16 fromfile load loadtxt""",
+    "numpy": f"""{_SHARED} append argwhere around array asanyarray asarray ascontiguousarray bincount convolve copy
+        count_nonzero digitize divide dot dstack expand_dims fliplr flipud float16 float32 float64 frombuffer gradient
+        hamming hanning histogram int16 int32 int64 interp isin multiply nanmax nanmean nanmin nanstd pad percentile
+        power repeat rint swapaxes take uint8 uint16 fromfile load loadtxt""",
     "numpy.fft": "fft fft2 fftshift ifft ifft2 ifftshift irfft rfft",
     "numpy.linalg": "eigh inv norm pinv svd",
     "torch": f"""{_SHARED} as_tensor cat cdist clamp from_numpy hamming_window hann_window mm norm permute pow stft
@@ -48,6 +48,9 @@ _COSTLY = {
     "librosa.feature": "delta melspectrogram mfcc",
     "librosa.util": "fix_length normalize",
     "soundfile": "read",
+    "nibabel": "as_closest_canonical load",
+    "pydicom": "dcmread",
+    "SimpleITK": "GetArrayFromImage ReadImage",
     "torchaudio": "load",
     "torchaudio.functional": "resample",
 }
@@ -58,15 +61,16 @@ CHEAP, COSTLY = (
 """A region starts at a costly function or method, and may go on through cheap ones."""
 MODULES = (*_CHEAP, *_COSTLY)
 READERS = {"cv2.imread", "librosa.load", "scipy.io.wavfile.read", "soundfile.read", "torchaudio.load"}
-READERS |= {"numpy.fromfile", "numpy.load", "numpy.loadtxt"}
+READERS |= {"numpy.fromfile", "numpy.load", "numpy.loadtxt", "nibabel.load", "pydicom.dcmread", "SimpleITK.ReadImage"}
 """These read the file that their first argument names."""
 
 _CHEAP_METHODS = "decode endswith join lower replace rsplit rstrip split startswith strip with_suffix"
 _COSTLY_METHODS = """abs add add_ all any argmax argmin astype bool byte clamp clamp_ clamp_min clip clone contiguous
-    copy cumsum div div_ dot double exp expand fillna flatten flip float half int item log log10 log1p log2 long matmul
-    max mean median min mul mul_ nonzero norm numpy permute pow ravel repeat reshape round size sqrt square squeeze std
-    sub sub_ sum swapaxes t to to_numpy tolist transpose type unfold unsqueeze var view"""
-_ATTRIBUTES = "T at dtype iat iloc imag loc name ndim parent real shape size stem suffix values"
+    copy cumsum div div_ dot double exp expand fillna flatten flip float get_fdata half int item log log10 log1p log2
+    long matmul max mean median min mul mul_ nonzero norm numpy permute pow ravel repeat reshape round size sqrt square
+    squeeze std sub sub_ sum swapaxes t to to_numpy tolist transpose type unfold unsqueeze var view"""
+_ATTRIBUTES = """T at dtype iat iloc imag loc name ndim parent real shape size stem suffix values affine dataobj
+    pixel_array RescaleIntercept RescaleSlope"""
 CHEAP_METHODS, COSTLY_METHODS, ATTRIBUTES = (
     frozenset(names.split()) for names in (_CHEAP_METHODS, _COSTLY_METHODS, _ATTRIBUTES)
 )

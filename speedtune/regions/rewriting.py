@@ -31,6 +31,7 @@ else:
     {call} = {call}.store([{outputs}], [{sliced}])
 """
 _DRAWS = re.compile("rand|rng|uniform|choice|get_params")
+_MAKES_ANOTHER = re.compile(r"^(cv2|torch)\.[\w.]+$|\.(array|astype|copy|frombuffer|load)$")
 
 
 class _Origin(IntEnum):
@@ -117,7 +118,7 @@ class _Rewriter:
                 continue
             ending = [_placed(f"return {_RESULT}", taken[-1])[0]] * isinstance(taken[-1], ast.Return)
             done += [*self._wrapped(effects, taken, [*ending, *waiting], later, loops), *ending]
-            done += _placed(f"del {_FIRST}", taken[-1]) * (_FIRST in effects.reads and not ending)
+            done += _placed(f"del {_FIRST}", taken[-1]) * (_FIRST in names_in(effects.reads.values()) and not ending)
         return done
 
     def _entered(self, node: ast.stmt, later: list[ast.AST], loops: Sequence[ast.AST]) -> ast.stmt:
@@ -160,11 +161,17 @@ class _Rewriter:
         return longest, len(longest.statements) if longest else 0
 
     def _hoisted(self, statement: ast.stmt) -> list[ast.stmt] | None:
-        """Split off an unknown call that a statement evaluates first, as in `np.frombuffer(file.read())`."""
+        """Split off an unknown call that a statement evaluates first, as in `np.frombuffer(file.read())`.
+
+        NumPy computes `read() - mean` in the memory of the nameless array, whose layout the result then has. Such an
+        array must stay nameless.
+        """
         holder: Any = statement
-        slot = "value"
+        slot, may_be_reused = "value", False
         while isinstance(statement, ast.Assign | ast.Return) and (node := _get(holder, slot)) is not None:
             if holder is not statement and isinstance(node, ast.Call) and not self._is_known(node):
+                if may_be_reused:
+                    break
                 _set(holder, slot, ast.copy_location(ast.Name(_FIRST, ast.Load()), node))
                 first = ast.copy_location(ast.Assign([ast.Name(_FIRST, ast.Store())], node), node)
                 self._follow(first, _Origin.UNKNOWN)
@@ -172,7 +179,11 @@ class _Rewriter:
                     return [first, statement]
                 _set(holder, slot, node)
                 break
+            if isinstance(node, ast.BinOp):
+                may_be_reused = not isinstance(node.right, ast.Constant)
             if isinstance(node, ast.Call):
+                called = self._dotted(node.func) or ast.unparse(node.func)
+                may_be_reused &= bool(node.keywords) or not _MAKES_ANOTHER.search(called)
                 holder, slot = (node, "args") if self._dotted(node.func) else (node.func, "value")
             elif isinstance(node, ast.BinOp | ast.Subscript | ast.Attribute):
                 holder, slot = node, "left" if isinstance(node, ast.BinOp) else "value"

@@ -2,7 +2,7 @@
 
 Such a reader either seeks to a keyframe or decodes on from where it is. In most files both ways give the same frame.
 Each frame is stored with its route: the frames that were asked for since the last certain seek. A request with
-another route is served only once that frame's group of pictures has been decoded both ways, with equal results.
+another route is served only once the groups of pictures on both routes have been decoded both ways, with equal results.
 """
 
 import os
@@ -19,7 +19,10 @@ from speedtune.video.footage import Footage
 
 _NEAR = 16
 """A reader may decode on to a keyframe that is this near, or as many more frames as it has threads."""
+_LONGEST_ROUTE = 256
 
+Route = tuple[Any, ...]
+"""A route is its kind of start, and then its indices. It holds None in the place of any that have been forgotten."""
 Frame = tuple[Any, ...]
 """A frame is an array of pixels, and then anything else that the library says of it."""
 
@@ -35,10 +38,13 @@ class Library(NamedTuple):
 class IndexedReader:
     """Where a reader would be, and the requests that it has not seen because the cache answered them."""
 
-    def __init__(self, footage: Footage, library: Library, threads: int) -> None:
-        self.footage, self._library, self._near = footage, library, _NEAR + (threads if threads > 0 else _NEAR)
+    def __init__(self, footage: Footage, library: Library, threads: int | None) -> None:
+        """Without `threads`, no seek is certain to make the reader forget its past."""
+        self.footage, self._library = footage, library
+        self._near = None if threads is None else _NEAR + (threads if threads > 0 else _NEAR)
         self._last: int | None = None
-        self._route, self._unseen, self._must_seek = b"", list[int](), False
+        self._route: Route = ("fresh",)
+        self._unseen, self._must_seek, self._sound = list[int](), False, dict[int, bool]()
         self._actual: int | None = None
 
     def frames(self, reader: Any, kind: str, indices: Sequence[int], make: Callable[[], list[Frame]]) -> list[Frame]:
@@ -63,8 +69,7 @@ class IndexedReader:
             return make()
 
         stored = [footage.load((kind, index)) for index in indices]
-        is_valid = (route == old[0] or self._is_sound(i) for i, route, old in zip(indices, routes, stored, strict=True))
-        if all(each is not MISS for each in stored) and all(is_valid):
+        if all(each is not MISS for each in stored) and self._are_alike(routes, [each[0] for each in stored]):
             return footage.served([each[1] for each in stored], theirs, len(indices))
         made = theirs()
         for index, route, frame, old in zip(indices, routes, made, stored, strict=False):
@@ -75,7 +80,7 @@ class IndexedReader:
     def keep(self, kind: str, index: int, frame: Frame) -> None:
         """Store a frame that was reached by a route that is not known."""
         if self.footage.load((kind, index)) is MISS:
-            self.footage.store((kind, index), index, (None, frame))
+            self.footage.store((kind, index), index, (("unknown", index), frame))
 
     def catch_up(self, reader: Any) -> None:
         """Bring the reader to the position that it would have. Asking for one frame twice makes it seek."""
@@ -88,17 +93,19 @@ class IndexedReader:
 
     def lose_track(self) -> None:
         """Record that the reader is about to move to a position that is not known."""
-        self._last, self._actual, self._route = -1, -1, os.urandom(16)
+        self._last, self._actual, self._route = -1, -1, (os.urandom(16),)
 
-    def _go_to(self, index: int) -> bytes:
+    def _go_to(self, index: int) -> Route:
         if self._surely_seeks(self._last, index):
-            self._route, self._unseen, self._must_seek = b"sought", [], True
-        self._last, self._route = index, key_of(index, self._route)
+            self._route, self._unseen, self._must_seek = ("sought",), [], True
+        elif len(self._route) > _LONGEST_ROUTE:
+            self._route = key_of(self._route), None
+        self._last, self._route = index, (*self._route, index)
         self._unseen.append(index)
         return self._route
 
     def _surely_seeks(self, last: int | None, index: int) -> bool:
-        if last is None or last < 0:
+        if last is None or last < 0 or self._near is None:
             return False
         return index <= last or (index - last > self._near and self._group_of(index)[0] - last > self._near)
 
@@ -112,6 +119,12 @@ class IndexedReader:
         end = keyframes[after] if after < len(keyframes) else self.footage.length
         return keyframes[after - 1] if after else 0, end - 1
 
+    def _are_alike(self, routes: list[Route], others: list[Route]) -> bool:
+        """Return whether each pair of routes gives one frame. A fault in one group can carry over into the next."""
+        unequal = (one[1:] + other[1:] for one, other in zip(routes, others, strict=True) if one != other)
+        visited = set().union(*unequal)
+        return None not in visited and all(map(self._is_sound, visited))
+
     def _is_sound(self, index: int) -> bool:
         first, last = self._group_of(index)
 
@@ -120,7 +133,9 @@ class IndexedReader:
             *_, run_first, run_last, sought_last, sought_first = (self._library.read(reader, [each]) for each in route)
             return bool(run_first and run_last) and are_identical((run_first, run_last), (sought_first, sought_last))
 
-        return bool(self._keyframes) and self.footage.noted(("sound", first), lambda: _or_else(agree, False))
+        if self._keyframes and first not in self._sound:
+            self._sound[first] = self.footage.noted(("sound", first), lambda: _or_else(agree, False))
+        return self._sound.get(first, False)
 
 
 def _or_else(find: Callable[[], Any], otherwise: Any) -> Any:

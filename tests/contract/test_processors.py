@@ -162,3 +162,11 @@ def test_a_collator_with_a_processor_in_workers(photos):
         return epochs(DataLoader(range(12), 3, True, num_workers=2, collate_fn=collate), 6)
 
     assert_same(job, "image_processor", "tokenizer", "handover")
+
+
+@pytest.mark.parametrize("label", [torch.tensor([1]), np.array(1), 1])
+def test_only_lists_of_plain_numbers_take_the_short_way_to_tensors(label):
+    def calls():
+        return attempt(lambda: transformers.BatchEncoding({"labels": [[label], [label]]}, tensor_type="pt"))
+
+    assert bool(assert_same_calls(calls)["token_ids"]) == (type(label) is int)

@@ -310,3 +310,70 @@ if __name__ == "__main__":
 @pytest.mark.parametrize("flags", [(), ("--check",)])
 def test_a_spawned_worker_of_a_script_has_regions(tmp_path, flags):
     assert_same_script(tmp_path, SCRIPT, write_volume(tmp_path / "a.npy", 0), features={"regions"}, flags=flags)
+
+
+def test_numpy_still_computes_in_the_memory_of_a_nameless_array(tmp_path):
+    path, mean = write_volume(tmp_path / "a.npy", 0), signals(1, (48, 48, 48))
+
+    def read():
+        return np.load(path).T.astype(float) * 2
+
+    def calls():
+        centred = (read() - mean).clip(-1, 1)
+        scaled = np.asarray(read()) * mean
+        return plainly([centred, scaled])
+
+    assert_same_regions(calls, "regions")
+
+
+def test_a_nameless_value_is_dropped_with_its_statement():
+    class Handle(list):
+        def __del__(self):
+            events.append("closed")
+
+    def calls():
+        events.clear()
+        wave = Handle([signals()])[0].astype(np.float32)
+        events.append(plainly(wave))
+        return events[:]
+
+    events = []
+    assert_same_regions(calls)
+
+
+def test_a_local_that_only_a_query_names_keeps_its_value():
+    frame, waves = pd.DataFrame({"level": range(9)}), signals()
+
+    def level_of():
+        level = int(np.sort(waves).mean() * 8)  # noqa: F841
+        return len(frame.query("level < @level"))
+
+    assert_same_regions(lambda: [level_of() for _ in range(3)])
+
+
+def test_a_result_that_was_made_under_other_filters_or_kernels_is_not_served():
+    waves = signals(shape=(300, 300)).astype(np.float32)
+
+    def logarithm():
+        return np.log(cv2.GaussianBlur(waves, (7, 7), 2) - 0.5)
+
+    def calls():
+        seen = []
+        with warnings.catch_warnings():
+            for action, is_optimised in [*[("error", True), ("ignore", True)] * 3, ("ignore", False)]:
+                warnings.simplefilter(action)
+                cv2.setUseOptimized(is_optimised)
+                seen.append(attempt(logarithm))
+        cv2.setUseOptimized(True)
+        return seen
+
+    assert_same_regions(calls, "regions")
+
+
+def test_a_result_keeps_all_of_its_type():
+    waves, kinds = signals(), [np.dtype("i1", metadata={"enum": {"cat": 0}}), np.dtype(np.longlong)]
+
+    def rounded(kind):
+        return np.sort(waves).astype(kind)
+
+    assert_same_regions(lambda: [(each.dtype.metadata, each.dtype.char) for each in map(rounded, kinds * 3)])
