@@ -5,6 +5,7 @@ import pkgutil
 import sys
 import threading
 from importlib import import_module
+from importlib.machinery import SourceFileLoader
 from typing import Any
 
 from speedtune.fastpath.patches import Patch
@@ -19,6 +20,7 @@ ADAPTERS = {
     if module.name not in ("make_kit", "probes")
 }
 """Each adapter is named after its library's module (`__` is a dot), and loads once the job has imported that."""
+_STAY_OPEN = ("av", "torchcodec")
 
 
 class _Patches:
@@ -30,12 +32,12 @@ class _Patches:
         self.rewrites = Rewrites()
         os.register_at_fork(after_in_child=lambda: setattr(self, "_lock", threading.RLock()))
 
-    def find(self) -> None:
+    def find(self, just_run: str | None = None) -> None:
         """Load the adapters of any libraries that have been imported since the last call."""
         with self._lock:
-            if self._modules == len(sys.modules):
+            if self._modules == len(sys.modules) and not just_run:
                 return
-            for library in [name for name in self._waiting if _is_imported(name)]:
+            for library in [name for name in self._waiting if name == just_run or _is_imported(name)]:
                 self._unresolved += import_module(f"{__name__}.{self._waiting.pop(library)}").PATCHES
             found = [patch for patch in self._unresolved if patch.resolve()]
             self._unresolved = [patch for patch in self._unresolved if patch not in found]
@@ -47,6 +49,22 @@ class _Patches:
             for patch in found if self._users else ():
                 patch.apply()
 
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        """As an import hook, load a video library's adapter at once. A reader that it misses may stay open for good."""
+        if name not in _STAY_OPEN or name not in self._waiting or not self._users:
+            return None
+        specs: Any = (each.find_spec(name, path, target) for each in sys.meta_path if each is not self)
+        spec: Any = next(filter(None, specs), None)
+        if isinstance(getattr(spec, "loader", None), SourceFileLoader):
+
+            def run(module: Any) -> None:
+                del spec.loader.exec_module
+                spec.loader.exec_module(module)
+                self.find(name)
+
+            spec.loader.exec_module = run
+        return spec
+
     def adopt(self, *roots: Any) -> None:
         """Find the regions of the user's code that these objects hold, such as a dataset and a `collate_fn`."""
         with self._lock:
@@ -57,6 +75,8 @@ class _Patches:
     def acquire(self) -> None:
         with self._lock:
             self.find()
+            if self not in sys.meta_path:
+                sys.meta_path = [self, *sys.meta_path]
             self._users += 1
             if self._users == 1:
                 self.rewrites.apply()

@@ -42,7 +42,7 @@ def _open(scope: Scope, *arguments: Any, **keywords: Any) -> Any:
         return another
 
     with suppress(Unknown):
-        if source:
+        if source and not source.is_avi:  # There, decord's frames can depend on its past in ways that we cannot follow.
             footage = Footage(_FEATURE, source, (version_of("decord"), settings))
             footage.length, keyframes = len(reader), list(reader.get_key_indices())
             _readers[reader] = IndexedReader(footage, Library(_read, open_another, lambda: keyframes), None)

@@ -78,7 +78,7 @@ class CachedCall:
         self.key = self._new_key()
         header = self._cache.read(self.key)
         self.has_returned, self.result, self._expected = header is not None, MISS, MISS
-        self.seconds = self._inner_seconds = self._inner_bytes = 0.0
+        self.seconds = self._began = self._inner_seconds = self._inner_bytes = 0.0
         self._files: dict[str, bytes] = {}
         self._is_repeatable = True
         if header:

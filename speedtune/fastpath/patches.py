@@ -124,19 +124,19 @@ class ClassPatch(Patch):
     """A subclass that takes the place of a compiled class in its module."""
 
     def __init__(self, target: str, subclass: type) -> None:
-        self.target, self._subclass = Target(target), subclass
+        self.target, self._subclass, self.original = Target(target), subclass, subclass.__base__
 
     def resolve(self) -> bool:
-        return self._subclass.__base__.__name__ == self.target.attribute and not self._subclass.__base__.__dictoffset__
+        return self.original.__name__ == self.target.attribute and not self.original.__dictoffset__
 
     def hide(self, skip_code: Callable[[CodeType], None]) -> None:
         pass
 
     def apply(self) -> None:
-        exchange(sys.modules[self.target.module], self.target.attribute, self._subclass.__base__, self._subclass)
+        exchange(sys.modules[self.target.module], self.target.attribute, self.original, self._subclass)
 
     def undo(self) -> None:
-        exchange(sys.modules[self.target.module], self.target.attribute, self._subclass, self._subclass.__base__)
+        exchange(sys.modules[self.target.module], self.target.attribute, self._subclass, self.original)
 
 
 class _Compiled:

@@ -92,7 +92,7 @@ def numerics() -> tuple[Any, ...]:
     onednn: Any = torch.backends.mkldnn
     precisions = [getattr(getattr(onednn, name, None), "fp32_precision", None) for name in ("matmul", "conv")]
     kernels = torch.get_num_threads(), onednn.enabled, "cv2" not in sys.modules or sys.modules["cv2"].useOptimized()
-    raised = _digest_of(tuple(warnings.filters)), *np.geterr().values()
+    raised = _digest_of(tuple[Any, ...](warnings.filters)), *np.geterr().values()
     return np.__version__, str(torch.__version__), *kernels, *precisions, *raised
 
 

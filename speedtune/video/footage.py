@@ -34,14 +34,16 @@ class Source:
 
     def __init__(self, given: Any) -> None:
         """Raise `Unknown` for all but MP4, AVI and Matroska. Other formats may name further files, or have no index."""
-        self._data, self._descriptor, self._path = b"", -1, None
+        self._data, self._descriptor, self._path = b"", -1, ""
+        self.identity: Any = None
         if type(given).__module__ == "fsspec.implementations.local":
             given = vars(given).get("f")
         try:
             head = self._take(given)
         except (OSError, ValueError) as error:
             raise Unknown from error
-        self.has_index = head[4:8] in (b"ftyp", b"moov", b"mdat", b"wide") or head[8:12] == b"AVI "
+        self.is_avi = head[8:12] == b"AVI "
+        self.has_index = self.is_avi or head[4:8] in (b"ftyp", b"moov", b"mdat", b"wide")
         """Without a whole index, where a seek lands can depend on what has been read before."""
         if not self.has_index and not head.startswith(_MATROSKA):
             raise Unknown

@@ -5,7 +5,7 @@ import io
 import os
 import random
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
+from itertools import islice, product
 
 import av
 import cv2
@@ -15,7 +15,7 @@ import psutil
 import pytest
 import torch
 from observing import attempt, epochs, plainly
-from oracle import assert_same, assert_same_calls
+from oracle import assert_same, assert_same_calls, assert_same_script
 from torch.utils.data import DataLoader
 from torchcodec.decoders import VideoDecoder
 from torchvision.transforms import v2
@@ -139,7 +139,8 @@ def test_torchcodec_gives_its_own_frames(video, tmp_path):
 
 @pytest.mark.parametrize("name", [name for name in KINDS if name not in ("av1.mp4", "cut_end.mp4")])
 def test_decord_gives_its_own_frames_in_the_files_that_it_opens(name, tmp_path):
-    assert assert_same_walks(decord_walk, write_video(tmp_path / name), tmp_path, "decord")
+    served = assert_same_walks(decord_walk, write_video(tmp_path / name), tmp_path, "decord")
+    assert bool(served) != name.endswith(".avi")
 
 
 def read_with_pyav(path, start, count=8):
@@ -166,8 +167,7 @@ def read_with_decord(path, start, count=8):
 READERS = [read_with_pyav, read_with_opencv, read_with_torchcodec, read_with_decord]
 
 
-@pytest.mark.parametrize("name", ["one_group.mp4", "mjpeg.avi"])
-@pytest.mark.parametrize("read", READERS)
+@pytest.mark.parametrize(("read", "name"), [*product(READERS, ["one_group.mp4"]), *product(READERS[:3], ["mjpeg.avi"])])
 def test_a_clip_from_a_new_start_is_served_from_the_frames_of_others(read, name, tmp_path):
     wanted = plainly(read(path := write_video(tmp_path / name), 25))
     with fast_path(scope := Scope(CallCache(tmp_path, None))):
@@ -205,7 +205,7 @@ def test_a_cache_with_room_for_half_the_videos_serves_about_half_the_clips(read,
 @pytest.mark.parametrize("read", READERS)
 def test_a_video_that_is_written_again_is_read_anew(read, tmp_path):
     def calls():
-        paths = (write_video(tmp_path / "mjpeg.avi", pattern=pattern) for pattern in ("testsrc2", "smptebars"))
+        paths = (write_video(tmp_path / "h264.mkv", pattern=pattern) for pattern in ("testsrc2", "smptebars"))
         return [attempt(read, path, 3) for path in paths for _ in range(3)]
 
     assert_same_calls(calls, "hits", rounds=1)
@@ -300,3 +300,27 @@ def test_a_check_makes_every_read_both_ways(read, clip):
         return epochs(DataLoader([2, 20, 22, 40], None, True, collate_fn=lambda start: read(clip, start)))
 
     assert_same(job, "hits", check=True)
+
+
+LATE_IMPORT = """
+import functools, sys, torch
+from observing import epochs, save, seed_all
+
+@functools.cache
+def decoder():
+    from torchcodec.decoders import VideoDecoder
+    return VideoDecoder(sys.argv[1])
+
+def read(index):
+    return decoder()[index]
+
+if __name__ == "__main__":
+    seed_all()
+    options = dict(num_workers=1, multiprocessing_context="spawn", persistent_workers=True, collate_fn=read)
+    save(epochs(torch.utils.data.DataLoader(range(20), None, True, **options)))
+"""
+
+
+@pytest.mark.slow
+def test_a_decoder_is_served_if_its_library_is_first_imported_in_a_spawned_workers_batch(clip, tmp_path):
+    assert_same_script(tmp_path, LATE_IMPORT, clip, features=["video_decoder"], flags=["--check"])

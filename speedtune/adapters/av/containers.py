@@ -77,7 +77,7 @@ class Container(StandIn):
         return type(stream) is Stream and stream._container is self
 
     def seek(self, *arguments: Any, **keywords: Any) -> None:
-        options = _SEEK_DEFAULTS | keywords
+        options: dict[str, Any] = _SEEK_DEFAULTS | keywords
         stream, is_fresh = options.pop("stream", None), self._take.seek is None and self._take.stream is None
         is_plain = [*map(type, arguments)] == [int] and options == _SEEK_DEFAULTS and not self._is_decoding
         if is_plain and self._is_standing_in and (stream is None or self._owns(stream)):

@@ -62,7 +62,7 @@ class Frame(StandIn):
     def reformat(self, *arguments: Any, **keywords: Any) -> Any:
         if not self._is_plain(*arguments, *keywords.values()):
             return self._real().reformat(*arguments, **keywords)
-        name, made = (self._name, arguments, keywords), []
+        name, made = (self._name, arguments, keywords), list[Any]()
 
         def make() -> Any:
             return made[0] if made else self._decoded().reformat(*arguments, **keywords)

@@ -92,7 +92,7 @@ def _posterize(scope: Scope, image: Any, bits: Any) -> Any:
 def _filter(scope: Scope, self: Any, filter: Any) -> Any:
     if scope.kit is None or type(filter) is not ImageFilter.GaussianBlur or vars(filter).keys() != {"radius"}:
         return NotImplemented
-    radius = filter.radius
+    radius: Any = filter.radius
     if type(radius) not in (int, float) or not 0.01 < radius <= _MOST_BLUR:
         return NotImplemented
     if (pixels := pixels_of(scope, self, copies=True)) is None:

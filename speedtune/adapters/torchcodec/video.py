@@ -39,7 +39,7 @@ class _Video:
         self.rate, self.begin = decoder.metadata.average_fps or 0, decoder.metadata.begin_stream_seconds
         self._is_exact, self._is_planar = settings["seek_mode"] == "exact", settings["dimension_order"] == "NCHW"
         own = proxy(self)  # A cycle would keep the file open until the next collection.
-        library = Library(*(partial(each, own) for each in (_Video._read, _Video._open_another, _Video._keyframes)))
+        library = Library(lambda *call: own._read(*call), lambda: own._open_another(), lambda: own._keyframes())
         self.reader = IndexedReader(footage, library, settings["num_ffmpeg_threads"])
 
     def _open_another(self, **changes: Any) -> Any:
