@@ -6,6 +6,7 @@ from speedtune.errors import UnsupportedError
 from speedtune.system import machine
 from speedtune.system.paths import default_store
 from speedtune.system.units import show_bytes
+from speedtune.system.video_readers import video_readers
 
 _SMALL_SHARED_MEMORY = 1 << 30
 
@@ -33,9 +34,10 @@ def doctor(
         "cache": str(cache),
         "cache_free_bytes": cache.free_bytes(),
     }
-    libraries = _libraries()
+    libraries, readers = _libraries(), video_readers()
     if json:
-        flags.print_json({"format_version": FORMAT_VERSION, "machine": facts, "libraries": libraries})
+        found = {"machine": facts, "libraries": libraries, "video_readers": readers}
+        flags.print_json({"format_version": FORMAT_VERSION, **found})
         return
     limits = ", ".join(f"{origin} {cores:g}" for origin, cores in machine.core_limits().items())
     small = (
@@ -55,6 +57,8 @@ def doctor(
     ]
     states = [(name, state["problem"] or f"ok, {state['version']}") for name, state in libraries.items()]
     print("\n".join(["Machine", *table(rows), "", "Libraries", *table(states)]))
+    if readers:
+        print("\n".join(["", "Video readers", *table(list(readers.items()))]))
 
 
 def _libraries() -> dict[str, dict[str, Any]]:

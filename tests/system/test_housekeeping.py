@@ -65,8 +65,18 @@ def test_list_shows_comparisons(numbered, run):
     assert (status, "is a comparison" in said) == (1, True)
 
 
+def test_doctor_says_which_video_reader_lacks_ffmpeg(tmp_path, run, monkeypatch):
+    (tmp_path / "torchcodec.py").write_text("raise RuntimeError('Could not load libtorchcodec')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setattr("speedtune.cli.doctor._libraries", dict)
+    readers = json.loads(run("doctor", "--json")[1])["video_readers"]
+    assert "apt install ffmpeg" in readers.pop("torchcodec")
+    assert readers["av"].startswith("ok, with libavcodec")
+
+
 def test_doctor_and_prepare_take_their_siblings_flags(numbered, tmp_path, run, monkeypatch):
     monkeypatch.setattr("speedtune.cli.doctor._libraries", dict)
+    monkeypatch.setattr("speedtune.cli.doctor.video_readers", dict)
     facts = json.loads(run("doctor", "--cache-dir", tmp_path / "c", "--storage", tmp_path / "s.db", "--json")[1])[
         "machine"
     ]
