@@ -168,4 +168,4 @@ def proxy(minio, bucket, point_at):
 @pytest.fixture
 def files_settle_at_once(monkeypatch):
     """Let a file that is known by its times be cached as soon as it is written."""
-    monkeypatch.setattr("speedtune.fastpath.values.SETTLED_SECONDS", -1)
+    monkeypatch.setattr("speedtune.fastpath.stamps.SETTLED_SECONDS", -1)

@@ -114,6 +114,8 @@ class fast_path(using):
     def __exit__(self, *error: object) -> None:
         super().__exit__()
         try:
+            if self.scope.ahead:
+                self.scope.ahead.close()
             self.scope.settle()
         finally:
             making[:] = [each for each in making if each is not self.scope]

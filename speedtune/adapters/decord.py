@@ -12,7 +12,7 @@ from decord import bridge
 from speedtune.fastpath.cached_calls import version_of
 from speedtune.fastpath.patches import Patch
 from speedtune.fastpath.scope import Scope
-from speedtune.fastpath.values import Unknown
+from speedtune.fastpath.stamps import Unknown
 from speedtune.video.footage import Footage, Source
 from speedtune.video.indexed import Frame, IndexedReader, Library
 

@@ -10,7 +10,8 @@ import h5py
 from speedtune.fastpath.cached_calls import Site, cached_call, version_of
 from speedtune.fastpath.patches import Patch
 from speedtune.fastpath.scope import Scope
-from speedtune.fastpath.values import Content, stamp_of
+from speedtune.fastpath.stamps import stamp_of
+from speedtune.fastpath.values import Content
 
 _SITE = Site("h5py")
 _MOST_DATASETS = 1024

@@ -10,7 +10,8 @@ from nibabel.fileslice import canonical_slicers, fileslice
 from speedtune.fastpath.cached_calls import Site, version_of
 from speedtune.fastpath.patches import Patch
 from speedtune.fastpath.scope import Scope, using
-from speedtune.fastpath.values import Content, memory_of, stamp_of
+from speedtune.fastpath.stamps import stamp_of
+from speedtune.fastpath.values import Content, memory_of
 
 _SITE = Site("nibabel")
 

@@ -10,7 +10,8 @@ import numpy as np
 from speedtune.fastpath.cached_calls import Site, cached_call
 from speedtune.fastpath.patches import Patch
 from speedtune.fastpath.scope import Scope
-from speedtune.fastpath.values import MOST_BYTES, Content, file_content, is_settled
+from speedtune.fastpath.stamps import MOST_BYTES, is_settled
+from speedtune.fastpath.values import Content, file_content
 
 _LOCAL_HEADER = 30
 _UNPACKING, _PARSING = Site("npz"), Site("loadtxt")

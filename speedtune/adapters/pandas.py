@@ -11,7 +11,8 @@ from pandas.core.internals import blocks, managers
 from speedtune.fastpath.cached_calls import checked
 from speedtune.fastpath.patches import Patch
 from speedtune.fastpath.scope import Scope
-from speedtune.fastpath.values import DESCRIBERS, Description, Unknown
+from speedtune.fastpath.stamps import Unknown
+from speedtune.fastpath.values import DESCRIBERS, Description
 from speedtune.regions.inputs import CONTAINERS
 
 _MOST_LOOKUPS = 64

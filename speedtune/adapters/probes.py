@@ -43,6 +43,7 @@ def find_facts(kernels: Kernels) -> Facts:
 
     def agrees(feature: str, facts: Facts) -> bool:
         others = set(probes) - {feature} - ({"draws"} - set(facts.unequal) if feature in _NEED_DRAWS else set())
+        others -= {"decode"} if feature == "jpeg" else set()
         return _agrees(feature, probes[feature], Kit(kernels, facts), others)
 
     facts = Facts(twister_offset=_twister_offset())
@@ -99,8 +100,8 @@ def _method(name: str, *arguments: Any, **keywords: Any) -> Probe:
     return lambda image: getattr(image, name)(*arguments, **keywords)
 
 
-def _reopened(kind: str, mode: str | None, image: Image.Image) -> Image.Image:
-    image.convert(mode).save(file := io.BytesIO(), kind)
+def _reopened(kind: str, mode: str | None, image: Image.Image, **options: Any) -> Image.Image:
+    image.convert(mode).save(file := io.BytesIO(), kind, **options)
     for _ in range(3):
         (opened := Image.open(io.BytesIO(file.getvalue()))).load()
         opened.tobytes()
@@ -117,6 +118,8 @@ def _on_rgb(transform: Any) -> Probe:
 
 def _probes() -> Iterator[tuple[str, list[Probe]]]:
     yield "decode", [partial(_reopened, *each) for each in (("JPEG", None), ("PNG", None), ("PNG", "P"), ("PNG", "LA"))]
+    ways = itertools.product(range(3), (False, True))
+    yield "jpeg", [partial(_reopened, "JPEG", None, subsampling=way[0], progressive=way[1]) for way in ways]
     padded = [partial(ImageOps.expand, border=border, fill=0) for border in (3, (1, 2), (4, 0, -2, 5))]
     yield "crop", [*padded, *(_method("crop", box) for box in ((2, 3, 15, 11), (-4, -2, 70, 30), (1.5, 2.5, 9.5, 9)))]
     yield "transpose", [_method("transpose", method) for method in Image.Transpose]

@@ -12,7 +12,8 @@ from speedtune.fastpath.cached_calls import Site, cached_call, cached_items, ver
 from speedtune.fastpath.patches import Patch
 from speedtune.fastpath.results import STORABLE
 from speedtune.fastpath.scope import Scope
-from speedtune.fastpath.values import DESCRIBERS, Description, Unknown
+from speedtune.fastpath.stamps import Unknown
+from speedtune.fastpath.values import DESCRIBERS, Description
 
 _SITE = Site("tokenizer")
 _RANDOM = ("dropout", "alpha")

@@ -13,7 +13,8 @@ from speedtune.fastpath.cached_calls import Site, cached_call, cached_items, che
 from speedtune.fastpath.images import pixels_of
 from speedtune.fastpath.patches import Patch
 from speedtune.fastpath.scope import Scope, using
-from speedtune.fastpath.values import Description, Unknown, are_identical, numerics
+from speedtune.fastpath.stamps import Unknown
+from speedtune.fastpath.values import Description, are_identical, numerics
 from speedtune.system.signals import is_from_a_handler
 from speedtune.system.torch_internals import torch_is_plain
 

@@ -49,7 +49,7 @@ class Batcher:
     def fetcher(self) -> FastFetcher | None:
         """Return this process's `FastFetcher`, or None if the plan does not use the fast path."""
         if (link := self.plan.link) and (pid := os.getpid()) not in self._fetchers:
-            self._fetchers[pid] = FastFetcher(link, in_worker=pid != link.pid)
+            self._fetchers[pid] = FastFetcher(link, self.plan.source.own_dataset, in_worker=pid != link.pid)
             if link.cache and not patches.rewrites.has_looked:  # A forked worker has inherited the regions.
                 patches.adopt(self.plan.source.own_dataset, self.plan.transform, self.plan.options.collate)
         return self._fetchers.get(os.getpid())

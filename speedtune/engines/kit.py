@@ -26,7 +26,7 @@ _PACKAGE = Path(__file__).parents[1]
 _KERNEL_SOURCES = ("engines/*.py",)
 _PROBED_SOURCES = ("fastpath/*.py", "adapters/**/*.py")
 _LOOK_SECONDS = 1.0
-_PROBED_LIBRARIES = ("PIL", "numpy", "timm", "torch", "torchvision")
+_PROBED_LIBRARIES = ("PIL", "numpy", "simplejpeg", "timm", "torch", "torchvision")
 
 
 @dataclass(frozen=True)

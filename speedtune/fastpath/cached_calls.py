@@ -19,7 +19,8 @@ from speedtune.fastpath.checks import READS
 from speedtune.fastpath.patches import Patch
 from speedtune.fastpath.results import Packed, Stored
 from speedtune.fastpath.scope import Scope, using
-from speedtune.fastpath.values import Content, Description, Unknown, are_identical, file_content, numerics, stands_alone
+from speedtune.fastpath.stamps import Unknown, stands_alone
+from speedtune.fastpath.values import Content, Description, are_identical, file_content, numerics
 from speedtune.system.signals import is_from_a_handler
 
 MISS: Any = object()
@@ -186,7 +187,8 @@ class CachedCall:
     def _admit(self, packed: Packed) -> None:
         self._site.succeed(self.seconds)
         self.note()
-        if self.is_wanted and self._scope.may_store(self.has_returned):
+        is_likely_read = self.has_returned or (self.is_wanted and self._scope.fits_at_first_sight(packed.size))
+        if is_likely_read and self._scope.may_store(self.has_returned):
             # The call may have changed an input in place, or another process may have changed a file.
             if self._new_key() != self.key or any(_digest(path) != each for path, each in self._files.items()):
                 raise Unknown

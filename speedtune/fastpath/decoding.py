@@ -16,10 +16,12 @@ from PIL import Image, ImageFile
 
 from speedtune.cache.calls import key_of
 from speedtune.engines.kernels import with_slack
+from speedtune.engines.opcodes import SLACK
 from speedtune.fastpath.checks import READS
+from speedtune.fastpath.jpeg import decode_whole
 from speedtune.fastpath.pixels import Origin, Pixels, Size, core_image
 from speedtune.fastpath.scope import Scope, using
-from speedtune.fastpath.values import MOST_BYTES, is_settled
+from speedtune.fastpath.stamps import MOST_BYTES, is_settled
 from speedtune.system.signals import is_from_a_handler
 from speedtune.system.targets import all_stock
 
@@ -66,6 +68,14 @@ class Encoded(Origin):
         return image
 
     def compute(self, scope: Scope) -> np.ndarray:
+        is_plain = self.mode in ("RGB", "L") and not (self._settings and self._settings[1])  # `draft` sets that.
+        if is_plain and self._kind.format == "JPEG" and scope.kit and "jpeg" not in scope.off:
+            levels = scope.ahead.levels_of(self._data) if scope.ahead else None
+            levels = decode_whole(self._data) if levels is None else levels
+            if levels is not None and len(levels) == self.length + SLACK:
+                self.end = len(self._data)
+                scope.counts["jpeg"] += 1
+                return levels
         with using(None):
             return with_slack(self.length, self.replay().tobytes())
 
@@ -83,7 +93,9 @@ def _load_if_now_forbidden(image: Image.Image) -> None:
 
 def load(scope: Scope, image: Any) -> bool:
     """Do what `image.load()` would and return True, or return False and leave the image for Pillow to load."""
-    if scope.cache is None or "decode" in scope.off or not is_stock[image.format]():
+    if not (scope.cache or scope.kit) or "decode" in scope.off or not is_stock[image.format]():
+        return False
+    if not scope.cache and (image.format != "JPEG" or image._mode not in ("RGB", "L")):
         return False
     if len(image.tile) != 1 or image._mode not in _BYTES_A_PIXEL or getattr(image, "is_animated", False):
         return False
@@ -92,10 +104,11 @@ def load(scope: Scope, image: Any) -> bool:
             return False
         data, is_lasting = content
         source = Encoded.of(image, data)
-        end = scope.cache.read(source.marker)
+        end = scope.cache.read(source.marker) if scope.cache else None
         scope.hold(len(data) + (0 if end else source.length))
         if end is None:
             source.buffer = source.compute(scope)
+        if end is None and scope.cache:
             scope.cache.write(source.marker, b"%d" % source.end, has_returned=True)
             scope.counts["misses"] += 1
         source.has_returned, source.may_store = end is not None, end is not None or is_lasting

@@ -12,7 +12,8 @@ from speedtune.fastpath import decoding
 from speedtune.fastpath.checks import PIXELS
 from speedtune.fastpath.pixels import Origin, Pixels, core_image
 from speedtune.fastpath.scope import Scope, current, using
-from speedtune.fastpath.values import DESCRIBERS, Description, Unknown
+from speedtune.fastpath.stamps import Unknown
+from speedtune.fastpath.values import DESCRIBERS, Description
 from speedtune.sources.arrays import as_form
 from speedtune.system.targets import all_stock
 

@@ -86,7 +86,8 @@ class Origin:
             buffer = self.compute(scope)
             _last_read.key, _last_read.buffer = key, buffer
             scope.counts["misses"] += 1
-        if stores and self.may_store and scope.may_store(self.has_returned):
+        is_likely_read = self.has_returned or scope.fits_at_first_sight(self.length)
+        if stores and self.may_store and is_likely_read and scope.may_store(self.has_returned):
             self.may_store = False
             cache.write(key, buffer.data[: self.length], has_returned=self.has_returned)
         return buffer

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 from speedtune.cache.calls import LARGEST_READ, CallCache, key_of
-from speedtune.fastpath.values import DESCRIBERS, MOST_BYTES, Description, Unknown, memory_of
+from speedtune.fastpath.stamps import MOST_BYTES, Unknown
+from speedtune.fastpath.values import DESCRIBERS, Description, memory_of
 from speedtune.system.torch_internals import is_view
 
 STORABLE: set[type] = set()

@@ -7,11 +7,13 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from time import perf_counter, thread_time
 from types import CodeType
 from typing import Any
 
-from speedtune.cache.calls import CallCache
+from speedtune.cache.calls import FIRST_SIGHT_BYTES, CallCache
 from speedtune.engines.kit import Kit
+from speedtune.fastpath.ahead import Fetched, ReadAhead
 from speedtune.fastpath.checks import Checks
 
 _MOST_HELD_BYTES = 256 * 2**20
@@ -37,6 +39,9 @@ class Scope:
     stacks_bytes: bool = False
     """When true, a worker sends uint8, and the training process converts it to floats."""
     pins: bool = False
+    rows: int = 0
+    """The dataset has about this many samples, if that is known."""
+    ahead: ReadAhead | None = None
 
     counts: Counter[str] = field(default_factory=Counter)
     differences: list[str] = field(default_factory=list)
@@ -46,6 +51,8 @@ class Scope:
     """These samples of stacked batches have not been written yet."""
     settlers: dict[str, Callable[["Scope"], None]] = field(default_factory=dict)
     """This maps each kind of lazy value created so far to the function that materialises them all."""
+    opened: dict[str, float] = field(default_factory=dict)
+    """This has each file that a known reader has opened, with the seconds that it waited for the storage."""
     call: Any = None
     """This `CachedCall` has missed, and is being made now."""
     has_lasting_bytes: bool = False
@@ -62,6 +69,21 @@ class Scope:
     def may_store(self, has_returned: bool) -> bool:
         """Return False for a result that the enclosing cached call makes needless, unless its key varies."""
         return self.call is None or (has_returned and not self.call.has_returned)
+
+    def fits_at_first_sight(self, size: int) -> bool:
+        """Return False if a first pass could store results of this size for only a small part of the dataset."""
+        return size * self.rows <= 2 * FIRST_SIGHT_BYTES
+
+    def fetched(self, path: str) -> Fetched | None:
+        """Return a file if it has been read ahead. The caller must close it."""
+        if fetched := self.ahead.take(path) if self.ahead else None:
+            self.counts["ahead"] += 1
+            self.opened[path] = 0
+        return fetched
+
+    def opening(self, path: str) -> "_Opening":
+        """Return a context manager that times the opening and reading of a file."""
+        return _Opening(self.opened, path)
 
     @contextmanager
     def decoding(self, is_lasting: bool) -> Iterator[None]:
@@ -85,6 +107,17 @@ class Scope:
                 settle(self)
         if not kinds:
             self._held = 0
+
+
+class _Opening:
+    def __init__(self, opened: dict[str, float], path: str) -> None:
+        self._opened, self._path = opened, path
+
+    def __enter__(self) -> None:
+        self._began = perf_counter() - thread_time()
+
+    def __exit__(self, *error: object) -> None:
+        self._opened[self._path] = perf_counter() - thread_time() - self._began
 
 
 class _Current(threading.local):

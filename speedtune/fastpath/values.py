@@ -1,10 +1,8 @@
 """Describe values by their content, for the keys of the call cache. None of the user's code runs meanwhile."""
 
 import os
-import re
 import stat
 import sys
-import time
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable
@@ -19,24 +17,18 @@ import torch
 from xxhash import xxh3_128_digest
 
 from speedtune.cache.calls import MEMORY
+from speedtune.fastpath.scope import current
 from speedtune.fastpath.stacking import is_dense
+from speedtune.fastpath.stamps import MOST_BYTES, Unknown, is_settled
 from speedtune.system.torch_internals import has_hooks, torch_is_plain
 
-MOST_BYTES = 256 * 2**20
-"""A larger file, argument or result is not cached."""
 ATOMS = frozenset({type(None), type(...), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device})
 """The `repr` of one of these gives its whole value."""
 _MOST_ITEMS, _LONG_BYTES = 20_000, 256
-SETTLED_SECONDS = 2.0
-_WITH_COMPANIONS = (".brik", ".gii", ".hdr", ".head", ".img", ".mhd", ".nhdr", ".par", ".rec", ".spr")
 _PLAIN_OBJECTS = ("torch", "huggingface_hub", *sys.stdlib_module_names)
 
 DESCRIBERS: dict[type, Callable[["Description", Any], Any]] = {}
 """Adapters add their libraries' types here. A describer returns what `Description.of` does."""
-
-
-class Unknown(Exception):
-    """A value cannot be described or stored without running the user's code or losing part of it."""
 
 
 class Content(NamedTuple):
@@ -46,33 +38,21 @@ class Content(NamedTuple):
     is_settled: bool = False
 
 
-def is_settled(status: os.stat_result) -> bool:
-    return time.time() - status.st_mtime > SETTLED_SECONDS
-
-
-def stamp_of(file: int | str) -> tuple[int, ...]:
-    """Return what identifies a file that is too large to hash, and changes with any write to it."""
-    status = os.stat(file)
-    if time.time() - status.st_ctime < SETTLED_SECONDS:  # A second write within the clock's step would not show.
-        raise Unknown
-    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
-def stands_alone(path: Any) -> bool:
-    """Return False for a volume whose reader may also open another file, as Analyze's opens the header beside it."""
-    suffix = os.path.splitext(str(path).lower().removesuffix(".gz").removesuffix(".bz2"))[1]
-    if suffix not in (".mha", ".nrrd"):
-        return suffix not in _WITH_COMPANIONS
-    with open(path, "rb") as file:
-        head = file.read(2**16)
-    return b"ElementDataFile = LOCAL" in head or (b"\n\n" in head and not re.search(rb"(?i)data ?file", head))
-
-
 def file_content(path: object) -> Content:
     """Return a regular file's content. Anything else is `Unknown`, since reading a pipe would consume its input."""
     if type(path) not in (str, np.str_, PosixPath):
         raise Unknown
-    status = os.stat(name := str(path))
+    if (scope := current.scope) is None:
+        return _read(str(path))
+    if fetched := scope.fetched(name := str(path)):
+        fetched.file.close()
+        return Content(fetched.data, is_settled=True)
+    with scope.opening(name):
+        return _read(name)
+
+
+def _read(name: str) -> Content:
+    status = os.stat(name)
     if not stat.S_ISREG(status.st_mode) or not 0 < status.st_size <= MOST_BYTES:
         raise Unknown
     descriptor = os.open(name, os.O_RDONLY)

@@ -19,6 +19,7 @@ from speedtune.fastpath.checks import Checks
 from speedtune.fastpath.scope import Scope, current
 from speedtune.fetching.handover import Sender
 from speedtune.fetching.link import HANDOVERS, Envelope, Link, receive
+from speedtune.fetching.reading_ahead import Reader
 from speedtune.samples.transfer import new_tensor
 from speedtune.system.torch_internals import torch_is_plain
 
@@ -53,7 +54,8 @@ class ScopedCollate:
 class FastFetcher:
     """A fetcher of one link's batches in one process. In a worker, its results become the batch when unpickled."""
 
-    def __init__(self, link: Link, *, in_worker: bool) -> None:
+    def __init__(self, link: Link, dataset: Any, *, in_worker: bool) -> None:
+        self._reader = Reader(dataset)
         self._link, self._in_worker, self._fruitless = link, in_worker, 0
         self._info = get_worker_info() if in_worker else None
         self._sender = Sender(link.arena, self._info.id, receive, link.number) if self._info and link.arena else None
@@ -70,7 +72,9 @@ class FastFetcher:
         if self._in_worker:
             _keep_patches()
         with fast_path(scope):
+            self._reader.begin(scope, indices)
             box = [fetch(indices)]
+        self._reader.learn(scope, indices)
         _differed.update(scope.differences)
         if not self._in_worker:
             if scope.counts and link.report:

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from speedtune.fastpath.values import DESCRIBERS, Description, Unknown
+from speedtune.fastpath.stamps import Unknown
+from speedtune.fastpath.values import DESCRIBERS, Description
 from speedtune.regions.known import ATTRIBUTES
 
 CONTAINERS: set[type] = {list, tuple, dict, str, np.ndarray, np.memmap, torch.Tensor, torch.Size}

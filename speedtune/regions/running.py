@@ -11,7 +11,8 @@ import torch
 from speedtune.cache.calls import key_of
 from speedtune.fastpath.cached_calls import CachedCall, Site, version_of
 from speedtune.fastpath.scope import current
-from speedtune.fastpath.values import Unknown, numerics, package_of
+from speedtune.fastpath.stamps import Unknown
+from speedtune.fastpath.values import numerics, package_of
 from speedtune.regions.inputs import evaluator
 from speedtune.regions.known import is_the_librarys
 from speedtune.regions.purity import Effects, names_in

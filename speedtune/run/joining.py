@@ -47,7 +47,8 @@ class JoinedFetcher:
     __slots__ = ("__dict__", "_fast", "_fetcher")
 
     def __init__(self, fetcher: Any, link: Link) -> None:
-        self._fast = FastFetcher(link, in_worker=os.getpid() != link.pid and get_worker_info() is not None)
+        in_worker = os.getpid() != link.pid and get_worker_info() is not None
+        self._fast = FastFetcher(link, fetcher.dataset, in_worker=in_worker)
         self._fetcher, self.__dict__ = fetcher, vars(fetcher)
 
     def fetch(self, indices: Any) -> Any:

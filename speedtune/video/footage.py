@@ -18,7 +18,8 @@ from speedtune.fastpath.cached_calls import MISS
 from speedtune.fastpath.checks import READS
 from speedtune.fastpath.results import Packed, Stored
 from speedtune.fastpath.scope import Scope, nearest_scope
-from speedtune.fastpath.values import MOST_BYTES, Description, Unknown, are_identical, stamp_of
+from speedtune.fastpath.stamps import MOST_BYTES, Unknown, stamp_of
+from speedtune.fastpath.values import Description, are_identical
 
 _SPAN = 256
 """Room in the cache is reserved for this many frames at a time."""

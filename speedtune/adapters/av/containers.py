@@ -12,7 +12,7 @@ import av
 from speedtune.adapters.av.frames import Frame
 from speedtune.adapters.av.tape import FEATURE, Take, Tape, seek_in
 from speedtune.fastpath.cached_calls import Site
-from speedtune.fastpath.values import Unknown
+from speedtune.fastpath.stamps import Unknown
 from speedtune.video.stand_in import StandIn, real, unwrapping
 
 SITE = Site(FEATURE)

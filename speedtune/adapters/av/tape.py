@@ -10,7 +10,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from speedtune.fastpath.cached_calls import MISS, version_of
-from speedtune.fastpath.values import Unknown
+from speedtune.fastpath.stamps import Unknown
 from speedtune.system.signals import is_from_a_handler
 from speedtune.video.footage import Footage, Source
 

@@ -14,7 +14,8 @@ from speedtune.adapters.monai.plain import Converter, settings_of
 from speedtune.fastpath.cached_calls import Site, version_of
 from speedtune.fastpath.patches import Patch
 from speedtune.fastpath.scope import Scope, using
-from speedtune.fastpath.values import Content, Description, Unknown, is_unpatched, numerics, stamp_of, stands_alone
+from speedtune.fastpath.stamps import Unknown, stamp_of, stands_alone
+from speedtune.fastpath.values import Content, Description, is_unpatched, numerics
 
 _PURE = """AdjustContrast AsChannelLast AsDiscrete BorderPad CastToType CenterScaleCrop CenterSpatialCrop
 ClassesToIndices ConcatItems ConvertToMultiChannelBasedOnBratsClasses CopyItems CropForeground DeleteItems DivisiblePad

@@ -9,7 +9,8 @@ import numpy as np
 from monai.data import MetaTensor
 from torch import Tensor
 
-from speedtune.fastpath.values import Unknown, is_unpatched, package_of
+from speedtune.fastpath.stamps import Unknown
+from speedtune.fastpath.values import is_unpatched, package_of
 
 _META, _ID, _GIVEN = (f"speedtune's {name}" for name in ("MetaTensor", "id", "input"))
 _MUTABLE = (list, dict, np.ndarray, Tensor)

@@ -13,7 +13,7 @@ import cv2
 from speedtune.fastpath.cached_calls import MISS, version_of
 from speedtune.fastpath.patches import ClassPatch
 from speedtune.fastpath.scope import nearest_scope
-from speedtune.fastpath.values import Unknown
+from speedtune.fastpath.stamps import Unknown
 from speedtune.video.footage import Footage, Source
 from speedtune.video.stand_in import StandIn
 

@@ -125,7 +125,7 @@ def _resize(scope: Scope, self: Any, size: Any, resample: Any, box: Any, reducin
         passes = across * (new_width != width), down * (new_height != height)
         program = passes[1] + passes[0] if is_down_first else passes[0] + passes[1]
     made = pixels.then("resize", pixels.mode, size, program, _RESIZE.original, size, method)
-    if type(pixels.source) is Encoded and pixels.is_whole and new_width * new_height < width * height:
+    if scope.cache and type(pixels.source) is Encoded and pixels.is_whole and new_width * new_height < width * height:
         _shorter_sides.update((None, min(size)))
         is_usual = _shorter_sides[min(size)] >= max(3, _shorter_sides[None] / 4)
         made.rebase(Resized(made, is_usual=is_usual))

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 from speedtune.fastpath.cached_calls import Site, cached_call, source_of, version_of
 from speedtune.fastpath.patches import Patch
 from speedtune.fastpath.scope import Scope
-from speedtune.fastpath.values import Unknown
+from speedtune.fastpath.stamps import Unknown
 
 _AUDIO = "torchcodec.decoders._audio_decoder"
 _SITE = Site("decode_audio")

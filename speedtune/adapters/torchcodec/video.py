@@ -12,7 +12,7 @@ import torch
 from speedtune.fastpath.cached_calls import MISS, version_of
 from speedtune.fastpath.patches import Patch
 from speedtune.fastpath.scope import nearest_scope
-from speedtune.fastpath.values import Unknown
+from speedtune.fastpath.stamps import Unknown
 from speedtune.system.torch_internals import torch_is_plain
 from speedtune.video.footage import Footage, Source
 from speedtune.video.indexed import Frame, IndexedReader, Library

@@ -24,7 +24,7 @@ _OPENERS = {"JPEG": JpegImagePlugin.jpeg_factory, "PNG": PngImagePlugin.PngImage
 
 
 def _load(scope: Scope, path: Any) -> Any:
-    if scope.cache is None or scope.kit is None or "decode" in scope.off or builtins.open is not io.open:
+    if scope.kit is None or "decode" in scope.off or builtins.open is not io.open:
         return NotImplemented
     if (kind := _FORMATS.get((content := file_content(path)).data[:3])) is None:
         return NotImplemented
@@ -32,10 +32,12 @@ def _load(scope: Scope, path: Any) -> Any:
     if not (Image.OPEN[name][0] is _OPENERS[name] and decoding.is_stock[name]() and pillow_is_stock()):
         return NotImplemented
     key = key_of((decoding.VERSION, bool(ImageFile.LOAD_TRUNCATED_IMAGES)), data)
-    if (header := scope.cache.read(key)) is None:
+    if (header := scope.cache.read(key) if scope.cache else None) is None:
         with scope.decoding(content.is_settled):
-            image, held = (opened := Image.open(io.BytesIO(data))).convert("RGB"), opened._im
-        if type(held) is Pixels and type(held.source) is decoding.Encoded and opened.info.keys() <= _PLAIN_INFO:
+            image = (opened := Image.open(io.BytesIO(data))).convert("RGB")
+        held: Any = opened._im
+        is_encoded = type(held) is Pixels and type(held.source) is decoding.Encoded
+        if scope.cache and is_encoded and opened.info.keys() <= _PLAIN_INFO:
             described = opened.mode, opened.size, held.source.marker, opened.info
             scope.cache.write(key, marshal.dumps(described), has_returned=True)
         return image
