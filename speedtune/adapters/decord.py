@@ -14,7 +14,7 @@ from speedtune.fastpath.patches import Patch
 from speedtune.fastpath.scope import Scope
 from speedtune.fastpath.stamps import Unknown
 from speedtune.video.footage import Footage, Source
-from speedtune.video.indexed import Frame, IndexedReader, Library
+from speedtune.video.indexed import REWIND, Frame, IndexedReader, Library
 
 _READER, _FEATURE = "decord.video_reader:VideoReader", "decord"
 _readers: WeakKeyDictionary[Any, IndexedReader] = WeakKeyDictionary()
@@ -26,6 +26,9 @@ def _frames_of(batch: Any) -> list[Frame]:
 
 
 def _read(reader: Any, indices: list[int]) -> list[Frame]:
+    if indices == [REWIND]:
+        _SEEK.original(reader, 0)
+        return []
     return _frames_of(_BATCH.original(reader, indices))
 
 
@@ -82,6 +85,13 @@ def _batch(scope: Scope, self: Any, indices: Any) -> Any:
     return _serve(self, valid.tolist(), lambda: _BATCH.original(self, indices), is_batch=True)
 
 
+def _seek(scope: Scope, self: Any, pos: Any) -> Any:
+    if self not in _readers or type(pos) is not int or pos:
+        return _leave(scope, self)
+    _readers[self].rewind()
+    return None
+
+
 def _item(scope: Scope, self: Any, idx: Any) -> Any:
     if self not in _readers or not isinstance(idx, int | np.integer) or not 0 <= idx < len(self):
         return NotImplemented
@@ -91,5 +101,6 @@ def _item(scope: Scope, self: Any, idx: Any) -> Any:
 _INIT = Patch(f"{_READER}.__init__", _open, None, has_effects=True)
 _BATCH = Patch(f"{_READER}.get_batch", _batch, None, has_effects=True)
 _ITEM = Patch(f"{_READER}.__getitem__", _item, None, has_effects=True)
-_MOVES = [Patch(f"{_READER}.{name}", _leave, None) for name in ("next", "seek", "seek_accurate", "skip_frames")]
-PATCHES = [_INIT, _BATCH, _ITEM, *_MOVES]
+_SEEK = Patch(f"{_READER}.seek", _seek, None)
+_MOVES = [Patch(f"{_READER}.{name}", _leave, None) for name in ("next", "seek_accurate", "skip_frames")]
+PATCHES = [_INIT, _BATCH, _ITEM, _SEEK, *_MOVES]

@@ -20,6 +20,7 @@ from speedtune.video.footage import Footage
 _NEAR = 16
 """A reader may decode on to a keyframe that is this near, or as many more frames as it has threads."""
 _LONGEST_ROUTE = 256
+REWIND = -1
 
 Route = tuple[Any, ...]
 """A route is its kind of start, and then its indices. It holds None in the place of any that have been forgotten."""
@@ -77,6 +78,10 @@ class IndexedReader:
                 footage.store((kind, index), index, (route, frame))
         return made
 
+    def rewind(self) -> None:
+        """Record a seek to the start, which `Library.read` gets as the index `REWIND`."""
+        self._go_to(REWIND)
+
     def keep(self, kind: str, index: int, frame: Frame) -> None:
         """Store a frame that was reached by a route that is not known."""
         if self.footage.load((kind, index)) is MISS:
@@ -123,7 +128,7 @@ class IndexedReader:
         """Return whether each pair of routes gives one frame. A fault in one group can carry over into the next."""
         unequal = (one[1:] + other[1:] for one, other in zip(routes, others, strict=True) if one != other)
         visited = set().union(*unequal)
-        return None not in visited and all(map(self._is_sound, visited))
+        return None not in visited and all(self._is_sound(max(0, index)) for index in visited)
 
     def _is_sound(self, index: int) -> bool:
         first, last = self._group_of(index)

@@ -36,9 +36,10 @@ class Container(StandIn):
         if self._own is None:
             SITE.fail()
             container, take = self._tape.open(), self._take
-            vars(self)["_own"] = container
+            streams = [(stream, stream.codec_context) for stream in container.streams]  # Closing empties that list.
+            vars(self).update(_own=container, _own_streams=streams)
             seek_in(container, take)
-            if take.stream is not None:
+            if take.stream is not None and (self._is_decoding or not self._is_closed):
                 vars(self)["_rest"] = frames = container.decode(container.streams[take.stream])
                 for _ in islice(frames, take.count):
                     pass
@@ -169,7 +170,8 @@ class _OfStream(StandIn):
 
 class Codec(_OfStream):
     def _real(self) -> Any:
-        return self._container._real().streams[self._index].codec_context
+        self._container._real()
+        return self._container._own_streams[self._index][1]
 
     def _known(self) -> dict[str, Any]:
         return self._container._tape.streams[self._index]["codec"] if self._container._is_standing_in else {}
@@ -180,7 +182,8 @@ class Stream(_OfStream):
         super().__init__(container._tape.streams[index]["kind"], _container=container, _index=index)
 
     def _real(self) -> Any:
-        return self._container._real().streams[self._index]
+        self._container._real()
+        return self._container._own_streams[self._index][0]
 
     def _known(self) -> dict[str, Any]:
         container, facts = self._container, self._container._tape.streams[self._index]

@@ -126,7 +126,9 @@ def _numbers(given: Any, kind: type) -> list[Any]:
     """Return a list's, an array's or a tensor's items, if all are of one kind."""
     if type(given) not in (list, tuple, range, np.ndarray, torch.Tensor):
         raise Unknown
-    items = given.tolist() if hasattr(given, "tolist") else [n.item() if isinstance(n, np.number) else n for n in given]
+    items = given.tolist() if hasattr(given, "tolist") else list(given)
+    if type(items) is list:
+        items = [each.tolist() if isinstance(each, np.number | torch.Tensor) else each for each in items]
     if type(items) is not list or set(map(type, items)) != {kind}:
         raise Unknown
     return items
