@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from time import perf_counter, thread_time
+from time import perf_counter
 from types import CodeType
 from typing import Any
 
@@ -52,7 +52,7 @@ class Scope:
     settlers: dict[str, Callable[["Scope"], None]] = field(default_factory=dict)
     """This maps each kind of lazy value created so far to the function that materialises them all."""
     opened: dict[str, float] = field(default_factory=dict)
-    """This has each file that a known reader has opened, with the seconds that it waited for the storage."""
+    """This has each file that a known reader has opened, with the seconds that it took."""
     call: Any = None
     """This `CachedCall` has missed, and is being made now."""
     has_lasting_bytes: bool = False
@@ -114,10 +114,10 @@ class _Opening:
         self._opened, self._path = opened, path
 
     def __enter__(self) -> None:
-        self._began = perf_counter() - thread_time()
+        self._began = perf_counter()
 
     def __exit__(self, *error: object) -> None:
-        self._opened[self._path] = perf_counter() - thread_time() - self._began
+        self._opened[self._path] = perf_counter() - self._began
 
 
 class _Current(threading.local):

@@ -6,7 +6,7 @@ from speedtune.fastpath.ahead import ReadAhead
 from speedtune.fastpath.scope import Scope
 from speedtune.fetching.guessing import Guesser
 
-_SLOW_SECONDS = 3e-4
+_SLOW_SECONDS = 1e-3
 """Storage is slow if most files take this long to open and read."""
 _WAITING_THREADS, _LONGEST_REST, _RETRY = 8, 256, 64
 

@@ -36,7 +36,7 @@ def test_any_jpeg_file_gives_pillows_pixels_position_and_error():
             scene(rng, *size).convert(mode).save(file := io.BytesIO(), "JPEG", quality=98, **options)
             files.append(file.getvalue())
     whole = files[0]
-    files += [whole + bytes(70_000), whole * 2, whole[:9000], whole[:9000] + b"\xff\xd9"]
+    files += [whole + b"tail", whole + bytes(70_000), whole * 2, whole[:9000], whole[:9000] + b"\xff\xd9"]
     files += [
         whole[:at] + bytes([0xFF, byte]) + whole[at + 2 :] for at in (30, 200, 700, 5000) for byte in (0, 2, 0xD8)
     ]

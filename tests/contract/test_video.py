@@ -17,6 +17,7 @@ import torch
 from observing import attempt, epochs, plainly
 from oracle import assert_same, assert_same_calls, assert_same_script
 from torch.utils.data import DataLoader
+from torchcodec import samplers
 from torchcodec.decoders import VideoDecoder
 from torchvision.transforms import v2
 from videos import FRAMES, KINDS, decord, write_video

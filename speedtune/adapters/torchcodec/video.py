@@ -63,14 +63,15 @@ class _Video:
         times = (np.atleast_1d(np.asarray(each)).tolist() for each in (batch.pts_seconds, batch.duration_seconds))
         frames = list(zip(pixels.numpy(), *times, strict=True))
         is_right = self._is_exact or all(self.is_on_grid(i, *f[1:]) for i, f in zip(indices, frames, strict=True))
-        return frames if is_right and pixels.is_contiguous() else []
+        return frames if is_right and (batch.data.ndim == 3 or pixels.is_contiguous()) else []
 
     def join(self, frames: list[Frame], *, is_batch: bool) -> Any:
         from torchcodec import Frame, FrameBatch
 
         pixels, *times = zip(*frames, strict=True)
         if not is_batch:
-            data = torch.from_numpy(pixels[0]).clone()
+            stored = torch.from_numpy(pixels[0])  # Its rows may be padded.
+            data = torch.empty_strided(stored.shape, stored.stride(), dtype=stored.dtype).copy_(stored)
             return Frame(data.permute(2, 0, 1) if self._is_planar else data, *frames[0][1:])
         data = torch.stack(list(map(torch.from_numpy, pixels)))
         columns = [torch.tensor(each, dtype=torch.float64) for each in times]
