@@ -10,7 +10,7 @@ from typing import Any
 from xxhash import xxh3_64_digest
 
 from speedtune.errors import InputError
-from speedtune.system.paths import replace_whole
+from speedtune.system.paths import make_cache_folder, replace_whole
 from speedtune.system.s3 import S3Path
 
 _NOTE = ".speedtune-note"
@@ -50,7 +50,7 @@ class Notes:
 
     def _write(self, name: str, note: bytes) -> None:
         with suppress(OSError):
-            self.root.mkdir(parents=True, exist_ok=True)
+            make_cache_folder(self.root)
             replace_whole(self.root / (name + _NOTE), note)
 
     def recall(self, name: str, *, fresh: bool = False) -> dict[str, Any] | None:

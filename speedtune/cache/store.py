@@ -20,7 +20,14 @@ from speedtune.cache.remote import RemoteCopies
 from speedtune.errors import DamagedCopy, InputError, SpeedtuneError, UnsupportedError
 from speedtune.system.locks import Lock
 from speedtune.system.log import logger
-from speedtune.system.paths import PathLike, default_cache, nearest_existing, replace_whole, user_path
+from speedtune.system.paths import (
+    PathLike,
+    default_cache,
+    make_cache_folder,
+    nearest_existing,
+    replace_whole,
+    user_path,
+)
 from speedtune.system.s3 import S3Path, is_s3
 
 # The cache may be a folder that holds other things, so all that is ours carries one of these endings.
@@ -258,7 +265,8 @@ class Cache:
     def _lock(self, name: str, purpose: str) -> Lock:
         if not re.fullmatch(r"[\w.-]+", name):
             raise InputError(f"{name!r} is not the name of a copy.")
-        (self.root / ".locks").mkdir(parents=True, exist_ok=True)
+        make_cache_folder(self.root)
+        (self.root / ".locks").mkdir(exist_ok=True)
         return Lock(
             self.root / ".locks" / f"{name}.{purpose}",
             on_wait=lambda: logger.info(f"Waiting for another process, which is making {name}"),

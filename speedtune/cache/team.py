@@ -21,7 +21,7 @@ from speedtune.errors import SpeedtuneError
 from speedtune.system.children import in_order
 from speedtune.system.log import logger
 from speedtune.system.machine import usable_cores
-from speedtune.system.paths import replace_whole
+from speedtune.system.paths import make_cache_folder, replace_whole
 from speedtune.system.s3 import Missing, S3Path
 
 PATIENCE_SECONDS = 30.0
@@ -159,7 +159,8 @@ class SharedWork:
         if isinstance(place := self._folder / name, S3Path):
             return place.write_bytes(content)
         try:
-            place.parent.mkdir(parents=True, exist_ok=True)
+            make_cache_folder(self._cache.root)
+            place.parent.mkdir(exist_ok=True)
             replace_whole(place, content)
         except FileNotFoundError:  # The work has ended, and its folder has just been removed.
             pass

@@ -61,6 +61,14 @@ def default_cache() -> Path:
     return _home(platformdirs.user_cache_path("speedtune")) / "cache"
 
 
+def make_cache_folder(root: Path) -> None:
+    """Make a cache's folder. It holds the user's data, so the default one is closed to others."""
+    root.mkdir(parents=True, exist_ok=True)
+    if root == default_cache() and (status := root.stat()).st_uid == os.getuid() and status.st_mode & 0o077:
+        with suppress(OSError):  # Some file systems have no permissions.
+            root.chmod(0o700)
+
+
 def nearest_existing(path: Path) -> Path:
     return next(place for place in (path, *path.parents) if place.exists())
 

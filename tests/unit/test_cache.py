@@ -27,6 +27,23 @@ def test_a_killed_conversion_is_never_read():
         assert (held.path / "x").read_text() == "whole"
 
 
+@pytest.mark.parametrize("exists", [False, True])
+@pytest.mark.parametrize("write", [lambda cache: hold(cache).release(), lambda cache: cache.notes.keep("sizes", x=[1])])
+def test_the_default_cache_is_closed_to_other_users(write, exists):
+    cache = Cache()
+    if exists:
+        cache.root.mkdir(0o755, parents=True)
+    write(cache)
+    assert cache.root.stat().st_mode & 0o777 == 0o700
+
+
+def test_a_named_cache_keeps_its_permissions(tmp_path):
+    (folder := tmp_path / "team").mkdir()
+    folder.chmod(0o2775)
+    hold(Cache(folder)).release()
+    assert folder.stat().st_mode & 0o7777 == 0o2775
+
+
 def test_two_at_once_convert_once():
     calls = []
 
