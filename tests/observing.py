@@ -77,6 +77,7 @@ def observed(job, *arguments):
     seed_all()
     with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")
+        warnings.simplefilter("ignore", DeprecationWarning)  # As in a script. A call whose warning shows is not cached.
         result = job(*arguments)
     return result, [str(each.message) for each in warned if each.category is UserWarning], generators()
 

@@ -9,7 +9,7 @@ from importlib.machinery import SourceFileLoader
 from typing import Any
 
 from speedtune.fastpath.patches import Patch
-from speedtune.fastpath.scope import Scope, making, using
+from speedtune.fastpath.scope import Scope, current, making
 from speedtune.regions.finding import Rewrites
 from speedtune.system.torch_internals import compiler_skip
 
@@ -27,7 +27,7 @@ class _Patches:
     """The patches of all imported libraries, which are in place while any thread is making a batch."""
 
     def __init__(self) -> None:
-        self._lock, self._users, self._modules = threading.RLock(), 0, 0
+        self._lock, self._users, self._modules, self._are_applied = threading.RLock(), set[object](), 0, False
         self._waiting, self._unresolved, self._resolved = dict(ADAPTERS), list[Patch](), list[Patch]()
         self.rewrites = Rewrites()
         os.register_at_fork(after_in_child=lambda: setattr(self, "_lock", threading.RLock()))
@@ -38,7 +38,8 @@ class _Patches:
             if self._modules == len(sys.modules) and not just_run:
                 return
             for library in [name for name in self._waiting if name == just_run or _is_imported(name)]:
-                self._unresolved += import_module(f"{__name__}.{self._waiting.pop(library)}").PATCHES
+                adapter = import_module(f"{__name__}.{ADAPTERS[library]}")
+                self._unresolved += adapter.PATCHES if self._waiting.pop(library, None) else []
             found = [patch for patch in self._unresolved if patch.resolve()]
             self._unresolved = [patch for patch in self._unresolved if patch not in found]
             self._resolved += found
@@ -72,21 +73,24 @@ class _Patches:
             if self._users:
                 self.rewrites.apply()
 
-    def acquire(self) -> None:
+    def acquire(self, user: object = None) -> None:
+        """Keep the patches in place until `user` releases them."""
         with self._lock:
             self.find()
             if self not in sys.meta_path:
                 sys.meta_path = [self, *sys.meta_path]
-            self._users += 1
-            if self._users == 1:
+            self._users.add(user)
+            if not self._are_applied:
                 self.rewrites.apply()
                 for patch in self._resolved:
                     patch.apply()
+                self._are_applied = True
 
-    def release(self) -> None:
+    def release(self, user: object) -> None:
         with self._lock:
-            self._users -= 1
+            self._users.discard(user)
             if not self._users:
+                self._are_applied = False
                 self.rewrites.undo()
                 for patch in self._resolved:
                     patch.undo()
@@ -101,22 +105,27 @@ def _is_imported(name: str) -> bool:
 patches = _Patches()
 
 
-class fast_path(using):
+class fast_path:
     """A context manager that speeds up this thread's library calls. It materialises all lazy values on exit."""
 
-    scope: Scope
+    def __init__(self, scope: Scope) -> None:
+        self.scope, self._outer = scope, current.scope
 
     def __enter__(self) -> None:
-        patches.acquire()
+        patches.acquire(self)
         making.append(self.scope)
-        super().__enter__()
+        current.scope = self.scope
 
     def __exit__(self, *error: object) -> None:
-        super().__exit__()
+        self.close()
+
+    def close(self) -> None:
+        """Leave the fast path. If a signal's error has interrupted the entry or the exit, this finishes the work."""
+        current.scope = self._outer
         try:
             if self.scope.ahead:
                 self.scope.ahead.close()
             self.scope.settle()
         finally:
             making[:] = [each for each in making if each is not self.scope]
-            patches.release()
+            patches.release(self)

@@ -71,9 +71,14 @@ class FastFetcher:
         scope = self._scope(may_defer)
         if self._in_worker:
             _keep_patches()
-        with fast_path(scope):
-            self._reader.begin(scope, indices)
-            box = [fetch(indices)]
+        path = fast_path(scope)
+        try:
+            with path:
+                self._reader.begin(scope, indices)
+                box = [fetch(indices)]
+        except BaseException:
+            path.close()
+            raise
         self._reader.learn(scope, indices)
         _differed.update(scope.differences)
         if not self._in_worker:

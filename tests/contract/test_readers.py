@@ -4,6 +4,7 @@ import io
 import os
 import pickle
 import sys
+import warnings
 from pathlib import Path
 
 import cv2
@@ -18,6 +19,7 @@ from torchvision import io as vision
 
 from speedtune.adapters import fast_path, opencv
 from speedtune.cache.calls import CallCache
+from speedtune.fastpath.patches import ClassPatch
 from speedtune.fastpath.scope import Scope
 
 pytestmark = pytest.mark.usefixtures("kernels", "every_result_is_worth_storing")
@@ -63,7 +65,7 @@ READERS = {
 @pytest.fixture(autouse=True)
 def other_tests_references_do_not_count(monkeypatch):
     """`tune()` keeps OpenCV's readers once it has run in this process, and a reader that is kept is not replaced."""
-    for patch in opencv.PATCHES:
+    for patch in (each for each in opencv.PATCHES if not isinstance(each, ClassPatch)):
         assert patch.resolve()
         monkeypatch.setattr(
             patch, "_own_references", sys.getrefcount(patch.original) - sys.getrefcount(patch._peer) + 1
@@ -104,6 +106,16 @@ def test_a_missing_or_damaged_file_gives_the_librarys_error(name, tmp_path):
 def test_workers_share_what_they_have_read(name, tmp_path):
     paths = [write(name, tmp_path / str(seed), seed) for seed in range(8)]
     assert_same(lambda: epochs(DataLoader(paths, None, True, num_workers=2, collate_fn=READERS[name][1])), name, "hits")
+
+
+def test_a_readers_deprecation_warning_is_repeated_where_it_shows(tmp_path):
+    path = write("decode_image", tmp_path / "photo", 0)
+
+    def calls():
+        with warnings.catch_warnings(record=True, action="always") as warned:
+            return plainly([vision.read_image(path) for _ in range(3)]), [str(each.message) for each in warned]
+
+    assert_same_calls(calls)
 
 
 def test_a_pipe_is_left_to_its_reader():

@@ -8,8 +8,11 @@ import itertools
 import os
 import pickle
 import signal
+import sys
 import tempfile
 import time
+import warnings
+from collections import Counter
 from functools import partial
 
 import pytest
@@ -23,6 +26,8 @@ from torch.utils.data import DataLoader, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import speedtune
+from speedtune.adapters import fast_path
+from speedtune.fastpath.scope import Scope, nearest_scope
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("kernels")]
 Pair = collections.namedtuple("Pair", "row number")
@@ -386,6 +391,31 @@ def test_an_error_from_a_signal_handler_reaches_the_script():
                     list(DataLoader(Rows(50_000), 50))
     finally:
         signal.signal(signal.SIGVTALRM, previous)
+
+
+@pytest.mark.parametrize(
+    "step", ["__enter__", "acquire", "find", "apply", "exchange", "__exit__", "close", "settle", "release", "undo"]
+)
+def test_an_interrupt_on_the_way_in_or_out_leaves_the_libraries_as_they_were(step):
+    calls = Counter()
+
+    def interrupt(frame, event, _):
+        if event == "call" and frame.f_globals["__name__"].startswith(("speedtune.adapters", "speedtune.fastpath")):
+            calls[name := frame.f_code.co_name] += 1
+            if name == step and calls[name] == (5 if step in ("apply", "exchange", "undo") else 1):
+                raise KeyboardInterrupt
+
+    before = warnings._showwarnmsg.__code__, Image.Image.resize.__code__
+    with switching([{}]):
+        next(batches := iter(DataLoader(Rows(), 2)))
+        with pytest.raises(KeyboardInterrupt):
+            sys.setprofile(interrupt)
+            next(batches)
+        sys.setprofile(None)
+    assert (warnings._showwarnmsg.__code__, Image.Image.resize.__code__) == before
+    assert nearest_scope() is None
+    with fast_path(Scope()):
+        assert warnings._showwarnmsg.__code__ is not before[0] and Image.Image.resize.__code__ is not before[1]
 
 
 def test_stats_gives_way_to_an_attribute_that_a_subclass_forwards():
