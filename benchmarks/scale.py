@@ -46,7 +46,9 @@ CASES = {
 
 def write_files(root: Path, photos: Path, count: int) -> None:
     """Copy the photos until there are enough. A comment makes each file's bytes its own."""
-    contents = cycle(path.read_bytes() for path in sorted(photos.rglob("*.jpg")))
+    if not (paths := sorted(path for path in photos.rglob("*") if path.suffix.lower() in (".jpg", ".jpeg"))):
+        sys.exit(f"There is no JPEG file in {photos}.")
+    contents = cycle(path.read_bytes() for path in paths)
     for number, content in zip(range(count), contents, strict=False):
         if not (path := root / str(number % CLASSES) / f"{number}.jpg").exists():
             path.parent.mkdir(parents=True, exist_ok=True)

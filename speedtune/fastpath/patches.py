@@ -66,13 +66,15 @@ class Patch:
             if type(function) is not FunctionType:
                 # The only references of ours so far are this variable and `target.approved`.
                 others = sys.getrefcount(function) - 2
-                self._function = self.original = function
+                self.original = function
                 kind = _CompiledMethod if type(function) is MethodDescriptorType else _Compiled
                 self._stand_in = update_wrapper(kind(self.target.name, self._dispatcher(function)), function)
-                self._own_references = sys.getrefcount(function) - 1 - others
+                self._own_references = sys.getrefcount(function) - others  # The call's own stands for the next line's.
+                self._function = function
             elif _parameters(self._fast.__code__)[1:] in (_parameters(function.__code__), _ANY_PARAMETERS):
-                self._function, self.original = function, copy_of(function)
+                self.original = copy_of(function)
                 self._stand_in = _trampoline(function.__code__, self._dispatcher(self.original))
+                self._function = function  # This comes last, so that an interrupted call can be repeated.
         return self._function is not None
 
     def hide(self, skip_code: Callable[[CodeType], None]) -> None:

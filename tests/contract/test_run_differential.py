@@ -7,6 +7,7 @@ import io
 import itertools
 import os
 import pickle
+import pkgutil
 import signal
 import sys
 import tempfile
@@ -14,6 +15,7 @@ import time
 import warnings
 from collections import Counter
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -27,6 +29,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import speedtune
 from speedtune.adapters import fast_path
+from speedtune.fastpath.patches import Patch
 from speedtune.fastpath.scope import Scope, nearest_scope
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("kernels")]
@@ -390,6 +393,7 @@ def test_an_error_from_a_signal_handler_reaches_the_script():
                     signal.setitimer(signal.ITIMER_VIRTUAL, 0.005)
                     list(DataLoader(Rows(50_000), 50))
     finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         signal.signal(signal.SIGVTALRM, previous)
 
 
@@ -416,6 +420,20 @@ def test_an_interrupt_on_the_way_in_or_out_leaves_the_libraries_as_they_were(ste
     assert nearest_scope() is None
     with fast_path(Scope()):
         assert warnings._showwarnmsg.__code__ is not before[0] and Image.Image.resize.__code__ is not before[1]
+
+
+@pytest.mark.parametrize("target", ["colorsys:rgb_to_hsv", "cmath:phase"])
+def test_a_patch_whose_making_was_interrupted_is_made_again(target):
+    patch = Patch(target, lambda scope, *arguments, **keywords: "fast", None, always=True)
+    with mock.patch.object(patch, "_dispatcher", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        pkgutil.resolve_name(target)
+        patch.resolve()
+    assert patch.resolve()
+    patch.apply()
+    try:
+        assert pkgutil.resolve_name(target)(0, 0, 0) == "fast"
+    finally:
+        patch.undo()
 
 
 def test_stats_gives_way_to_an_attribute_that_a_subclass_forwards():
