@@ -98,7 +98,7 @@ def tune(
         collate_fn: The function that turns a list of samples into a batch, as in a `DataLoader`.
         skip_bad: Leave out images and rows that cannot be read.
         convert: Allow copies of your own `Dataset`. That freezes any augmentation inside it.
-        data_version: Your label for the data's state. The call cache and `Dataset` copies persist until it changes.
+        data_version: Your label for the data's state. Copies of a `Dataset` persist until it changes.
         reuse: Let your own `Dataset` use the fast path, which caches decoding. Its code still runs for every sample.
         model: An `nn.Module` or a torchvision name. A copy of it trains on each batch.
         step: Your own `step(batch)`, in place of `model`.
@@ -118,7 +118,7 @@ def tune(
         hang_timeout: Seconds without progress after which a trial is killed.
         tolerance: The mean pixel difference, out of 255, that a library or engine may have from your transform.
         max_memory: The memory limit for a trial's process and its workers together: bytes, or text such as "8GB".
-        max_disk: The disk limit for all local copies (default: half the free space) or the call cache (a quarter).
+        max_disk: The disk limit for all local copies or the call cache. By default all jobs share a quarter.
         seed: The random seed of the search.
         storage: The store's path, or a sqlite:/// or postgresql:// URL.
         cache_dir: Where converted copies go: a folder or an s3:// URL.

@@ -129,3 +129,5 @@ class fast_path:
         finally:
             making[:] = [each for each in making if each is not self.scope]
             patches.release(self)
+            if self.scope.cache:
+                self.scope.cache.close()

@@ -36,7 +36,7 @@ def prepare() -> None:
 
 
 if __name__ == "__main__":
-    os.nice(5)
+    os.nice(10)
     try:
         prepare()
     except Exception as error:

@@ -1,47 +1,35 @@
-"""The call cache: results of library calls, in two files that any number of processes share without a lock.
+"""The call cache: results of library calls, in files that any number of processes share without a lock.
 
-Values are appended to one file. The other is a hash table in levels of growing size, so it needs no rebuilding, and no
-process holds any of it in memory. Two writers that race can lose an entry or tear it. A checksum makes that a miss.
+Two writers that race can lose an entry or tear it, and any value may be evicted. A checksum makes each of those a miss.
 """
 
-import ctypes
-import mmap
+import errno
 import os
-import shutil
-import socket
 import struct
 import threading
-import weakref
-from contextlib import ExitStack
+import time
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import xxhash
 
+from speedtune.cache import lanes
+from speedtune.cache.budget import Allowance
+from speedtune.cache.cold_reads import ColdReads
+from speedtune.cache.index import NOWHERE, Index, Place
+from speedtune.cache.lanes import LANE_BYTES, OpenFile
+from speedtune.cache.private_pages import private_pages
 from speedtune.cache.store import Cache
-from speedtune.identity import keys
 
 FIRST_SIGHT_BYTES = 2 * 10**9
-"""Once the cache is this large, a value is stored only if its key has been seen before."""
+"""Once a job's values take this much, another is stored only if its key has been seen before."""
 LARGEST_READ = 2**20
-MEMORY = ctypes.c_char * 2**40
-"""This type gives a buffer at any address. Making one of the right size each time is slow."""
-_ALIGNMENT = 16
-_MOST_MAPPINGS = 4096
-"""The system limits a process's mappings, and malloc needs them too."""
-_ENTRY = struct.Struct("<16sQQQ")
-_BUCKET = 8 * _ENTRY.size
-_EMPTY, _PROMISED = bytes(16), b"promised so far."
-_LEVELS = [2**bits for bits in (11, 14, 17, 20, 23, 26)]
-FREE_SHARE = 0.25
-_LOOK_EVERY = 32 * 2**20
-"""A process checks the free space again after it has written this many bytes."""
-
-
-class Place(NamedTuple):
-    offset: int
-    size: int
-    checksum: int
+_LARGEST, _LEAST_LARGE, _ALIGNMENT, _INDEXED_BYTES = 2**31, 2**12, 16, 64
+_SEGMENTS, _LEAST_SEGMENT = 16, 2**16
+"""A full budget is about this many segments, so that it can be given back in parts."""
+_MOST_OPEN = 32
+_PROMISED, _PROMISE, _PROMISE_SECONDS = b"promised so far.", struct.Struct("<Qd"), 600
 
 
 def key_of(settings: object, content: Any = b"") -> bytes:
@@ -50,173 +38,171 @@ def key_of(settings: object, content: Any = b"") -> bytes:
 
 
 class CallCache:
-    """Byte strings by key, up to `max_bytes` or a quarter of the free space. A disk fault is a miss, never an error."""
+    """Byte strings by key, within an `Allowance`. A disk fault is a miss, never an error."""
 
-    def __init__(self, folder: Path, max_bytes: int | None, job: bytes | None = None) -> None:
-        self.folder, self.max_bytes, self._job = folder, max_bytes, job or os.urandom(16)
-        self._pid, self._values, self._index = 0, -1, -1
-        self._limit, self._unwatched = 0, _LOOK_EVERY
-        self._appending = threading.Lock()
+    def __init__(self, folder: Path, max_bytes: int | None, cache: Cache | None = None, job: bytes = b"") -> None:
+        self.folder, self.max_bytes, self.job = folder, max_bytes, job or lanes.new_job()
+        self.allowance, self.cold = Allowance(folder, max_bytes, cache, self.job), ColdReads()
+        self._pid, self._appending, self._noted = 0, threading.Lock(), set[bytes]()
+        self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return CallCache, (self.folder, self.max_bytes, self._job)
+        return CallCache, (self.folder, self.max_bytes, self.allowance.cache, self.job)
+
+    def close(self) -> None:
+        """Drop the descriptors, which would keep evicted files on the disk. The next call opens them again."""
+        self._index: Index | None = None
+        self._reading, self._writing = dict[bytes, OpenFile](), dict[bytes, tuple[bytes, OpenFile]]()
+        self._live: dict[bytes, bool] = {}
 
     def read(self, key: bytes) -> bytes | None:
         """Return the value for a key, or None on a miss. A value of `LARGEST_READ` bytes or more counts as a miss."""
         try:
-            place = self._find(key)[1]
-            value = os.pread(self._values, place.size, place.offset) if place and place.size < LARGEST_READ else None
+            if (place := self._opened().find(key)[1]) and place.size < LARGEST_READ:
+                file = self._segment(place.segment)
+                value = os.pread(file.descriptor, place.size, place.offset)
+                return value if self._is_whole(key, place, value) else None
         except (OSError, OverflowError):
-            return None
-        return value if place and value is not None and _checksum(key, value) == place.checksum else None
+            pass
+        return None
 
     def read_into(self, key: bytes, target: memoryview) -> bool:
-        """Fill `target` with a value of exactly its size, and return whether there was one."""
+        """Fill `target` with a value of exactly its size, and return whether there was one that was worth reading."""
         try:
-            place = self._find(key)[1]
-            if (
-                not place
-                or place.size != target.nbytes
-                or os.preadv(self._values, [target], place.offset) != place.size
-            ):
-                return False
+            if (place := self._opened().find(key)[1]) and place.size == target.nbytes:
+                file = self._segment(place.segment)
+                length = self.cold.read(file.descriptor, target, place.offset, place.seconds, self.used)
+                return length is not None and self._is_whole(key, place, target if length == place.size else b"?")
         except (OSError, OverflowError):
-            return False
-        return _checksum(key, target) == place.checksum
-
-    def holds(self, key: bytes) -> bool:
-        """Return whether a key has a value that is whole."""
-        try:
-            place = self._find(key)[1]
-        except OSError:
-            return False
-        return place is not None and place.size <= self.size and self.read_into(key, memoryview(bytearray(place.size)))
-
-    def reserve(self, size: int) -> bool:
-        """Promise room for values that are useful only together, unless all of it has been promised."""
-        promised = int(self.read(_PROMISED) or 0) + size
-        return promised <= self.limit and self.write(_PROMISED, b"%d" % promised, has_returned=True)
+            pass
+        return False
 
     def map(self, key: bytes, size: int) -> Any:
         """Return a private buffer with a value, whose pages are read only when they are touched, or None.
 
         The checksum needs the whole value, so each job tests it only once.
         """
-        try:
-            place = self._find(key)[1]
-        except OSError:
-            return None
-        if not place or place.size != size or place.offset % _ALIGNMENT or len(_mappings) >= _MOST_MAPPINGS:
-            return None
-        if self.read(tested := key_of((self._job, place), key)) is None:
-            if not self.read_into(key, memoryview(bytearray(size))):
+        with suppress(OSError):
+            if not (place := self._opened().find(key)[1]) or place.size != size or place.offset % _ALIGNMENT:
                 return None
-            self.write(tested, b"", has_returned=True)
-        is_whole = place.offset + size <= os.fstat(self._values).st_size
-        return _private_pages(self._values, place.offset, size) if is_whole else None
+            file = self._segment(place.segment)
+            if self.read(tested := key_of((self.job, place), key)) is None:
+                if not self._is_whole(key, place, os.pread(file.descriptor, size, place.offset)):
+                    return None
+                self.write(tested, b"", has_returned=True)
+            if place.offset + size <= os.fstat(file.descriptor).st_size:
+                return private_pages(file.descriptor, place.offset, size)
+        return None
 
-    def write(self, key: bytes, value: bytes | memoryview, *, has_returned: bool) -> bool:
-        """Store a value if there is room, and return whether there was. `has_returned` marks a key seen before."""
-        size = memoryview(value).nbytes
+    def returns(self, key: bytes) -> bool:
+        """Return whether a stored key has been seen since this job began, and record that it has now.
+
+        A seeded job repeats an earlier run's random values, and those are not worth storing.
+        """
+        with suppress(OSError):
+            position, place = (index := self._opened()).find(key)
+            if position is not None and place:
+                if place.written >= lanes.began(self.job):
+                    return True
+                index.put(position, key, place._replace(written=int(time.time())))
+        return False
+
+    def reserve(self, size: int) -> bool:
+        """Promise room for values that are useful only together, unless all of it has been promised."""
+        promised, when = _PROMISE.unpack(self.read(_PROMISED) or bytes(_PROMISE.size))
+        promised = size + (promised if time.time() - when < _PROMISE_SECONDS else self.used)
+        return promised <= self.limit and self.write(_PROMISED, _PROMISE.pack(promised, time.time()), has_returned=True)
+
+    def write(self, key: bytes, value: bytes | memoryview, *, has_returned: bool, seconds: float = 0.0) -> bool:
+        """Store a value that took `seconds` to make, and return whether there was room.
+
+        `has_returned` marks a key that has been seen before.
+        """
+        size, checksum = memoryview(value).nbytes, _checksum(key, value)
         try:
-            position = self._find(key)[0]
-            if position is None or not self._has_room(size, has_returned):
-                return False
+            position, held = (index := self._opened()).find(key, self._is_live)
+            if held and size and (held.size, held.checksum) == (size, checksum) and self._is_live(held.segment):
+                return True
+            is_allowed = size < _LARGEST and (has_returned or self.used + size <= FIRST_SIGHT_BYTES)
             with self._appending:
-                if os.writev(self._values, [value, padding := bytes(-size % _ALIGNMENT)]) != size + len(padding):
+                if position is None or not is_allowed or not self.allowance.take(size + _INDEXED_BYTES):
                     return False
-                offset = os.lseek(self._values, 0, os.SEEK_CUR) - size - len(padding)
-            os.pwrite(self._index, _ENTRY.pack(key, offset, size, _checksum(key, value)), position)
-        except OSError:
-            self._limit, self._unwatched = 0, 0
+                segment, offset = self._append(value, size)
+            index.put(position, key, Place(segment, offset, size, int(time.time()), seconds, checksum))
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                self.allowance.ran_out()
+            self.close()
             return False
         return True
 
     @property
     def size(self) -> int:
-        return values.stat().st_size if (values := self.folder / "values").exists() else 0
+        """All values in the folder take this many bytes."""
+        return sum(each.size for each in lanes.segments_in(self.folder))
+
+    @property
+    def used(self) -> int:
+        """The values that this job uses take about this many bytes."""
+        return self.allowance.own_bytes
 
     @property
     def limit(self) -> int:
-        """The cache may hold this many bytes, as of this process's last write."""
-        return self._limit
+        """The cache may hold this many bytes, as of this process's last look."""
+        return self.allowance.limit
 
-    def close(self) -> None:
-        if self._pid == os.getpid():
-            self._pid = 0
-            os.close(self._values)
-            os.close(self._index)
+    def _opened(self) -> Index:
+        if self._pid != os.getpid():  # A forked process needs its own positions in the files that it appends to.
+            self.close()
+            self.allowance.forget_the_credit()
+            self._pid, self._appending, self._noted = os.getpid(), threading.Lock(), set()
+        if (index := self._index) is None:
+            index = self._index = Index(self.folder)
+        return index
 
-    def _open(self) -> None:
-        """Open both files. A forked process needs its own position in the file of values."""
-        values = os.open(self.folder / "values", os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
-        try:
-            self._index = os.open(self.folder / "index", os.O_RDWR | os.O_CREAT, 0o600)
-        except OSError:
-            os.close(values)
-            raise
-        self._values, self._appending, self._pid, self._unwatched = values, threading.Lock(), os.getpid(), _LOOK_EVERY
+    def _segment(self, name: bytes) -> OpenFile:
+        if (file := self._reading.get(name)) is None:
+            if len(self._reading) >= _MOST_OPEN:
+                self._reading = {}
+            file = self._reading[name] = OpenFile(lanes.segment_path(self.folder, name), os.O_RDONLY)
+            if name[:LANE_BYTES] not in self._noted:
+                self._noted.add(name[:LANE_BYTES])
+                lanes.note_use(self.folder, self.job, name)
+        return file
 
-    def _find(self, key: bytes) -> tuple[int | None, Place | None]:
-        """Return where the key's entry is or would go in the index, and the place of its value."""
-        if self._pid != os.getpid():
-            self._open()
-        number, start = int.from_bytes(key[:8], "little"), 0
-        for buckets in _LEVELS:
-            position = (start + number % buckets) * _BUCKET
-            bucket = os.pread(self._index, _BUCKET, position).ljust(_BUCKET, b"\0")
-            for at in range(0, _BUCKET, _ENTRY.size):
-                if bucket.startswith(key, at):
-                    return position + at, Place(*_ENTRY.unpack_from(bucket, at)[1:])
-                if bucket.startswith(_EMPTY, at):
-                    return position + at, None
-            start += buckets
-        return None, None
+    def _is_live(self, name: bytes) -> bool:
+        if (is_live := self._live.get(name)) is None:
+            is_live = self._live[name] = os.path.exists(lanes.segment_path(self.folder, name))
+        return is_live
 
-    def _has_room(self, size: int, has_returned: bool) -> bool:
-        used = os.fstat(self._values).st_size + 512 * os.fstat(self._index).st_blocks
-        if self._unwatched >= _LOOK_EVERY:
-            free = shutil.disk_usage(self.folder).free + used
-            self._limit = int(free * FREE_SHARE if self.max_bytes is None else min(self.max_bytes, free * 0.9))
-            self._unwatched = 0
-        self._unwatched += size
-        return used + size <= (self._limit if has_returned else min(self._limit, FIRST_SIGHT_BYTES))
+    def _is_whole(self, key: bytes, place: Place, value: bytes | memoryview) -> bool:
+        """Test a value, and forget one that is damaged, so that it can be stored again."""
+        if _checksum(key, value) == place.checksum:
+            return True
+        position, now = (index := self._opened()).find(key)
+        if position is not None and now == place:
+            index.put(position, key, NOWHERE)
+        return False
 
+    def _append(self, value: bytes | memoryview, size: int) -> tuple[bytes, int]:
+        lane, most = lanes.lane_of(self.job, is_small=size < _LEAST_LARGE), max(_LEAST_SEGMENT, self.limit // _SEGMENTS)
+        name, file = self._writing[lane] = self._writing.get(lane) or self._tail(lane, most)
+        padding = bytes(-size % _ALIGNMENT)
+        if os.writev(file.descriptor, [value, padding]) != size + len(padding):
+            raise OSError(errno.ENOSPC, "The write was cut short")
+        if (end := os.lseek(file.descriptor, 0, os.SEEK_CUR)) >= most:
+            del self._writing[lane]
+        return name, max(0, end - size - len(padding))
 
-_libc = ctypes.CDLL(None)
-_libc.mmap.restype, _libc.mmap.argtypes = ctypes.c_ssize_t, [ctypes.c_ssize_t] * 6
-_libc.munmap.argtypes = [ctypes.c_ssize_t] * 2
-_mappings: set[int] = set()
-
-
-def _private_pages(descriptor: int, offset: int, size: int) -> Any:
-    """Map part of a file, copy-on-write. Python's `mmap` would hold a descriptor for each, and users keep many."""
-    skipped, access = offset % mmap.PAGESIZE, mmap.PROT_READ | mmap.PROT_WRITE
-    if (start := _libc.mmap(0, skipped + size, access, mmap.MAP_PRIVATE, descriptor, offset - skipped)) == -1:
-        return None
-    _mappings.add(start)
-    pages = MEMORY.from_address(start + skipped)
-    weakref.finalize(pages, _unmap, start, skipped + size).atexit = False
-    return pages
-
-
-def _unmap(start: int, size: int) -> None:
-    _mappings.remove(start)
-    _libc.munmap(start, size)
+    def _tail(self, lane: bytes, most: int) -> tuple[bytes, OpenFile]:
+        """Open a segment of a lane that has room. A name is never used twice, so an old entry cannot point into it."""
+        for each in lanes.segments_in(self.folder, lane):
+            with suppress(FileNotFoundError):
+                if each.size < most:
+                    return each.name, OpenFile(lanes.segment_path(self.folder, each.name), os.O_WRONLY | os.O_APPEND)
+        name = lane + os.urandom(4)
+        return name, OpenFile(lanes.segment_path(self.folder, name), os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_EXCL)
 
 
 def _checksum(key: bytes, value: bytes | memoryview) -> int:
     return xxhash.xxh3_64_intdigest(value) ^ int.from_bytes(key[8:], "little")
-
-
-def open_call_cache(cache: Cache, version: str | None, max_bytes: int | None, closing: ExitStack) -> CallCache:
-    """Open the cache that a user's jobs on one machine share. The last one removes it, unless it has a version.
-
-    Raise `SpeedtuneError` if its folder cannot be made.
-    """
-    name = f"calls-{keys.key_of([os.getuid(), socket.gethostname(), version])[:16]}"
-    about = "Decoded files" + f", version {version}" * bool(version)
-    held = closing.enter_context(cache.scratch(name, about, lasting=version is not None))
-    held.path.chmod(0o700)
-    closing.callback((calls := CallCache(held.path, max_bytes)).close)
-    return calls

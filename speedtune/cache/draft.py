@@ -14,7 +14,7 @@ from speedtune.cache.held import size_of
 from speedtune.cache.manifest import damage_in, manifest_of
 from speedtune.cache.remote import RemoteCopies
 from speedtune.errors import DamagedCopy, UnsupportedError
-from speedtune.system.paths import replace_whole
+from speedtune.system.paths import follow_folder, replace_whole
 from speedtune.system.units import show_bytes
 
 _WRITTEN = "written"
@@ -59,6 +59,7 @@ class Draft:
         name, writer, bucket = self.name, self.writer, None if isinstance(self.target, Path) else self.target
         began, data = time.monotonic(), self.folder / "data"
         data.mkdir(parents=True, exist_ok=True)
+        follow_folder(self.folder.parent, self.folder)
         token, send = bucket.sender(name, self.folder) if bucket else (uuid.uuid4().hex, lambda but: None)
         files = None
         with suppress(OSError, ValueError):
@@ -89,6 +90,7 @@ class Draft:
         elif isinstance(target, Path):
             (self.folder / ABOUT).write_bytes(facts)
             (self.folder / _WRITTEN).unlink()
+            follow_folder(target.parent, *self.folder.rglob("*"))
             self.folder.rename(target)
         else:
             target.describe(self.name, facts)

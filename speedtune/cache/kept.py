@@ -20,12 +20,21 @@ _CHECKSUM_BYTES = 8
 _BLOCK_BYTES = 8 << 20
 
 
+def kept_bytes(folder: Path) -> int:
+    """Return the room that a folder of downloads has reserved, or 0 for any other folder."""
+    with suppress(OSError):
+        return (folder / "used").stat().st_size * (_UNIT + 1)
+    return 0
+
+
 @dataclass(frozen=True)
 class KeptDownloads:
     """A cache with a file per range, up to `limit` bytes. It never evicts, as each epoch needs every range once."""
 
     folder: Path
     limit: int
+    allowance: Any = field(default=None, compare=False)
+    """Under the default budget, this is the `Allowance` that each write also needs."""
 
     def path(self, place: Any) -> "KeptPath":
         return KeptPath(place.bucket, place.key, self)
@@ -47,6 +56,8 @@ class KeptDownloads:
         units = -(-size // _UNIT)
         with open(self.folder / "used", "ab", buffering=0) as used:
             if (used.tell() + units) * (_UNIT + 1) > self.limit:
+                return False
+            if self.allowance and not self.allowance.take(units * _UNIT):
                 return False
             used.write(bytes(units))
             return used.tell() * (_UNIT + 1) <= self.limit

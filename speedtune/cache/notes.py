@@ -2,6 +2,7 @@
 
 import io
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 from xxhash import xxh3_64_digest
 
 from speedtune.errors import InputError
-from speedtune.system.paths import make_cache_folder, replace_whole
+from speedtune.system.paths import follow_folder, make_cache_folder, replace_whole
 from speedtune.system.s3 import S3Path
 
 _NOTE = ".speedtune-note"
@@ -51,7 +52,8 @@ class Notes:
     def _write(self, name: str, note: bytes) -> None:
         with suppress(OSError):
             make_cache_folder(self.root)
-            replace_whole(self.root / (name + _NOTE), note)
+            replace_whole(path := self.root / (name + _NOTE), note)
+            follow_folder(self.root, path)
 
     def recall(self, name: str, *, fresh: bool = False) -> dict[str, Any] | None:
         """Return a note's arrays, or None if missing or damaged. With `fresh`, the bucket's replaces the local one."""
@@ -61,6 +63,13 @@ class Notes:
         with suppress(OSError):
             return arrays_in((self.root / (name + _NOTE)).read_bytes())
         return None
+
+    def listed(self) -> Iterator[tuple[str, int, float]]:
+        """Yield the path, size and last use of each of this user's notes on the disk."""
+        for path in self.root.glob("*" + _NOTE):
+            with suppress(OSError):
+                if (status := path.stat()).st_uid == os.getuid():
+                    yield str(path), status.st_size, max(status.st_atime, status.st_mtime)
 
     def clear(self) -> None:
         for path in self.root.glob("*" + _NOTE):

@@ -15,14 +15,17 @@ from pathlib import Path
 from speedtune.cache.description import ABOUT, Entry, Published, Writer
 from speedtune.cache.draft import Draft
 from speedtune.cache.held import RESIZED, Held, HeldCopy, files_in, size_of
+from speedtune.cache.kept import kept_bytes
 from speedtune.cache.notes import Notes
 from speedtune.cache.remote import RemoteCopies
 from speedtune.errors import DamagedCopy, InputError, SpeedtuneError, UnsupportedError
+from speedtune.identity.keys import key_of
 from speedtune.system.locks import Lock
 from speedtune.system.log import logger
 from speedtune.system.paths import (
     PathLike,
     default_cache,
+    follow_folder,
     make_cache_folder,
     nearest_existing,
     replace_whole,
@@ -33,7 +36,9 @@ from speedtune.system.s3 import S3Path, is_s3
 # The cache may be a folder that holds other things, so all that is ours carries one of these endings.
 _COPY, _PARTIAL = ".speedtune-copy", ".speedtune-partial"
 _SCRATCH, _LASTING = ".speedtune-scratch", ".speedtune-lasting"
-_HOST, _USED, _REPLACED = "host", "used", "replaced"
+_HOST, _USED, _REPLACED, _EXEMPT = "host", "used", "replaced", "exempt"
+_KNOWN = ".caches"
+"""This folder of the default cache has a link to each other cache that the user has written in."""
 
 
 class Cache:
@@ -108,7 +113,7 @@ class Cache:
             for file in (file for folder in self.root.glob("*" + ending) for file in files_in(folder)):
                 with suppress(OSError):
                     found = os.stat(file)
-                    sizes[found.st_ino] = found.st_size
+                    sizes[found.st_ino] = min(found.st_size, 512 * found.st_blocks or found.st_size)
         return sum(sizes.values())
 
     def relatives(self, prefix: str, family: str) -> dict[str, Published]:
@@ -123,9 +128,37 @@ class Cache:
 
     def last_used(self, name: str) -> float | None:
         """Return when a loader or a search last opened or closed a local copy, or None if that is unknown."""
-        with suppress(OSError):
-            return (self.root / (name + _COPY) / _USED).stat().st_mtime
+        for path in (f"{name}{_COPY}/{_USED}", f"{name}{_LASTING}/{ABOUT}"):
+            with suppress(OSError):
+                return (self.root / path).stat().st_mtime
         return None
+
+    def own_folders(self) -> Iterator[tuple[str, Path, bool]]:
+        """Yield the name and folder of each local entry of this user's, and whether it is a call cache."""
+        for folder in self.root.glob("*.speedtune-*"):
+            with suppress(OSError):
+                is_anothers = folder.stat().st_uid != os.getuid() or self._is_of_another_node(folder)
+                if folder.suffix in (_COPY, _PARTIAL, _SCRATCH, _LASTING) and not is_anothers:
+                    yield folder.stem, folder, folder.suffix == _LASTING
+
+    def size_of(self, folder: Path) -> int:
+        """Return about how many bytes an entry takes. Finished copies and downloads are not walked."""
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            if folder.suffix == _COPY:
+                return int(json.loads((folder / ABOUT).read_bytes())["size"])
+        return kept_bytes(folder / "data") or size_of(folder)
+
+    def exempt(self, name: str) -> None:
+        """Take a copy out of the default budget, since the user has given it room with `max_disk`."""
+        with suppress(OSError):
+            self._mark(name, _EXEMPT)
+
+    def is_exempt(self, name: str) -> bool:
+        return (self.root / (name + _COPY) / _EXEMPT).exists()
+
+    def _mark(self, name: str, mark: str) -> None:
+        (path := self.root / (name + _COPY) / mark).touch()
+        follow_folder(self.root, path)
 
     def retire_replaced(self, name: str) -> None:
         """Remove the local copies that this one replaces, now or when their last user releases them."""
@@ -133,7 +166,7 @@ class Cache:
             if (found := self._published(old, False)) and found.folder == token:
                 self.retire_replaced(old)
                 with suppress(OSError, InputError):
-                    (self.root / (old + _COPY) / _REPLACED).touch()
+                    self._mark(old, _REPLACED)
                     self.remove(old, only_if_sure=True)
 
     def unfinished_folder(self, name: str) -> Path | S3Path:
@@ -154,10 +187,15 @@ class Cache:
             with self.alone("scratch"):
                 self._remove_unheld_scratch()  # Killed processes may have left some.
                 (reading := self._lock(name, "read")).acquire(shared=True)
-                (folder / "data").mkdir(parents=True, exist_ok=True)
+                folder.mkdir(0o700, exist_ok=True)
+                if lasting and folder.lstat().st_uid != os.getuid():  # It holds pickles.
+                    raise PermissionError(f"{folder.name} belongs to another user")
+                (folder / "data").mkdir(0o700, exist_ok=True)
                 (folder / ABOUT).write_text(about)
+                (folder / ABOUT).chmod(0o600)
                 if reading.scope:
                     (folder / _HOST).write_text(socket.gethostname())
+                self._register()
         except OSError as error:
             raise SpeedtuneError(f"Cannot write in {self.root}: {error}. Choose another cache_dir.") from error
         return Held(folder / "data", release)
@@ -165,9 +203,19 @@ class Cache:
     def _remove_unheld_scratch(self) -> None:
         for folder in self.root.glob("*" + _SCRATCH):
             with suppress(OSError):
-                is_anothers = (folder / _HOST).exists() and (folder / _HOST).read_text() != socket.gethostname()
-                if not is_anothers and self.remove(folder.stem):
+                if not self._is_of_another_node(folder) and self.remove(folder.stem):
                     (self.root / ".locks" / f"{folder.stem}.read").unlink()
+
+    def _is_of_another_node(self, folder: Path) -> bool:
+        return (folder / _HOST).exists() and (folder / _HOST).read_text() != socket.gethostname()
+
+    def _register(self) -> None:
+        """Let the user's other jobs count this cache against their budget."""
+        with suppress(OSError):
+            if self.root != (default := default_cache()):
+                make_cache_folder(default)
+                (default / _KNOWN).mkdir(0o700, exist_ok=True)
+                (default / _KNOWN / key_of(str(self.root))[:16]).symlink_to(self.root)
 
     def hold(self, name: str, writer: Writer | None, *, remote: bool = False) -> HeldCopy:
         """Open a copy, first making it if missing or damaged. Raise `DamagedCopy` if no writer can repair it."""
@@ -187,7 +235,7 @@ class Cache:
 
     def _note_use(self, name: str) -> None:
         with suppress(OSError):
-            (self.root / (name + _COPY) / _USED).touch()
+            self._mark(name, _USED)
 
     def _let_go(self, name: str, owner: int) -> None:
         self._note_use(name)
@@ -213,7 +261,8 @@ class Cache:
                 if self.bucket and remote:
                     self.bucket.describe(name, content)
                 else:
-                    replace_whole(self.root / (name + _COPY) / ABOUT, content)
+                    replace_whole(path := self.root / (name + _COPY) / ABOUT, content)
+                    follow_folder(self.root, path)
 
     def _make(self, name: str, writer: Writer, remote: bool, damage: str | None) -> HeldCopy | str:
         if damage:
@@ -233,6 +282,7 @@ class Cache:
 
     def _write(self, name: str, writer: Writer, remote: bool, unfinished: Path) -> None:
         shutil.rmtree(folder := self.root / (name + _COPY), ignore_errors=True)
+        self._register()
         target = self.bucket if remote and self.bucket else folder
         Draft(name, writer, unfinished, target, partial(self._published, name, remote)).publish()
 
@@ -266,8 +316,17 @@ class Cache:
         if not re.fullmatch(r"[\w.-]+", name):
             raise InputError(f"{name!r} is not the name of a copy.")
         make_cache_folder(self.root)
-        (self.root / ".locks").mkdir(exist_ok=True)
+        with suppress(FileExistsError):
+            (self.root / ".locks").mkdir()
+            with suppress(PermissionError):  # Some file systems have no permissions.
+                shutil.copymode(self.root, self.root / ".locks")
         return Lock(
             self.root / ".locks" / f"{name}.{purpose}",
             on_wait=lambda: logger.info(f"Waiting for another process, which is making {name}"),
         )
+
+
+def known_caches() -> list[Cache]:
+    """Return the user's default cache, and the others on this machine that they have written in."""
+    links = (default_cache() / _KNOWN).glob("*")
+    return [Cache(root) for root in (default_cache(), *map(Path.readlink, links)) if os.path.isdir(root)]

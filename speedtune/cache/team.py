@@ -21,7 +21,7 @@ from speedtune.errors import SpeedtuneError
 from speedtune.system.children import in_order
 from speedtune.system.log import logger
 from speedtune.system.machine import usable_cores
-from speedtune.system.paths import make_cache_folder, replace_whole
+from speedtune.system.paths import follow_folder, make_cache_folder, replace_whole
 from speedtune.system.s3 import Missing, S3Path
 
 PATIENCE_SECONDS = 30.0
@@ -161,7 +161,9 @@ class SharedWork:
         try:
             make_cache_folder(self._cache.root)
             place.parent.mkdir(exist_ok=True)
+            follow_folder(self._cache.root, place.parent)
             replace_whole(place, content)
+            follow_folder(self._cache.root, place)
         except FileNotFoundError:  # The work has ended, and its folder has just been removed.
             pass
         except OSError as error:

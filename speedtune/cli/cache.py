@@ -1,16 +1,17 @@
 import time
+from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from speedtune.cli import flags
-from speedtune.errors import InputError, unknown
+from speedtune.errors import InputError, SpeedtuneError, unknown
 from speedtune.system.units import counted, show_bytes, show_seconds
 
 if TYPE_CHECKING:
     from speedtune.cache.store import Cache
 
-app = typer.Typer(help="Show or clear the converted copies. A missing copy is made again when a loader needs it.")
+app = typer.Typer(help="Show or clear the call cache and the converted copies. What is missing is made again.")
 
 _DAY = 86_400
 
@@ -48,6 +49,15 @@ def _copies(cache: "Cache", storage: str | None) -> list[dict[str, Any]]:
     ]
 
 
+def _beside(cache: "Cache") -> "Cache | None":
+    """Return the node's scratch, if that holds the call cache in place of this one."""
+    from speedtune.cache.opening import place_for_calls
+
+    with suppress(SpeedtuneError):
+        return None if cache.bucket or (local := place_for_calls(cache)) is cache else local
+    return None
+
+
 def _ago(when: float | None) -> str:
     if when is None:
         return ""
@@ -71,6 +81,8 @@ def show(
     if json:
         return flags.print_json({"format_version": FORMAT_VERSION, "cache": str(cache), "copies": copies})
     print(f"{cache} holds {show_bytes(cache.used_bytes())}.")
+    if local := _beside(cache):
+        print(f"{local} holds {show_bytes(local.used_bytes())} of decoded files, for this node.")
     rows = [
         (
             each["name"],
@@ -112,6 +124,8 @@ def clear(
     if not (names or unused):
         cache.notes.clear()
     freed = max(0, before - cache.used_bytes())
+    if not names and (local := _beside(cache)):
+        freed += sum(entry.size for entry in local.entries() if local.remove(entry.name))
     if json:
         return flags.print_json({"format_version": FORMAT_VERSION, "removed": removed, "in_use": held, "bytes": freed})
     if unused and known and not wanted:

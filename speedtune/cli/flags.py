@@ -57,7 +57,7 @@ MaxMemory = Annotated[
     str | None, Option(metavar="SIZE", help="For a trial's process and its workers together, such as 8GB.")
 ]
 MaxDisk = Annotated[
-    str | None, Option(metavar="SIZE", help="For all copies, such as 20GB. Default: half of what is free.")
+    str | None, Option(metavar="SIZE", help="For all copies, such as 20GB. Default: a quarter of what is free.")
 ]
 Storage = Annotated[
     str | None, Option(metavar="FILE|URL", help="The store: a path, or a sqlite:/// or postgresql:// URL.")

@@ -22,7 +22,7 @@ def run(
         bool, Option("--tune-workers", help="Also search workers and prefetch. That changes the random draws.")
     ] = False,
     reuse: Annotated[bool, Option(help="Keep decoded files in the call cache.")] = True,
-    data_version: Annotated[str | None, Option(metavar="TEXT", help="Keep the call cache for later runs.")] = None,
+    data_version: Annotated[str | None, Option(metavar="TEXT", help="Use a call cache of this name.")] = None,
     tolerance: Annotated[float, Option(help="The mean pixel difference, of 255, that a kernel may have.")] = 0.0,
     max_disk: Annotated[
         str | None, Option(metavar="SIZE", help="For the call cache, such as 20GB. Default: a quarter of what is free.")

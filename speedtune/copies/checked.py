@@ -30,8 +30,8 @@ _LONGEST_WAIT_OF_RANKS = 60.0
 class CheckedCopy:
     """A loader's handle on a copy. While the copy is damaged, the same samples are read from the source instead."""
 
-    def __init__(self, copy: Copy, *, may_write: bool, may_bypass: bool, download_limit: int = 0) -> None:
-        """Open the copy. For one in a bucket, cache up to `download_limit` bytes on the disk as they are read."""
+    def __init__(self, copy: Copy, *, may_write: bool, may_bypass: bool, download_limit: int | None = 0) -> None:
+        """Open the copy. For one in a bucket, keep what is read, with `download_limit` as its `max_disk`."""
         self.copy, self._may_write, self._may_bypass = copy, may_write, may_bypass
         self.held: HeldCopy | None = None
         self._checksums: Checksums | None = None

@@ -45,6 +45,8 @@ class Copy:
     work: SharedWork | None = None
     rows: np.ndarray | None = None
     """If this is the copy of a `Subset`'s whole dataset, these are the subset's rows in it."""
+    max_disk: int | None = None
+    """If the user has set a limit, the default budget does not apply."""
 
     @property
     def layout(self) -> str:

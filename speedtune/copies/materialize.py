@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
 
+from speedtune.cache.budget import make_room
 from speedtune.cache.description import Writer
 from speedtune.cache.held import HeldCopy
 from speedtune.cache.team import in_a_team
@@ -46,13 +47,25 @@ def materialize(copy: Copy | Snapshot, watch: Watch = progress, *, may_write: bo
             with suppress(DamagedCopy):
                 return cache.hold(entry.name, None, remote=copy.remote)
         addition = Addition.for_copy(copy, holding)
-        if (
-            not copy.remote
-            and (limit := _most_bytes.get()) is not None
-            and (needed := addition.new.expected_bytes) > limit
-        ):
-            raise UnsupportedError(f"The copy needs about {show_bytes(needed)}, and max_disk is {show_bytes(limit)}.")
+        is_beyond_budget = not copy.remote and _takes_more_than_the_budget(addition.new)
         if work := (shared := addition.new.shared()).work:
             work.help_until(lambda: cache.entry(copy.name, remote=copy.remote) is not None)
             holding.enter_context(work.leading())
-        return cache.hold(copy.name, replace(addition, new=shared).writer(watch), remote=copy.remote)
+        held = cache.hold(copy.name, replace(addition, new=shared).writer(watch), remote=copy.remote)
+        if is_beyond_budget:
+            cache.exempt(copy.name)
+        return held
+
+
+def _takes_more_than_the_budget(copy: Copy) -> bool:
+    """Make room for a local copy. Return True if only the user's `max_disk` allows it, and raise if nothing does."""
+    needed, limit = copy.expected_bytes, _most_bytes.get()
+    if limit is not None and needed > limit:
+        raise UnsupportedError(f"The copy needs about {show_bytes(needed)}, and max_disk is {show_bytes(limit)}.")
+    try:
+        make_room(copy.cache, needed, copy.name)
+    except UnsupportedError:
+        if limit is None and copy.max_disk is None:
+            raise
+        return True
+    return False

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from speedtune.batches.checksums import errors_as_damage
+from speedtune.cache.budget import default_limit
 from speedtune.cache.description import Entry, Send
 from speedtune.cache.held import Held
 from speedtune.cache.store import Cache
@@ -87,7 +88,7 @@ class Snapshot:
 
     def _write(self, folder: Path) -> int:
         source, free = self.source, self.cache.free_bytes()
-        budget = free // 2 if self.max_disk is None else min(self.max_disk, free)
+        budget = default_limit(self.cache) if self.max_disk is None else min(self.max_disk, free)
         indices = np.sort(np.random.default_rng(0).permutation(len(source))[: self.count])
         writer, done = FrozenWriter(folder), 0
         with (

@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from time import thread_time
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +27,7 @@ class Fetched(NamedTuple):
     stamp: tuple[int, ...]
     data: bytes
     levels: np.ndarray | None
+    seconds: float
 
 
 def _fetch(path: str, decodes: bool) -> Fetched | None:
@@ -34,8 +36,8 @@ def _fetch(path: str, decodes: bool) -> Fetched | None:
         if stat.S_ISREG(status.st_mode) and 0 < status.st_size <= _MOST_BYTES_AHEAD:
             file = io.open(path, "rb")  # noqa: SIM115, UP020
             try:
-                stamp, data = stamp_of(file.fileno()), file.read()
-                return Fetched(file, stamp, data, decode_whole(data) if decodes else None)
+                stamp, data, began = stamp_of(file.fileno()), file.read(), thread_time()
+                return Fetched(file, stamp, data, decode_whole(data) if decodes else None, thread_time() - began)
             except BaseException:
                 file.close()
                 raise
@@ -71,10 +73,10 @@ class ReadAhead:
             fetched.file.close()
         return None
 
-    def levels_of(self, data: bytes) -> np.ndarray | None:
-        """Return the pixels of the file that was taken last, if it has these bytes and was decoded."""
+    def levels_of(self, data: bytes) -> tuple[np.ndarray | None, float]:
+        """Return the pixels of the file that was taken last, if it has these bytes, and the seconds that they took."""
         last, self._last = self._last, None
-        return last.levels if last and last.data == data else None
+        return (last.levels, last.seconds) if last and last.data == data else (None, 0.0)
 
     def close(self) -> None:
         """End the threads, so that none is alive when the job next forks."""

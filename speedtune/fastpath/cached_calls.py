@@ -78,7 +78,8 @@ class CachedCall:
         self._scope, self._site, self._inputs, self._cache = scope, site, inputs, scope.cache
         self.key = self._new_key()
         header = self._cache.read(self.key)
-        self.has_returned, self.result, self._expected = header is not None, MISS, MISS
+        self._was_seen, self.result, self._expected = header == b"", MISS, MISS
+        self.has_returned = self._was_seen and self._cache.returns(self.key)
         self.seconds = self._began = self._inner_seconds = self._inner_bytes = 0.0
         self._files: dict[str, bytes] = {}
         self._is_repeatable = True
@@ -186,13 +187,14 @@ class CachedCall:
 
     def _admit(self, packed: Packed) -> None:
         self._site.succeed(self.seconds)
+        self.has_returned |= self._was_seen and self.is_wanted  # An earlier run has read the same stored data.
         self.note()
-        is_likely_read = self.has_returned or (self.is_wanted and self._scope.fits_at_first_sight(packed.size))
-        if is_likely_read and self._scope.may_store(self.has_returned):
+        if self.is_wanted and self._scope.may_store(packed.size, self.seconds, has_returned=self.has_returned):
             # The call may have changed an input in place, or another process may have changed a file.
             if self._new_key() != self.key or any(_digest(path) != each for path, each in self._files.items()):
                 raise Unknown
-            packed.write(self._cache, self.key, self._files, self.seconds, has_returned=self.has_returned)
+            stored = packed.write(self._cache, self.key, self._files, self.seconds, has_returned=self.has_returned)
+            self._scope.counts["stored"] += stored
 
 
 def _digest(path: str) -> bytes | None:

@@ -70,7 +70,8 @@ class Encoded(Origin):
     def compute(self, scope: Scope) -> np.ndarray:
         is_plain = self.mode in ("RGB", "L") and not (self._settings and self._settings[1])  # `draft` sets that.
         if is_plain and self._kind.format == "JPEG" and scope.kit and "jpeg" not in scope.off:
-            levels = scope.ahead.levels_of(self._data) if scope.ahead else None
+            levels, seconds = scope.ahead.levels_of(self._data) if scope.ahead else (None, 0.0)
+            self.seconds += seconds
             levels = decode_whole(self._data) if levels is None else levels
             if levels is not None and len(levels) == self.length + SLACK:
                 self.end = len(self._data)
@@ -107,11 +108,12 @@ def load(scope: Scope, image: Any) -> bool:
         end = scope.cache.read(source.marker) if scope.cache else None
         scope.hold(len(data) + (0 if end else source.length))
         if end is None:
-            source.buffer = source.compute(scope)
+            source.buffer = source.timed(scope)
         if end is None and scope.cache:
             scope.cache.write(source.marker, b"%d" % source.end, has_returned=True)
             scope.counts["misses"] += 1
-        source.has_returned, source.may_store = end is not None, end is not None or is_lasting
+        source.has_returned = bool(end and scope.cache and (is_lasting or scope.cache.returns(source.marker)))
+        source.may_store = source.has_returned or is_lasting
         position = _after_png_data(data, image.tile[0][2]) if image.format == "PNG" else int(end or source.end)
     except Exception as error:
         if is_from_a_handler(error):
@@ -136,6 +138,7 @@ def _content(scope: Scope, file: Any) -> tuple[bytes, bool] | None:
     if not stat.S_ISREG(status.st_mode) or status.st_size > MOST_BYTES:
         return None
     file.seek(0)
+    scope.admission.source_bytes += status.st_size
     return file.read(), is_settled(status)
 
 

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from time import thread_time
 from typing import Any
 
 import numpy as np
@@ -52,6 +53,8 @@ class Origin:
     """If there is a key, it fully determines the pixels, and they may be in the call cache under it."""
     has_returned = False
     may_store = False
+    seconds = 0.0
+    """Computing the pixels has taken this long so far."""
 
     def __init__(self, mode: str, size: Size, buffer: np.ndarray | None = None) -> None:
         self.mode, self.size, self.buffer = mode, size, buffer
@@ -61,6 +64,11 @@ class Origin:
     def compute(self, scope: Scope) -> np.ndarray:
         """Compute the pixels after they were found neither in memory nor in the cache."""
         raise NotImplementedError
+
+    def timed(self, scope: Scope) -> np.ndarray:
+        began, buffer = thread_time(), self.compute(scope)
+        self.seconds += thread_time() - began
+        return buffer
 
     def replay(self) -> Image.Image:
         """Return the image as the original library would produce it."""
@@ -83,13 +91,12 @@ class Origin:
                 _last_read.key = key
                 scope.counts["hits"] += 1
                 return _last_read.buffer
-            buffer = self.compute(scope)
+            buffer = self.timed(scope)
             _last_read.key, _last_read.buffer = key, buffer
             scope.counts["misses"] += 1
-        is_likely_read = self.has_returned or scope.fits_at_first_sight(self.length)
-        if stores and self.may_store and is_likely_read and scope.may_store(self.has_returned):
-            self.may_store = False
-            cache.write(key, buffer.data[: self.length], has_returned=self.has_returned)
+        if stores and self.may_store and scope.may_store(self.length, self.seconds, has_returned=self.has_returned):
+            self.may_store, value = False, buffer.data[: self.length]
+            scope.counts["stored"] += cache.write(key, value, has_returned=self.has_returned, seconds=self.seconds)
         return buffer
 
 
@@ -190,6 +197,7 @@ class Resized(Origin):
         self._recipe.program, self._recipe.extent = pixels.program, pixels.extent
         self.key, self._is_usual = key_of(pixels.program, whole.key), is_usual
         self.has_returned, self.may_store = whole.has_returned, whole.may_store and is_usual
+        self.seconds = whole.seconds
 
     def compute(self, scope: Scope) -> np.ndarray:
         return self._recipe.render(stores=not self._is_usual)

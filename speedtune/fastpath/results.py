@@ -69,13 +69,14 @@ class Packed(pickle.Pickler):
 
     def write(
         self, cache: CallCache, key: bytes, files: dict[str, bytes], seconds: float, *, has_returned: bool
-    ) -> None:
-        """Store the result, if there is room. It took `seconds` to make, from the files with these digests."""
+    ) -> bool:
+        """Store a result that took `seconds` to make from files with these digests. Return whether there was room."""
         header = pickle.dumps((files, seconds, self._layouts, self.pickled))
-        parts = self._parts.items()
-        stored = (cache.holds(name) or cache.write(name, part.data, has_returned=has_returned) for name, part in parts)
-        if len(header) < LARGEST_READ and all(stored):
-            cache.write(key, header, has_returned=True)
+        stored = (
+            cache.write(name, part.data, has_returned=has_returned, seconds=seconds * part.nbytes / self.size)
+            for name, part in self._parts.items()
+        )
+        return len(header) < LARGEST_READ and all(stored) and cache.write(key, header, has_returned=True)
 
 
 class Stored(pickle.Unpickler):

@@ -11,8 +11,9 @@ from time import perf_counter
 from types import CodeType
 from typing import Any
 
-from speedtune.cache.calls import FIRST_SIGHT_BYTES, CallCache
+from speedtune.cache.calls import CallCache
 from speedtune.engines.kit import Kit
+from speedtune.fastpath.admission import Admission
 from speedtune.fastpath.ahead import Fetched, ReadAhead
 from speedtune.fastpath.checks import Checks
 
@@ -39,8 +40,7 @@ class Scope:
     stacks_bytes: bool = False
     """When true, a worker sends uint8, and the training process converts it to floats."""
     pins: bool = False
-    rows: int = 0
-    """The dataset has about this many samples, if that is known."""
+    admission: Admission = field(default_factory=Admission)
     ahead: ReadAhead | None = None
 
     counts: Counter[str] = field(default_factory=Counter)
@@ -66,13 +66,11 @@ class Scope:
         self.off.add(feature)
         self.differences.append(feature)
 
-    def may_store(self, has_returned: bool) -> bool:
-        """Return False for a result that the enclosing cached call makes needless, unless its key varies."""
-        return self.call is None or (has_returned and not self.call.has_returned)
-
-    def fits_at_first_sight(self, size: int) -> bool:
-        """Return False if a first pass could store results of this size for only a small part of the dataset."""
-        return size * self.rows <= 2 * FIRST_SIGHT_BYTES
+    def may_store(self, size: int, seconds: float, *, has_returned: bool) -> bool:
+        """Return whether a result earns its room. An enclosing cached call makes it needless, unless its key varies."""
+        if self.cache is None or not (self.call is None or (has_returned and not self.call.has_returned)):
+            return False
+        return self.admission.admits(self.cache, size, seconds, has_returned=has_returned)
 
     def fetched(self, path: str) -> Fetched | None:
         """Return a file if it has been read ahead. The caller must close it."""

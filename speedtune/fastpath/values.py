@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from xxhash import xxh3_128_digest
 
-from speedtune.cache.calls import MEMORY
+from speedtune.cache.private_pages import MEMORY
 from speedtune.fastpath.scope import current
 from speedtune.fastpath.stacking import is_dense
 from speedtune.fastpath.stamps import MOST_BYTES, Unknown, is_settled
@@ -46,9 +46,12 @@ def file_content(path: object) -> Content:
         return _read(str(path))
     if fetched := scope.fetched(name := str(path)):
         fetched.file.close()
-        return Content(fetched.data, is_settled=True)
-    with scope.opening(name):
-        return _read(name)
+        content = Content(fetched.data, is_settled=True)
+    else:
+        with scope.opening(name):
+            content = _read(name)
+    scope.admission.source_bytes += len(content.data)
+    return content
 
 
 def _read(name: str) -> Content:

@@ -65,6 +65,8 @@ class FastFetcher:
     def fetch(self, fetch: Callable[[Any], Any], indices: Any, *, may_defer: bool = True) -> Any:
         """Return `fetch(indices)`. With `may_defer`, `fetch` is torch's fetcher, and rendering may be deferred."""
         link = self._link
+        if link.cache:
+            link.cache.allowance.look_if_due()
         self._fruitless += not (self._in_worker or link.check)
         if not link.switches.is_fast or (self._fruitless > _FRUITLESS and self._fruitless % (_REST + 1)):
             return fetch(indices)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from speedtune.fastpath.admission import Admission
 from speedtune.fastpath.ahead import ReadAhead
 from speedtune.fastpath.scope import Scope
 from speedtune.fetching.guessing import Guesser
@@ -16,11 +17,11 @@ class Reader:
 
     def __init__(self, dataset: Any) -> None:
         self._guesser, self._is_slow, self._decodes = Guesser(dataset), False, False
-        self._rows, self._batches, self._next_lesson = self._guesser.rows(), 0, 0
+        self._admission, self._batches, self._next_lesson = Admission(self._guesser.rows()), 0, 0
 
     def begin(self, scope: Scope, indices: Any) -> None:
         """Start reading a batch's files, if that is likely to help. They are closed when the scope ends."""
-        scope.rows, self._batches = self._rows, self._batches + 1
+        scope.admission, self._batches = self._admission, self._batches + 1
         decodes = self._decodes and scope.threads > 1 and scope.kit is not None and "jpeg" not in scope.off
         is_slow = self._is_slow and self._batches % _RETRY != 0
         if (is_slow or decodes) and _are_plain(indices) and (paths := self._guesser.paths(indices)):
@@ -28,6 +29,8 @@ class Reader:
 
     def learn(self, scope: Scope, indices: Any) -> None:
         """Take note of how a finished batch has read its files."""
+        if scope.cache and _are_plain(indices, least=1):
+            self._admission.end_batch(scope.cache, indices)
         if not (opened := scope.opened) or not _are_plain(indices):
             return
         self._decodes = 2 * scope.counts["jpeg"] > len(indices)
@@ -39,5 +42,5 @@ class Reader:
             self._next_lesson = self._batches + min(self._batches, _LONGEST_REST)
 
 
-def _are_plain(indices: Any) -> bool:
-    return type(indices) is list and len(indices) > 1 and set(map(type, indices)) == {int}
+def _are_plain(indices: Any, least: int = 2) -> bool:
+    return type(indices) is list and len(indices) >= least and set(map(type, indices)) == {int}

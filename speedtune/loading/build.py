@@ -98,7 +98,7 @@ def open_readers(
         return Readers(job, plan, for_timing=for_timing, warm=warm)
     if not prepare and copy.entry is None and not copy.is_damaged:
         raise no_copy(job, plan.config)
-    limit = job.disk_budget() if copy.remote and not for_timing else 0
+    limit = job.max_disk if copy.remote and not for_timing else 0
     return Readers(job, plan, CheckedCopy(copy, may_write=prepare, may_bypass=not for_timing, download_limit=limit))
 
 

@@ -12,7 +12,8 @@ from typing import Any
 
 from speedtune.adapters import patches
 from speedtune.batches.plan import Plan, Route
-from speedtune.cache.calls import CallCache, open_call_cache
+from speedtune.cache.calls import CallCache
+from speedtune.cache.opening import notice, open_call_cache
 from speedtune.config import READS, REUSE
 from speedtune.copies.checked import CheckedCopy, CopyReader
 from speedtune.copies.downloads import kept_downloads
@@ -22,6 +23,7 @@ from speedtune.libraries.protocol import Reader, Streams
 from speedtune.libraries.registry import get_library
 from speedtune.loading.warm_cache import WarmCache
 from speedtune.planning.job import Job
+from speedtune.system.log import logger
 
 
 class Readers:
@@ -56,7 +58,7 @@ class Readers:
 
     def _keep_downloads(self) -> None:
         job, source = self.job, self.plan.source
-        if kept := kept_downloads(job.cache, job.disk_budget(), source.label, f"{source.remote} {source.digest()}"):
+        if kept := kept_downloads(job.cache, job.max_disk, source.label, f"{source.remote} {source.digest()}"):
             self._closing.enter_context(kept[1])
             self.plan = replace(self.plan, source=source.keeping(kept[0]))
 
@@ -65,6 +67,8 @@ class Readers:
         if self.warm:
             self._closing.callback((calls := CallCache(self.warm.folder, self.warm.limit)).close)
             return calls
+        if job.max_disk == 0:
+            return None
         try:
             return open_call_cache(job.cache, job.source.key_options.get("data_version"), job.max_disk, self._closing)
         except (SpeedtuneError, OSError) as error:
@@ -89,7 +93,7 @@ class Readers:
         return reader
 
     def _open(self) -> Reader:
-        plan, report = self.plan, partial(_report, self.counts, self._switches)
+        plan, report = self.plan, partial(_report, self.counts, self._switches, None if self.warm else self._calls)
         plan = replace(plan, link=Link(self._switches, self._calls, None, False, report)) if plan.is_fast else plan
         if self._copy:
             return CopyReader(self._copy, self._library, plan)
@@ -132,7 +136,11 @@ class Readers:
                 self.forget()
 
 
-def _report(total: Counter[str], switches: Any, counts: Counter[str], differences: list[str]) -> None:
+def _report(
+    total: Counter[str], switches: Any, calls: CallCache | None, counts: Counter[str], differences: list[str]
+) -> None:
+    if calls and counts["stored"] and not total["stored"]:
+        logger.info(f"This loader is {notice(calls, 'reuse=False')}")
     total.update(counts)
     for feature in set(differences) - set(switches.off.decode().split()):
         switches.off += f" {feature}".encode()

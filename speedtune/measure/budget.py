@@ -55,6 +55,9 @@ class CopyBudget:
             elif not copy.format.sequential and (entry is None or copy.contents.scale > 1):
                 self._check_staging(copy)
             if entry is None:
+                if not (self.made or copy.remote):
+                    room = f"up to {show_bytes(self._disk)} in {self._job.cache.root}"
+                    logger.info(f"Converted copies may take {room}. max_disk=0, or --max-disk 0, forbids them")
                 self.made |= set() if copy.is_damaged or copy.is_begun else {copy.name}
                 convert(config, copy)
             try:
@@ -95,8 +98,8 @@ class CopyBudget:
             )
 
     def _charge(self, copy: Copy, size: int | None) -> None:
-        if size is not None and self._is_default:
-            self._disk += size  # The default budget comes from the free space, which already excludes this copy.
+        if self._is_default and self._job.cache.is_exempt(copy.name):
+            self._disk += size or 0
         needed = size or copy.expected_bytes
         left = self._disk - sum(used for each, used, _ in self.copies.values() if not each.remote)
         if needed > left:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from speedtune.batches.plan import Route, Task
-from speedtune.cache.calls import FREE_SHARE, CallCache
+from speedtune.cache.calls import CallCache
 from speedtune.config import Config
 from speedtune.errors import UnsupportedError
 from speedtune.loading.build import open_readers
@@ -51,7 +51,7 @@ def fill(job: Job, config: Config, empty: WarmCache, seconds: float, beat: Calla
         # A value that does not come from a persistent file is cached only when its key is seen a second time.
         for _ in _epoch(readers, tasks, beat) if calls.size else ():
             pass
-    budget = int(job.cache.free_bytes() * FREE_SHARE) if job.max_disk is None else job.max_disk
+    budget = job.disk_budget()
     whole = calls.size * (1 if is_stream else max(1.0, (len(job.source) or length) / max(1, made)))
     # Entries that would not stay in memory count as misses, which underestimates the rate.
     room = min(budget, whole if fits(whole) else free_memory() // 2)

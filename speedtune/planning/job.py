@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from speedtune.batches.contents import Contents
+from speedtune.cache.budget import default_limit
 from speedtune.cache.store import Cache
 from speedtune.errors import UnsupportedError
 from speedtune.pipeline.default import DefaultPipeline
@@ -62,7 +63,7 @@ class Job:
         return self.full_count / len(self.source) if self.full_count else 1.0
 
     def disk_budget(self) -> int:
-        return self.cache.free_bytes() // 2 if self.max_disk is None else self.max_disk
+        return default_limit(self.cache) if self.max_disk is None else self.max_disk
 
     def at(self, layout: str | None) -> "Job":
         """Return the job that a layout reads. Copies of the user's Dataset are made from its snapshot."""

@@ -130,7 +130,8 @@ def copy_for(job: Job, config: Config, for_shuffling: bool = True) -> Copy | Non
     library, layout = get_library(config.library), config.layout or "source"
     if layout == "source" or (contents := job.at(layout).contents(layout)) is None:
         return None
-    copy = Copy(contents, library.format_for(config), for_shuffling, job.cache.bucket is not None and library.reads_s3)
+    is_remote = job.cache.bucket is not None and library.reads_s3
+    copy = Copy(contents, library.format_for(config), for_shuffling, is_remote, max_disk=job.max_disk)
     if not (job.parent and copy.may_be_a_parents):
         return copy
     parent, rows = job.parent

@@ -85,7 +85,7 @@ def enable(
         check: Repeat each faster call with the library, deliver that result, and fail at the end on a difference.
         tune_workers: Also search workers and prefetch, with the effects that editing them by hand has.
         reuse: Keep decoded files in the call cache.
-        data_version: Keep the call cache for later runs.
+        data_version: Runs share a call cache only if this is equal. No edit of the data needs it.
         tolerance: The mean difference, of 255, that a kernel's pixels may have from its library's.
         max_disk: The most that the call cache may hold. By default that is a quarter of the free space.
         storage: The store. It and `cache_dir` mean the same as for `tune`.

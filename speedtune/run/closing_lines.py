@@ -17,7 +17,7 @@ _STAGES = {
     "start": "starting each epoch",
     "load": "loading, which `speedtune profile` breaks down",
 }
-_NOT_CALLS = ("hits", "misses")
+_NOT_CALLS = ("hits", "misses", "stored")
 
 
 def say_summary(tuners: Sequence[Tuner], settings: Settings) -> None:

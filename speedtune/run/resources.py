@@ -5,7 +5,8 @@ import sys
 from contextlib import ExitStack, suppress
 from functools import cached_property
 
-from speedtune.cache.calls import CallCache, open_call_cache
+from speedtune.cache.calls import CallCache
+from speedtune.cache.opening import open_call_cache
 from speedtune.cache.store import Cache
 from speedtune.engines import kit
 from speedtune.errors import SpeedtuneError

@@ -14,6 +14,7 @@ from typing import Any
 from torch.utils.data import Subset
 
 from speedtune.adapters import patches
+from speedtune.cache.opening import notice
 from speedtune.engines.kit import is_exact_here
 from speedtune.errors import one_line
 from speedtune.fetching.link import Link
@@ -50,6 +51,7 @@ class Session:
         self.settings, self.pid = settings, os.getpid()
         self.differences: set[str] = set()
         self._resources, self._has_ended, self._has_failed = Resources(settings), False, False
+        self._has_stored = False
         self._known: list[_Known] = []
         self._states: dict[int, LoaderState] = {}
         self._storing: list[subprocess.Popen[bytes]] = []
@@ -120,6 +122,9 @@ class Session:
         return f"{name} (loader {namesakes + 1})" if namesakes else name
 
     def _report(self, tuner: Tuner, counts: Counter[str], differences: list[str]) -> None:
+        if counts["stored"] and not self._has_stored and (calls := self._resources.cache):
+            self._has_stored = True
+            say(notice(calls, "--no-reuse"))
         tuner.counts.update(counts)
         for feature in set(differences) - self.differences:
             self.differences.add(feature)

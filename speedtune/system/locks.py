@@ -36,14 +36,14 @@ def stand_in_for(path: Path) -> Path:
 
 def open_for_locking(path: Path) -> int:
     try:
-        file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+        file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
     except OSError:
         # It may be another user's lock file, or on a read-only disk.
         if not path.exists():
             raise
         return os.open(path, os.O_RDONLY)
     with suppress(OSError):
-        os.fchmod(file, 0o666)  # On NFS, an exclusive lock needs write permission.
+        os.fchmod(file, path.parent.stat().st_mode & 0o666)  # On NFS, an exclusive lock needs write permission.
     return file
 
 

@@ -1,7 +1,9 @@
 """Locate speedtune's files, and write files atomically."""
 
 import os
+import stat
 import uuid
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,6 +12,7 @@ import platformdirs
 from speedtune.errors import InputError
 
 PathLike = str | os.PathLike[str]
+_SCRATCHES = ["$SLURM_TMPDIR", "$TMPDIR", "/tmp", "/var/tmp"]
 
 
 def user_path(path: PathLike) -> Path:
@@ -62,11 +65,29 @@ def default_cache() -> Path:
 
 
 def make_cache_folder(root: Path) -> None:
-    """Make a cache's folder. It holds the user's data, so the default one is closed to others."""
-    root.mkdir(parents=True, exist_ok=True)
+    """Make a cache's folder, closed to others. One that the user has made and named keeps its permissions."""
+    root.mkdir(0o700, parents=True, exist_ok=True)
     if root == default_cache() and (status := root.stat()).st_uid == os.getuid() and status.st_mode & 0o077:
         with suppress(OSError):  # Some file systems have no permissions.
             root.chmod(0o700)
+
+
+def follow_folder(root: Path, *paths: Path) -> None:
+    """Give files and folders the permissions of their cache's folder. Where that is sticky, others may only read."""
+    mode = root.stat().st_mode
+    mode &= 0o2755 if mode & stat.S_ISVTX else 0o2777
+    for path in paths:
+        with suppress(OSError):  # It may be another user's, and some file systems have no permissions.
+            path.chmod(mode if path.is_dir() else mode & 0o666)
+
+
+def nodes_scratch() -> Iterator[Path]:
+    """Yield a private folder in each usual place for this node's temporary files. None is made until it is reached."""
+    for place in filter(os.path.isabs, map(os.path.expandvars, _SCRATCHES)):
+        with suppress(OSError):
+            (folder := user_path(place) / f"speedtune-{os.getuid()}").mkdir(0o700, exist_ok=True)
+            if (status := folder.lstat()).st_uid == os.getuid() and status.st_mode & 0o170077 == stat.S_IFDIR:
+                yield folder
 
 
 def nearest_existing(path: Path) -> Path:

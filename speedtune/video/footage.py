@@ -24,7 +24,7 @@ from speedtune.fastpath.values import Description, are_identical
 _SPAN = 256
 """Room in the cache is reserved for this many frames at a time."""
 _UNRESERVED_SHARE = 1 / 8
-_RESERVED, _REFUSED = b"reserved", b"refused"
+_RESERVED = b"reserved"
 _MATROSKA = b"\x1a\x45\xdf\xa3"
 _DESCRIPTORS_SHARE = 1 / 16
 _holding: "weakref.WeakSet[Source]" = weakref.WeakSet()
@@ -137,7 +137,7 @@ class Footage:
         with suppress(Unknown):
             packed = Packed(value, Description())
             if (has_returned := self._admits(scope.cache, key, index, packed.size)) is not None:
-                packed.write(scope.cache, key, {}, 0, has_returned=has_returned)
+                scope.counts["stored"] += packed.write(scope.cache, key, {}, 0, has_returned=has_returned)
 
     def _admits(self, cache: CallCache, key: bytes, index: int, size: int) -> bool | None:
         """Return None if a frame is not to be stored, or else whether it is likely to be wanted again.
@@ -150,12 +150,13 @@ class Footage:
             cache.write(span, state := self._visit, has_returned=True)
         if state == self._visit:
             cache.write(key, b"", has_returned=True)
-            return False if cache.size < _UNRESERVED_SHARE * cache.limit else None
-        if state not in (_RESERVED, _REFUSED) and cache.read(key) is None:
+            return False if cache.used < _UNRESERVED_SHARE * cache.limit else None
+        refused = b"refused" + cache.job  # A later job may have more room.
+        if state not in (_RESERVED, refused) and cache.read(key) is None:
             rest = self.length - index // _SPAN * _SPAN
-            state = _RESERVED if cache.reserve(size * (rest if 0 < rest < _SPAN else _SPAN)) else _REFUSED
+            state = _RESERVED if cache.reserve(size * (rest if 0 < rest < _SPAN else _SPAN)) else refused
             cache.write(span, state, has_returned=True)
-        return None if state == _REFUSED else True
+        return None if state == refused else True
 
     def served(self, ours: Any, theirs: Callable[[], Any], frames: int = 1) -> Any:
         """Count a hit and return it. If a spot check is due, compare it with the library's result, and return that."""

@@ -182,9 +182,9 @@ class Pictures(Own):
 def test_damage_to_the_call_cache_changes_no_sample(home, tmp_path, damage):
     dataset = Pictures(write_pictures(tmp_path))
     ours, plain = loader_for(dataset), loader_for(dataset, None)
-    for name in (None, "values", None, "index"):
+    for name in (None, "*.values", None, "index"):
         if name:
-            damage(next(home.glob(f"cache/calls-*/data/{name}")))
+            damage(max(home.glob(f"cache/calls-*/data/{name}"), key=lambda path: path.stat().st_size))
         assert_equal(list(ours), list(plain))
     assert ours.readers.counts["hits"]
 

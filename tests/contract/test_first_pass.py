@@ -120,7 +120,7 @@ def test_the_paths_of_coming_indices_are_guessed_from_what_a_dataset_holds(rows)
 
 
 def test_a_first_pass_stores_no_pixels_of_a_dataset_that_is_far_too_large_for_it(tmp_path, monkeypatch):
-    monkeypatch.setattr("speedtune.fastpath.scope.FIRST_SIGHT_BYTES", 10_000)
+    monkeypatch.setattr("speedtune.fastpath.admission.FIRST_SIGHT_BYTES", 10_000)
     dataset = ImageFolder(write_photos(tmp_path), CROP)
     hits = [assert_same(lambda n=n: epochs(DataLoader(dataset, 6), n), settings=THREADS)["hits"] for n in (2, 3)]
     assert hits[0] == 0 < hits[1]

@@ -80,12 +80,13 @@ def test_a_loader_on_damaged_files_gives_the_same_samples(home, tmp_path, kind):
 
 
 @seeded(80)
-@given(st.sampled_from(["index", "values"]), damages())
+@given(st.sampled_from(["index", "*.values"]), damages())
 def test_a_damaged_call_cache_gives_an_entry_whole_or_not_at_all(name, damage):
     entries = {key_of(number): bytes([number + 1]) * size for number, size in enumerate([1, 90, 5000, 70])}
     with tempfile.TemporaryDirectory() as folder, closing(CallCache(Path(folder), None)) as cache:
         assert all(cache.write(key, content, has_returned=True) for key, content in entries.items())
-        (cache.folder / name).write_bytes(damage((cache.folder / name).read_bytes()))
+        for path in cache.folder.glob(name):
+            path.write_bytes(damage(path.read_bytes()))
         for _ in range(2):
             for key, content in entries.items():
                 assert cache.read(key) in (None, content)
