@@ -1,4 +1,7 @@
-"""What `speedtune run` gains where a cache cannot help: in one pass, with few workers, and on slow storage."""
+"""What `speedtune run` gains where a cache cannot help: in one pass, with few workers, and on slow storage.
+
+With --cache, it measures the call cache instead: a second run, too little room, a cold disk, and several jobs at once.
+"""
 
 import argparse
 import json
@@ -11,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from common import row
+from scale_cache import measure_the_cache
 
 JOB, CLASSES = Path(__file__).with_name("scale_job.py"), 10
 SLOW_OPEN = """
@@ -74,11 +78,14 @@ def main() -> int:
     parser.add_argument("--photos", type=Path, required=True, help="a folder of JPEG photos")
     parser.add_argument("--work", type=Path, required=True, help="where the files are made once, and results are added")
     parser.add_argument("--files", type=int, default=20_000)
+    parser.add_argument("--cache", action="store_true", help="measure the call cache, on an eighth of the files")
     arguments, missed = parser.parse_args(), []
     if unknown := set(arguments.names) - set(CASES):
         parser.error(f"there is no case named {', '.join(unknown)}")
     write_files(root := arguments.work.resolve() / f"distinct-{arguments.files}", arguments.photos, arguments.files)
     subprocess.run([sys.executable, "-m", "speedtune.adapters.make_kit"], check=True)
+    if arguments.cache:
+        return measure_the_cache(root, arguments.files // 8)
     row("Case", "Stock", "speedtune run", "Gain", "Target", "Identical")
     for name in arguments.names:
         (stock, wanted), (ours, got) = (run(CASES[name], root, arguments.files, ours=ours) for ours in (False, True))

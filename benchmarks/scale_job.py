@@ -34,11 +34,11 @@ class Annotated(Dataset):
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("root", type=Path)
-for name, default in {"files": 0, "rows": 0, "annotations": 0, "workers": 2, "epochs": 1}.items():
+for name, default in {"files": 0, "rows": 0, "annotations": 0, "workers": 2, "epochs": 1, "seed": 0}.items():
     parser.add_argument(f"--{name}", type=int, default=default)
 arguments = parser.parse_args()
 
-torch.manual_seed(0)
+torch.manual_seed(arguments.seed)
 if arguments.annotations:
     dataset = Annotated(arguments.root, arguments.annotations)
 else:

@@ -1,4 +1,4 @@
-"""Seeded faults to searches and to loaders: kills, a full disk, failing writes, flipped bytes and lost files.
+"""Seeded faults to jobs, searches and loaders: kills, a full disk, failing writes, flipped bytes and lost files.
 
 No sample may be wrong, no trial lost, and no process, shared memory or unfinished copy left behind. It needs Linux, and
 the right to mount a small disk: run it as root, or under `unshare -rm`.
@@ -10,6 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from soak_jobs import JobSoak
 from soak_leftovers import adopt_orphans, orphans
 from soak_loaders import LoaderSoak
 from soak_searches import SearchSoak
@@ -49,10 +50,19 @@ def soak_loaders(home: Path, libraries: list[str], seed: int, numbers: range) ->
     return failed
 
 
+def soak_jobs(home: Path, seed: int, faults: int) -> None:
+    (soak := JobSoak(home, seed)).run(faults)
+    for fault, count in sorted(soak.faults.items()):
+        print(f"{count} times {fault}")
+    print(f"{sum(soak.wrong)} of {sum(soak.batches):,} batches differed, with {sum(soak.hits):,} hits.")
+    assert sum(soak.hits) and not sum(soak.wrong)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=100, help="in searches")
     parser.add_argument("--faults", type=int, default=900, help="to loaders")
+    parser.add_argument("--shared", type=int, default=1000, help="faults to a call cache that three jobs share")
     parser.add_argument("--first", type=int, default=0, help="the number of the first of those, to repeat one")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--libraries", default=",".join(usable_versions(library_names())))
@@ -63,6 +73,8 @@ def main() -> int:
         os.environ.update(SPEEDTUNE_HOME=home, TMPDIR=home)
         tempfile.tempdir = None
         try:
+            if arguments.shared:
+                soak_jobs(Path(home, "jobs"), arguments.seed, arguments.shared)
             if arguments.kills:
                 soak_searches(Path(home), arguments.searched.split(","), arguments.seed, arguments.kills)
             numbers = range(arguments.first, arguments.first + arguments.faults)

@@ -128,7 +128,7 @@ class LoaderSoak:
                 self._run(partial(self._train, target, cache, 10**6), kill_at=partial(_has_begun, cache, chance))
                 self._run(partial(self._train, target, cache))
             elif fault == "a full disk":
-                with _small_disk(cache):
+                with small_disk(cache):
                     self._run(partial(self._hindered, target, cache, partial(_filled, cache, chance)))
             else:
                 self._run(partial(self._hindered, target, cache, partial(_limited, chance)))
@@ -227,7 +227,7 @@ def _limited(chance: random.Random) -> Iterator[None]:
 
 
 @contextmanager
-def _small_disk(folder: Path) -> Iterator[None]:
+def small_disk(folder: Path) -> Iterator[None]:
     folder.mkdir(parents=True)
     subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={_DISK_BYTES}", "tmpfs", folder], check=True)
     try:

@@ -24,17 +24,17 @@ class Admission:
         """The dataset lists `rows` samples, if that is known."""
         self._rows, self._reach, self._samples = rows, 0, 0
         self._offers: deque[tuple[float, int]] = deque(maxlen=_MOST_OFFERS)
-        self._offered, self._least_worth = 0, 0.0
+        self._offered, self._count, self._least_worth = 0, 0, 0.0
         self.source_bytes = 0
         """The samples so far have read this much of their files."""
 
     def admits(self, cache: CallCache, size: int, seconds: float, *, has_returned: bool) -> bool:
         """Return whether to store a result that took `seconds` to make."""
-        if not has_returned and size * self._rows > 2 * FIRST_SIGHT_BYTES:
-            return False  # A first pass could store only a small part of the dataset.
         worth = seconds / max(1, size)
         self._offers.append((worth, size))
-        self._offered += size
+        self._offered, self._count = self._offered + size, self._count + 1
+        if not has_returned and self._offered / self._count * self._rows > 2 * FIRST_SIGHT_BYTES:
+            return False  # A first pass could store only a small part of the dataset.
         if worth < max(self._least_worth, _LEAST_GAIN * cache.cold.seconds_a_byte):
             return False
         return worth > _SLOWEST_DISK or not self._crowds_out_the_source(cache.used + size)

@@ -55,7 +55,7 @@ class FastFetcher:
     """A fetcher of one link's batches in one process. In a worker, its results become the batch when unpickled."""
 
     def __init__(self, link: Link, dataset: Any, *, in_worker: bool) -> None:
-        self._reader = Reader(dataset)
+        self._reader = Reader(dataset, in_worker=in_worker)
         self._link, self._in_worker, self._fruitless = link, in_worker, 0
         self._info = get_worker_info() if in_worker else None
         self._sender = Sender(link.arena, self._info.id, receive, link.number) if self._info and link.arena else None

@@ -5,6 +5,7 @@ from typing import Any
 from speedtune.fastpath.admission import Admission
 from speedtune.fastpath.ahead import ReadAhead
 from speedtune.fastpath.scope import Scope
+from speedtune.fetching.claims import Claims
 from speedtune.fetching.guessing import Guesser
 
 _SLOW_SECONDS = 1e-3
@@ -15,13 +16,16 @@ _WAITING_THREADS, _LONGEST_REST, _RETRY = 8, 256, 64
 class Reader:
     """What one fetcher has learnt of its dataset's files."""
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: Any, *, in_worker: bool) -> None:
+        self._claims = Claims() if in_worker else None  # Without a queue of batches, any wait would hold up a step.
         self._guesser, self._is_slow, self._decodes = Guesser(dataset), False, False
         self._admission, self._batches, self._next_lesson = Admission(self._guesser.rows()), 0, 0
 
     def begin(self, scope: Scope, indices: Any) -> None:
         """Start reading a batch's files, if that is likely to help. They are closed when the scope ends."""
         scope.admission, self._batches = self._admission, self._batches + 1
+        if self._claims and _are_plain(indices):
+            self._claims.begin(scope, indices)
         decodes = self._decodes and scope.threads > 1 and scope.kit is not None and "jpeg" not in scope.off
         is_slow = self._is_slow and self._batches % _RETRY != 0
         if (is_slow or decodes) and _are_plain(indices) and (paths := self._guesser.paths(indices)):
@@ -29,6 +33,8 @@ class Reader:
 
     def learn(self, scope: Scope, indices: Any) -> None:
         """Take note of how a finished batch has read its files."""
+        if self._claims:
+            self._claims.end(scope.counts)
         if scope.cache and _are_plain(indices, least=1):
             self._admission.end_batch(scope.cache, indices)
         if not (opened := scope.opened) or not _are_plain(indices):

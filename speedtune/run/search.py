@@ -9,7 +9,7 @@ from speedtune.run.windows import Window
 from speedtune.search import winner
 
 _LONGEST_FILL = 30.0
-"""After this many seconds of a longer first epoch, the search goes ahead while the call cache is still filling."""
+"""The search waits this many seconds at most while the call cache fills, and this long if it began full."""
 _FILLING_CREDIT = 0.2
 """While the cache fills, the fast path may trail by this log ratio, since the cache pays off later."""
 _DEEP_PREFETCH = 4
@@ -38,6 +38,8 @@ class Measurement(NamedTuple):
     window: Window
     is_filling: bool
     """The call cache was still filling if it missed often during the window."""
+    was_warm: bool = False
+    """An earlier run has left all that the job has looked up so far."""
 
 
 Measuring = Generator[Setting, Measurement, Measurement]
@@ -63,7 +65,7 @@ class JobSearch:
 
     def run(self) -> Measuring:
         best = yield self._first
-        while best.is_filling and time.monotonic() - self.began < _LONGEST_FILL:
+        while (best.is_filling or best.was_warm) and time.monotonic() - self.began < _LONGEST_FILL:
             best = yield self._first
         self.trials.append(best)
         self.best = best

@@ -61,7 +61,8 @@ class Tuner:
             return
         hits, misses = (self.counts[name] - self._seen[name] for name in ("hits", "misses"))
         self._meter, self._seen = WindowCollector(), self.counts.copy()
-        trial = Measurement(self.setting, window, misses > _FILLING * (hits + misses))
+        was_warm = hits > 0 and not (self.counts["misses"] or self._settings.tune_workers)
+        trial = Measurement(self.setting, window, misses > _FILLING * (hits + misses), was_warm)
         if self._measuring is None:
             self._monitor(trial)
             return
