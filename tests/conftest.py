@@ -35,7 +35,17 @@ FORKING = ("test_run_", "test_own_code")
 
 NEED_MORE_THAN_THE_BASE = (
     *("dashboard", "frameworks", "notebook", "own_dataset_search", "report", "run_frameworks", "postgres", "s3"),
-    *("examples", "parquet", "label_tables", "zarr", "downloads", "shared_prepare", "readers", "adapters"),
+    *(
+        "examples",
+        "arrow_types",
+        "parquet",
+        "label_tables",
+        "zarr",
+        "downloads",
+        "shared_prepare",
+        "readers",
+        "adapters",
+    ),
     *("audio_calls", "table_calls", "processors", "detection", "regions", "run_random_regions"),
 )
 collect_ignore_glob = [f"*/test_{name}.py" for name in NEED_MORE_THAN_THE_BASE if os.environ.get("BASE_INSTALL")]

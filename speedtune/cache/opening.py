@@ -18,7 +18,7 @@ from speedtune.system.machine import allowed_cpus, cpu_model, storage_kind
 from speedtune.system.paths import default_cache, nodes_scratch
 from speedtune.system.units import show_bytes
 
-_EDITED_IN_PLACE = ["PIL", "decord", "h5py", "librosa", "monai", "nibabel", "pydicom", "soundfile", "speedtune"]
+_EDITED_IN_PLACE = ["PIL", "decord", "h5py", "librosa", "monai", "nibabel", "pydicom", "soundfile"]
 _EDITED_IN_PLACE += ["torchaudio", "torchcodec", "torchvision", "transformers"]
 """Cached calls run these libraries' Python code, which can be edited with no change of version."""
 _NUMERIC = re.compile(
@@ -72,8 +72,9 @@ def _installed() -> list[object]:
     for folder in sorted({each for each in sys.path if each.endswith("-packages")}):
         with suppress(OSError):
             found += [_stamp(f"{folder}/{name}") for name in sorted(os.listdir(folder)) if name.endswith("-info")]
+    found += sorted(map(_stamp, _sources(Path(__file__).parents[1])))
     for name in _EDITED_IN_PLACE:
-        with suppress(ImportError, ValueError, AttributeError):
+        with suppress(ImportError, ValueError, AttributeError, TypeError):
             origin = Path(importlib.util.find_spec(name).origin)  # type: ignore[union-attr, arg-type]
             found += sorted(map(_stamp, _sources(origin.parent) if origin.stem == "__init__" else [str(origin)]))
     return found

@@ -3,7 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
+from decimal import Decimal
 from typing import Any, ClassVar, NamedTuple
+from uuid import UUID
 
 import numpy as np
 import torch
@@ -106,6 +108,38 @@ class BytesCodec(Codec):
 
     def decode(self, leaf: Leaf, content: memoryview) -> Any:
         return self._TYPES[leaf.dtype](bytes(content))
+
+
+class ValueCodec(Codec):
+    """The codec for the other values that a table holds, such as decimals and dates. pyarrow does the work."""
+
+    kind = "value"
+    _TYPES = ("Decimal", "MonthDayNano", "Timedelta", "Timestamp", "UUID", "date", "datetime", "time", "timedelta")
+
+    def takes(self, value: Any) -> bool:
+        with suppress(ImportError, ValueError, TypeError, NotImplementedError, OverflowError):
+            leaf, content = self.encode(value) if type(value).__name__ in self._TYPES else (None, b"")
+            return leaf is not None and repr(self.decode(leaf, memoryview(content))) == repr(value)
+        return False
+
+    def encode(self, value: Any) -> tuple[Leaf, bytes]:
+        import pyarrow
+
+        if (name := type(value).__name__) in ("Decimal", "UUID"):
+            return Leaf(name, ()), str(value).encode()
+        kind = pyarrow.infer_type([value])
+        if name in ("Timestamp", "Timedelta"):
+            kind = pyarrow.timestamp("ns", kind.tz) if name == "Timestamp" else pyarrow.duration("ns")
+        batch = pyarrow.record_batch([pyarrow.array([value], kind)], [name])
+        return Leaf(name, ()), batch.schema.serialize().to_pybytes() + batch.serialize().to_pybytes()
+
+    def decode(self, leaf: Leaf, content: memoryview) -> Any:
+        import pyarrow
+
+        if leaf.dtype in ("Decimal", "UUID"):
+            return (Decimal if leaf.dtype == "Decimal" else UUID)(str(content, "ascii"))
+        options = pyarrow.ipc.IpcReadOptions(use_threads=False)
+        return pyarrow.ipc.open_stream(bytes(content), options=options).read_next_batch()[0][0].as_py()
 
 
 class ArrayCodec(Codec):
@@ -231,7 +265,17 @@ class MaskCodec(ImageCodec):
 
 CODECS: dict[str, Codec] = {
     codec.kind: codec()
-    for codec in (NumberCodec, TextCodec, TensorCodec, ArrayCodec, MaskCodec, ImageCodec, BoxesCodec, BytesCodec)
+    for codec in (
+        NumberCodec,
+        TextCodec,
+        TensorCodec,
+        ArrayCodec,
+        MaskCodec,
+        ImageCodec,
+        BoxesCodec,
+        BytesCodec,
+        ValueCodec,
+    )
 }
 
 

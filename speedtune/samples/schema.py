@@ -9,7 +9,7 @@ import numpy as np
 
 from speedtune.samples.tree import BUILT_IN, Path, Tree, common, paths, unflatten
 
-Kind = Literal["image", "mask", "boxes", "array", "tensor", "text", "bytes", "number", "tree"]
+Kind = Literal["image", "mask", "boxes", "array", "tensor", "text", "bytes", "number", "value", "tree"]
 """'tree' is a part whose structure or kind differs between samples, such as a list of annotations."""
 
 

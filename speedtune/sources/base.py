@@ -104,7 +104,7 @@ class Source(ABC):
     """These keywords shaped the source, and are part of a result's key."""
     allows_reuse: bool = True
     thread_safe: bool = True
-    has_local_files: ClassVar[bool] = False
+    has_local_files: bool = False
     """This is true if each image is a file on a disk, which `path` names."""
     opened_in: float = 0.0
     made_in: float = 0.0

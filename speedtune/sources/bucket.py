@@ -34,7 +34,7 @@ class ObjectSource(NamedSource):
     def path(self, index: int) -> str:
         return str(self._root / self._name(index).decode())
 
-    def read(self, indices: np.ndarray) -> list[bytes]:
+    def _stored(self, indices: np.ndarray) -> list[bytes]:
         return concurrently(lambda index: (self._root / self._name(index).decode()).read_bytes(), indices.tolist())
 
 

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from typing import IO, Any
 
 import numpy as np
-from PIL import Image
+from PIL import ExifTags, Image, ImageOps
 
 if _HAS_SIMPLEJPEG := find_spec("simplejpeg") is not None:  # It has no wheel for the newest Python.
     import simplejpeg
@@ -29,6 +29,16 @@ def open_rgb(file: IO[bytes], scale_16_bit: bool) -> Image.Image:
     if scale_16_bit and is_16_bit(image):
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     return image.convert("RGB")
+
+
+def upright(content: bytes) -> bytes:
+    """Return an image file as it is or, if it has an orientation tag, turned as `datasets` turns it, without loss."""
+    with suppress(*UNREADABLE), Image.open(io.BytesIO(content)) as image:  # A bad image is reported with the others.
+        if image.getexif().get(ExifTags.Base.Orientation, 1) in range(2, 9):
+            turned = ImageOps.exif_transpose(image)
+            turned.save(file := io.BytesIO(), "TIFF" if turned.mode in ("CMYK", "F") else "PNG", compress_level=0)
+            return file.getvalue()
+    return content
 
 
 def decode(files: Sequence[Any], scale_16_bit: bool) -> list[np.ndarray]:

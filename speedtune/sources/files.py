@@ -5,13 +5,17 @@ import hashlib
 import json
 import os
 import stat
+from abc import abstractmethod
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 
+from speedtune.cache.store import Cache
+from speedtune.sources.decode import upright
 from speedtune.sources.encoded import EncodedSource
 from speedtune.system import deadline
 from speedtune.system.paths import file_version
@@ -26,6 +30,30 @@ def stamp_of(*parts: object) -> int:
 
 class NamedSource(EncodedSource):
     """Named images, indexed in flat arrays because a forked worker ends up copying every Python object it reads."""
+
+    _turns = False
+
+    @abstractmethod
+    def _stored(self, indices: np.ndarray) -> list[bytes]: ...
+
+    def read(self, indices: np.ndarray) -> list[bytes]:
+        return list(map(upright, self._stored(indices))) if self._turns else self._stored(indices)
+
+    def upright(self, cache: Cache) -> Self:
+        """Return a source that turns each image as its orientation tag says. The files are read once to find those."""
+
+        def size(index: int) -> int:
+            deadline.check("indexing the data")
+            with suppress(OSError):
+                return len(upright(self._stored(np.array([index]))[0]))
+            return 0
+
+        if (known := cache.notes.recall(name := f"upright-{self.digest()[:24]}.npz")) is None:
+            cache.notes.keep(name, **(known := {"sizes": np.array(list(map(size, range(len(self)))))}))
+        if np.array_equal(known["sizes"], self.file_sizes):
+            return self
+        (index := self._index.copy())[:, 2] = known["sizes"]
+        return self.updated(_index=index, _turns=True, format=None, has_local_files=False)
 
     def _build_index(self, samples: Iterable[tuple[bytes, int, int, int]]) -> None:
         """Build the index from each sample's name, size, version (such as a time) and label."""
@@ -111,11 +139,11 @@ class FileSource(NamedSource):
                     status = os.stat(self._absolute(self._names[start:end]))
                 except OSError:
                     return True
-                if (status.st_size, file_version(status)) != (size, version):
+                if file_version(status) != version or (status.st_size != size and not self._turns):
                     return True
         return False
 
-    def read(self, indices: np.ndarray) -> list[bytes]:
+    def _stored(self, indices: np.ndarray) -> list[bytes]:
         return [self._read(index) for index in indices.tolist()]
 
     def _read(self, index: int) -> bytes:

@@ -2,14 +2,19 @@
 
 import os
 from collections.abc import Iterator
+from functools import cache
 from itertools import repeat
 from pathlib import Path
+
+from PIL import Image
 
 from speedtune.errors import InputError, unknown
 from speedtune.sources.files import FileSource
 from speedtune.system.units import counted
 
 _EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
+_NOT_DECODED = ("BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF")
+"""Pillow only recognises these, or needs another program for them."""
 
 
 def open_folder(path: Path, split: str | None) -> FileSource:
@@ -21,7 +26,9 @@ def open_folder(path: Path, split: str | None) -> FileSource:
     except OSError as error:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
     if not len(source):
-        raise InputError(f"No images in class folders under {root}. Expected files such as {root}/cat/001.jpg.")
+        tables = sorted(path for path in root.iterdir() if path.suffix.lower() in (".csv", ".tsv", ".jsonl"))
+        hint = f"If {tables[0]} has the labels, give that." if tables else f"Expected files such as {root}/cat/001.jpg."
+        raise InputError(f"No images in class folders under {root}. {hint}")
     source.classes, source.classes_from_folders = classes, True
     if scan.ignored:
         source.notes = [f"Ignored {counted(scan.ignored, 'item')} in the folder: hidden, or not an image in a class."]
@@ -39,6 +46,17 @@ def is_junk(name: str) -> bool:
 
 def is_image(name: str) -> bool:
     return name.lower().endswith(_EXTENSIONS) and name[0] != "."
+
+
+def is_any_image(name: str) -> bool:
+    """Return whether Pillow decodes files with this ending. A class folder holds only those that torchvision takes."""
+    return is_image(name) or (os.path.splitext(name)[1].lower() in _pillows_endings() and name[0] != ".")
+
+
+@cache
+def _pillows_endings() -> set[str]:
+    formats = Image.registered_extensions().items()
+    return {ending for ending, name in formats if name in Image.OPEN and name not in _NOT_DECODED}
 
 
 def _has_splits(path: Path) -> bool:

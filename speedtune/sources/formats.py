@@ -6,13 +6,21 @@ from typing import Any
 from speedtune.sources.coco import Coco
 from speedtune.sources.deeplake import DeepLakeFolder
 from speedtune.sources.format import DataFormat
-from speedtune.sources.tables.label_table import LabelTable
+from speedtune.sources.tables.label_table import FolderWithMetadata, LabelTable
 from speedtune.sources.tables.parquet import ArrowFiles
 from speedtune.sources.tables.tar import Shards
 from speedtune.sources.tables.zarr import Arrays
 from speedtune.system.s3 import S3Path
 
-FORMATS: tuple[DataFormat, ...] = (DeepLakeFolder(), Arrays(), Shards(), ArrowFiles(), LabelTable(), Coco())
+FORMATS: tuple[DataFormat, ...] = (
+    DeepLakeFolder(),
+    Arrays(),
+    FolderWithMetadata(),
+    Shards(),
+    ArrowFiles(),
+    LabelTable(),
+    Coco(),
+)
 
 
 def format_of_path(path: Path | S3Path) -> DataFormat | None:

@@ -231,6 +231,8 @@ def test_copies_and_the_call_cache_do_without_the_file_systems_locks(noise, home
         assert loader.readers.counts["hits"]
 
 
-def test_anyone_may_open_a_lock_for_writing_as_nfs_asks(noise, home):
-    build(noise, "torch").close()
-    assert {path.stat().st_mode & 0o777 for path in (home / "cache" / ".locks").iterdir()} == {0o666}
+def test_anyone_in_a_team_may_open_a_lock_for_writing_as_nfs_asks(noise, tmp_path):
+    (team := tmp_path / "team").mkdir()
+    team.chmod(0o777)
+    make_loader(noise, config_for("torch", layout="decoded"), cache_dir=team).close()
+    assert {path.stat().st_mode & 0o777 for path in (team / ".locks").iterdir()} == {0o666}

@@ -171,3 +171,27 @@ def test_from_the_shell(numbered, tmp_path, run):
     assert_captioned(speedtune.load_best(path, columns=["jpg", "txt"]).loader())
     with pytest.raises(speedtune.NotTunedError):
         speedtune.load_best(path)
+
+
+def test_compressed_members_arrive_as_webdataset_decodes_them(tmp_path):
+    import webdataset
+
+    with webdataset.TarWriter(str(path := tmp_path / "a.tar")) as shard:
+        for number in range(3):
+            sample = {"png.gz": np.full((4, 4, 3), number, np.uint8), "txt.gz": "héllo", "json.gz": {"a": [number]}}
+            shard.write({"__key__": str(number), "cls.gz": number, **sample})
+    names = ["png.gz", "txt.gz", "json.gz", "cls.gz"]
+    wanted = list(webdataset.WebDataset(str(path), shardshuffle=False).decode("pil").to_tuple(*names))
+    for library in ("torch", "webdataset"):
+        with make_loader(
+            path, config_for(library, num_workers=0), shuffle=False, columns=names, collate_fn=list
+        ) as loader:
+            got = [sample for batch in loader for sample in batch]
+        assert [(image.tobytes(), *rest) for image, *rest in got] == [(x.tobytes(), *rest) for x, *rest in wanted]
+
+
+def test_the_splits_of_a_folder_of_shards_are_kept_apart(tmp_path):
+    for split in ("train", "validation"):
+        write_tar(tmp_path / f"photos-{split}-0000.tar", [("a.txt", split.encode())])
+    for split in (None, "validation"):
+        assert in_order(tmp_path, split=split, collate_fn=list) == [[(split or "train",)]]

@@ -72,3 +72,13 @@ def test_a_bad_chunk_is_named_or_skipped(numbered, tmp_path):
     with pytest.raises(InputError, match=r"data, row 20: the 10 rows from here on cannot be read.*images/c/2"):
         open_source(path, Cache())
     assert sum(len(labels) for _, labels in in_order(path, skip_bad=True)) == COUNT - 10
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("version", "dtype"), [(2, "U3"), (2, "S3"), (2, "T"), (3, "U3"), (3, "T"), (2, "M8[s]")])
+def test_an_array_that_is_not_of_numbers_is_refused_by_name(version, dtype, tmp_path):
+    names = np.array(["2020", "2021"], dtype)
+    path = write_zarr(tmp_path / "data", None, version, {"x": np.arange(2), "names": names})
+    with pytest.raises(InputError, match=r"column names of .*data cannot be read: it holds .* not numbers"):
+        in_order(path)
+    assert in_order(path, columns="x")[0][0].tolist() == [0, 1]

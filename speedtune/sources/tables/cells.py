@@ -1,4 +1,4 @@
-"""Convert a cell of each kind between its bytes, in WebDataset's own encodings, and its value in a sample."""
+"""Convert a cell of each kind between its bytes and its value in a sample."""
 
 import io
 import json
@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image
 
 from speedtune.errors import InputError
+from speedtune.samples.records import pack, unpack
 from speedtune.samples.schema import Field
 from speedtune.sources.tables.columns import Column, Kind
 
@@ -19,29 +20,20 @@ _FILES = ("image", "audio", "bytes")
 
 
 def from_bytes(kind: Kind, content: bytes) -> Any:
-    if kind in _FILES:
-        return content
-    if kind in _TEXT:
-        return content.decode()
-    if kind in ("array", "pixels"):
-        return numeric(np.load(io.BytesIO(content), allow_pickle=False))
-    return whole(int(content)) if kind == "integer" else json.loads(content)
+    if kind in _FILES or kind in _TEXT:
+        return content if kind in _FILES else content.decode("utf-8", "surrogatepass")
+    return json.loads(content) if kind in ("integer", "number") else unpack(content)
 
 
 def to_bytes(kind: Kind, cell: Any) -> bytes:
-    if kind in _FILES:
-        return cell
-    if kind in _TEXT:
-        return cell.encode()
-    if kind in ("array", "pixels"):
-        np.save(content := io.BytesIO(), cell, allow_pickle=False)
-        return content.getvalue()
-    return json.dumps(cell).encode()
+    if kind in _FILES or kind in _TEXT:
+        return cell if kind in _FILES else cell.encode("utf-8", "surrogatepass")
+    return json.dumps(cell).encode() if kind in ("integer", "number") else pack(cell)
 
 
 def whole(number: Any) -> Any:
-    if abs(number) >= 2**63:
-        raise ValueError(f"{number} is too large")
+    if not -(2**63) <= number < 2**63:
+        raise ValueError(f"{number} does not fit in 64 bits with a sign")
     return number
 
 

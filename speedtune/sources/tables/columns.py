@@ -26,6 +26,10 @@ class Column:
     """The flaw, if any, says why the column cannot be read."""
     is_typed: bool = False
     """This is true if the user has declared the column as text or as classes."""
+    has_text: bool = False
+    """The cells are text in the file, whatever they look like."""
+    turns: bool = False
+    """An image is turned as its orientation tag says."""
 
     @property
     def is_an_image(self) -> bool:
@@ -62,6 +66,10 @@ class Choice:
         return notes
 
 
+def text_kind(cells: Sequence[str]) -> Kind:
+    return "url" if cells and all(cell.startswith(("http://", "https://")) for cell in cells) else "text"
+
+
 def names_in(columns: Any) -> tuple[str, ...] | None:
     if columns is None:
         return None
@@ -82,7 +90,7 @@ def find_column(available: Sequence[Column], name: str, origin: object) -> Colum
             return found[0]
     base, _, kind = name.rpartition(":")
     if base and kind in ("text", "class"):
-        if (column := find_column(available, base, origin)).kind not in ("text", "url"):
+        if (column := find_column(available, base, origin)).kind not in ("text", "url") and not column.has_text:
             raise InputError(f"In {origin}, {column.name} does not hold text, so it cannot be read as :{kind}.")
         return replace(column, kind="text" if kind == "text" else "class", is_typed=True)
     raise unknown(f"column of {origin}:", name, [column.name for column in available])
@@ -125,7 +133,9 @@ def _usual(available: Sequence[Column], origin: object) -> list[Column]:
     others = [column for column in available if column is not images[0]]
     labels = [column for column in others if column.classes or column.name.strip().lower() in LABELS]
     labels = [column for column in labels if column.kind == "integer"] or labels
-    found = labels or [column for column in others if column.name.strip().lower() in CAPTIONS] or others
+    found = (
+        labels or [column for column in others if column.name.strip().lower().removesuffix(".gz") in CAPTIONS] or others
+    )
     if len(found) > 1:
         raise ambiguous("what goes with the image", found)
     return [*images, *found]

@@ -1,6 +1,7 @@
 """Read a table once, so that an epoch has a known length, bad rows are known, and any library can convert it."""
 
 import json
+import unicodedata
 import weakref
 from array import array
 from collections.abc import Iterator, Sequence
@@ -29,7 +30,8 @@ from speedtune.system.progress import progress
 BAD = -1
 """This value replaces the size of a bad row."""
 
-_VERSION = 1
+VERSION = 2
+"""Raise this when a cell is read differently, so that no earlier index or copy is served."""
 _INDEX, _FIELDS = "index.npz", "fields.bin"
 _WORTH_PROCESSES = 50_000_000
 _MOST_CLASSES = 1_000_000
@@ -69,7 +71,7 @@ class _Scanned:
 
 def index_of(table: Table, choice: Choice, cache: Cache) -> Index:
     files = [[str(file), file.size, file.version] for file in table.files]
-    key = key_of([_VERSION, FORMAT_VERSION, files, [astuple(column) for column in choice.columns]])[:24]
+    key = key_of([VERSION, FORMAT_VERSION, files, [astuple(column) for column in choice.columns]])[:24]
     if choice.image is None or choice.is_labelled or not choice.others:
         with cache.alone(name := f"table-{key}.npz"):
             if (saved := cache.notes.recall(name)) is None:
@@ -129,6 +131,9 @@ def _scan(table: Table, choice: Choice, fields: IO[bytes] | None) -> dict[str, A
     table.forget()
     per_row = {name: np.asarray(getattr(whole, name)) for name in ("sizes", "labels", "offsets", "places")}
     if classes := sorted(whole.classes):
+        if len({unicodedata.normalize("NFC", name) for name in classes}) < len(classes):
+            name = choice.columns[1].name
+            raise InputError(f"In {table.origin}, some classes in {name} differ only in their Unicode form.")
         per_row["labels"] = np.argsort([whole.classes[name] for name in classes])[per_row["labels"]]
     forms = [next(iter(each)) if len(each) == 1 else None for each in whole.forms]
     return {name: values for name, values in per_row.items() if len(values) or name in ("sizes", "labels")} | {

@@ -1,32 +1,27 @@
 """Parquet and Arrow files, through pyarrow. A saved Hugging Face dataset is a folder of the latter."""
 
-import io
-import json
-import re
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from speedtune.cache.store import Cache
 from speedtune.errors import InputError, unknown
 from speedtune.sources.base import Source
 from speedtune.sources.format import DataFormat, Wanted
-from speedtune.sources.tables.cells import numeric, whole
-from speedtune.sources.tables.columns import Column, Kind
-from speedtune.sources.tables.data_files import DataFile, Place, contents, files_at, has_ending, holds_only
+from speedtune.sources.splits import files_of_split, has_split_files
+from speedtune.sources.tables.arrow_types import cells_of, columns_of, value_of
+from speedtune.sources.tables.columns import Column
+from speedtune.sources.tables.data_files import DataFile, Place, contents, files_at, has_ending
 from speedtune.sources.tables.table import Row, Table, TableChunk, damage, parsed
 from speedtune.system.config_files import parse_json
 
 _PARQUET, _ARROW = (".parquet", ".parq", ".pq"), (".arrow", ".feather")
 _SAVED, _SAVED_SPLITS = "state.json", "dataset_dict.json"
-_SPLIT = re.compile(r"(train|test|validation|valid|val|dev)(?=[-_.])", re.IGNORECASE)
 _BATCH_BYTES, _LOOKED_AT = 4 << 20, 1024
-_AUDIO = (b"RIFF", b"fLaC", b"OggS", b"ID3")
 
 
 def _pyarrow() -> Any:
@@ -109,7 +104,7 @@ class ArrowTable(Table):
                 for chunk in self.chunks(file, ())[:8]:
                     try:
                         with closing(self._batches(chunk, None)) as batches:
-                            return _columns_of(next(batches))
+                            return columns_of(next(batches))
                     except Exception as error:
                         problem = problem or f"Cannot read {self.files[file]}: {damage(error)}"
             except Exception as error:
@@ -121,119 +116,19 @@ class ArrowTable(Table):
             for batch in batches:
                 if missing := [column.name for column in columns if column.name not in batch.schema.names]:
                     raise ValueError(f"this file has no column {missing[0]}")
-                cells = [_cells(column, _plain(batch.column(column.name))) for column in columns]
-                yield from (parsed(columns, row, _cell) for row in zip(*cells, strict=True))
-
-
-def _plain(array: Any) -> Any:
-    """Return the array without its dictionary encoding or extension type, unless that is a tensor type."""
-    arrow = _pyarrow()
-    if isinstance(array, arrow.DictionaryArray):
-        return array.dictionary_decode()
-    is_wrapped = isinstance(array, arrow.ExtensionArray) and not isinstance(array.type, arrow.FixedShapeTensorType)
-    return array.storage if is_wrapped else array
-
-
-def _is_a_list(kind: Any) -> bool:
-    types = _pyarrow().types
-    return types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
-
-
-def _files(array: Any) -> Any:
-    """Return the bytes from Hugging Face's struct of bytes and a path, or any other array unchanged."""
-    is_a_struct = _pyarrow().types.is_struct(array.type) and (place := array.type.get_field_index("bytes")) >= 0
-    return array.flatten()[place] if is_a_struct else array
-
-
-def _columns_of(batch: Any) -> list[Column]:
-    features: dict[str, Any] = {}
-    with suppress(TypeError, ValueError, LookupError):
-        features = json.loads(batch.schema.metadata[b"huggingface"])["info"]["features"]
-    columns = []
-    for name, array in zip(batch.schema.names, batch.columns, strict=True):
-        feature = features[name] if isinstance(features.get(name), dict) else {}
-        kind = _kind(name, _files(_plain(array)), feature.get("_type"))
-        columns.append(Column(name, kind, classes=tuple(map(str, feature.get("names") or ()))))
-    return [column for column in columns if not column.name.startswith("__index_level_")]
-
-
-def _kind(name: str, array: Any, feature: str | None) -> Kind:
-    arrow, kind = _pyarrow(), array.type
-    some = array.drop_null()[:8].to_pylist() if not arrow.types.is_nested(kind) else []
-    if arrow.types.is_binary(kind) or arrow.types.is_large_binary(kind):
-        if feature == "Image" or name.lower() in ("jpg", "png", "webp", "image") or any(map(_is_an_image, some)):
-            return "image"
-        return "audio" if feature == "Audio" or any(each.startswith(_AUDIO) for each in some) else "bytes"
-    if arrow.types.is_string(kind) or arrow.types.is_large_string(kind):
-        return "url" if some and all(each.startswith(("http://", "https://")) for each in some) else "text"
-    if arrow.types.is_integer(kind):
-        return "integer"
-    while _is_a_list(kind) or isinstance(kind, arrow.FixedShapeTensorType):
-        kind = kind.value_type
-    if arrow.types.is_integer(kind) or arrow.types.is_floating(kind) or arrow.types.is_boolean(kind):
-        return "number" if kind == array.type else "array"
-    return "json"
-
-
-def _is_an_image(content: bytes) -> bool:
-    with suppress(Exception), Image.open(io.BytesIO(content)):
-        return True
-    return False
-
-
-def _cells(column: Column, array: Any) -> Any:
-    if column.kind == "array":
-        return [scalar if scalar.is_valid else None for scalar in array]
-    return _files(array).to_pylist() if column.kind != "json" else array.to_pylist()
-
-
-_TYPES: dict[str, Any] = {"integer": int, "number": int | float} | dict.fromkeys(("text", "url", "class"), str)
-
-
-def _cell(column: Column, cell: Any) -> Any:
-    if column.kind == "array":
-        return _array(cell)
-    if column.kind == "json":
-        return json.loads(json.dumps(cell, default=str))
-    if not isinstance(cell, _TYPES.get(column.kind, bytes)):
-        raise ValueError(f"it is {type(cell).__name__}, unlike that of the first rows")
-    return whole(cell) if column.kind == "integer" else cell
-
-
-def _array(scalar: Any) -> np.ndarray:
-    if isinstance(scalar.type, _pyarrow().FixedShapeTensorType):
-        return numeric(scalar.to_numpy())
-    values = scalar.values
-    shape = [len(values)]
-    while _is_a_list(values.type) and not values.null_count:
-        if len(lengths := set(values.value_lengths().to_pylist())) > 1:
-            raise ValueError("its rows differ in length")
-        shape.append(max(lengths, default=0))
-        values = values.flatten()
-    if values.null_count:
-        raise ValueError("it holds a null")
-    return numeric(values.to_numpy(zero_copy_only=False)).reshape(shape)
+                cells = [cells_of(column, batch.column(column.name)) for column in columns]
+                yield from (parsed(columns, row, value_of) for row in zip(*cells, strict=True))
 
 
 def _is_a_table(name: str) -> bool:
     return has_ending(name, _PARQUET + _ARROW)
 
 
-def _of_the_split(files: list[DataFile], split: str | None, path: Place) -> list[DataFile]:
-    """Return the files of one split, since a folder from the Hugging Face Hub has all its splits side by side."""
-    names = [(found := _SPLIT.match(file.place.name)) and found[0].lower() for file in files]
-    if split is None and (len(set(names)) == 1 or _is_a_table(path.name)):
-        return files
-    if (split := (split or "train").lower()) not in names:
-        raise unknown(f"split of {path}:", split, sorted(filter(None, set(names))))
-    return [file for file, name in zip(files, names, strict=True) if name == split]
-
-
 class ArrowFiles(DataFormat):
     file, has_columns, has_splits = "Parquet or Arrow", True, True
 
     def takes_path(self, path: Place) -> bool:
-        return holds_only(path, _is_a_table) or _SAVED_SPLITS in contents(path)[0]
+        return has_split_files(path, _is_a_table) or _SAVED_SPLITS in contents(path)[0]
 
     def open(self, path: Place, wanted: Wanted, cache: Cache) -> Source:
         from speedtune.sources.tables.source import open_table  # This imports torch.
@@ -244,8 +139,10 @@ class ArrowFiles(DataFormat):
                 raise unknown(f"split of {path}:", split, folders)
             path, split = path / split, None
             names = contents(path)[0]
-        files = files_at(path, _is_a_table, "file")
-        files = _saved(path, files) if _SAVED in names and split is None else _of_the_split(files, split, path)
+        if _SAVED in names and split is None:
+            files = _saved(path, files_at(path, _is_a_table, "file"))
+        else:
+            files = files_of_split(path, split, _is_a_table, "file")
         return open_table(ArrowTable(path, files), wanted, cache)
 
 

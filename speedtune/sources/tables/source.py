@@ -25,7 +25,7 @@ from speedtune.sources.tables.cells import in_a_sample
 from speedtune.sources.tables.chunks import HELD_BYTES, ChunkReader
 from speedtune.sources.tables.columns import Choice, choose
 from speedtune.sources.tables.fields import schema_for
-from speedtune.sources.tables.index import BAD, Index, index_of
+from speedtune.sources.tables.index import BAD, VERSION, Index, index_of
 from speedtune.sources.tables.problems import note_on_bad_rows
 from speedtune.sources.tables.table import Table, TableChunk, damage
 from speedtune.system import deadline
@@ -143,7 +143,7 @@ class TableSource(ReadableSource):
             return (each[files] + self._per_row["offsets"]).astype(np.uint64)
         read = self.choice.columns if self.choice.image is None else [self.choice.columns[self.choice.image]]
         firsts = self._starts[np.searchsorted(self._chunks[:, 0], np.arange(len(each)))]
-        each = each + stamp_of(*(column.name for column in read)) - firsts
+        each = each + stamp_of(VERSION, *(column.name for column in read)) - firsts
         return (each[files] + self._per_row["rows"]).astype(np.uint64)
 
     def identity(self) -> dict[str, Any]:

@@ -34,7 +34,7 @@ class Table(ABC):
     """Files of rows, read in chunks. `kind` is part of a result's key, and `format` is as in `Source`."""
 
     kind: ClassVar[str]
-    format: ClassVar[str | None] = None
+    format: str | None = None
     has_offsets: bool = False
     """With offsets, an image can be read by its `Member`, without the rest of its chunk."""
 

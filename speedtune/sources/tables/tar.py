@@ -2,6 +2,7 @@
 
 import bz2
 import gzip
+import io
 import json
 import lzma
 import re
@@ -12,19 +13,22 @@ from dataclasses import replace
 from itertools import groupby, islice
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from speedtune.cache.store import Cache
 from speedtune.errors import InputError
 from speedtune.sources.base import Source
-from speedtune.sources.folder import is_image
+from speedtune.sources.folder import is_any_image
 from speedtune.sources.format import DataFormat, Wanted
-from speedtune.sources.tables.cells import from_bytes
+from speedtune.sources.splits import files_of_split, has_split_files
+from speedtune.sources.tables.cells import from_bytes, numeric, whole
 from speedtune.sources.tables.columns import CAPTIONS, Column, Kind
-from speedtune.sources.tables.data_files import DataFile, Place, files_at, has_ending, holds_only
+from speedtune.sources.tables.data_files import DataFile, Place, has_ending
 from speedtune.sources.tables.table import Member, Row, Table, TableChunk, damage, parsed
 
 _COMPRESSED: dict[str, Callable[..., Any]] = {"gz": gzip.open, "tgz": gzip.open, "xz": lzma.open, "bz2": bz2.open}
 _ENDINGS = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2")
-_LABELS = ("class", "cls", "cls2", "label")
+_LABELS = ("class", "cls", "cls2", "label", "cls.gz")
 _KINDS: dict[str, Kind] = {
     **dict.fromkeys((*_LABELS, "index", "inx"), "integer"),
     **dict.fromkeys((*CAPTIONS, "transcript"), "text"),
@@ -32,7 +36,7 @@ _KINDS: dict[str, Kind] = {
     **dict.fromkeys(("wav", "flac", "ogg", "mp3", "opus"), "audio"),
     "npy": "array",
 }
-_ANY_IMAGE = "image"
+_ANY_IMAGE, _GZIP = "image", ".gz"
 _LOOKED_AT = 50
 _NOT_A_SAMPLE = re.compile(r"__[^/]*__($|/)|(.*/)?(__MACOSX/|\.[^/]*$)")
 """The pattern matches WebDataset's own metadata, and what macOS adds to an archive."""
@@ -69,7 +73,8 @@ def _split(member: str) -> tuple[str, str] | None:
 
 
 def _kind(ending: str) -> Kind:
-    return "image" if is_image(f"a.{ending}") else _KINDS.get(ending.rpartition(".")[2], "bytes")
+    ending = ending.removesuffix(_GZIP)
+    return "image" if is_any_image(f"a.{ending}") else _KINDS.get(ending.rpartition(".")[2], "bytes")
 
 
 def _takes(column: Column, columns: Sequence[Column], ending: str) -> bool:
@@ -87,7 +92,8 @@ def image_picker(columns: Sequence[Column]) -> Callable[[str], bool]:
 class ShardTable(Table):
     """A table of WebDataset shards, in which each shard is one chunk."""
 
-    kind, format = "shards", "webdataset"
+    kind = "shards"
+    format: str | None = "webdataset"
 
     def __init__(self, origin: object, files: Sequence[DataFile]) -> None:
         super().__init__(origin, files)
@@ -97,6 +103,8 @@ class ShardTable(Table):
     def columns(self) -> list[Column]:
         samples = self._first_samples()
         self._endings = endings = list(dict.fromkeys(ending for sample in samples for ending in sample))
+        if any(ending.endswith(_GZIP) and _kind(ending) == "image" for ending in endings):
+            self.has_offsets, self.format = False, None  # Only `rows` unpacks them.
         columns = [Column(ending, _kind(ending), (ending,)) for ending in endings]
         images = tuple(column.name for column in columns if column.is_an_image)
         if images and 2 * sum(len(sample.keys() & images) > 1 for sample in samples) < len(samples):
@@ -148,7 +156,7 @@ class ShardTable(Table):
         def way(ending: str) -> str | None:
             if ending not in takers:
                 takers[ending] = [place for place, column in enumerate(columns) if _takes(column, columns, ending)]
-            return "skim" if skim and takers[ending] == [image] else "read" if takers[ending] else None
+            return "skim" if skim and self.format and takers[ending] == [image] else "read" if takers[ending] else None
 
         file = self.files[chunk.file]
         with closing(_members(file, way)) as members:
@@ -176,7 +184,13 @@ def _cell(column: Column, parts: list[Any]) -> Any:
         return next((label for label in labels if label is not None), None)
     if len(parts) > 1:
         raise ValueError(f"it could be {' or '.join('.' + part.ending for part in parts)}")
-    return parts[0].content if type(parts[0].content) is Member else from_bytes(column.kind, parts[0].content)
+    if type(content := parts[0].content) is Member:
+        return content
+    if column.kind == "array":
+        return numeric(np.load(io.BytesIO(content), allow_pickle=False))
+    if column.kind in ("integer", "json"):
+        return whole(int(content)) if column.kind == "integer" else json.loads(content)
+    return from_bytes(column.kind, content)
 
 
 def _label(content: bytes | None) -> int | None:
@@ -211,16 +225,17 @@ def _files_in(archive: Any, way: Callable[[str], str | None]) -> Iterator[_File]
                 yield _File(*parts, Member(member.size, member.offset_data, place))
                 place += 1
             else:
-                yield _File(*parts, archive.extractfile(member).read() if how else None)
+                content = archive.extractfile(member).read() if how else None
+                yield _File(*parts, gzip.decompress(content) if content and parts[1].endswith(_GZIP) else content)
 
 
 class Shards(DataFormat):
-    file, has_columns = "a .tar shard", True
+    file, has_columns, has_splits = "a .tar shard", True, True
 
     def takes_path(self, path: Place) -> bool:
-        return holds_only(path, _is_shard)
+        return has_split_files(path, _is_shard)
 
     def open(self, path: Place, wanted: Wanted, cache: Cache) -> Source:
         from speedtune.sources.tables.source import open_table  # This imports torch.
 
-        return open_table(ShardTable(path, files_at(path, _is_shard, "shard")), wanted, cache)
+        return open_table(ShardTable(path, files_of_split(path, wanted.split, _is_shard, "shard")), wanted, cache)

@@ -1,6 +1,7 @@
 """Zarr 2, Zarr 3 and N5 through TensorStore. Each array is a column, with its samples along the first axis."""
 
 import math
+import re
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ from speedtune.system.tensorstore_client import Array, TensorStoreProcess
 
 _DRIVERS = {".zarray": "zarr", "zarr.json": "zarr3", "attributes.json": "n5"}
 _DEEPEST = 3
+_NUMBERS = re.compile(r"[<>|][biufc]\d+|bool|(u?int|b?float|complex)\w+")
 
 
 class _Found(NamedTuple):
@@ -38,12 +40,13 @@ class _Found(NamedTuple):
         return _Found(replace(self.array, is_transposed=True), self.dtype, self.shape[::-1], self.chunk[::-1])
 
 
-def _arrays(place: Place, name: str = "", depth: int = 0) -> Iterator[tuple[str, Array]]:
+def _arrays(place: Place, name: str = "", depth: int = 0) -> Iterator[tuple[str, Array, Any]]:
+    """Yield each array's name, the array, and the type that its metadata states."""
     files, folders = contents(place)
     for file, driver in _DRIVERS.items():
         about = parse_json((place / file).read_bytes(), place / file) if file in files else {}
         if isinstance(about, dict) and ("shape" in about or "dimensions" in about):
-            yield name or "array", Array(place, driver)
+            yield name or "array", Array(place, driver), about.get("dtype") or about.get("data_type") or "uint8"
             return
     for folder in folders if depth < _DEEPEST else ():
         yield from _arrays(place / folder, f"{name}/{folder}".lstrip("/"), depth + 1)
@@ -75,8 +78,10 @@ class ArrayTable(Table):
 
     def columns(self) -> list[Column]:
         flaws = {}
-        for name, array in _arrays(self.files[0].place):
+        for name, array, stated in _arrays(self.files[0].place):
             try:
+                if not _NUMBERS.fullmatch(str(stated)):
+                    raise ValueError(f"it holds text, times or records ({stated}), and not numbers")
                 found = _Found(array, *self._process.describe(array))
                 numeric(np.zeros(0, found.dtype))
                 if not found.shape:
@@ -136,7 +141,7 @@ class Arrays(DataFormat):
     def open(self, path: Place, wanted: Wanted, cache: Cache) -> Source:
         from speedtune.sources.tables.source import open_table  # This imports torch.
 
-        groups = {name.partition("/")[0] for name, _ in _arrays(path) if "/" in name}
+        groups = {name.partition("/")[0] for name, *_ in _arrays(path) if "/" in name}
         is_named = any("/" in name for name in wanted.columns or ())
         if split := wanted.split or ("train" if "train" in groups and not is_named else None):
             if split not in groups:

@@ -1,0 +1,49 @@
+"""Tell the splits of a folder of data files apart, by the names that the Hugging Face Hub and `datasets` use."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from speedtune.errors import unknown
+from speedtune.sources.folder import is_image, is_junk
+from speedtune.sources.tables.data_files import DataFile, Place, contents, files_at, holds_only
+
+_SHARD = re.compile(r"(.+)-\d{5}-of-\d{5}")
+_KEYWORD = re.compile(r"(?:^|[-._ \d])(train(?:ing)?|test(?:ing)?|valid(?:ation)?|val|dev|eval(?:uation)?)[-._ \d]")
+_MOST_SPLITS = 32
+
+
+def split_of(name: str) -> str | None:
+    found = _SHARD.match(name.lower()) or _KEYWORD.search(name.lower())
+    return found[1] if found else None
+
+
+def has_split_files(path: Place, is_ours: Callable[[str], bool]) -> bool:
+    """Return whether a path names such files, or is a folder with them in `data` or in a folder for each split."""
+    if holds_only(path, is_ours):
+        return True
+    folders = [name for name in contents(path)[1] if not is_junk(name)] if isinstance(path, Path) else []
+    folders = ["data"] if "data" in folders else folders
+    return 0 < len(folders) <= _MOST_SPLITS and all(_is_a_split(path / name, is_ours) for name in folders)
+
+
+def _is_a_split(folder: Place, is_ours: Callable[[str], bool]) -> bool:
+    return holds_only(folder, is_ours) and not any(map(is_image, contents(folder)[0]))
+
+
+def files_of_split(path: Place, split: str | None, is_ours: Callable[[str], bool], noun: str) -> list[DataFile]:
+    """Return one split's files: by default `train`, or the only one. A file or a pattern needs no split."""
+    names, folders = contents(path)
+    if not any(map(is_ours, names)) and (folders := [name for name in folders if not is_junk(name)]):
+        if "data" in folders or (len(folders) == 1 and split not in folders):
+            return files_of_split(path / ("data" if "data" in folders else folders[0]), split, is_ours, noun)
+        if (split := split or "train") not in folders:
+            raise unknown(f"split of {path}:", split, folders)
+        return files_of_split(path / split, None, is_ours, noun)
+    files = files_at(path, is_ours, noun)
+    splits = [split_of(file.place.name) for file in files]
+    if split is None and (len(set(splits)) == 1 or is_ours(path.name)):
+        return files
+    if (split := (split or "train").lower()) not in splits:
+        raise unknown(f"split of {path}:", split, sorted(filter(None, set(splits))))
+    return [file for file, name in zip(files, splits, strict=True) if name == split]
