@@ -10,8 +10,8 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from speedtune.errors import InputError
+from speedtune.sources.data_files import Place, contents
 from speedtune.sources.folder import is_any_image, is_image, is_junk
-from speedtune.sources.tables.data_files import Place, contents
 
 Parts = tuple[str, ...]
 """A folder's path is given as its names below the root, or from an empty name if it is absolute."""

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from speedtune.errors import unknown
+from speedtune.sources.data_files import DataFile, Place, contents, files_at, holds_only
 from speedtune.sources.folder import is_image, is_junk
-from speedtune.sources.tables.data_files import DataFile, Place, contents, files_at, holds_only
 
 _SHARD = re.compile(r"(.+)-\d{5}-of-\d{5}")
 _KEYWORD = re.compile(r"(?:^|[-._ \d])(train(?:ing)?|test(?:ing)?|valid(?:ation)?|val|dev|eval(?:uation)?)[-._ \d]")

@@ -16,6 +16,8 @@ AS_PEOPLE_SAVE_IT = {
     "semicolons": lambda text: text.replace(",", ";"),
     "tabs": lambda text: text.replace(",", "\t"),
     "a byte-order mark and CRLF": lambda text: "\ufeff" + text.replace("\n", "\r\n"),
+    "Excel's line for the separator": lambda text: "sep=;\n" + text.replace(",", ";"),
+    "spaces between the cells": lambda text: text.replace(",", " "),
     "capitals": str.upper,
     "empty rows": lambda text: "\n" + text.replace("\n", "\n\n,\n", 3) + "\n\n",
     "spaces and quotes": lambda text: "\n".join('"{}", {} '.format(*line.split(",")) for line in text.split("\n")),
@@ -56,6 +58,8 @@ def test_it_gives_the_same_samples_however_it_was_saved(table, numbered, way):
         (lambda text: text + "\nimg_1.jpg,", "row 104: its label is missing"),
         (lambda text: text + "\nimg_1.jpg,n/a", "row 104: .*'n/a' is not a number"),
         (lambda text: re.sub(r",\d", ",", text), "column label .* is empty"),
+        (lambda text: re.sub(r",(\d)", r',"\1,000.0"', text), "thousands separator"),
+        (lambda text: "file,label\nimg_1.jpg,cat\nimg_2.jpg,cat.", "differ only in"),
         (lambda text: "", "train.csv"),
     ],
 )

@@ -2,10 +2,11 @@
 
 import io
 import json
+import re
 from typing import Any
 
 from speedtune.errors import InputError, one_line
-from speedtune.sources.tables.data_files import DataFile, Place, files_at, has_ending
+from speedtune.sources.data_files import DataFile, Place, files_at, has_ending
 from speedtune.system.units import show_bytes
 
 _SEPARATED = (".csv", ".tsv")
@@ -49,8 +50,9 @@ def _lines(file: DataFile) -> list[str]:
 def _separated(file: DataFile) -> list[list[Any]]:
     import pandas
 
-    text = "".join(_lines(file)).lstrip("\n")
-    separator = max("\t;,| ", key=lambda mark: (text.partition("\n")[0].count(mark) * (mark != " "), mark == ","))
+    text = re.sub(r"^sep=.\n", "", "".join(_lines(file))).lstrip("\n")  # Excel reads its separator from such a line.
+    header = text.partition("\n")[0]
+    separator = max(",\t;|", key=header.count) if re.search(r"[,\t;|]", header) or " " not in header.strip() else " "
     options: Any = {"engine": "python", "header": None, "dtype": str, "keep_default_na": False}
     frame = pandas.read_csv(io.StringIO(text), sep=separator, skipinitialspace=True, **options)
     return [[cell.strip() or None if isinstance(cell, str) else None for cell in row] for row in frame.values.tolist()]

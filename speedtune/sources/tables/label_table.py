@@ -14,6 +14,7 @@ from speedtune.cache.store import Cache
 from speedtune.errors import InputError, unknown
 from speedtune.sources.base import Source
 from speedtune.sources.bucket import ObjectSource
+from speedtune.sources.data_files import Place, contents, has_ending
 from speedtune.sources.files import FileSource, NamedSource
 from speedtune.sources.folder import is_any_image
 from speedtune.sources.format import DataFormat, Wanted
@@ -22,7 +23,6 @@ from speedtune.sources.inspection import LISTED
 from speedtune.sources.splits import split_of
 from speedtune.sources.tables.cells import whole
 from speedtune.sources.tables.columns import CAPTIONS, LABELS, Choice, Column, Kind, choose, find_column, text_kind
-from speedtune.sources.tables.data_files import Place, contents, has_ending
 from speedtune.sources.tables.fields import TableFields, record_of
 from speedtune.sources.tables.label_file import ENDINGS, HEADER_FIRST, read_cells, states_types
 from speedtune.sources.tables.problems import note_on_bad_rows
@@ -33,7 +33,12 @@ from speedtune.system.units import counted
 _METADATA = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
 _LOOKED_AT = 20
 _LIKE_A_NUMBER = re.compile(r"[-+]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]{1,3})?")
+_IN_THOUSANDS = re.compile(r"[-+]?[0-9]{1,3}([,. \u00a0\u202f'][0-9]{3})+([.,][0-9]+)?")
 _TRUTHS = {"true": True, "false": False}
+
+
+def _is_plain(cell: str) -> bool:
+    return "," not in cell and bool(_LIKE_A_NUMBER.fullmatch(cell))
 
 
 def _stated_kind(cells: Sequence[Any]) -> Kind:
@@ -43,14 +48,14 @@ def _stated_kind(cells: Sequence[Any]) -> Kind:
 
 
 def _guessed_kind(name: str, cells: Sequence[str]) -> Kind:
-    numbers = list(filter(_LIKE_A_NUMBER.fullmatch, cells))
+    numbers = [cell for cell in cells if _LIKE_A_NUMBER.fullmatch(cell) or _IN_THOUSANDS.fullmatch(cell)]
     if name.lower() not in LABELS and all(cell.lower() in _TRUTHS for cell in cells):
         return "number"
     if name.lower() in CAPTIONS or 2 * len(numbers) <= len(cells):
         return text_kind(cells)
     return (
         "integer"
-        if all("," not in each and Decimal(each) == Decimal(each).to_integral() for each in numbers)
+        if all(_is_plain(each) and Decimal(each) == Decimal(each).to_integral() for each in numbers)
         else "number"
     )
 
@@ -129,19 +134,21 @@ class _LabelRows:
             return whole(cell) if column.kind == "integer" else cell
         if column.kind == "number" and cell.lower() in _TRUTHS:
             return _TRUTHS[cell.lower()]
-        if not _LIKE_A_NUMBER.fullmatch(cell) or "," in cell:
-            hint = ", or has a comma" if "," in cell else f"; for text, ask for the column {column.name}:text"
-            raise ValueError(f"{cell!r} is not a number{hint}")
+        if not _is_plain(cell):
+            hint = ", or has a decimal comma or a thousands separator" * (
+                "," in cell or bool(_IN_THOUSANDS.match(cell))
+            )
+            raise ValueError(f"{cell!r} is not a number{hint}; for text, ask for the column {column.name}:text")
         return int(whole(Decimal(cell))) if column.kind == "integer" else float(cell)
 
 
 def _class_names(names: Sequence[str], column: Column, path: Place) -> list[str]:
     classes, seen = sorted(set(names)), dict[str, str]()
     for name in classes if not column.is_typed else ():
-        if (twin := seen.setdefault(name.casefold(), name)) != name:
+        if (twin := seen.setdefault(unicodedata.normalize("NFKC", name).casefold().strip(" .\0"), name)) != name:
             raise InputError(
-                f"In {path}, the classes {twin!r} and {name!r} differ only in letter case. Spell them alike, or if "
-                f"they are two classes, ask for the column {column.name}:class."
+                f"In {path}, the classes {twin!r} and {name!r} differ only in letter case, width or padding. Spell "
+                f"them alike, or if they are two classes, ask for the column {column.name}:class."
             )
     return classes
 

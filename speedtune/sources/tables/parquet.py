@@ -11,11 +11,11 @@ import numpy as np
 from speedtune.cache.store import Cache
 from speedtune.errors import InputError, unknown
 from speedtune.sources.base import Source
+from speedtune.sources.data_files import DataFile, Place, contents, files_at, has_ending
 from speedtune.sources.format import DataFormat, Wanted
 from speedtune.sources.splits import files_of_split, has_split_files
 from speedtune.sources.tables.arrow_types import cells_of, columns_of, value_of
 from speedtune.sources.tables.columns import Column
-from speedtune.sources.tables.data_files import DataFile, Place, contents, files_at, has_ending
 from speedtune.sources.tables.table import Row, Table, TableChunk, damage, parsed
 from speedtune.system.config_files import parse_json
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from speedtune.errors import SpeedtuneError, one_line
+from speedtune.sources.data_files import DataFile
 from speedtune.sources.tables.columns import Column, find_column
-from speedtune.sources.tables.data_files import DataFile
 from speedtune.system.s3 import Missing
 from speedtune.system.signals import is_from_a_handler
 

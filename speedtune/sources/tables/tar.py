@@ -18,12 +18,12 @@ import numpy as np
 from speedtune.cache.store import Cache
 from speedtune.errors import InputError
 from speedtune.sources.base import Source
+from speedtune.sources.data_files import DataFile, Place, has_ending
 from speedtune.sources.folder import is_any_image
 from speedtune.sources.format import DataFormat, Wanted
 from speedtune.sources.splits import files_of_split, has_split_files
 from speedtune.sources.tables.cells import from_bytes, numeric, whole
 from speedtune.sources.tables.columns import CAPTIONS, Column, Kind
-from speedtune.sources.tables.data_files import DataFile, Place, has_ending
 from speedtune.sources.tables.table import Member, Row, Table, TableChunk, damage, parsed
 
 _COMPRESSED: dict[str, Callable[..., Any]] = {"gz": gzip.open, "tgz": gzip.open, "xz": lzma.open, "bz2": bz2.open}

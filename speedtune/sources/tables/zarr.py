@@ -11,12 +11,12 @@ import numpy as np
 from speedtune.cache.store import Cache
 from speedtune.errors import InputError, unknown
 from speedtune.sources.base import Source
+from speedtune.sources.data_files import DataFile, Place, all_files, contents
 from speedtune.sources.files import stamp_of
 from speedtune.sources.format import DataFormat, Wanted
 from speedtune.sources.tables.cells import numeric, whole
 from speedtune.sources.tables.chunks import HELD_BYTES
 from speedtune.sources.tables.columns import CHOOSE, Column, Kind
-from speedtune.sources.tables.data_files import DataFile, Place, all_files, contents
 from speedtune.sources.tables.table import Row, Table, TableChunk, damage, parsed
 from speedtune.system.config_files import parse_json
 from speedtune.system.tensorstore_client import Array, TensorStoreProcess
