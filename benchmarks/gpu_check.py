@@ -1,11 +1,15 @@
 """Train ResNet-18 and ResNet-50 on three recipes, each with its stock loader and with the tuned one.
 
 It makes its own photos, and needs no network. "Busy" is the share of the time that the steps would take by themselves,
-as timed on one batch that is already on the device.
+as timed on one batch that is already on the device. Before that, two unedited scripts run with Python and with
+`speedtune run`: their batches must be equal, and speedtune's waiting is set against the GPU's own idle time.
 """
 
 import argparse
+import json
 import os
+import subprocess
+import sys
 import tempfile
 import time
 from collections import deque
@@ -16,20 +20,16 @@ from typing import Any
 
 import numpy as np
 import torch
+from gpu_recipes import CLASSES, RECIPES, training_step
 from PIL import Image
-from torch.utils.data import DataLoader, Dataset, default_collate
-from torchvision import models
-from torchvision import transforms as T
-from torchvision.datasets import ImageFolder
-from torchvision.transforms import v2
+from torch.utils.data import DataLoader
 
 import speedtune
 from speedtune.system.children import in_order
 from speedtune.system.machine import usable_cores
 
-CLASSES = 10
-MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 ROUNDS = 2
+JOB = Path(__file__).with_name("gpu_job.py")
 
 
 def write_photo(root: Path, side: int, number: int) -> None:
@@ -41,50 +41,6 @@ def write_photo(root: Path, side: int, number: int) -> None:
     (folder := root / str(number % CLASSES)).mkdir(parents=True, exist_ok=True)
     pixels = (scene + rng.integers(-20, 20, (*scene.shape[:2], 1), np.int16)).clip(0, 255).astype(np.uint8)
     Image.fromarray(pixels).save(folder / f"{number}.jpg", quality=92)
-
-
-def imagenet_basic(root: Path, side: int) -> tuple[Dataset[Any], Any]:
-    steps = [T.RandomResizedCrop(side), T.RandomHorizontalFlip(), T.ToTensor(), T.Normalize(MEAN, STD)]
-    return ImageFolder(root, T.Compose(steps)), None
-
-
-def trivial_augment_mixup(root: Path, side: int) -> tuple[Dataset[Any], Any]:
-    on_pictures = [v2.RandomResizedCrop(side), v2.RandomHorizontalFlip(), v2.TrivialAugmentWide(), v2.PILToTensor()]
-    on_tensors = [v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD), v2.RandomErasing(0.1)]
-    mixing = v2.RandomChoice([v2.MixUp(alpha=0.2, num_classes=CLASSES), v2.CutMix(num_classes=CLASSES)])
-    return ImageFolder(root, v2.Compose(on_pictures + on_tensors)), lambda samples: mixing(*default_collate(samples))
-
-
-class Listed(Dataset[Any]):
-    def __init__(self, root: Path, transform: Any) -> None:
-        self.rows, self.transform = [(path, int(path.parent.name)) for path in sorted(root.glob("*/*.jpg"))], transform
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def __getitem__(self, index: int) -> Any:
-        path, label = self.rows[index]
-        return self.transform(Image.open(path).convert("RGB")), label
-
-
-def own_dataset(root: Path, side: int) -> tuple[Dataset[Any], Any]:
-    steps = [T.Resize((side, side)), T.RandomHorizontalFlip(), T.RandomRotation(15), T.ColorJitter(0.2, 0.2, 0.2)]
-    return Listed(root, T.Compose([*steps, T.ToTensor(), T.Normalize(MEAN, STD)])), None
-
-
-def training_step(name: str, device: str) -> Callable[[Any], None]:
-    model = models.get_model(name, num_classes=CLASSES).to(device, memory_format=torch.channels_last)
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9)
-
-    def step(batch: Any) -> None:
-        images, labels = (part.to(device, non_blocking=True) for part in batch)
-        with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
-            loss = torch.nn.functional.cross_entropy(model(images), labels)
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-
-    return step
 
 
 def rate(epoch: Iterable[Any], step: Callable[[Any], None], device: str, seconds: float) -> float:
@@ -127,6 +83,23 @@ def check(recipe: Callable[..., Any], root: Path, steps: dict[str, Any], given: 
             )
 
 
+def unedited(name: str, root: Path, given: argparse.Namespace) -> bool:
+    """Run a script both ways, and return whether its batches were the same."""
+    sizes = [given.side, given.batch_size, max(1, min(given.workers, usable_cores())), given.rounds]
+    job = list(map(str, [JOB, name, root, given.device, *sizes]))
+    stock, ours = (
+        json.loads(subprocess.check_output([sys.executable, *prefix, *job]))
+        for prefix in ([], ["-m", "speedtune", "run"])
+    )
+    is_same, idle = stock["digest"] == ours["digest"], "unknown" if ours["idle"] is None else f"{ours['idle']:.0%}"
+    print(
+        f"{name}, unedited: batches {'identical' if is_same else 'DIFFER'}, {stock['seconds'] / ours['seconds']:.2f}x; "
+        f"speedtune says waiting {ours['waiting']:.0%}, and the GPU says idle {idle}",
+        flush=True,
+    )
+    return is_same
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rehearse", action="store_true", help="on the CPU, with sizes too small to mean anything")
@@ -146,8 +119,12 @@ def main() -> None:
         steps = {name: training_step(name, given.device) for name in ("resnet18", "resnet50")}
         where = torch.cuda.get_device_name() if given.device == "cuda" else "A rehearsal on the CPU"
         print(f"{where}, {usable_cores()} cores, torch {torch.__version__}, batch {given.batch_size}", flush=True)
-        for recipe in (imagenet_basic, trivial_augment_mixup, own_dataset):
+        subprocess.run([sys.executable, "-m", "speedtune.adapters.make_kit"], check=True)
+        are_same = [unedited(name, root, given) for name in ("imagenet_basic", "own_dataset")]
+        for recipe in RECIPES.values():
             check(recipe, root, steps, given)
+    if not all(are_same):
+        sys.exit("A script's batches differed under speedtune run.")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import argparse
 import json
 import math
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -24,6 +25,7 @@ IMAGE_RECIPES = (
 LEAST_WHOLE, LEAST_LATE = 3.5, 5.5
 """These are targets for the geometric means over the image recipes."""
 LEAST_GAIN = 0.97
+MOST_ERRORS = {"Before": 0.05, "After": 0.05, "Saved": 0.15}
 SLOW_STEP, SLOW_SECONDS, MOST_COST = 0.25, 120, 1.01
 JOB = Path(__file__).with_name("recipe_job.py")
 
@@ -33,6 +35,12 @@ class Run(NamedTuple):
     """The time of the whole process, with its imports and its exit."""
     epochs: list[float]
     hashes: list[str]
+    said: str
+
+    def claimed(self, row: str) -> float | None:
+        """Return the figure in a row of the summary, in samples a second or in seconds."""
+        found = re.search(rf"^  {row} +(?:about )?([\d,.]+) (min|h)?", self.said, re.MULTILINE)
+        return float(found[1].replace(",", "")) * {"min": 60, "h": 3600, None: 1}[found[2]] if found else None
 
     def stretched(self, epochs: int) -> float:
         """Return the seconds that it would take with this many epochs."""
@@ -46,6 +54,9 @@ class Result(NamedTuple):
     ours: float
     late: float
     is_identical: bool
+    first: float
+    errors: list[float | None]
+    """These compare the summary's Before, After and Saved with the job's own clock."""
 
     @property
     def whole(self) -> float:
@@ -58,8 +69,24 @@ def run(name: str, epochs: int, arguments: argparse.Namespace, *, ours: bool, st
     command = [sys.executable, *(["-m", "speedtune", "run"] if ours else []), *map(str, job)]
     with tempfile.TemporaryDirectory() as home:
         began = time.perf_counter()
-        words = subprocess.check_output(command, env={**os.environ, "SPEEDTUNE_HOME": home}, text=True).split()
-        return Run(time.perf_counter() - began, list(map(float, words[::2])), words[1::2])
+        done = subprocess.run(command, env={**os.environ, "SPEEDTUNE_HOME": home}, text=True, capture_output=True)
+        seconds, words = time.perf_counter() - began, done.stdout.split()
+    if done.returncode:
+        sys.exit(done.stderr)
+    return Run(seconds, list(map(float, words[::2])), words[1::2], done.stderr)
+
+
+def errors_of(ours: Run, stock_epoch: float, late_epoch: float) -> list[float | None]:
+    """Return by how much the summary's figures differ from what the epochs took."""
+    found = re.search(r": ([\d,]+) samples in", ours.said)
+    samples = int(found[1].replace(",", "")) / len(ours.epochs) if found else 0
+    true = samples / stock_epoch, samples / late_epoch, stock_epoch * len(ours.epochs) - sum(ours.epochs)
+    claimed = (
+        ours.claimed("Before"),
+        ours.claimed("After"),
+        ours.claimed("Saved") or -(ours.claimed("Lost") or 0) or None,
+    )
+    return [each and each / right - 1 for each, right in zip(claimed, true, strict=True)]
 
 
 def compare(name: str, arguments: argparse.Namespace) -> Result:
@@ -68,12 +95,18 @@ def compare(name: str, arguments: argparse.Namespace) -> Result:
     ours = run(name, epochs, arguments, ours=True)
     after = run(name, 3 if arguments.short_stock else epochs, arguments, ours=False)
     stock = statistics.fmean(each.stretched(epochs) for each in ((before, after) if arguments.short_stock else [after]))
-    late = statistics.median(before.epochs + after.epochs) / statistics.median(ours.epochs[-max(3, epochs // 4) :])
-    result = Result(name, epochs, stock, ours.seconds, late, ours.hashes[: len(after.hashes)] == after.hashes)
-    gains = f"{result.whole:.2f}x", f"{late:.1f}x"
+    usual, last = (
+        statistics.median(before.epochs + after.epochs),
+        statistics.median(ours.epochs[-max(3, epochs // 4) :]),
+    )
+    first, late = statistics.fmean([before.epochs[0], after.epochs[0]]) / ours.epochs[0], usual / last
+    is_identical = ours.hashes[: len(after.hashes)] == after.hashes
+    result = Result(name, epochs, stock, ours.seconds, late, is_identical, first, errors_of(ours, usual, last))
+    errors = ", ".join("none" if each is None else f"{each:+.0%}" for each in result.errors)
+    gains = f"{result.whole:.2f}x", f"{first:.1f}x", f"{late:.1f}x", errors
     row(name, epochs, f"{stock:.0f} s", f"{ours.seconds:.0f} s", *gains, "yes" if result.is_identical else "NO")
     with (arguments.work / "unedited.jsonl").open("a") as saved:
-        print(json.dumps({**result._asdict(), "pin_memory": arguments.pin_memory}), file=saved)
+        print(json.dumps({**result._asdict(), "pin_memory": arguments.pin_memory, "said": ours.said}), file=saved)
     return result
 
 
@@ -113,12 +146,15 @@ def prepare(description: str, names: list[str]) -> argparse.Namespace:
         parser.error(f"there is no job named {', '.join(unknown)}")
     write_all(arguments.work, arguments.photos)
     subprocess.run([sys.executable, "-m", "speedtune.adapters.make_kit"], check=True)
-    row("Job", "Epochs", "Stock", "speedtune run", "Gain", "In the last epochs", "Identical")
+    row("Job", "Epochs", "Stock", "speedtune run", "Gain", "First epoch", "Last epochs", "Errors", "Identical")
     return arguments
 
 
 def missed_in(results: list[Result]) -> list[str]:
     missed = [f"{result.name} differs" for result in results if not result.is_identical]
+    for result in results:
+        pairs = zip(MOST_ERRORS.items(), result.errors, strict=True)
+        missed += [f"{result.name}'s {row}" for (row, most), error in pairs if abs(error or 0) > most]
     return missed + [f"{result.name} is slower" for result in results if result.whole < LEAST_GAIN]
 
 

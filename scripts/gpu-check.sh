@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the CUDA tests and benchmarks/gpu_check.py, with no network, and ends after 8 minutes at the latest.
+# Runs the CUDA tests and benchmarks/gpu_check.py, with no network, and ends after 10 minutes at the latest.
 # It takes torch, torchvision, NumPy, Pillow and any Numba from $PYTHON, and what else that lacks from .gpu-wheels.
 #   gpu-check.sh [--rehearse]
 #   gpu-check.sh --download 3.12    fills .gpu-wheels for that Python, on a machine with a network
@@ -35,6 +35,6 @@ fi
 
 status=0
 timeout 150 env -u CI "$python" -P -m pytest -q -m gpu -p no:cacheprovider tests/system/test_cuda.py tests/contract/test_run_handover.py || status=$?
-timeout $((475 - SECONDS)) "$python" benchmarks/gpu_check.py "$@" 2>"$work/log" || { status=$? && tail -30 "$work/log" >&2; }
+timeout $((590 - SECONDS)) "$python" benchmarks/gpu_check.py "$@" 2>"$work/log" || { status=$? && tail -30 "$work/log" >&2; }
 echo "It took $SECONDS s."
 exit $status

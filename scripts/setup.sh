@@ -6,12 +6,27 @@ cd "$(dirname "$0")/.."
 
 FFCV_PACKAGES="g++ libopencv-dev libturbojpeg0-dev pkg-config libgl1 libglib2.0-0"
 
+# Says what is being installed. The installer's output goes to a log, whose end is shown if it fails.
+quietly() {
+    local began=$SECONDS
+    printf 'Installing %s ... ' "$1" >&2
+    shift
+    if "$@" >>.venv/setup.log 2>&1; then
+        echo "$((SECONDS - began)) s" >&2
+    else
+        echo "failed. This is the end of .venv/setup.log:" >&2
+        tail -n 15 .venv/setup.log >&2
+        return 1
+    fi
+}
+
 # Installs Debian packages as root, and otherwise says how.
 system_install() {
     local purpose=$1
     shift
     if [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null; then
-        apt-get update -q && DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-install-recommends "$@" && return
+        quietly "the system packages for $purpose" env DEBIAN_FRONTEND=noninteractive \
+            sh -c 'apt-get update -q && apt-get install -qy --no-install-recommends "$@"' apt "$@" && return
     fi
     echo "Going on without $purpose. To get it, run this and then make again:" >&2
     echo "  sudo apt-get install --no-install-recommends $*" >&2
@@ -21,7 +36,9 @@ system_install() {
 # Installs the project with one extra, unless that was done since pyproject.toml last changed.
 install() {
     local stamp=".venv/.installed-${1:-base}"
-    [ "$stamp" -nt pyproject.toml ] || { .venv/bin/python -m pip install -q -e ".${1:+[$1]}" && touch "$stamp"; }
+    [ "$stamp" -nt pyproject.toml ] || {
+        quietly "${1:-speedtune and torch}" .venv/bin/python -m pip install -q -e ".${1:+[$1]}" && touch "$stamp"
+    }
 }
 
 optional() {
@@ -45,7 +62,7 @@ has_minio() {
 }
 
 install_minio() {
-    command -v micromamba >/dev/null && micromamba create -qy -p "$PWD/.venv/minio" -c conda-forge minio-server
+    command -v micromamba >/dev/null && quietly MinIO micromamba create -qy -p "$PWD/.venv/minio" -c conda-forge minio-server
 }
 
 [ -x .venv/bin/pip ] || "${PYTHON:-python3}" -m venv .venv

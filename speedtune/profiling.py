@@ -15,7 +15,7 @@ from speedtune.planning.plans import build_plan, plain_loader
 from speedtune.planning.preparing import make_job
 from speedtune.report.breakdown_rows import advice, show_time, stage_rows, total
 from speedtune.report.summary import STAND_IN, Section, as_text
-from speedtune.sources.base import Source, Transform
+from speedtune.sources.base import ImageSource, Source, Transform
 from speedtune.sources.resolve import open_source
 from speedtune.system.config_files import SMALL, read_json
 from speedtune.system.machine import usable_cores
@@ -25,6 +25,7 @@ from speedtune.system.units import counted, positive, show_rate
 FORMAT_VERSION = 1
 _SECONDS = 3.0
 _USUAL_BATCH = 32
+_BY_SCRIPT = "`speedtune profile train.py` says how much of that can be cached."
 _WORTH_KEEPING, _WORTH_NAMING = 0.3, 0.1
 
 
@@ -41,6 +42,7 @@ class Profile:
 
     def __init__(self, source: Source, found: Breakdown) -> None:
         self._label, self._is_a_stand_in, self._found = source.label, bool(source.stand_in), found
+        self._is_copied = isinstance(source, ImageSource)
 
     @property
     def stages(self) -> list[ProfiledStage]:
@@ -53,7 +55,8 @@ class Profile:
         title = f"{self._label}: a sample takes {show_time(seconds)} on one core"
         lines = [f"At most {show_rate(cores / seconds)} samples/s with a worker on each of {counted(cores, 'core')}."]
         if fixed >= _WORTH_KEEPING * seconds:
-            lines.append(f"{fixed / seconds:.0%} is fixed: reading and decoding, which tune() can cache.")
+            kept = ", which tune() can cache." if self._is_copied else f". {_BY_SCRIPT}"
+            lines.append(f"{fixed / seconds:.0%} is fixed: reading and decoding{kept}")
         first = next(each for each in stages if not each["fixed"])
         if first["seconds"] >= _WORTH_NAMING * seconds:
             lines.append(f"The slowest stage that is not fixed is {first['name']}. {advice(first)}.")

@@ -22,7 +22,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command(context_settings=run.CONTEXT)(run.run)
-app.command()(profile.profile)
+app.command(context_settings=run.CONTEXT)(profile.profile)
 app.command()(optimize.optimize)
 app.command()(results.best)
 app.command("list")(results.list_results)

@@ -51,11 +51,14 @@ def optimize(
     endpoint_url: flags.EndpointUrl = None,
     name: flags.Name = None,
     fresh: Annotated[bool, Option("--fresh", help="Measure again, even if a result is stored.")] = False,
+    verbose: Annotated[bool, Option("--verbose", help="Print the whole summary, as `best` does.")] = False,
     json: flags.Json = False,
 ) -> None:
     """Search for the fastest loader, and store it."""
     keywords = {
-        keyword: value for keyword, value in locals().items() if keyword not in ("dataset", "endpoint_url", "json")
+        keyword: value
+        for keyword, value in locals().items()
+        if keyword not in ("dataset", "endpoint_url", "verbose", "json")
     }
     began = time.monotonic() - _AROUND
     try:
@@ -71,4 +74,4 @@ def optimize(
         logger.info("Interrupted. Finished trials are kept, and the same command resumes.")
         raise typer.Exit(130) from None
     if is_first:
-        show(best._record, Store(storage), json)
+        show(best._record, Store(storage), json, is_short=not verbose)

@@ -1,12 +1,15 @@
 import re
+from dataclasses import replace
 from json import dumps
 from typing import Annotated
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
 from speedtune.cli import flags
+from speedtune.cli.run import start
 from speedtune.errors import InputError
+from speedtune.run.settings import Settings
 from speedtune.system.log import printable
 from speedtune.system.paths import write_whole
 
@@ -14,7 +17,8 @@ _USUAL_SLOWDOWN = "10%"
 
 
 def profile(
-    dataset: Annotated[str, Option(help=flags.DATASET_HELP)],
+    command: Annotated[list[str] | None, Argument(metavar="[SCRIPT [ITS ARGUMENTS]...]", show_default=False)] = None,
+    dataset: Annotated[str | None, Option(help=flags.DATASET_HELP)] = None,
     transform: flags.Transform = None,
     classes: flags.Classes = None,
     split: flags.Split = None,
@@ -34,7 +38,15 @@ def profile(
     endpoint_url: flags.EndpointUrl = None,
     json: flags.Json = False,
 ) -> None:
-    """Show where a sample's time goes, in a few seconds and with no search."""
+    """Show where a sample's time goes, in a few seconds and with no search. Give a training script, or --dataset."""
+    if command:
+        for_data = dataset, transform, classes, split, data_dir, columns, collate_fn, skip_bad, save, against, json
+        if any(for_data) and not command[0].startswith("--"):
+            raise InputError("With a script, profile takes only --cache-dir. The other options go with --dataset.")
+        settings = Settings.of(False, False, False, True, None, 0, None, None, cache_dir)
+        start("profile", command, replace(settings, profile=True))
+    if dataset is None:
+        raise InputError("Give a script, as in `speedtune profile train.py`, or --dataset.")
     if max_slowdown is not None and against is None:
         raise InputError("--max-slowdown needs --against, with a file from `speedtune profile --save FILE`.")
     allowed = _share(max_slowdown or _USUAL_SLOWDOWN)

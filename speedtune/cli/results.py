@@ -16,14 +16,14 @@ if TYPE_CHECKING:
     from speedtune.store.record import Record
 
 
-def show(record: "Record", store: "Store", json: bool) -> None:
+def show(record: "Record", store: "Store", json: bool, *, is_short: bool = False) -> None:
     from speedtune.report.as_json import as_json
-    from speedtune.report.summary import summary
+    from speedtune.report.summary import short_summary, summary
 
     if json:
         flags.print_json(as_json(record, store.url))
     else:
-        print(summary(record))
+        print(short_summary(record) if is_short else summary(record))
 
 
 def best(

@@ -31,14 +31,18 @@ def run(
     cache_dir: flags.CacheDir = None,
 ) -> None:
     """Run a training script as Python would, with the same batches, sooner."""
+    settings = Settings.of(watch, check, tune_workers, reuse, data_version, tolerance, max_disk, storage, cache_dir)
+    start("run", command, settings)
+
+
+def start(name: str, command: list[str], settings: Settings) -> None:
     script = command[0]
     if script == "-m" and len(command) < 2:
         raise InputError("-m needs the name of a module.")
     if script != "-m" and script.startswith("-"):
-        raise InputError(f"speedtune run has no option {script}. Those of your script go after its name.")
+        raise InputError(f"speedtune {name} has no option {script}. Those of your script go after its name.")
     if script != "-m" and not os.path.exists(script):
         is_program = script in ("python", "python3", "torchrun", "accelerate")
         hint = " Name the script itself, or a launcher's module, as in -m torch.distributed.run." if is_program else ""
         raise InputError(f"There is no script {script}.{hint}")
-    settings = Settings.of(watch, check, tune_workers, reuse, data_version, tolerance, max_disk, storage, cache_dir)
     become_python(command, settings)

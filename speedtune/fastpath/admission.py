@@ -28,16 +28,18 @@ class Admission:
         self.source_bytes = 0
         """The samples so far have read this much of their files."""
 
-    def admits(self, cache: CallCache, size: int, seconds: float, *, has_returned: bool) -> bool:
-        """Return whether to store a result that took `seconds` to make."""
+    def refusal(self, cache: CallCache, size: int, seconds: float, *, has_returned: bool) -> str | None:
+        """Return the reason not to store a result that took `seconds` to make, if there is one."""
         worth = seconds / max(1, size)
         self._offers.append((worth, size))
         self._offered, self._count = self._offered + size, self._count + 1
         if not has_returned and self._offered / self._count * self._rows > 2 * FIRST_SIGHT_BYTES:
-            return False  # A first pass could store only a small part of the dataset.
-        if worth < max(self._least_worth, _LEAST_GAIN * cache.cold.seconds_a_byte):
-            return False
-        return worth > _SLOWEST_DISK or not self._crowds_out_the_source(cache.used + size)
+            return "first-pass"
+        if worth < _LEAST_GAIN * cache.cold.seconds_a_byte:
+            return "slow-disk"
+        if worth < self._least_worth:
+            return "no-room"
+        return "memory" if worth < _SLOWEST_DISK and self._crowds_out_the_source(cache.used + size) else None
 
     def _crowds_out_the_source(self, size: int) -> bool:
         source = self.source_bytes * self._reach / max(1, self._samples)

@@ -18,8 +18,8 @@ from speedtune.cache.calls import CallCache, key_of
 from speedtune.fastpath.checks import READS
 from speedtune.fastpath.patches import Patch
 from speedtune.fastpath.results import Packed, Stored
-from speedtune.fastpath.scope import Scope, using
-from speedtune.fastpath.stamps import Unknown, stands_alone
+from speedtune.fastpath.scope import Scope, nearest_scope, using
+from speedtune.fastpath.stamps import Unknown, reason_for, stands_alone
 from speedtune.fastpath.values import Content, Description, are_identical, file_content, numerics
 from speedtune.system.signals import is_from_a_handler
 
@@ -28,7 +28,7 @@ _HIT_SECONDS, _ARRAY_BYTES_A_SECOND, _PICKLED_BYTES_A_SECOND = 25e-6, 4e9, 2e8
 _LEAST_GAIN, _LEAST_GAIN_ON_A_GUESS = 1.5, 10
 """A call must take this many times as long as a hit, or as its key if nothing suggests that the key will return."""
 _MAPPED_SHARE, _MOST_MAPPED_GROWTH = 0.1, 3
-_COSTLY_SECONDS, _CALLS_A_LOSS = 0.01, 50
+_COSTLY_SECONDS, _CALLS_A_LOSS, _WORTH_MENDING = 0.01, 50, 2e-4
 _LONGEST_REST, _MOST_FAILURES, _MOST_NEW_KEYS = 1024, 32, 250_000
 
 warned: Counter[str] = Counter()
@@ -42,31 +42,42 @@ class Site:
         self.feature, self.library = feature, library
         self.rest = self.failures = self.new_keys = 0
         self._cache: CallCache | None = None
+        self._reason, self.is_reported = "", True
 
     def is_open(self, scope: Scope) -> bool:
         """Return whether the next call should try the cache."""
         if scope.cache is None or self.feature in scope.off:
+            if scope.cache:
+                scope.leaves(self.feature, "differed")
             return False
         if scope.cache is not self._cache:  # What an earlier job's calls gained says nothing of this one's.
             self._cache, self.rest, self.failures, self.new_keys = scope.cache, 0, 0, 0
         self.rest -= (is_resting := self.rest > 0)
+        if is_resting and self.is_reported:
+            scope.leaves(self.feature, self._reason or "never-repeats")
         return not is_resting
 
-    def fail(self, error: Exception | None = None) -> None:
+    def fail(self, error: Exception | None = None, reason: str = "unsupported") -> None:
+        """Record a call that could not be cached. An error of an unforeseen kind overrides the reason."""
         if error and is_from_a_handler(error):
             raise error
+        self._reason = reason_for(error, reason) if error else reason
+        if self.is_reported and (scope := nearest_scope()):
+            scope.leaves(self.feature, self._reason)
         self.failures = min(self.failures + 1, _MOST_FAILURES)
         self.rest = min(_LONGEST_REST, 2**self.failures // 8)
 
     def succeed(self, seconds: float) -> None:
         """Record a call that was worth caching. A cheap one does not make up for many that were not."""
+        self._reason = ""
         self.failures = max(0, self.failures - 1 - int(_MOST_FAILURES * seconds / _COSTLY_SECONDS))
 
     def look_up(self, scope: Scope, inputs: Callable[[], Any]) -> "CachedCall | None":
         try:
             return CachedCall(scope, self, inputs)
         except Exception as error:  # The call itself will raise whatever the user should see.
-            self.fail(error)
+            is_mistake = isinstance(error, LookupError | AttributeError | TypeError | NameError)
+            self.fail(Unknown() if is_mistake and not is_from_a_handler(error) else error, "unknown-input")
             return None
 
 
@@ -139,11 +150,11 @@ class CachedCall:
             elif self._is_repeatable and self._is_worth_it(packed := Packed(result, self._given, sliced)):
                 self._admit(packed)
             else:
-                self._site.fail()
+                self._site.fail(None, "too-cheap" if self._is_repeatable else "side-effect")
                 if self._keying > max(self.seconds, _COSTLY_SECONDS):  # A large file was hashed to read a little of it.
                     self._site.rest += int(_CALLS_A_LOSS * self._keying / max(self.seconds, _HIT_SECONDS))
         except Exception as error:
-            self._site.fail(error)
+            self._site.fail(error, "unknown-result" if self.seconds > _WORTH_MENDING else "too-cheap")
 
     def _is_worth_it(self, packed: Packed) -> bool:
         """Compare the call's time with a hit's. If the cached calls within it have smaller results, they can serve."""
@@ -189,12 +200,13 @@ class CachedCall:
         self._site.succeed(self.seconds)
         self.has_returned |= self._was_seen and self.is_wanted  # An earlier run has read the same stored data.
         self.note()
-        if self.is_wanted and self._scope.may_store(packed.size, self.seconds, has_returned=self.has_returned):
+        feature = self._site.feature
+        if self.is_wanted and self._scope.may_store(feature, packed.size, self.seconds, has_returned=self.has_returned):
             # The call may have changed an input in place, or another process may have changed a file.
             if self._new_key() != self.key or any(_digest(path) != each for path, each in self._files.items()):
                 raise Unknown
             stored = packed.write(self._cache, self.key, self._files, self.seconds, has_returned=self.has_returned)
-            self._scope.counts["stored"] += stored
+            self._scope.has_stored(feature, stored)
 
 
 def _digest(path: str) -> bytes | None:

@@ -94,14 +94,19 @@ def _load_if_now_forbidden(image: Image.Image) -> None:
 
 def load(scope: Scope, image: Any) -> bool:
     """Do what `image.load()` would and return True, or return False and leave the image for Pillow to load."""
-    if not (scope.cache or scope.kit) or "decode" in scope.off or not is_stock[image.format]():
+    if not (scope.cache or scope.kit):
+        return False
+    if "decode" in scope.off or not is_stock[image.format]():
+        scope.leaves("decode", "differed" if "decode" in scope.off else "patched")
         return False
     if not scope.cache and (image.format != "JPEG" or image._mode not in ("RGB", "L")):
         return False
     if len(image.tile) != 1 or image._mode not in _BYTES_A_PIXEL or getattr(image, "is_animated", False):
+        scope.leaves("decode", "image-format")
         return False
     try:
         if (content := _content(scope, image.fp)) is None:
+            scope.leaves("decode", "file-object")
             return False
         data, is_lasting = content
         source = Encoded.of(image, data)
@@ -125,6 +130,7 @@ def load(scope: Scope, image: Any) -> bool:
     image._im = Pixels(scope, source) if is_plain else _storage(scope, source)
     _finish(image, position)
     scope.counts["decode"] += 1
+    scope.counts["known"] += source.has_returned
     return True
 
 

@@ -57,7 +57,10 @@ def fits(size: tuple[int, int]) -> bool:
 
 def open_lazily(scope: Scope, image: Any) -> bool:
     """Load a JPEG or PNG file through the call cache, and return whether that was possible."""
-    if type(image) not in _TYPES[1:] or not fits(image._size) or not decoding.load(scope, image):
+    if type(image) not in _TYPES[1:] or not fits(image._size):
+        scope.leaves("decode", "image-format")
+        return False
+    if not decoding.load(scope, image):
         return False
     if type(image._im) is Pixels:
         _track(scope, image)

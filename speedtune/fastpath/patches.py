@@ -15,6 +15,7 @@ from types import CodeType, FunctionType, MethodDescriptorType, MethodType
 from typing import Any
 
 from speedtune.fastpath.scope import current
+from speedtune.fastpath.stamps import reason_for
 from speedtune.system.signals import is_from_a_handler
 from speedtune.system.targets import Target, all_stock
 from speedtune.system.torch_internals import set_eval_frame, trace_instead
@@ -98,18 +99,20 @@ class Patch:
 
     def _dispatcher(self, original: Callable[..., Any]) -> Callable[..., Any]:
         fast, feature, is_intact = self._fast, self._feature, self._is_intact
-        has_effects, always = self._has_effects, self._always
+        has_effects, always, name = self._has_effects, self._always, self.target.name.partition(":")[2]
 
         def dispatch(*arguments: Any, **keywords: Any) -> Any:
-            scope = current.scope
+            scope, reason = current.scope, "differed"
             if always or (scope is not None and feature not in scope.off):
                 compiler = set_eval_frame(None)
                 try:
                     is_fast = always or (compiler is None and (not is_intact or is_intact()))
+                    reason = "unsupported" * bool(feature) if is_fast else "compiled" if compiler else "patched"
                     result = fast(scope, *arguments, **keywords) if is_fast else NotImplemented
                 except Exception as error:
                     if has_effects or is_from_a_handler(error):
                         raise
+                    reason = reason_for(error)
                 else:
                     if result is not NotImplemented:
                         if feature and scope:
@@ -117,7 +120,15 @@ class Patch:
                         return result
                 finally:
                     set_eval_frame(compiler)
-            return original(*arguments, **keywords)
+            if scope is None or not reason:
+                return original(*arguments, **keywords)
+            result = original(*arguments, **keywords)  # If this raises too, the error was the caller's and not ours.
+            compiler = set_eval_frame(None)
+            try:
+                scope.leaves(name, reason)
+            finally:
+                set_eval_frame(compiler)
+            return result
 
         return dispatch
 

@@ -94,9 +94,11 @@ class Origin:
             buffer = self.timed(scope)
             _last_read.key, _last_read.buffer = key, buffer
             scope.counts["misses"] += 1
-        if stores and self.may_store and scope.may_store(self.length, self.seconds, has_returned=self.has_returned):
-            self.may_store, value = False, buffer.data[: self.length]
-            scope.counts["stored"] += cache.write(key, value, has_returned=self.has_returned, seconds=self.seconds)
+        if stores and self.may_store:
+            has_returned, seconds = self.has_returned, self.seconds
+            if scope.may_store("decode", self.length, seconds, has_returned=has_returned):
+                self.may_store, value = False, buffer.data[: self.length]
+                scope.has_stored("decode", cache.write(key, value, has_returned=has_returned, seconds=seconds))
         return buffer
 
 

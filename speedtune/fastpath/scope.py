@@ -16,6 +16,7 @@ from speedtune.engines.kit import Kit
 from speedtune.fastpath.admission import Admission
 from speedtune.fastpath.ahead import Fetched, ReadAhead
 from speedtune.fastpath.checks import Checks
+from speedtune.fastpath.reasons import Reason, reason_here
 
 _MOST_HELD_BYTES = 256 * 2**20
 _MOST_LAZY = 8192
@@ -45,6 +46,7 @@ class Scope:
 
     counts: Counter[str] = field(default_factory=Counter)
     differences: list[str] = field(default_factory=list)
+    reasons: Counter[Reason] = field(default_factory=Counter)
     images: "list[weakref.ref[Any]]" = field(default_factory=list)
     tensors: "list[weakref.ref[Any]]" = field(default_factory=list)
     renders: list[Any] = field(default_factory=list)
@@ -66,11 +68,23 @@ class Scope:
         self.off.add(feature)
         self.differences.append(feature)
 
-    def may_store(self, size: int, seconds: float, *, has_returned: bool) -> bool:
+    def leaves(self, call: str, reason: str) -> None:
+        """Count a call that is left to its library, or whose result is not stored."""
+        self.reasons[reason_here(reason, call)] += 1
+
+    def has_stored(self, call: str, is_stored: bool) -> None:
+        if is_stored:
+            self.counts["stored"] += 1
+        else:
+            self.leaves(call, "no-room")
+
+    def may_store(self, call: str, size: int, seconds: float, *, has_returned: bool) -> bool:
         """Return whether a result earns its room. An enclosing cached call makes it needless, unless its key varies."""
         if self.cache is None or not (self.call is None or (has_returned and not self.call.has_returned)):
             return False
-        return self.admission.admits(self.cache, size, seconds, has_returned=has_returned)
+        if reason := self.admission.refusal(self.cache, size, seconds, has_returned=has_returned):
+            self.leaves(call, reason)
+        return not reason
 
     def fetched(self, path: str) -> Fetched | None:
         """Return a file if it has been read ahead. The caller must close it."""

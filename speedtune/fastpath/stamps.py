@@ -15,6 +15,17 @@ class Unknown(Exception):
     """A value cannot be described or stored without running the user's code or losing part of it."""
 
 
+class Unsettled(Unknown):
+    """A file has changed so lately that its times cannot be relied on."""
+
+
+def reason_for(error: Exception, unknown: str = "unknown-input") -> str:
+    """Name why a call could not be looked up or stored."""
+    if isinstance(error, Unknown | OSError):
+        return "fresh-file" if isinstance(error, Unsettled) else unknown
+    return "our-error"
+
+
 def is_settled(status: os.stat_result) -> bool:
     return time.time() - status.st_mtime > SETTLED_SECONDS
 
@@ -23,7 +34,7 @@ def stamp_of(file: int | str) -> tuple[int, ...]:
     """Return what identifies a file that is too large to hash, and changes with any write to it."""
     status = os.stat(file)
     if time.time() - status.st_ctime < SETTLED_SECONDS:  # A second write within the clock's step would not show.
-        raise Unknown
+        raise Unsettled
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 

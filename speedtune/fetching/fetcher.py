@@ -4,8 +4,9 @@ import ctypes
 import gc
 import sys
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import cache
+from itertools import cycle
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from speedtune.engines import kit
 from speedtune.fastpath import stacking
 from speedtune.fastpath.checks import Checks
 from speedtune.fastpath.scope import Scope, current
+from speedtune.fastpath.tracing import Trace, Tracer
 from speedtune.fetching.handover import Sender
 from speedtune.fetching.link import HANDOVERS, Envelope, Link, receive
 from speedtune.fetching.reading_ahead import Reader
@@ -27,6 +29,9 @@ _INEXACT = {"blur"}
 """If the user allows a tolerance, these features stay on even when they differ from the installed library."""
 _FRUITLESS, _REST = 16, 15
 """Without workers, once `_FRUITLESS` batches gain nothing, `_REST` batches skip the fast path between retries."""
+_PROFILE = [(True, False), (True, False), (False, True), (True, True)]
+"""For a profile, a batch is made this often. Each pair says whether on the fast path, and whether traced."""
+_UNTRACED = nullcontext()
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 _differed: set[str] = set()
@@ -57,6 +62,7 @@ class FastFetcher:
     def __init__(self, link: Link, dataset: Any, *, in_worker: bool) -> None:
         self._reader = Reader(dataset, in_worker=in_worker)
         self._link, self._in_worker, self._fruitless = link, in_worker, 0
+        self._turns = cycle(_PROFILE[1:])
         self._info = get_worker_info() if in_worker else None
         self._sender = Sender(link.arena, self._info.id, receive, link.number) if self._info and link.arena else None
         if in_worker and link.switches.is_fast:
@@ -64,34 +70,45 @@ class FastFetcher:
 
     def fetch(self, fetch: Callable[[Any], Any], indices: Any, *, may_defer: bool = True) -> Any:
         """Return `fetch(indices)`. With `may_defer`, `fetch` is torch's fetcher, and rendering may be deferred."""
-        link = self._link
+        link, traces = self._link, list[Trace]()
         if link.cache:
             link.cache.allowance.look_if_due()
-        self._fruitless += not (self._in_worker or link.check)
-        if not link.switches.is_fast or (self._fruitless > _FRUITLESS and self._fruitless % (_REST + 1)):
+        self._fruitless += not (self._in_worker or link.check or link.profiles)
+        is_traced, link.switches.traces = link.switches.traces or link.profiles, False
+        is_fast = link.switches.is_fast and not (self._fruitless > _FRUITLESS and self._fruitless % (_REST + 1))
+        if not (is_fast or is_traced):
             return fetch(indices)
-        scope = self._scope(may_defer)
-        if self._in_worker:
-            _keep_patches()
-        path = fast_path(scope)
-        try:
-            with path:
-                self._reader.begin(scope, indices)
-                box = [fetch(indices)]
-        except BaseException:
-            path.close()
-            raise
-        self._reader.learn(scope, indices)
-        _differed.update(scope.differences)
+        samples = len(indices) if type(indices) is list else 1
+        # A stream's batch cannot be made again, so its batches take turns.
+        rounds = [(is_fast, is_traced)] if not link.profiles else _PROFILE if may_defer else [next(self._turns)]
+        for is_fast, is_traced in rounds:
+            scope = self._scope(may_defer)
+            traces += [Trace(is_fast, samples)] * is_traced
+            tracer = Tracer(traces[-1], scope.counts) if is_traced else _UNTRACED
+            if not is_fast:
+                with tracer:
+                    box = [fetch(indices)]
+                continue
+            if self._in_worker:
+                _keep_patches()
+            path = fast_path(scope)
+            try:
+                with tracer, path:
+                    self._reader.begin(scope, indices)
+                    box = [fetch(indices)]
+            except BaseException:
+                path.close()
+                raise
+            self._reader.learn(scope, indices)
+            _differed.update(scope.differences)
         if not self._in_worker:
-            if scope.counts and link.report:
-                link.report(scope.counts, scope.differences)
-                self._fruitless = 0
+            link.tell(scope.counts, scope.differences, traces, scope.reasons)
+            self._fruitless *= not scope.counts
             return box.pop()
-        if self._sender and scope.allocate and torch_is_plain():
+        if is_fast and self._sender and scope.allocate and torch_is_plain():
             box.append(self._sender.pack(box))
             scope.counts["handover"] += 1
-        return Envelope(link.number, box.pop(), scope.counts, scope.differences)
+        return Envelope(link.number, box.pop(), scope.counts, scope.differences, traces, scope.reasons)
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         """Return an empty tensor for a batch that is made without `fetch`, in the arena if there is one."""

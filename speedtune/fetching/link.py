@@ -14,6 +14,8 @@ import torch
 
 from speedtune.cache.calls import CallCache
 from speedtune.fastpath.checks import KINDS
+from speedtune.fastpath.reasons import Reason
+from speedtune.fastpath.tracing import Trace
 from speedtune.fetching.arena import Arena
 from speedtune.fetching.handover import storage_of
 from speedtune.system.launch import ranks_on_this_node
@@ -31,6 +33,7 @@ class Switches(ctypes.Structure):
         ("threads", ctypes.c_int),
         ("handover", ctypes.c_int),
         ("can_expand", ctypes.c_bool),
+        ("traces", ctypes.c_bool),
         ("checks_due", ctypes.c_double * len(KINDS)),
         ("off", ctypes.c_char * 1024),
     )
@@ -47,6 +50,9 @@ def spare_threads(workers: int) -> int:
 
 Report = Callable[[Counter[str], list[str]], None]
 """This callback gets a batch's feature counts, and the features whose results differed from their library's."""
+
+Observe = Callable[[list[Trace], Counter[Reason]], None]
+"""This callback gets a batch's traces, if any, and the reasons for which its calls were left alone."""
 
 _numbers = count()
 _links: "weakref.WeakValueDictionary[int, Link]" = weakref.WeakValueDictionary()
@@ -65,14 +71,23 @@ class Link:
     check: bool = False
     """When true, every fast call is also run through the original library, and the results are compared."""
     tolerance: float = 0.0
+    observe: Observe | None = None
+    profiles: bool = False
+    """When true, each batch is made several times, to trace it with the library's own calls and from a full cache."""
     number: int = field(default_factory=lambda: next(_numbers))
     pid: int = field(default_factory=os.getpid)
 
     def __post_init__(self) -> None:
         _links[self.number] = self
 
+    def tell(self, counts: Counter[str], differences: list[str], traces: list[Trace], reasons: Counter[Reason]) -> None:
+        if self.report and (counts or differences):
+            self.report(counts, differences)
+        if self.observe and (traces or reasons):
+            self.observe(traces, reasons)
+
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "report": None}
+        return {**vars(self), "report": None, "observe": None}
 
 
 @dataclass
@@ -83,14 +98,16 @@ class Envelope:
     batch: Any
     counts: Counter[str]
     differences: list[str]
+    traces: list[Trace]
+    reasons: Counter[Reason]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _open, (self.link, self.batch, dict(self.counts), self.differences)
+        return _open, (self.link, self.batch, dict(self.counts), self.differences, self.traces, dict(self.reasons))
 
 
-def _open(number: int, batch: Any, counts: dict[str, int], differences: list[str]) -> Any:
-    if (link := _links.get(number)) and link.report:
-        link.report(Counter(counts), differences)
+def _open(number: int, batch: Any, counts: Any, differences: list[str], traces: list[Trace], reasons: Any) -> Any:
+    if link := _links.get(number):
+        link.tell(Counter(counts), differences, traces, Counter(reasons))
     return batch
 
 

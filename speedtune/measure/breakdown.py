@@ -69,7 +69,7 @@ def breakdown(
 def loader_breakdown(loader: Loader, seconds: float, beat: Callable[[], object]) -> list[StageTime]:
     """Time a loader's stages. Work in a library's own threads or processes counts as a single stage."""
     batches, profiler = chain.from_iterable(loader for _ in count()), Profiler()
-    rest = Label("loader", f"the rest of the loader ({loader.config.library})")
+    rest = Label("loader", f"{loader.config.library}'s own reading and batching")
     next(batches)
     before, until = loader.stats().samples, time.monotonic() + seconds
     with profiler.running():

@@ -4,15 +4,13 @@ import linecache
 import os
 import re
 import sys
-import sysconfig
 from collections.abc import Callable
 from functools import cache
-from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from speedtune.errors import without_secrets
-from speedtune.identity.fingerprint import is_installed
+from speedtune.fastpath.reasons import is_the_users
 
 T = TypeVar("T")
 Kind = Literal["read", "decode", "dataset", "transform", "engine", "loader", "collate", "transfer"]
@@ -51,10 +49,6 @@ _OURS = [
 ]
 _DECODES_IN_C = re.compile(r"\b(imread|imdecode)\(")
 """These C functions have no Python frame, so the line that calls one counts as decoding."""
-_LIBRARIES = tuple(
-    f"{path}{os.sep}"
-    for path in (Path(__file__).parents[1], *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
-)
 _CALLS = ("__call__", "forward")
 _NO_STEPS = ("datasets", "webdataset", "speedtune")  # These packages' callables only wrap the user's steps.
 _STRING = re.compile(r"\"[^\"]*\"|'[^']*'")
@@ -69,7 +63,7 @@ def in_stage(label: Label, function: Callable[..., T], *arguments: Any) -> T:
 @cache
 def _about(code: CodeType) -> tuple[Label | None, Label | None, bool]:
     """Return the code's label if it reads or decodes, its label as another known stage, and whether it is user code."""
-    if not (code.co_filename.startswith((*_LIBRARIES, "<frozen")) or is_installed(code.co_filename)):
+    if is_the_users(code.co_filename):
         return None, None, True
     place = f"{code.co_filename}:{code.co_name}"
     found = (next((label for pattern, label in table if pattern.search(place)), None) for table in (_INPUT, _OURS))
@@ -77,11 +71,18 @@ def _about(code: CodeType) -> tuple[Label | None, Label | None, bool]:
 
 
 @cache
-def _line(file: str, number: int) -> str:
-    """Return a source line as a stage name, without long string literals, which may be secrets."""
+def source_line(file: str, number: int) -> str:
+    """Return the start of a source line, without long string literals, which may be secrets."""
     text = without_secrets(linecache.getline(file, number).strip())
     text = _STRING.sub(lambda found: found[0] if len(found[0]) <= _LONGEST_STRING else '"..."', text)
-    return f"{os.path.basename(file)}:{number} {text[:_LONGEST_LINE]}{'...' * (len(text) > _LONGEST_LINE)}".strip()
+    return text[:_LONGEST_LINE] + "..." * (len(text) > _LONGEST_LINE)
+
+
+def _line(code: CodeType, number: int) -> str:
+    """Name a stage by its line or, for code with no source, by its function."""
+    if text := source_line(code.co_filename, number):
+        return f"{os.path.basename(code.co_filename)}:{number} {text}"
+    return f"{code.co_qualname}()"
 
 
 def without_its_number(name: str) -> str:
@@ -115,7 +116,7 @@ def stage_of(frame: FrameType | None) -> Label | None:
             where = f" ({os.path.basename(code.co_filename)}:{code.co_firstlineno})" * (code.co_name == "<lambda>")
             label, within = Label(step, code.co_name.strip("<>") + where), "own step"
         elif is_own and within != "own step":
-            line = _line(code.co_filename, frame.f_lineno or code.co_firstlineno)
+            line = _line(code, frame.f_lineno or code.co_firstlineno)
             label, within = Label("decode" if _DECODES_IN_C.search(line) else outer.kind, line), "lines"
         elif known and not within.endswith("step") and outer not in (DATASET, TRANSFORM, COLLATE):
             label = known

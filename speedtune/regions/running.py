@@ -10,12 +10,18 @@ import torch
 
 from speedtune.cache.calls import key_of
 from speedtune.fastpath.cached_calls import CachedCall, Site, version_of
+from speedtune.fastpath.reasons import is_the_users
 from speedtune.fastpath.scope import current
 from speedtune.fastpath.stamps import Unknown
+from speedtune.fastpath.tracing import is_ours
 from speedtune.fastpath.values import numerics, package_of
 from speedtune.regions.inputs import evaluator
 from speedtune.regions.known import is_the_librarys
 from speedtune.regions.purity import Effects, names_in
+
+
+def _is_debugged() -> bool:
+    return (function := sys.gettrace()) is not None and not is_ours(function)
 
 
 class _Uncached:
@@ -58,7 +64,8 @@ class Region:
 
     def enter(self, *roots: Any) -> CachedCall | _Uncached:
         """Look the statements up. They always run for a debugger or any other tracer."""
-        if (scope := current.scope) is None or not self._site.is_open(scope) or sys.gettrace():
+        self._site.is_reported = is_the_users(sys._getframe(1).f_code.co_filename)  # Nobody can mend a library's.
+        if (scope := current.scope) is None or not self._site.is_open(scope) or _is_debugged():
             return self.uncached
         return self._site.look_up(scope, lambda: self._inputs(roots)) or self.uncached
 

@@ -178,6 +178,25 @@ def stages(side: str, times: Sequence[StageTime]) -> Figure:
     return figure
 
 
+def over_time(title: str, unit: str, ends: Sequence[float], values: Sequence[float], is_fast: Sequence[bool]) -> Figure:
+    """Chart a run's stretches, which end at these seconds, coloured by the setting that most of each had."""
+    widths = [end - start for start, end in zip([0.0, *ends], ends, strict=False)]
+    traces = [
+        {
+            "type": "bar",
+            "name": name,
+            "x": [end - width / 2 for end, width in zip(ends, widths, strict=True)],
+            "y": [value if each == side else None for value, each in zip(values, is_fast, strict=True)],
+            "width": widths,
+            "marker": {"color": colour, "line": {"width": 0}},
+        }
+        for name, side, colour in (("the fast path", True, _PALETTE[0]), ("the library's own calls", False, _GRAY))
+    ]
+    figure = _figure(title, traces, _axis("seconds in this loader's epochs"), _axis(unit))
+    figure["layout"] |= {"barmode": "overlay", "height": 300, "legend": {"orientation": "h", "y": -0.3}}
+    return figure
+
+
 def _jitter(cell: Cell) -> float:
     return (zlib.crc32(str(cell.config).encode()) % 101 - 50) / 200
 

@@ -6,6 +6,7 @@ from speedtune.report.summary import Section, sections
 from speedtune.store.record import Record
 from speedtune.system.log import printable
 
+_UNBROKEN = 24
 _CELL = "padding:1px 12px 1px 0;vertical-align:top;white-space:pre-wrap"
 
 
@@ -22,7 +23,8 @@ def section_html(section: Section) -> str:
     parts = [f'<p style="margin:0"><b>{text_html(section.title)}</b></p>'] if section.title else []
     rows = [
         "".join(
-            f'<td style="{_CELL};text-align:{"right" if place in section.right else "left"}">{text_html(cell)}</td>'
+            f'<td style="{_CELL};text-align:{"right" if place in section.right else "left"}'
+            f'{";white-space:pre" * (len(cell) < _UNBROKEN)}">{text_html(cell)}</td>'
             for place, cell in enumerate(row)
         )
         for row in section.rows

@@ -1,7 +1,9 @@
 """Render a study as one self-contained HTML file."""
 
 from collections import Counter
+from collections.abc import Iterator
 from itertools import count
+from typing import Any
 
 import plotly.io
 import plotly.offline
@@ -10,6 +12,7 @@ from speedtune.report.charts import Charts, Figure, finals, stages
 from speedtune.report.comparison import comparison_sections, grid_section
 from speedtune.report.grid_results import by_run, cells_of
 from speedtune.report.html import section_html, text_html
+from speedtune.report.of_a_run import call_sections, timeline_charts
 from speedtune.report.summary import STAND_IN, Section, sections
 from speedtune.search.history import History
 
@@ -24,13 +27,31 @@ pre { background: #f3f4f6; padding: 10px 12px; border-radius: 6px }
 .charts { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(100%, 440px), 1fr)); gap: 8px 24px;
           margin: 16px 0 }
 .charts > * { min-width: 0 }
-.charts > :first-child { grid-column: 1 / -1 }
+.charts:not(.pair) > :first-child { grid-column: 1 / -1 }
 """
 
 
-def page(history: History) -> str:
+def page(history: History | None, run: dict[str, Any] | None = None) -> str:
+    """Render a study, the record of a run, or both."""
+    numbers, parts = count(), []
+    for loader in run["loaders"] if run else ():
+        charts = "".join(f"<div>{_chart(figure, next(numbers))}</div>" for figure in timeline_charts(loader))
+        parts += [section_html(Section(loader["title"], loader["rows"])), f'<div class="charts pair">{charts}</div>']
+        parts += map(section_html, call_sections(loader))
+    if history:
+        parts += ["<h1>The search in this run</h1>"] * bool(run) + _study(history, numbers)
+    title = text_html(f"A run of {run['script']}" if run else history.name if history else "")
+    return (
+        f'<!doctype html>\n<html lang="en"><head><meta charset="utf-8"><title>speedtune: {title}</title>'
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
+        f'<meta name="viewport" content="width=device-width, initial-scale=1"><style>{_STYLE}</style>'
+        f"<script>{plotly.offline.get_plotlyjs()}</script></head>\n"
+        f"<body><h1>{title}</h1>{''.join(parts)}</body></html>\n"
+    )
+
+
+def _study(history: History, numbers: Iterator[int]) -> list[str]:
     charts = Charts(cell.library for cell in cells_of(history.entries))
-    numbers = count()
 
     def drawn(run: str) -> str:
         entries = by_run(history).get(run, [])
@@ -58,15 +79,7 @@ def page(history: History) -> str:
         if record:
             result = grid([finals(record), *(stages(side, times) for side, times in record.stages.items() if times)])
         body = [*map(section_html, parts[:ahead]), result, drawn(""), *map(section_html, parts[ahead:])]
-    title = text_html(history.name)
-    return (
-        f'<!doctype html>\n<html lang="en"><head><meta charset="utf-8"><title>speedtune: {title}</title>'
-        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
-        f'<meta name="viewport" content="width=device-width, initial-scale=1"><style>{_STYLE}</style>'
-        f"<script>{plotly.offline.get_plotlyjs()}</script></head>\n"
-        f"<body><h1>{title}</h1>{''.join([*map(section_html, _state(history)), *body])}"
-        f"{''.join(map(section_html, _without_a_rate(history)))}</body></html>\n"
-    )
+    return [*map(section_html, _state(history)), *body, *map(section_html, _without_a_rate(history))]
 
 
 def _chart(figure: Figure, number: int) -> str:

@@ -2,7 +2,7 @@
 
 from speedtune.config import TRANSFORMS
 from speedtune.store.record import Record
-from speedtune.system.units import show_bytes, show_rate
+from speedtune.system.units import show_bytes
 
 Row = tuple[str, str]
 
@@ -13,10 +13,7 @@ def reuse_rows(record: Record) -> list[Row]:
     if reused["means"] is None:
         return [("Fast path", "off, since it was no faster")]
     caches = reused["means"] != TRANSFORMS and bool(reused["bytes"])
-    rows = [("Fast path", "known library calls are faster" + ", and what they decode is cached" * caches)]
-    if rate := reused["first_epoch_rate"]:
-        rows.append(("First epoch", f"fills the cache, at about {show_rate(rate)} samples/s"))
-    return rows
+    return [("Fast path", "known library calls are faster" + ", and what they decode is cached" * caches)]
 
 
 def kept_on_disk(record: Record) -> str | None:

@@ -12,6 +12,7 @@ from speedtune.system.log import printable
 from speedtune.system.units import counted, show_bytes, show_rate, show_seconds
 
 _STAGES, _LEAST_SHOWN = 6, 0.005
+_MOST_LINES, _LEAST_NOTES = 25, 3
 STAND_IN = (
     "STAND-IN DATA: these figures are for generated pixels of the same shape and count, not for the real dataset."
 )
@@ -29,6 +30,20 @@ class Section:
 
 def summary(record: Record) -> str:
     return as_text(sections(record))
+
+
+def short_summary(record: Record) -> str:
+    """Return what a user needs first, in at most 25 lines."""
+    marked = [Section(lines=[f"{STAND_IN} {record.stand_in}"])] * bool(record.stand_in)
+    rows = [*_job(record).rows[:1], *winner_rows(record), *verdict_rows(record)]
+    rows = [row for row in rows if row[0] not in ("Pixels", "Start")]
+    notes = [("Note", note.partition("\n")[0].removesuffix(":")) for note in record.notes]
+    ending = [_usage(record), Section(lines=["--verbose and `speedtune report` show the stages and every library."])]
+    room = _MOST_LINES - as_text([*marked, Section(lines=["."]), *ending]).count("\n")
+    shown = notes[: max(_LEAST_NOTES, room - len(rows))]
+    if len(shown) < len(notes):
+        shown[-1] = "Note", f"and {len(notes) - len(shown) + 1} more"
+    return as_text([*marked, Section(rows=[*rows[: room - len(shown)], *shown]), *ending])
 
 
 def as_text(parts: Sequence[Section]) -> str:

@@ -23,7 +23,12 @@ _CONDITIONS = {
 
 def winner_rows(record: Record) -> list[Row]:
     winner, baseline = record.winner, record.baseline
-    rows = [("Winner", str(winner.config)), ("", _rate(winner))]
+    rate = _rate(winner) + ", unconfirmed, since the search did not finish" * (not record.confirmed)
+    first_epoch: list[Row] = []
+    if record.reuse and record.reuse["means"] and (first := record.reuse["first_epoch_rate"]):
+        rate += " from the second epoch on"
+        first_epoch = [("First epoch", f"fills the cache, at about {show_rate(first)} samples/s")]
+    rows = [("Winner", str(winner.config)), ("", rate), *first_epoch]
     if baseline is None:
         rows.append(("Gain", f"unknown: {_whose(record)} could not be measured at this batch size"))
     elif baseline.config == winner.config and not record.confirmed:

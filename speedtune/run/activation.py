@@ -1,6 +1,7 @@
 """Turn the hooks on and off. This module is imported right after torch, so it imports little itself."""
 
 import atexit
+import multiprocessing
 import os
 import sys
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING
 
 from speedtune.errors import SpeedtuneError
-from speedtune.run.messages import say
+from speedtune.run.messages import ACTIVE, say
 from speedtune.run.settings import Settings
 from speedtune.system.paths import PathLike
 
@@ -42,6 +43,8 @@ class _Activation:
     def end(self) -> list[str]:
         """Undo the hooks, and return the features that `check` has found to differ."""
         self._undo()
+        if self._session is None and Settings.of_the_launcher() is None and not multiprocessing.parent_process():
+            say("this process iterated no DataLoader while it was enabled, so nothing was measured or sped up.")
         if self._session is None or self._session.pid != os.getpid():
             return []
         self._session.end()
@@ -139,6 +142,8 @@ def _start(settings: Settings) -> None:
         say(f"torch {version} is not among the tested versions ({tested}), so its DataLoader is left alone.")
         return
     _active = _Activation(settings)
+    if Settings.of_the_launcher() is None and not multiprocessing.parent_process():
+        say(ACTIVE)
 
 
 @atexit.register

@@ -1,7 +1,7 @@
 """Time each epoch of the user's loaders."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 from time import perf_counter
@@ -12,6 +12,7 @@ import torch
 
 from speedtune.fetching.arena import Arena
 from speedtune.run.hooks import Shape
+from speedtune.run.idling import ConsumerWatch, DeviceWatch
 from speedtune.run.tuner import Tuner
 from speedtune.run.windows import Step, StepTotals
 
@@ -26,6 +27,9 @@ class LoaderState:
     tuner: Tuner | None = None
     single_batches: int = 0
     """This many epochs in a row stopped after one batch, as with `next(iter(loader))` in each step."""
+    device: DeviceWatch = field(default_factory=DeviceWatch)
+    consumer: ConsumerWatch = field(default_factory=ConsumerWatch)
+    after_each: Callable[[], None] = lambda: None
     given: float = 0.0
     """The loader delivered its last batch at this `perf_counter` time."""
 
@@ -50,6 +54,9 @@ class Epoch:
         if self._arena:
             self._arena.pids = pids
 
+    def asked(self) -> None:
+        self._state.device.asked()
+
     def drawn(self, index: Any, seconds: float) -> None:
         self._planning += seconds
         if not self._shape.is_stream:
@@ -63,6 +70,8 @@ class Epoch:
         if self._batches == 1:
             self._tuner.batch_bytes = sum(part.nbytes for part in islice(_arrays_in(batch), _MOST_LEAVES))
         self._tuner.delivered(self._shape, step)
+        self._tuner.costs.delivered()
+        state.after_each()
         tuning = perf_counter() - self._given
         state.tally.stages["tuning"] += tuning
         self._tuner.tally.stages["tuning"] += tuning
@@ -72,16 +81,20 @@ class Epoch:
     def failed(self, asked: float, *, has_ended: bool) -> None:
         if self._has_ended:
             return
-        self._tuner.carry(self._count(0, asked))
+        step = self._count(0, asked)
+        self._tuner.carry(step._replace(starting=step.waited) if has_ended else step)
         if has_ended:
-            self._has_ended, self._state.single_batches, self._tuner.epoch_samples = True, 0, self._samples
+            self._has_ended, self._state.single_batches = True, 0
+            self._tuner.end_epoch(self._samples)
         elif self._sizes:
             self._sizes.popleft()
 
     def _count(self, samples: int, asked: float) -> Step:
         away = asked - self._given if self._given else self._gap
         stage, self._given = "load" if self._given else "start", perf_counter()
-        waited = self._given - asked + self._starting
+        whole = away + (blocked := self._given - asked + self._starting)
+        waited = self._state.device.idle(self._state.consumer.idle(blocked), whole)
+        away = whole - waited
         planning = min(self._planning, waited)
         self._starting = self._planning = 0.0
         for tally in (self._state.tally, self._tuner.tally):
@@ -89,7 +102,7 @@ class Epoch:
             tally.away += away
             tally.stages["plan"] += planning
             tally.stages[stage] += waited - planning
-        return Step(samples, waited, away)
+        return Step(samples, waited, away, waited * (stage == "start" and self._shape.workers > 0))
 
     def _samples_in(self, batch: Any) -> int:
         """Count a batch's samples without indices. An item that is itself a batch has the length its tensors share."""

@@ -25,6 +25,7 @@ class Shape:
     """An iterator is batched if it collates the sampler's indices, or a stream's items."""
     is_stream: bool
     pins: bool
+    is_persistent: bool
 
     @property
     def depth(self) -> int:
@@ -118,7 +119,7 @@ def _init(session: Callable[[], Any], original: Callable[..., None], iterator: A
         return
     workers, is_batched, pins = torch_internals.describe(iterator)
     prefetch, is_stream = loader.prefetch_factor or 0 if workers else 0, isinstance(loader.dataset, IterableDataset)
-    shape = Shape(workers, prefetch, loader.batch_size, is_batched, is_stream, pins)
+    shape = Shape(workers, prefetch, loader.batch_size, is_batched, is_stream, pins, bool(loader.persistent_workers))
 
     def join(collate: Any) -> Any:
         epoch, linked = session().begin(loader, shape, collate, began)
@@ -150,6 +151,7 @@ def _next_index(original: Callable[..., Any], iterator: Any) -> Any:
 def _next(original: Callable[..., Any], iterator: Any) -> Any:
     if (epoch := vars(iterator).get(_EPOCH)) is None:
         return original(iterator)
+    epoch.asked()
     asked = perf_counter()
     try:
         batch = original(iterator)

@@ -5,6 +5,8 @@ from contextlib import suppress
 
 from speedtune.system.log import printable
 
+ACTIVE = "active, and watching for DataLoaders."
+
 
 def say(text: str, *, on_any_rank: bool = False) -> None:
     from speedtune.system.launch import rank_and_world  # It imports torch, which may be what imports this.

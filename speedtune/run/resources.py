@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import uuid
 from contextlib import ExitStack, suppress
 from functools import cached_property
 
@@ -24,7 +25,7 @@ class Resources:
         self._settings = settings
         self._arenas: list[Arena] = []
         self._preparing: subprocess.Popen[bytes] | None = None
-        self._closing = ExitStack()
+        self.closing = ExitStack()
 
     @cached_property
     def cache(self) -> CallCache | None:
@@ -32,7 +33,10 @@ class Resources:
         if not settings.reuse or settings.max_disk == 0:
             return None
         try:
-            return open_call_cache(Cache(settings.cache_dir), settings.data_version, settings.max_disk, self._closing)
+            if settings.profile:
+                held = Cache(settings.cache_dir).scratch(f"profile-{uuid.uuid4().hex}", "Decoded files, for a profile")
+                return CallCache(self.closing.enter_context(held).path, None)
+            return open_call_cache(Cache(settings.cache_dir), settings.data_version, settings.max_disk, self.closing)
         except (SpeedtuneError, OSError) as error:
             say(f"decoded files are not cached. {error}")
             return None
@@ -44,9 +48,10 @@ class Resources:
         if not kit.available() and self._preparing is None:
             with suppress(OSError):
                 self._preparing = kit.start_compiling()
-                beside = "before the check" if self._settings.check else "beside the job, which gets faster then"
+                waits = self._settings.check or self._settings.profile
+                beside = "first" if waits else "beside the job, which gets faster then"
                 say(f"compiling its kernels {beside}. That takes about half a minute, once after an install.")
-                if self._settings.check:
+                if waits:
                     self._preparing.wait()
         if self._preparing is not None:
             self._preparing.poll()
@@ -67,4 +72,4 @@ class Resources:
     def release(self) -> None:
         self._arenas.clear()
         with suppress(OSError):
-            self._closing.close()
+            self.closing.close()

@@ -19,13 +19,16 @@ from speedtune.engines.kit import is_exact_here
 from speedtune.errors import one_line
 from speedtune.fetching.link import Link
 from speedtune.run import storing
+from speedtune.run.account import idle_core_seconds
 from speedtune.run.closing_lines import say_summary
 from speedtune.run.epochs import Epoch, LoaderState
+from speedtune.run.exec_python import note_a_loader
 from speedtune.run.hooks import Shape
 from speedtune.run.joining import Linked
 from speedtune.run.messages import say
 from speedtune.run.resources import Resources
 from speedtune.run.settings import Settings
+from speedtune.run.stragglers import RankWaits
 from speedtune.run.tuner import Tuner
 from speedtune.system.children import start_helper
 from speedtune.system.launch import rank_and_world, ranks_on_this_node
@@ -51,7 +54,8 @@ class Session:
         self.settings, self.pid = settings, os.getpid()
         self.differences: set[str] = set()
         self._resources, self._has_ended, self._has_failed = Resources(settings), False, False
-        self._has_stored = False
+        self._has_stored, self._idle = settings.profile, idle_core_seconds()
+        note_a_loader()
         self._known: list[_Known] = []
         self._states: dict[int, LoaderState] = {}
         self._storing: list[subprocess.Popen[bytes]] = []
@@ -97,6 +101,9 @@ class Session:
         arena = resources.arena(shape.workers) if shape.workers else None
         report, rules = partial(self._report, tuner), (is_exact_here(), self.settings.check, self.settings.tolerance)
         link = Link(tuner.switches, resources.cache, arena, shape.pins, report, *rules)
+        link.observe, link.profiles = tuner.costs.add, self.settings.profile
+        if self.settings.profile:
+            state.after_each = partial(self._end_if_profiled, tuner)
         return Epoch(tuner, state, shape, arena, began), Linked(collate, link)
 
     def _recognise(self, loader: Any, shape: Shape) -> Tuner:
@@ -107,7 +114,8 @@ class Session:
         if known := next(iter(same_data + [each for each in alike if each.loader() is None]), None):
             known.dataset, known.loader = dataset, weakref.ref(loader)
             return known.tuner
-        tuner = Tuner(self._name_for(loader.dataset), shape, self.settings, self._store)
+        rank_waits = RankWaits(self.settings.cache_dir, name := self._name_for(loader.dataset), self._resources.closing)
+        tuner = Tuner(name, shape, self.settings, self._store, rank_waits)
         # A stream splits itself among its workers, and a `StatefulDataLoader` saves a state for each.
         is_plain = has_stock_iterator(loader) and not hasattr(type(loader), "state_dict")
         tuner.may_change_workers = self.settings.tune_workers and is_plain and not shape.is_stream
@@ -135,6 +143,7 @@ class Session:
                 known.tuner.switches.off = " ".join(self.differences).encode()
 
     def _store(self, tuner: Tuner) -> None:
+        self._idle = self._idle if self._has_ended or len(self._known) > 1 else idle_core_seconds()
         if rank_and_world()[0] or not (tuner.search and tuner.search.own):
             return
         try:
@@ -147,14 +156,27 @@ class Session:
         except OSError as error:
             say(f"the result was not stored: {error}")
 
+    def _end_if_profiled(self, tuner: Tuner) -> None:
+        from speedtune.run import script_profile
+
+        if script_profile.has_enough(tuner):
+            script_profile.end_the_script(self.end)
+
     def _end(self) -> None:
         self._has_ended = True
+        for state in list(self._states.values()) or [LoaderState()]:
+            state.consumer.stop()
         tuners = [known.tuner for known in self._known]
         for tuner in tuners:
             if tuner.is_searching:
                 self._store(tuner)
             tuner.stop()
-        say_summary(tuners, self.settings)
+        if self.settings.profile:
+            from speedtune.run import script_profile
+
+            script_profile.print_profile(tuners)
+        else:
+            say_summary(tuners, self.settings, self._idle)
         self._resources.release()
         for helper in self._storing:
             try:

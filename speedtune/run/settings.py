@@ -21,6 +21,8 @@ class Settings:
     max_disk: int | None
     storage: str | None
     cache_dir: str | None
+    profile: bool = False
+    """This is true under `speedtune profile train.py`."""
 
     @classmethod
     def of(

@@ -22,6 +22,8 @@ _UNCONFIRMED = "The job ended before the search did, so this result is unconfirm
 
 def describe(tuner: "Tuner", settings: "Settings", ranks: int) -> bytes:
     """Serialise a search for the helper process. The search must have measured the loader's own setting."""
+    from speedtune.run.account import script_name
+
     search = tuner.search
     assert search and search.own and search.best
 
@@ -36,7 +38,8 @@ def describe(tuner: "Tuner", settings: "Settings", ranks: int) -> bytes:
 
     described = {
         "dataset": tuner.name,
-        "script": os.path.basename(sys.argv[0]) if sys.argv and sys.argv[0].endswith(".py") else "a job",
+        "script": script_name(),
+        "run": tuner.study,
         "samples": tuner.epoch_samples or None,
         "sample_bytes": tuner.batch_bytes // (tuner.shape.batch_size or 1),
         "ranks": ranks,
@@ -69,7 +72,7 @@ def store(search: dict[str, Any]) -> None:
     workload = Workload(data, {**machine_identity(), "storage": "local"}, [], _STEP, None, "cpu", search["ranks"])
     key, results = key_of([workload.key, search["settings"], own["config"]]), Store(search["settings"]["storage"])
     choices = choices_in(score(trial).config for trial in search["trials"]) | {"layout": list(LAYOUTS)}
-    about = {"dataset": dataset, "pipeline": "the script's own"}
+    about = {"dataset": dataset, "pipeline": "the script's own", "run": search["run"]}
     with quiet_optuna(), results.studies(create=True) as storage:
         log = StudyLog(
             storage, key_of([key, time.time_ns()]), f"{dataset}, in {script}", choices, fresh=True, about=about

@@ -1,19 +1,25 @@
 """Tune one loader: measure windows of the job's steps, and switch the setting that its workers read."""
 
+import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from speedtune.fetching.link import HANDOVERS, new_switches, spare_threads
+from speedtune.run.costs import Costs
+from speedtune.run.cycles import Cycles
 from speedtune.run.hooks import Shape
 from speedtune.run.messages import say
 from speedtune.run.search import JobSearch, Measurement, Measuring, Setting
 from speedtune.run.settings import Settings
-from speedtune.run.windows import Step, StepTotals, Window, WindowCollector
+from speedtune.run.stragglers import RankWaits
+from speedtune.run.timeline import Timeline
+from speedtune.run.windows import LEAST_SECONDS, NO_STEP, Step, StepTotals, Window, WindowCollector
 from speedtune.run.worker_limits import most_workers
 
 _FILLING = 0.1
 """The call cache is still filling while more than this share of its lookups miss."""
+_PROFILED = 8
 _RISE, _FIRST_PATIENCE = 1.5, 5.0
 """The search restarts once the wait is this many times the winner's for this many seconds, which then double."""
 
@@ -21,23 +27,28 @@ _RISE, _FIRST_PATIENCE = 1.5, 5.0
 class Tuner:
     """The tuner of one loader. It outlives the loader, so one rebuilt for each epoch or fold resumes its search."""
 
-    def __init__(self, name: str, shape: Shape, settings: Settings, on_result: Callable[["Tuner"], None]) -> None:
+    def __init__(
+        self, name: str, shape: Shape, settings: Settings, on_result: Callable[["Tuner"], None], rank_waits: RankWaits
+    ) -> None:
         self.name, self.shape, self._settings, self._on_result = name, shape, settings, on_result
         self.tally, self.counts = StepTotals(), Counter[str]()
         self.epoch_samples, self.batch_bytes, self.pids = 0, 0, list[int]()
         self.may_change_workers = False
         self.after: Window | None = None
-        """This window sums all those since the last search ended."""
+        """This window has every step since the last search ended."""
         self.search: JobSearch | None = None
         self.switches = new_switches()
+        self.costs = Costs(self.switches, kept=_PROFILED) if settings.profile else Costs(self.switches)
+        self.timeline, self.rank_waits, self.starting, self.study = Timeline(), rank_waits, 0.0, uuid.uuid4().hex
+        self._cycles = Cycles()
         self._own = Setting(False, shape.workers, shape.prefetch)
         self.setting = self._own if settings.watch else self._first_setting()
         self._apply()
-        self._meter, self._carried, self._seen = WindowCollector(), Step(0, 0.0, 0.0), Counter[str]()
+        self._meter, self._carried, self._seen = WindowCollector(), NO_STEP, Counter[str]()
         self._measuring: Measuring | None = None
-        self._has_stopped = False
+        self._has_stopped, self._since, self._batches = False, NO_STEP, 0
         self._patience, self._slow_seconds = _FIRST_PATIENCE, 0.0
-        if not (settings.watch or settings.check):
+        if not (settings.watch or settings.check or settings.profile):
             self._begin_search()
 
     @property
@@ -50,17 +61,31 @@ class Tuner:
 
     def carry(self, step: Step) -> None:
         """Add time in which no batch arrived to the next step."""
-        self._carried = Step(0, self._carried.waited + step.waited, self._carried.away + step.away)
+        self._carried, self.starting = self._carried.plus(step), self.starting + step.starting
+
+    def end_epoch(self, samples: int) -> None:
+        self.epoch_samples = samples
+        self._cycles.end_epoch()
 
     def delivered(self, shape: Shape, step: Step) -> None:
-        carried, self._carried = self._carried, Step(0, 0.0, 0.0)
+        self.starting += step.starting
+        self.rank_waits.add(step.waited)
+        cycles = self._cycles
+        if cycles.add(step):
+            self._meter = WindowCollector(0, cycles.length)
+        step, self._carried = step.plus(self._carried), NO_STEP
+        self.timeline.add(step, cycles.length, is_fast=self.setting.is_fast)
         if self._has_stopped or (shape.workers, shape.prefetch) != (self.setting.workers, self.setting.prefetch):
             return  # Other workers start with the next epoch.
-        step = Step(step.samples, step.waited + carried.waited, step.away + carried.away)
-        if (window := self._meter.add(step, shape.workers, shape.depth)) is None:
+        if self.search and not self.is_searching:
+            self._since = self._since.plus(step)
+            self._batches += 1
+            if self._batches % cycles.length == 0 and self._since.waited + self._since.away >= LEAST_SECONDS:
+                self.after = Window(*self._since)
+        if cycles.is_open or (window := self._meter.add(step, shape.workers, shape.depth)) is None:
             return
         hits, misses = (self.counts[name] - self._seen[name] for name in ("hits", "misses"))
-        self._meter, self._seen = WindowCollector(), self.counts.copy()
+        self._meter, self._seen = WindowCollector(0, cycles.length), self.counts.copy()
         was_warm = hits > 0 and not (self.counts["misses"] or self._settings.tune_workers)
         trial = Measurement(self.setting, window, misses > _FILLING * (hits + misses), was_warm)
         if self._measuring is None:
@@ -71,12 +96,17 @@ class Tuner:
         except StopIteration as end:
             self._measuring = None
             self._switch(end.value.setting)
+            self.costs.switched(self.setting.is_fast, is_final=True)
             self._on_result(self)
 
     def _first_setting(self) -> Setting:
         workers, pins = self.shape.workers, self.shape.pins
-        handover = "torch" if self._settings.check or not workers else "uint8" if pins else "floats"
-        return replace(self._own, is_fast=True, threads=spare_threads(workers), handover=handover)
+        handover = (
+            "torch" if self._settings.check or self._settings.profile or not workers else "uint8" if pins else "floats"
+        )
+        return replace(
+            self._own, is_fast=True, threads=1 if self._settings.profile else spare_threads(workers), handover=handover
+        )
 
     def _variants(self, first: Setting) -> Iterator[Setting]:
         """Yield the settings that could make a difference, given what the fast path has done so far."""
@@ -92,14 +122,15 @@ class Tuner:
 
         first = self.setting if self.setting.is_fast else self._first_setting()
         self.search = JobSearch(first, self._own, self._variants, most if self._settings.tune_workers else None)
-        self._measuring, self.after = self.search.run(), None
+        self._measuring, self.after, self._since, self._batches = self.search.run(), None, NO_STEP, 0
         self._switch(next(self._measuring))
 
     def _switch(self, setting: Setting) -> None:
-        if setting != self.setting:
-            self._meter = WindowCollector(self.setting.workers * self.setting.prefetch + 1)
-        self.setting = setting
+        before, self.setting = self.setting, setting
         self._apply()
+        if setting != before:
+            self._meter = WindowCollector(before.workers * before.prefetch + 1, self._cycles.length)
+            self.costs.switched(setting.is_fast, is_final=False)
 
     def _apply(self) -> None:
         switches, setting = self.switches, self.setting
@@ -107,7 +138,6 @@ class Tuner:
         switches.is_fast = setting.is_fast
 
     def _monitor(self, trial: Measurement) -> None:
-        self.after = trial.window + self.after
         if self.search is None or (best := self.search.best) is None:
             return
         has_risen = trial.window.waits and trial.window.waited_a_sample > _RISE * best.window.waited_a_sample

@@ -1,5 +1,6 @@
 """Measure a setting on a stretch of the job's own steps."""
 
+import functools
 import math
 import operator
 import statistics
@@ -17,7 +18,7 @@ _LEAST_BATCHES, _ROUNDS = 8, 3
 _PAUSE, _LEAST_PAUSE = 4, 0.05
 """A step is a pause if it takes this many times as long as usual, and more than this many seconds."""
 _REGULAR = 3
-"""This many pauses in one window are part of the job, as with accumulated batches that are fetched together."""
+"""This many pauses in one window are part of the job."""
 _LEVEL = math.log(0.98)
 
 
@@ -26,17 +27,24 @@ class Step(NamedTuple):
     waited: float
     away: float
     """The job spent this many seconds between receiving the previous batch and asking for this one."""
+    starting: float = 0.0
+    """This part of the wait went on starting or ending an epoch."""
+
+    def plus(self, other: "Step") -> "Step":
+        return Step(*map(operator.add, self, other))
+
+
+NO_STEP = Step(0, 0.0, 0.0)
 
 
 @dataclass(frozen=True)
 class Window:
-    """The totals of a stretch of steps, without pauses such as checkpoints, validation and compilation."""
+    """The totals of a stretch of steps. Its rate is samples over wall time."""
 
     samples: int
     waited: float
     worked: float
-    paused: float = 0.0
-    """Regular pauses took this many seconds. They count towards whether the job waits, and never towards a rate."""
+    starting: float = 0.0
     stalled: float = 0.0
     """One wait was longer than all the others by this many seconds, as when a stream sleeps at its end."""
 
@@ -56,7 +64,7 @@ class Window:
 
     @property
     def waiting(self) -> float:
-        return self.waited / (self.seconds + self.paused)
+        return self.waited / self.seconds
 
     @property
     def waits(self) -> bool:
@@ -82,42 +90,50 @@ class Window:
         return max(gain, PLAIN_GAIN) if other.waits and waits_less and gain > _LEVEL else gain
 
 
+def longest_usual(usual: float) -> float:
+    return max(_LEAST_PAUSE, _PAUSE * usual)
+
+
 def window_of(steps: list[Step], depth: int) -> tuple[Window, int]:
-    """Return the steps' window and how many count. A pause spoils `depth` more steps, as workers load ahead in it."""
-    usual = statistics.median(step.away for step in steps)
-    longest = max(_LEAST_PAUSE, _PAUSE * usual)
+    """Return the steps' window and how many count.
+
+    A rare pause, such as a checkpoint, is left out. It spoils `depth` more steps, as workers load ahead in it.
+    """
+    longest = longest_usual(statistics.median(step.away for step in steps))
     pauses = [number for number, step in enumerate(steps) if step.away > longest]
-    spoilt = {number + later for number in pauses for later in range(depth + 1)}
-    is_regular = len(pauses) >= _REGULAR
-    if is_regular and 2 * len(spoilt) > len(steps):
-        spoilt.clear()
+    spoilt = {number + later for number in pauses for later in range(depth + 1)} if len(pauses) < _REGULAR else ()
     kept = [step for number, step in enumerate(steps) if number not in spoilt]
-    paused = len(pauses) * statistics.median(steps[number].away for number in pauses) if is_regular else 0.0
-    worked = sum(usual if step.away > longest else step.away for step in kept)
     waits = sorted([0.0, 0.0, *(step.waited for step in kept)])
     stalled = waits[-1] - waits[-2] if waits[-1] > max(LEAST_SECONDS / 2, _PAUSE * waits[-2]) else 0.0
-    return Window(sum(step.samples for step in kept), sum(waits), worked, paused, stalled), len(kept)
+    return Window(*functools.reduce(Step.plus, kept, NO_STEP), stalled), len(kept)
 
 
 class WindowCollector:
-    """Collect steps until they fill a window. The first `skipped` do not count, as another setting made them."""
+    """Collect steps until they fill a window. The first `skipped` do not count, as another setting made them.
 
-    def __init__(self, skipped: int = 0) -> None:
+    Each run of `cycle` batches counts as one step.
+    """
+
+    def __init__(self, skipped: int = 0, cycle: int = 1) -> None:
         self._skipped, self._steps, self._seconds, self._due = skipped, list[Step](), 0.0, LEAST_SECONDS
+        self._cycle, self._count, self._part = cycle, 0, NO_STEP
 
     def add(self, step: Step, workers: int, depth: int) -> Window | None:
         if self._skipped:
             self._skipped -= 1
             return None
-        self._steps.append(step)
+        self._count, self._part, cycle = self._count + 1, self._part.plus(step), self._cycle
         self._seconds += step.waited + step.away
-        count, least = len(self._steps), max(_LEAST_BATCHES, _ROUNDS * workers)
-        # Workers deliver in bursts, so a window holds whole rounds of them.
-        if self._seconds < self._due or count < least or count % max(1, workers):
+        if self._count % cycle:
             return None
-        window, kept = window_of(self._steps, depth)
+        self._steps.append(self._part)
+        self._part, least = NO_STEP, max(_LEAST_BATCHES, _ROUNDS * workers)
+        # Workers deliver in bursts, so a window holds whole rounds of them.
+        if self._seconds < self._due or self._count < least or (cycle == 1 and self._count % max(1, workers)):
+            return None
+        window, kept = window_of(self._steps, -(-depth // cycle))
         self._due = self._seconds + LEAST_SECONDS / 4
-        return window if kept >= least and window.seconds >= LEAST_SECONDS * 0.9 else None
+        return window if kept * cycle >= least and window.seconds >= LEAST_SECONDS * 0.9 else None
 
 
 class StepTotals:

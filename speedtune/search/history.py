@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
 import optuna
@@ -27,6 +28,12 @@ class History:
     entries: list[StoredTrial]
     record: Record | None
     """The record is None for a comparison, and for a search that has not finished."""
+
+    @property
+    def updated(self) -> float:
+        """The study last changed at this `time.time` value."""
+        when = self.facts[OURS]["updated"] if OURS in self.facts else self.record and self.record.created
+        return datetime.fromisoformat(str(when)).timestamp()
 
     @property
     def is_comparison(self) -> bool:

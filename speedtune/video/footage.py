@@ -136,8 +136,9 @@ class Footage:
         key = key_of(("pixels", name), self._prefix)
         with suppress(Unknown):
             packed = Packed(value, Description())
-            if (has_returned := self._admits(scope.cache, key, index, packed.size)) is not None:
-                scope.counts["stored"] += packed.write(scope.cache, key, {}, 0, has_returned=has_returned)
+            has_returned = self._admits(scope.cache, key, index, packed.size)
+            is_stored = has_returned is not None and packed.write(scope.cache, key, {}, 0, has_returned=has_returned)
+            scope.has_stored(self.feature, is_stored)
 
     def _admits(self, cache: CallCache, key: bytes, index: int, size: int) -> bool | None:
         """Return None if a frame is not to be stored, or else whether it is likely to be wanted again.

@@ -170,3 +170,20 @@ def test_the_paper_preset_on_coco_has_its_classes_batches_and_model(run, monkeyp
 def test_a_mistake_in_a_comparison_is_named(run, numbered, arguments, message):
     code, _, err = run("compare", "--dataset", numbered, *arguments)
     assert (code, message in err) == (2, True)
+
+
+def test_a_runs_report_shows_its_course_and_its_calls(photos, tmp_path, run, page):
+    from torch.utils.data import DataLoader
+    from torchvision import transforms as T
+    from torchvision.datasets import ImageFolder
+
+    loader = DataLoader(ImageFolder(photos, T.Compose([T.RandomResizedCrop(16), T.ToTensor()])), 6)
+    with speedtune.enable():
+        for _ in range(3):
+            list(loader)
+    assert run("report", "--output", tmp_path / "run.html")[0] == 0
+    page.goto((tmp_path / "run.html").as_uri())
+    assert all(page.locator(f"#chart-{number} .bars path").count() for number in (0, 1))
+    assert re.search(
+        r"reading and decoding\s+test_report\.py:\d+\s+[\d.]+ [mµ]s\s+(1|0\.\d+)\b", page.inner_text("body")
+    )

@@ -3,6 +3,7 @@
 import ast
 import os
 import pickle
+import re
 import signal
 import subprocess
 import sys
@@ -44,6 +45,7 @@ def test_a_search_is_stored_as_a_study_that_the_other_commands_show(photos, tmp_
     assert "fast_path=" in run("best")[1]
     assert run("report", "--output", tmp_path / "report.html")[0] == 0
     assert "the job&#x27;s own" in (tmp_path / "report.html").read_text()
+    assert len(job.stderr.partition("speedtune: ImageFolder")[2].splitlines()) <= 10
 
 
 def test_check_makes_every_call_both_ways(photos, tmp_path):
@@ -94,7 +96,10 @@ def test_the_script_has_its_own_arguments_main_streams_and_status(tmp_path):
         arguments = [*target, "--watch", "--help", "--", "-m", "a b"]
         stock = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, **options)
         ours = command("run", "--no-reuse", *arguments, **options)
-        assert (ours.returncode, ours.stdout, ours.stderr) == (7, stock.stdout, "")
+        assert (ours.returncode, ours.stdout) == (7, stock.stdout)
+        assert re.fullmatch(
+            r"speedtune: active, .*\nspeedtune: the script iterated no torch DataLoader.*\n", ours.stderr
+        )
 
 
 def test_a_signal_reaches_the_script_itself(tmp_path):
@@ -105,7 +110,7 @@ def test_a_signal_reaches_the_script_itself(tmp_path):
     assert job.returncode == -signal.SIGTERM
 
 
-def test_a_spawned_process_is_covered_and_an_error_is_the_scripts_own(tmp_path):
+def test_a_spawned_process_is_covered_and_an_error_is_the_scripts_own(tmp_path, home):
     (tmp_path / "train.py").write_text("""
 import multiprocessing
 
@@ -124,6 +129,7 @@ if __name__ == "__main__":
     job = command("run", "--watch", "train.py", cwd=tmp_path)
     assert (job.returncode, job.stdout) == (1, "10\n")
     assert all(text in job.stderr for text in ("ZeroDivisionError", "10 samples in", "only watched"))
+    assert "iterated no" not in job.stderr and not list(home.rglob(".seen*"))
 
 
 @pytest.mark.parametrize(

@@ -154,14 +154,14 @@ def test_a_slow_disk_is_bypassed_and_then_gets_no_more(tmp_path, monkeypatch):
         cache.write(key_of(name), bytes(10**5), has_returned=True, seconds=seconds)
     monkeypatch.setattr(os, "preadv", slowly)
     assert [sum(cache.read_into(key_of(name), target) for _ in range(20)) for name in ("cheap", "dear")] == [1, 20]
-    assert [Admission().admits(cache, 10**5, seconds, has_returned=True) for seconds in (1e-4, 60)] == [False, True]
+    assert [Admission().refusal(cache, 10**5, each, has_returned=True) for each in (1e-4, 60)] == ["slow-disk", None]
 
 
 def test_what_saves_most_time_for_each_byte_gets_the_room(tmp_path):
     cache, admission, stored = CallCache(tmp_path, 10**7), Admission(), Counter()
     for batch in np.random.default_rng(0).permutation(4000).reshape(-1, 16).tolist():
         for index in batch:
-            if admission.admits(cache, 10**4, seconds := 1e-2 if index % 3 == 0 else 1e-3, has_returned=True):
+            if not admission.refusal(cache, 10**4, seconds := 1e-2 if index % 3 == 0 else 1e-3, has_returned=True):
                 stored[seconds] += cache.write(key_of(index), bytes(10**4), has_returned=True)
         admission.end_batch(cache, batch)
     assert stored[1e-2] > 850 and stored[1e-3] < 50
@@ -173,7 +173,7 @@ def test_it_does_not_push_a_source_that_fits_out_of_memory(source, admitted, tmp
     cache, admission = CallCache(tmp_path, None), Admission()
     admission.source_bytes = source / 1000
     admission.end_batch(cache, [999])
-    assert admission.admits(cache, 10**8, 0.2, has_returned=True) == admitted
+    assert admission.refusal(cache, 10**8, 0.2, has_returned=True) == (None if admitted else "memory")
 
 
 @pytest.mark.parametrize("keywords", [{"reuse": False}, {"max_disk": "100kB"}])

@@ -2,6 +2,7 @@
 
 import pytest
 
+from speedtune.run.cycles import Cycles
 from speedtune.run.search import JobSearch, Measurement, Setting
 from speedtune.run.windows import Step, Window, WindowCollector
 from speedtune.search import winner as rule
@@ -37,6 +38,18 @@ def test_starting_workers_counts_in_short_passes():
 def test_batches_that_are_fetched_together_do_not_look_like_waiting():
     accumulated = [Step(10, 0.001, 0.4), *[Step(10, 0.001, 0.0)] * 3]
     assert not measured(accumulated * 2000).waits
+
+
+@pytest.mark.parametrize("length", [4, 32])
+def test_under_accumulation_a_step_is_a_whole_cycle(length):
+    """The loop gathers its batches in no time, and then trains on them all."""
+    cycles, meter, windows = Cycles(), WindowCollector(), []
+    for step in ([Step(8, 0.032, 0.0)] * (length - 1) + [Step(8, 0.032, 0.1 * length)]) * 20:
+        meter = WindowCollector(0, cycles.length) if cycles.add(step) else meter
+        if not cycles.is_open and (window := meter.add(step, 0, 0)):
+            windows.append((window.rate, window.waiting))
+            meter = WindowCollector(0, cycles.length)
+    assert len(windows) > 3 and windows == [pytest.approx((8 / 0.132, 0.032 / 0.132))] * len(windows)
 
 
 def test_a_setting_wins_by_its_rate_or_by_leaving_the_waiting_to_another_rank():

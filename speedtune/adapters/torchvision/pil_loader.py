@@ -49,6 +49,7 @@ def _load(scope: Scope, path: Any) -> Any:
     scope.hold(len(data))
     scope.counts["decode"] += 1
     scope.counts["header"] += 1
+    scope.counts["known"] += 1
     return lazy_image(converted(Pixels(scope, source), "RGB"), info)
 
 

@@ -4,8 +4,11 @@ It enables speedtune once the program has imported torch. Any Python that the jo
 syntax that Python 2.7 reads.
 """
 
+import atexit
 import os
 import sys
+
+_MARK = os.environ.get("SPEEDTUNE_MARK", "")
 
 
 class _AfterTorch:
@@ -44,6 +47,17 @@ def _enable():
     start_as_launched()
 
 
+def _say_if_no_loader():
+    """Run at the exit of the script's first process. The session's module is imported with the first loader."""
+    pid, _, mark = _MARK.partition(":")
+    if pid != str(os.getpid()):
+        return
+    if os.path.exists(mark):
+        os.remove(mark)
+    elif "speedtune.run.session" not in sys.modules and sys.stderr and not getattr(sys.stderr, "closed", False):
+        sys.stderr.write("speedtune: the script iterated no torch DataLoader, so nothing was measured or sped up.\n")
+
+
 def _run_the_hidden_one():
     """Run the sitecustomize that this Python would have run."""
     here = os.path.dirname(os.path.abspath(__file__))
@@ -60,4 +74,5 @@ def _run_the_hidden_one():
 
 if sys.version_info >= (3, 11):  # noqa: UP036
     sys.meta_path.insert(0, _AfterTorch())
+    atexit.register(_say_if_no_loader)
 _run_the_hidden_one()
