@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from speedtune.batches.plan import Route
 from speedtune.cache.store import Cache
 from speedtune.errors import InputError, SpeedtuneError, one_line
 from speedtune.libraries.shared.workers import in_a_worker
@@ -15,7 +16,7 @@ from speedtune.planning.plans import build_plan, plain_loader
 from speedtune.planning.preparing import make_job
 from speedtune.report.breakdown_rows import advice, show_time, stage_rows, total
 from speedtune.report.summary import STAND_IN, Section, as_text
-from speedtune.sources.base import ImageSource, Source, Transform
+from speedtune.sources.base import Source, Transform
 from speedtune.sources.resolve import open_source
 from speedtune.system.config_files import SMALL, read_json
 from speedtune.system.machine import usable_cores
@@ -40,9 +41,9 @@ class ProfiledStage(NamedTuple):
 class Profile:
     """The result of `profile`. Printing it shows a table of the stages, and what to try next."""
 
-    def __init__(self, source: Source, found: Breakdown) -> None:
+    def __init__(self, source: Source, found: Breakdown, *, is_copied: bool) -> None:
         self._label, self._is_a_stand_in, self._found = source.label, bool(source.stand_in), found
-        self._is_copied = isinstance(source, ImageSource)
+        self._is_copied = is_copied
 
     @property
     def stages(self) -> list[ProfiledStage]:
@@ -112,7 +113,7 @@ def profiler_for(
         except Exception as error:
             kind = InputError if isinstance(error, InputError) else SpeedtuneError
             raise kind(f"Cannot profile {job.source.label}: {one_line(error)}") from None
-        return Profile(job.source, found)
+        return Profile(job.source, found, is_copied=plan.route is Route.STEPS)
 
     return measure
 

@@ -1,5 +1,6 @@
 """Build the sections of a result's summary, and format them as plain text."""
 
+import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,7 +13,7 @@ from speedtune.system.log import printable
 from speedtune.system.units import counted, show_bytes, show_rate, show_seconds
 
 _STAGES, _LEAST_SHOWN = 6, 0.005
-_MOST_LINES, _LEAST_NOTES = 25, 3
+_MOST_LINES, _LEAST_NOTES, _LONGEST_NOTE = 25, 3, 300
 STAND_IN = (
     "STAND-IN DATA: these figures are for generated pixels of the same shape and count, not for the real dataset."
 )
@@ -37,8 +38,8 @@ def short_summary(record: Record) -> str:
     marked = [Section(lines=[f"{STAND_IN} {record.stand_in}"])] * bool(record.stand_in)
     rows = [*_job(record).rows[:1], *winner_rows(record), *verdict_rows(record)]
     rows = [row for row in rows if row[0] not in ("Pixels", "Start")]
-    notes = [("Note", note.partition("\n")[0].removesuffix(":")) for note in record.notes]
-    ending = [_usage(record), Section(lines=["--verbose and `speedtune report` show the stages and every library."])]
+    notes = [("Note", textwrap.shorten(note, _LONGEST_NOTE)) for note in record.notes]
+    ending = [Section(lines=["--verbose and `speedtune report` show the stages and every library."]), _usage(record)]
     room = _MOST_LINES - as_text([*marked, Section(lines=["."]), *ending]).count("\n")
     shown = notes[: max(_LEAST_NOTES, room - len(rows))]
     if len(shown) < len(notes):

@@ -57,10 +57,11 @@ def gain_rows(tuner: Tuner, settings: Settings) -> list[Row]:
     workers = f", {counted(setting.workers, 'worker')}, prefetch {setting.prefetch}" if is_changed else ""
     stretch = f"{'the last ' * bool(tuner.after)}{show_seconds(after.seconds)}"
     rough = "; rough, since the search did not finish" * tuner.is_searching
+    spent = f"{abs(saved):.0f} s" if 100 <= abs(saved) < 600 else show_seconds(abs(saved))
     return [
         ("Before", f"{before}, in {show_seconds(before.seconds)} with {search.own.setting}"),
         ("After", f"{after}, in {stretch} with {setting}{workers}"),
-        ("Saved" if saved >= 0 else "Lost", f"about {show_seconds(abs(saved))}, counting the time of tuning{rough}"),
+        ("Saved" if saved >= 0 else "Lost", f"about {spent}, counting the time of tuning{rough}"),
     ]
 
 

@@ -127,7 +127,7 @@ def test_the_flags_that_choose_and_bound_the_data_reach_the_search(run, numbered
     (tmp_path / "data" / "class1" / "empty.jpg").touch()
     data = ["--dataset", tmp_path / "data", "--classes", "class1,3", "--skip-bad"]
     search = ["--libraries", "torch", "--batch-size", 8, "--num-workers", 0, "--trials", 2, "--cutoff", 0.05]
-    code, out, _ = run("optimize", *data, *search, "--max-memory", "4GB")
+    code, out, _ = run("optimize", *data, *search, "--max-memory", "4GB", "--verbose")
     assert code == 0
     assert f"{sum(label_of(number) in (1, 3) for number in range(COUNT))} samples" in out
     assert "empty.jpg" in out

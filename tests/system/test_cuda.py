@@ -132,6 +132,7 @@ def test_packed_sequences_and_boxes_arrive_on_the_gpu_as_what_they_are():
 @pytest.mark.slow
 def test_the_gpu_check_is_rehearsed_on_the_cpu(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["gpu_check.py", "--rehearse"])
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # two would spin, while the other tests take the cores
     try:
@@ -139,4 +140,5 @@ def test_the_gpu_check_is_rehearsed_on_the_cpu(monkeypatch, capsys):
     finally:
         torch.set_num_threads(threads)
     row = r"(resnet\d+): stock [\d,]+ samples/s, busy \d+%; tuned [\d,]+ samples/s, busy \d+%"
-    assert re.findall(row, capsys.readouterr().out) == ["resnet18", "resnet50"] * 3
+    assert re.findall(row, said := capsys.readouterr().out) == ["resnet18", "resnet50"] * 3
+    assert said.count("unedited: batches identical") == 2

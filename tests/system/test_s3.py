@@ -301,7 +301,7 @@ def test_the_command_reaches_every_library_by_one_flag_and_keeps_no_secret(numbe
     del environment["AWS_ACCESS_KEY_ID"], environment["AWS_SECRET_ACCESS_KEY"]
     where = ["--dataset", url, "--cache-dir", f"{bucket}/cache", "--endpoint-url", f"http://127.0.0.1:{minio}"]
     search = ["--libraries", ",".join([*STREAMING, "squirrel"]), "--batch-size", 32, "--trials", 6, "--cutoff", 0.05]
-    tuned = command("optimize", *where, *search, env=environment)
+    tuned = command("optimize", *where, *search, "--verbose", env=environment)
     assert tuned.returncode == 0, tuned.stderr
     assert tuned.stdout.count("streams") == 4
     assert "reads=blocks" in tuned.stderr

@@ -74,6 +74,7 @@ def test_the_summary_names_the_scripts_slow_line_and_its_last_lines_work_there(t
     (script := tmp_path / "train.py").write_text(TRAIN)
     flags = ["--libraries", "torch", "--num-workers", "0", "--cutoff", "0.05", "--trials", "1"]
     said = run("optimize", "--dataset", f"{script}:{name}", *flags)[1]
-    assert "train.py:7 time.sleep(0.004)" in said and "Pipeline  inside your Dataset" in said
+    assert "train.py:7 time.sleep(0.004)" in said and len(said.splitlines()) <= 25
+    assert "Pipeline  inside your Dataset" in run("optimize", "--dataset", f"{script}:{name}", *flags, "--verbose")[1]
     script.write_text(TRAIN + textwrap.dedent(said.partition("in your training script:")[2]))
     assert len(list(runpy.run_path(str(script), run_name="__main__")["loader"])) == 2

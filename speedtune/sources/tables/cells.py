@@ -2,13 +2,14 @@
 
 import io
 import json
+from functools import cache
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from speedtune.errors import InputError
-from speedtune.samples.records import pack, unpack
 from speedtune.samples.schema import Field
 from speedtune.sources.tables.columns import Column, Kind
 
@@ -22,13 +23,18 @@ _FILES = ("image", "audio", "bytes")
 def from_bytes(kind: Kind, content: bytes) -> Any:
     if kind in _FILES or kind in _TEXT:
         return content if kind in _FILES else content.decode("utf-8", "surrogatepass")
-    return json.loads(content) if kind in ("integer", "number") else unpack(content)
+    return json.loads(content) if kind in ("integer", "number") else _records().unpack(content)
 
 
 def to_bytes(kind: Kind, cell: Any) -> bytes:
     if kind in _FILES or kind in _TEXT:
         return cell if kind in _FILES else cell.encode("utf-8", "surrogatepass")
-    return json.dumps(cell).encode() if kind in ("integer", "number") else pack(cell)
+    return json.dumps(cell).encode() if kind in ("integer", "number") else _records().pack(cell)
+
+
+@cache
+def _records() -> Any:
+    return import_module("speedtune.samples.records")  # This imports torch.
 
 
 def whole(number: Any) -> Any:
