@@ -20,9 +20,10 @@ from remote import BUCKET, places, servers
 
 from speedtune import Config, UnsupportedError
 from speedtune.cache.store import Cache
+from speedtune.measure.hosts import pack_setup
 from speedtune.measure.limits import Limits
 from speedtune.measure.meter import Bound
-from speedtune.measure.runner import TrialRunner, pack_setup
+from speedtune.measure.runner import TrialRunner
 from speedtune.measure.training import Training
 from speedtune.planning.candidates import candidates_for
 from speedtune.planning.job import Job

@@ -15,12 +15,12 @@ import pytest
 from forking import settle_heap
 from short_searches.sitecustomize import CHANGES, as_if_started_here
 
-from speedtune.measure import runner
+from speedtune.measure import hosts, runner
 from speedtune.measure.meter import Reading
 from speedtune.measure.process import entry
 from speedtune.measure.process.family import Usage
 
-_START_HOST = runner.start_host
+_START_HOST = hosts.start_host
 _PYTHONPATH = os.environ.get("PYTHONPATH", "")
 _IMPORTED = ("torchvision.transforms.v2", "helpers", "webdataset", "torchdata.nodes")
 _USUAL = {
@@ -51,10 +51,10 @@ def _make_up_a_trial(self, config, bound, floor, ranks, part):
 @cache
 def _warm_host():
     host = _START_HOST()
-    host.call(lambda beat: [__import__(name) and None for name in _IMPORTED], timeout=runner.SETUP_SECONDS)
+    host.call(lambda beat: [__import__(name) and None for name in _IMPORTED], timeout=hosts.SETUP_SECONDS)
     if importlib.util.find_spec("numba"):  # which a bare GPU machine may lack
-        host.call(entry.load_engine, timeout=runner.SETUP_SECONDS)
-    host.call(lambda beat: settle_heap(), timeout=runner.SETUP_SECONDS)
+        host.call(entry.load_engine, timeout=hosts.SETUP_SECONDS)
+    host.call(lambda beat: settle_heap(), timeout=hosts.SETUP_SECONDS)
     return host
 
 
@@ -65,7 +65,7 @@ def _forked_host():
 @pytest.fixture(scope="session", autouse=True)
 def short_searches():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(runner, "start_host", _forked_host)
+        patch.setattr(hosts, "start_host", _forked_host)
         patch.setattr(runner.TrialRunner, "_measure", _run_with_a_made_up_rate)
         # The real time that decoding takes is no limit to a made-up rate.
         patch.setattr(runner.TrialRunner, "best_possible", lambda self, config: math.inf)
@@ -103,9 +103,9 @@ def lent_hosts(monkeypatch):
     warm, is_over = _warm_host(), threading.Event()
 
     def lend():
-        with ExitStack() as hosts:
+        with ExitStack() as lent:
             while (borrower := listener.accept()) and not is_over.is_set():
-                host = hosts.enter_context(warm.fork())
+                host = lent.enter_context(warm.fork())
                 with borrower, host._connection:
                     send_handle(borrower, host._connection.fileno(), None)
                     borrower.send((host.process.pid, host._log))
@@ -121,7 +121,7 @@ def lent_hosts(monkeypatch):
 
 @pytest.fixture
 def new_interpreter(monkeypatch):
-    monkeypatch.setattr(runner, "start_host", _START_HOST)
+    monkeypatch.setattr(hosts, "start_host", _START_HOST)
 
 
 @pytest.fixture

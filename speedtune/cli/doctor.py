@@ -64,7 +64,7 @@ def doctor(
 def _libraries() -> dict[str, dict[str, Any]]:
     """Return each library's version and problem. Each is imported in its own process, as a broken one can crash."""
     from speedtune.libraries.registry import library_names, usable_versions
-    from speedtune.measure.runner import host_for_library, start_host
+    from speedtune.measure.hosts import host_for_library, start_host
 
     versions = usable_versions(library_names())
     states = {}

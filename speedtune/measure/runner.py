@@ -1,49 +1,40 @@
-"""Run the trials of one job, each in a process of its own.
-
-Imports and compilation cost far more than a trial. So a root host imports torch and receives the job. It forks one
-host per library, which imports and compiles that library. Each trial is forked from there, and killed when it is done.
-"""
+"""Check and measure the settings of one job, each in a process of its own."""
 
 import math
-import os
 import time
 import uuid
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import TypeVar
 
 from speedtune.config import READS, REUSE, Config
 from speedtune.copies.copy import Copy
-from speedtune.errors import InputError, SpeedtuneError, UnsupportedError, one_line
+from speedtune.errors import InputError, UnsupportedError
 from speedtune.libraries.protocol import Folder
-from speedtune.libraries.registry import get_library
 from speedtune.loading.sampler import samples_in_an_epoch
 from speedtune.loading.warm_cache import WarmCache
 from speedtune.measure.budget import CopyBudget
 from speedtune.measure.equivalence import has_pixels_to_check
 from speedtune.measure.filling import Filled
+from speedtune.measure.hosts import SETUP_SECONDS, EngineRefused, Hosts, closed_on_error
 from speedtune.measure.limits import Limits
 from speedtune.measure.meter import Bound, Reading
 from speedtune.measure.process import entry
 from speedtune.measure.process.client import Fault, Host
 from speedtune.measure.process.family import Gauge, Usage
-from speedtune.measure.process.setup import Packed, pack
+from speedtune.measure.process.setup import Packed
 from speedtune.measure.splitting import Pass
 from speedtune.measure.stage_time import StageTime
-from speedtune.measure.training import Training
 from speedtune.planning.footprint import known_sample_bytes, why_too_big
 from speedtune.planning.job import Job
 from speedtune.planning.plans import build_plan, pixel_route, usual_workers
 from speedtune.system import deadline
-from speedtune.system.launch import rank_and_world
-from speedtune.system.machine import cpus_of_ranks, node_cores
+from speedtune.system.machine import node_cores
 from speedtune.system.progress import progress, sign_of_life
 from speedtune.system.units import show_bytes
 
-SETUP_SECONDS = 600.0
-"""An import, a compilation or a conversion may go this long with no progress. `hang_timeout` does not cover those."""
 _PROJECTION_SECONDS = 3.0
 _BREAKDOWN_SECONDS = 0.5
 _FASTER_DECODER = 2.0  # A library may decode only the part of an image that a crop keeps.
@@ -57,51 +48,9 @@ class OverBudget(Fault):
     """A trial was killed for using more than `max_memory`."""
 
 
-class EngineRefused(UnsupportedError):
-    """A setting is excluded for a reason that may not apply with another engine."""
-
-
-def pack_setup(job: Job, training: Training, ranks: int = 1) -> tuple[entry.Setup, Packed]:
-    served = job.snapshot if isinstance(job.snapshot, Job) else job
-    for each in (served, *(job.parent or ())[:1]):  # Compute these once, and not in every trial.
-        for contents in filter(None, map(each.contents, ("encoded", "decoded"))):
-            _ = contents.digest, contents.sample_keys
-    setup = entry.Setup(job.device, training != Training(), training.step is not None, cpus_of_ranks(ranks))
-    if ranks > 1 and rank_and_world()[1] == 1 and "OMP_NUM_THREADS" not in os.environ:
-        setup = replace(setup, settings=replace(setup.settings, threads=1))  # torchrun would set this.
-    try:
-        return setup, pack((job, training.portable()))
-    except Exception as error:
-        raise InputError(
-            f"The data, transform or model cannot be copied to a trial's process ({one_line(error)}). "
-            "Open connections on first use, not in __init__."
-        ) from error
-
-
 def decodes_on_the_cpu(config: Config) -> bool:
     """Return whether the setting decodes every sample on the CPU in every epoch."""
     return not (config.layout == "decoded" or REUSE in config.options or config.options.get("run_on") == "gpu")
-
-
-def start_host() -> Host:
-    with _closed_on_error(Host.start()) as host:
-        try:
-            host.call(entry.ready, timeout=SETUP_SECONDS)
-        except Fault as fault:
-            raise SpeedtuneError(f"Cannot start a process for trials: {fault}") from None
-    return host
-
-
-def host_for_library(root: Host, name: str) -> Host:
-    install = get_library(name).install
-    with _closed_on_error(root.fork()) as host:
-        try:
-            host.call(entry.load, name, timeout=SETUP_SECONDS)
-        except Fault as fault:
-            raise UnsupportedError(
-                str(fault) if install in str(fault) else f"on import {fault}. Run: {install}"
-            ) from None
-    return host
 
 
 class TrialRunner:
@@ -109,30 +58,26 @@ class TrialRunner:
 
     def __init__(self, job: Job, setup: tuple[entry.Setup, Packed], limits: Limits, ranks: int = 1) -> None:
         self._ranks = ranks
-        self._job, self._setup, self._limits = job, setup, limits
+        self._job, self._hosts, self._limits = job, Hosts(job, setup), limits
         self.budget = CopyBudget(job, limits.max_disk)
         self.filled: Filled | None = None  # This describes the trials' call cache, once one has needed it.
-        self._held, self._may_unpickle = ExitStack(), True
-        self._root: Host | None = None
-        self._hosts: dict[str, tuple[Host, set[str]]] = {}
+        self._held = ExitStack()
         self._differences: dict[object, float] = {}
         self._count = 0
         self._too_slow: set[str] = set()
-        self._starts: dict[object, float] = {}
         self.converted: dict[str, float] = {}  # This maps each copy made here to its conversion seconds.
         self.loading_seconds = 0.0
         self.notes: list[str] = []  # These are shown in the summary.
-        self._why_no_kernels: str | None = None
 
     @property
     def setup_seconds(self) -> float:
         """Return the seconds spent so far on conversion and on one-off starts, such as imports and compilation."""
-        return sum(self._starts.values()) + sum(self.converted.values())
+        return sum(self._hosts.starts.values()) + sum(self.converted.values())
 
     def library_seconds(self, config: Config) -> float:
         """Return the seconds that importing and compiling took for this setting."""
         parts = config.library, (config.library, config.layout), "kernels" * build_plan(self._job, config).uses_kernels
-        return sum(self._starts.get(part, 0.0) for part in parts)
+        return sum(self._hosts.starts.get(part, 0.0) for part in parts)
 
     def job_setup(self, config: Config, rate: float) -> float:
         """Return a job's seconds beyond running at `rate`: startup, conversion, and the epoch that fills the cache."""
@@ -157,25 +102,16 @@ class TrialRunner:
             )
             seconds = min(max(_BRIEF_SECONDS, _CUTOFFS_TO_FILL * self._limits.bound.seconds), deadline.left() / 8)
             usual = config if job.source.stream_key else replace(config, num_workers=usual_workers(job), prefetch=1)
-            with self._starting("filling"), host.fork() as trial:
+            with self._hosts.starting("filling"), host.fork() as trial:
                 self.filled = trial.call(entry.fill, usual, empty, seconds, timeout=self._limits.hang_timeout)
         return self.filled.warm
-
-    @contextmanager
-    def _starting(self, what: object) -> Iterator[None]:
-        began = time.monotonic()
-        try:
-            yield
-        finally:
-            self._starts[what] = time.monotonic() - began
 
     def __enter__(self) -> "TrialRunner":
         return self
 
     def __exit__(self, *exception: object) -> None:
         try:
-            if self._root:
-                self._root.close()
+            self._hosts.close()
         finally:
             self.budget.release()
             self._held.close()
@@ -259,7 +195,7 @@ class TrialRunner:
         """Return the stage times of the user's pipeline if `is_plain`, or else the setting's. Return [] on failure."""
         seconds, timeout = min(_BREAKDOWN_SECONDS, self._limits.bound.seconds), self._limits.hang_timeout
         with suppress(Fault, deadline.OutOfTime), deadline.limited(deadline.left() / 5):
-            host = self._first_host() if is_plain else self._warm_host(config)
+            host = self._hosts.first() if is_plain else self._warm_host(config)
             warm = self._warm_cache(config, host)
             self.budget.stage(config)
             with host.fork() as trial:
@@ -277,7 +213,7 @@ class TrialRunner:
 
     @cached_property
     def _decoding(self) -> float:
-        with suppress(Fault), self._first_host().fork() as trial:
+        with suppress(Fault), self._hosts.first().fork() as trial:
             return trial.call(entry.time_decoding, timeout=self._limits.hang_timeout)
         return 0.0
 
@@ -289,82 +225,28 @@ class TrialRunner:
         return why_too_big(self._job, config, self.sample_bytes, self._limits.max_memory, self._ranks)
 
     def read_stream(self, workers: int, seed: int, known: int | None) -> Pass:
-        with self._first_host().fork() as trial:
+        with self._hosts.first().fork() as trial:
             return trial.call(entry.read_stream, workers, seed, known, timeout=self._limits.hang_timeout)
 
     @cached_property
     def sample_bytes(self) -> int:
         """Return the bytes of one sample, or 0 if that is unknown."""
         if self._job.has_unknown_steps:
-            with suppress(Fault, deadline.OutOfTime), self._first_host().fork() as trial:
+            with suppress(Fault, deadline.OutOfTime), self._hosts.first().fork() as trial:
                 return trial.call(entry.weigh, timeout=self._limits.hang_timeout)
         return known_sample_bytes(self._job)
 
-    def _first_host(self) -> Host:
-        if self._root is None or not self._root.alive:
-            if self._root:
-                self._root.close()
-            self._hosts.clear()
-            with self._starting("the first process"):
-                self._root = start_host()
-                try:
-                    with _closed_on_error(self._root):  # A host without the job must not live on, as after a timeout.
-                        self._install(self._root)
-                        can_fork = not self._may_unpickle or self._root.call(entry.unpickle, timeout=SETUP_SECONDS)
-                except Fault as fault:
-                    raise SpeedtuneError(f"The job cannot be loaded in a trial's process: {fault}") from None
-            if not can_fork:  # Each trial then imports the user's modules for itself.
-                self._may_unpickle = False
-                self._root.close()
-                return self._first_host()
-        return self._root
-
-    def _install(self, host: Host) -> None:
-        """Send the job to a host. The file of large arrays is removed at once, since its mapping stays valid."""
-        setup, packed = self._setup
-        pickled, on_gpu = packed.pickled, packed.has_gpu_tensors
-        if not packed.buffers:
-            return host.call(entry.install, setup, pickled, None, [], on_gpu, timeout=SETUP_SECONDS)
-        with self._job.cache.scratch(f"arrays-{uuid.uuid4().hex}", "a job's arrays, for its trials") as held:
-            places = packed.write_buffers(path := held.path / "arrays")
-            return host.call(entry.install, setup, pickled, path, places, on_gpu, timeout=SETUP_SECONDS)
-
-    def _library_host(self, name: str) -> tuple[Host, set[str]]:
-        root = self._first_host()
-        if name in self._hosts and not self._hosts[name][0].alive:
-            self._hosts.pop(name)[0].close()
-        if name not in self._hosts:
-            with self._starting(name):
-                self._hosts[name] = host_for_library(root, name), set()
-        return self._hosts[name]
-
     def _warm_host(self, config: Config) -> Host:
-        host, warm = self._library_host(config.library)
+        host, warm = self._hosts.of_library(config.library)
         if "kernels" not in warm and build_plan(self._job, config).uses_kernels:
-            self._load_kernels(host)
+            self._hosts.load_kernels(host)
             warm.add("kernels")
         path = self._copy_path(config)
         if config.layout not in warm:
-            with _closed_on_error(host), self._starting((config.library, config.layout)):
+            with closed_on_error(host), self._hosts.starting((config.library, config.layout)):
                 host.call(entry.warm, config, path, timeout=SETUP_SECONDS)
             warm.add(str(config.layout))
         return host
-
-    def _load_kernels(self, host: Host) -> None:
-        """Load the kernels in a library's host, compiling if needed. Time a job's cost of loading them in the root."""
-        if self._why_no_kernels is None:
-            try:
-                with self._starting("compiling") if "kernels" not in self._starts else nullcontext():
-                    host.call(entry.load_engine, timeout=SETUP_SECONDS)
-            except Fault as fault:
-                self._why_no_kernels = str(fault)
-            except deadline.OutOfTime:
-                self._why_no_kernels = "compiling the engine would take too much of the timeout"
-        if self._why_no_kernels:
-            raise EngineRefused(self._why_no_kernels)
-        if "kernels" not in self._starts:
-            with self._starting("kernels"):
-                self._first_host().call(entry.load_engine, timeout=SETUP_SECONDS)
 
     def _copy_path(self, config: Config) -> Folder | None:
         return self.budget.folder(config, self._convert)
@@ -372,7 +254,7 @@ class TrialRunner:
     def _convert(self, config: Config, copy: Copy) -> None:
         if copy.name in self._too_slow:
             raise deadline.OutOfTime
-        host, count = self._library_host(config.library)[0], len(copy.contents)
+        host, count = self._hosts.of_library(config.library)[0], len(copy.contents)
         began, first = time.monotonic(), None
 
         def on_beat(done: int) -> None:
@@ -397,12 +279,3 @@ class TrialRunner:
             raise
         finally:
             self.converted[copy.name] = time.monotonic() - began
-
-
-@contextmanager
-def _closed_on_error(host: Host) -> Iterator[Host]:
-    try:
-        yield host
-    except BaseException:
-        host.close()
-        raise

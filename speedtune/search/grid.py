@@ -13,9 +13,10 @@ from speedtune.errors import SpeedtuneError, UnsupportedError
 from speedtune.identity.keys import key_of
 from speedtune.libraries.registry import get_library
 from speedtune.measure.cpu_lock import cpu_lock
+from speedtune.measure.hosts import EngineRefused, pack_setup
 from speedtune.measure.limits import Limits
 from speedtune.measure.process.entry import Part
-from speedtune.measure.runner import EngineRefused, TrialRunner, pack_setup
+from speedtune.measure.runner import TrialRunner
 from speedtune.measure.training import Training
 from speedtune.planning.candidates import Candidates, candidates_for, with_default_options
 from speedtune.planning.describing import pipeline_identity

@@ -7,7 +7,8 @@ from functools import partial
 
 from speedtune.config import COMPILED, ENGINE, Config
 from speedtune.errors import UnsupportedError
-from speedtune.measure.runner import EngineRefused, TrialRunner, decodes_on_the_cpu
+from speedtune.measure.hosts import EngineRefused
+from speedtune.measure.runner import TrialRunner, decodes_on_the_cpu
 from speedtune.planning.candidates import Candidates
 from speedtune.search.attempt import attempt, outcome
 from speedtune.search.goal import Goal

@@ -12,9 +12,10 @@ from speedtune.errors import SpeedtuneError
 from speedtune.loading.sampler import samples_in_an_epoch
 from speedtune.measure.budget import CopyBudget
 from speedtune.measure.cpu_lock import cpu_lock
+from speedtune.measure.hosts import pack_setup
 from speedtune.measure.neighbours import Neighbours
 from speedtune.measure.process.client import Fault
-from speedtune.measure.runner import TrialRunner, pack_setup
+from speedtune.measure.runner import TrialRunner
 from speedtune.measure.stage_time import StageTime
 from speedtune.planning.candidates import Candidates, candidates_for
 from speedtune.planning.describing import pipeline_in_words

@@ -61,4 +61,4 @@ if __name__ == "sitecustomize":
     atexit.register(gc.freeze)  # the last collections would go through all of torch
     sys.meta_path.insert(0, ChangeOnImport)
     if "LENT_HOSTS" in os.environ:
-        CHANGES["speedtune.measure.runner"] = {"start_host": borrowed_host}
+        CHANGES["speedtune.measure.hosts"] = {"start_host": borrowed_host}

@@ -12,6 +12,7 @@ from helpers import SMALL, Numbers, children, studies
 import speedtune
 from speedtune.cache.store import Cache
 from speedtune.copies.snapshot import Snapshot
+from speedtune.measure.hosts import Hosts
 from speedtune.measure.process import entry
 from speedtune.measure.runner import TrialRunner
 from speedtune.search import tuning
@@ -99,14 +100,14 @@ def test_worker_counts_that_there_is_no_time_to_check_are_left_out(runs_out_in):
 
 
 def test_a_process_that_there_was_no_time_to_give_the_job_is_not_used(monkeypatch):
-    install = TrialRunner._install
+    install = Hosts._install
 
     def once_too_late(*arguments):
-        TrialRunner._install = install
+        Hosts._install = install
         with deadline.limited(-1):
             install(*arguments)
 
-    monkeypatch.setattr(TrialRunner, "_install", once_too_late)
+    monkeypatch.setattr(Hosts, "_install", once_too_late)
     assert speedtune.tune(Endless(), **{**SMALL, "num_workers": [0, 2], "trials": 1}, timeout=LONG).num_workers == 0
 
 

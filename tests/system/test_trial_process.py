@@ -23,8 +23,8 @@ from torchvision import tv_tensors
 import speedtune
 from speedtune import InputError
 from speedtune.measure import ranks
+from speedtune.measure.hosts import start_host
 from speedtune.measure.process import entry, setup
-from speedtune.measure.runner import start_host
 from speedtune.samples.transfer import on_device, pinned, tensors_in
 from speedtune.system import launch, machine
 from speedtune.system.devices import device_name
