@@ -20,7 +20,7 @@ from speedtune.cache.private_pages import MEMORY
 from speedtune.fastpath.scope import current
 from speedtune.fastpath.stacking import is_dense
 from speedtune.fastpath.stamps import MOST_BYTES, Unknown, is_settled
-from speedtune.system.torch_internals import has_hooks, torch_is_plain
+from speedtune.system.torch_internals import has_hooks, torch_is_plain, uses_nnpack
 
 ATOMS = frozenset({type(None), type(...), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device})
 """The `repr` of one of these gives its whole value."""
@@ -74,7 +74,10 @@ def numerics() -> tuple[Any, ...]:
         raise Unknown
     onednn: Any = torch.backends.mkldnn
     precisions = [getattr(getattr(onednn, name, None), "fp32_precision", None) for name in ("matmul", "conv")]
-    kernels = torch.get_num_threads(), onednn.enabled, "cv2" not in sys.modules or sys.modules["cv2"].useOptimized()
+    keeps_denormals = sys.float_info.min / 2 > 0  # `torch.set_flush_denormal` has no getter.
+    kernels = [torch.get_num_threads(), onednn.enabled, uses_nnpack(), keeps_denormals]
+    if cv2 := sys.modules.get("cv2"):
+        kernels += cv2.useOptimized(), cv2.ipp.useIPP(), cv2.ipp.useIPP_NotExact(), cv2.getNumThreads()
     raised = _digest_of(tuple[Any, ...](warnings.filters)), *np.geterr().values()
     return np.__version__, str(torch.__version__), *kernels, *precisions, *raised
 

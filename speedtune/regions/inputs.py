@@ -50,7 +50,8 @@ def _guarded(node: ast.AST) -> str:
     if isinstance(node, ast.Attribute):
         return f"__attribute({_guarded(node.value)}, {node.attr!r})"
     if isinstance(node, ast.Subscript):
-        return f"__item({_guarded(node.value)}, __key[{ast.unparse(_Index().visit(copy.deepcopy(node.slice)))}])"
+        key = ast.Subscript(ast.Name("__key"), _Index().visit(copy.deepcopy(node.slice)))
+        return f"__item({_guarded(node.value)}, {ast.unparse(key)})"
     if isinstance(node, ast.Call):
         return f"__call({', '.join(map(_guarded, (node.func, *node.args)))})"
     return ast.unparse(node if isinstance(node, ast.Name) else _Index().visit(copy.deepcopy(node)))

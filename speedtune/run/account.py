@@ -25,6 +25,8 @@ _CHANGED_STEP = 0.15
 """A smaller difference in the step's own time cannot be told from noise."""
 _WORTH_TRYING, _WORKERS_A_CORE = 1.15, 4
 _HARMLESS = ("unsupported", "too-cheap")
+_RARE = 0.05
+"""A reason is not worth acting on if it holds for under this share of the calls that were faster."""
 _FOR_A_CALL = {
     COLLATION: "Return fewer bytes, such as uint8 images, and convert them on the GPU",
     KERNELS: "Give the job more cores, or use smaller crops or fewer augmentations",
@@ -150,7 +152,8 @@ def _cure(tuner: Tuner, cost: Cost | None) -> str:
 def main_reason(tuner: Tuner) -> tuple[Reason, int] | None:
     """Return our own error if there was one, or else the commonest reason that the user could act on."""
     found = [pair for pair in tuner.costs.reasons.most_common() if pair[0].name not in _HARMLESS]
-    return next((pair for pair in found if pair[0].name == "our-error"), found[0] if found else None)
+    common = [(reason, count) for reason, count in found if count > _RARE * tuner.counts[reason.call]]
+    return next((pair for pair in found if pair[0].name == "our-error"), common[0] if common else None)
 
 
 def script_name() -> str:

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,8 +18,10 @@ from speedtune.sources.format import Wanted
 from speedtune.sources.formats import FORMATS, format_of_path
 from speedtune.sources.options import LoaderOptions
 from speedtune.sources.selection import only_classes, renumbered, without_bad
+from speedtune.sources.splits import training_data
 from speedtune.sources.synthetic import open_random
 from speedtune.sources.tables.columns import names_in
+from speedtune.system.log import logger
 from speedtune.system.paths import PathLike, default_data_dir, user_path
 from speedtune.system.s3 import S3Path, is_s3
 from speedtune.system.user_code import absolute_spec, is_spec, load_object
@@ -101,6 +104,8 @@ class Opener:
         source: Source
         if isinstance(self.data, str | os.PathLike):
             source = _open_named(self.data, self._wanted, self.cache, may_download)
+            if like is None and source.classes_from_folders and not is_named(self.data):
+                _number_as_in_training(source, _place(os.fspath(self.data)), self._wanted, self.cache)
             source.loader_options = loader_options
             if self.classes is None and not is_named(self.data):
                 source.origin = " ".join(map(str, filter(None, [self.data, self.split, self.columns, self.data_dir])))
@@ -156,6 +161,24 @@ def _open_named(data: PathLike, wanted: Wanted, cache: Cache, may_download: bool
     if isinstance(folder := wanted.data_dir or user_path(default_data_dir()), S3Path):
         raise InputError("CIFAR-10's data_dir must be on a disk.")
     return open_cifar10(folder, wanted.split, may_download=may_download)
+
+
+def _number_as_in_training(source: Source, path: Path | S3Path, wanted: Wanted, cache: Cache) -> None:
+    """Give a table's class names the numbers of its training split, so that a missing class shifts no labels."""
+    found = format_of_path(path)
+    if not (found and isinstance(source, ImageSource)):
+        return
+    if (place := training_data(path, wanted.split, has_splits=found.has_splits)) is None:
+        return
+    wanted = replace(wanted, split=place[1], skip_bad=True)
+    with suppress(InputError, OSError):  # There may be no such split.
+        folder = found.data_dir_like(place[0], wanted, cache)
+        training = found.open(place[0], replace(wanted, data_dir=_place(folder) if folder else None), cache)
+        if set(source.classes) <= set(training.classes):
+            renumbered(source, training)
+            source.notes = [*source.notes, "The classes have the numbers of the training split."]
+        elif not set(source.classes).isdisjoint(training.classes):
+            logger.warning(f"{path} has classes that its training split lacks, so the two are numbered differently.")
 
 
 def _place(text: str) -> Path | S3Path:

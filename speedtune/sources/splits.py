@@ -18,6 +18,21 @@ def split_of(name: str) -> str | None:
     return found[1] if found else None
 
 
+def training_data(path: Place, split: str | None, *, has_splits: bool) -> tuple[Place, str | None] | None:
+    """Return where the training data would be, as a path and a split, if this path and split name another one."""
+    if split is not None:
+        return None if split.lower() == "train" else (path, "train")
+    for named in (path, path.parent):
+        if (name := split_of(named.name + ".")) and (named is path or name == named.name.lower()):
+            if name.startswith("train"):
+                break
+            if has_splits:
+                return named.parent, "train"
+            beside = named.parent / re.sub(re.escape(name), "train", named.name, count=1, flags=re.IGNORECASE)
+            return (beside if named is path else beside / path.name), None
+    return None
+
+
 def has_split_files(path: Place, is_ours: Callable[[str], bool]) -> bool:
     """Return whether a path names such files, or is a folder with them in `data` or in a folder for each split."""
     if holds_only(path, is_ours):

@@ -87,6 +87,10 @@ def torch_is_plain() -> bool:
     )
 
 
+def uses_nnpack() -> bool:
+    return torch._C._get_nnpack_enabled()
+
+
 def has_hooks(step: Any) -> bool:
     """Return whether calling a module does more than its `forward`."""
     own = vars(step)

@@ -55,6 +55,7 @@ def test_it_gives_the_same_samples_however_it_was_saved(table, numbered, way):
             "not UTF-8",
         ),
         (lambda text: text + "\nimg_999.jpg,1", r"train\.csv, row 104: .*img_999\.jpg is not in"),
+        (lambda text: text + '\n\nimg_1.jpg,"Hi" he said', "row 104, a cell begins with a quotation mark"),
         (lambda text: text + "\nimg_1.jpg,", "row 104: its label is missing"),
         (lambda text: text + "\nimg_1.jpg,n/a", "row 104: .*'n/a' is not a number"),
         (lambda text: re.sub(r",\d", ",", text), "column label .* is empty"),
@@ -197,3 +198,11 @@ def test_a_folder_is_read_through_its_metadata_file(tmp_path):
     for root in (tmp_path / "a", tmp_path / "b"):
         assert [read(root, split=split)[0][1] for split in (None, "test")] == ["train", "test"]
         assert len(read(root)) == 1
+
+
+def test_a_column_has_one_type_in_every_batch(tmp_path):
+    Image.new("RGB", (8, 8)).save(tmp_path / "a.jpg")
+    (tmp_path / "a.jsonl").write_text("".join(json.dumps({"file": "a.jpg", "age": age}) + "\n" for age in (1, 0.1)))
+    assert in_order(tmp_path / "a.jsonl")[0][1].tolist() == [1.0, 0.1]
+    (tmp_path / "a.csv").write_text("file,label,age\na.jpg,TRUE,1\na.jpg,FALSE,2\n")
+    assert in_order(tmp_path / "a.csv", columns="file,label,age")[0][1].tolist() == [True, False]

@@ -351,6 +351,35 @@ def test_a_local_that_only_a_query_names_keeps_its_value():
     assert_same_regions(lambda: [level_of() for _ in range(3)])
 
 
+@pytest.mark.parametrize(
+    ("switch", "usual"), [(cv2.ipp.setUseIPP, cv2.ipp.useIPP()), (torch.set_flush_denormal, False)]
+)
+def test_a_result_that_was_made_with_other_arithmetic_is_not_served(switch, usual):
+    waves = signals(shape=(300, 300)).astype(np.float32)
+
+    def resized():
+        larger = cv2.resize(waves, (331, 333), interpolation=cv2.INTER_CUBIC)
+        return larger, larger * np.float32(1e-20) * np.float32(1e-20)
+
+    def calls():
+        seen = []
+        for value in [usual] * 4 + [not usual, usual]:
+            switch(value)
+            seen.append(attempt(resized))
+        return seen
+
+    assert_same_regions(calls, "regions")
+
+
+def test_a_region_may_read_a_slice_of_several_axes():
+    waves = signals()
+
+    def smooth(row):
+        return signal.savgol_filter(waves[row, ::2], 9, 2)
+
+    assert_same_regions(lambda: [attempt(smooth, row) for row in (0, 1) * 3], "regions", "hits")
+
+
 def test_a_result_that_was_made_under_other_filters_or_kernels_is_not_served():
     waves = signals(shape=(300, 300)).astype(np.float32)
 

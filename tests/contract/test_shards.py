@@ -190,6 +190,14 @@ def test_compressed_members_arrive_as_webdataset_decodes_them(tmp_path):
         assert [(image.tobytes(), *rest) for image, *rest in got] == [(x.tobytes(), *rest) for x, *rest in wanted]
 
 
+def test_a_cut_compressed_member_costs_only_its_sample(tmp_path):
+    whole = gzip.compress(b"text")
+    write_tar(path := tmp_path / "a.tar", [("a.txt.gz", whole), ("b.txt.gz", whole[:-9]), ("c.txt.gz", whole)])
+    with pytest.raises(InputError, match=r"sample 2: its txt\.gz cannot be read .*its key is 'b'"):
+        in_order(path)
+    assert [list(texts) for (texts,) in in_order(path, skip_bad=True)] == [["text", "text"]]
+
+
 def test_the_splits_of_a_folder_of_shards_are_kept_apart(tmp_path):
     for split in ("train", "validation"):
         write_tar(tmp_path / f"photos-{split}-0000.tar", [("a.txt", split.encode())])

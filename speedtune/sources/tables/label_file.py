@@ -1,5 +1,6 @@
 """Read the cells of a table of labels: CSV and TSV through pandas, JSON lines, or an image folder's Parquet file."""
 
+import csv
 import io
 import json
 import re
@@ -31,6 +32,8 @@ def read_cells(path: Place) -> tuple[list[str], list[list[Any]]]:
         raise InputError(
             "Reading a table of labels needs pandas and pyarrow. Run: pip install pandas pyarrow"
         ) from None
+    except InputError:
+        raise
     except UnicodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as CSV UTF-8.") from None
     except Exception as error:
@@ -54,8 +57,25 @@ def _separated(file: DataFile) -> list[list[Any]]:
     header = text.partition("\n")[0]
     separator = max(",\t;|", key=header.count) if re.search(r"[,\t;|]", header) or " " not in header.strip() else " "
     options: Any = {"engine": "python", "header": None, "dtype": str, "keep_default_na": False}
-    frame = pandas.read_csv(io.StringIO(text), sep=separator, skipinitialspace=True, **options)
+    try:
+        frame = pandas.read_csv(io.StringIO(text), sep=separator, skipinitialspace=True, **options)
+    except pandas.errors.ParserError:
+        _check_quotes(file, text, separator)
+        raise
     return [[cell.strip() or None if isinstance(cell, str) else None for cell in row] for row in frame.values.tolist()]
+
+
+def _check_quotes(file: DataFile, text: str, separator: str) -> None:
+    """Name the row of a stray quotation mark, which pandas does not."""
+    rows = 0
+    try:
+        for row in csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True):
+            rows += any(row)
+    except csv.Error:
+        raise InputError(
+            f"In {file}, row {rows}, a cell begins with a quotation mark and does not end with it. Put the whole cell "
+            'in quotation marks, and write those inside it as "".'
+        ) from None
 
 
 def _of_objects(file: DataFile) -> list[list[Any]]:

@@ -41,6 +41,10 @@ def _is_plain(cell: str) -> bool:
     return "," not in cell and bool(_LIKE_A_NUMBER.fullmatch(cell))
 
 
+def _are_truths(cells: Sequence[str]) -> bool:
+    return all(cell.lower() in _TRUTHS for cell in cells)
+
+
 def _stated_kind(cells: Sequence[Any]) -> Kind:
     if (types := set(map(type, cells))) == {str}:
         return text_kind(cells)
@@ -49,7 +53,7 @@ def _stated_kind(cells: Sequence[Any]) -> Kind:
 
 def _guessed_kind(name: str, cells: Sequence[str]) -> Kind:
     numbers = [cell for cell in cells if _LIKE_A_NUMBER.fullmatch(cell) or _IN_THOUSANDS.fullmatch(cell)]
-    if name.lower() not in LABELS and all(cell.lower() in _TRUTHS for cell in cells):
+    if name.lower() not in LABELS and _are_truths(cells):
         return "number"
     if name.lower() in CAPTIONS or 2 * len(numbers) <= len(cells):
         return text_kind(cells)
@@ -114,7 +118,12 @@ class _LabelRows:
             raise InputError(f"columns must include the one of {self.path} that names the images.")
         if sum(column.is_an_image for column in choice.columns) > 1:
             raise InputError(f"Only one column of {self.path} can name images. Put that one first in columns.")
-        return choice
+        return replace(choice, columns=tuple(map(self._as_truths, choice.columns)))
+
+    def _as_truths(self, column: Column) -> Column:
+        """A label of True and False that has not become a class is a boolean, like any other such column."""
+        is_guessed = column.kind == "text" and column.has_text and not column.is_typed
+        return replace(column, kind="number") if is_guessed and _are_truths(self._texts(column)) else column
 
     def rows(self, choice: Choice) -> Iterator[list[Any] | str]:
         image, places = choice.columns[choice.image or 0], [int(column.keys[0]) for column in choice.columns]
@@ -131,7 +140,8 @@ class _LabelRows:
         if column.kind == "class":
             return unicodedata.normalize("NFC", cell)
         if self._is_typed or column.kind not in ("integer", "number"):
-            return whole(cell) if column.kind == "integer" else cell
+            is_a_float = column.kind == "number" and type(cell) is int  # It lies among floats.
+            return whole(cell) if column.kind == "integer" else float(cell) if is_a_float else cell
         if column.kind == "number" and cell.lower() in _TRUTHS:
             return _TRUTHS[cell.lower()]
         if not _is_plain(cell):

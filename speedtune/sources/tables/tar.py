@@ -45,7 +45,12 @@ _NOT_A_SAMPLE = re.compile(r"__[^/]*__($|/)|(.*/)?(__MACOSX/|\.[^/]*$)")
 class _File(NamedTuple):
     key: str
     ending: str
-    content: bytes | Member | None
+    stored: bytes | Member | None
+
+    @property
+    def content(self) -> Any:
+        is_packed = isinstance(self.stored, bytes) and self.ending.endswith(_GZIP)
+        return gzip.decompress(self.stored) if is_packed else self.stored  # type: ignore[arg-type]
 
 
 class _Strict(tarfile.TarInfo):
@@ -225,8 +230,7 @@ def _files_in(archive: Any, way: Callable[[str], str | None]) -> Iterator[_File]
                 yield _File(*parts, Member(member.size, member.offset_data, place))
                 place += 1
             else:
-                content = archive.extractfile(member).read() if how else None
-                yield _File(*parts, gzip.decompress(content) if content and parts[1].endswith(_GZIP) else content)
+                yield _File(*parts, archive.extractfile(member).read() if how else None)
 
 
 class Shards(DataFormat):
