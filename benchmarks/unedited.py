@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 from common import row
 from recipe_data import write_all
 from recipe_loaders import RECIPES, Data
@@ -41,6 +42,13 @@ class Run(NamedTuple):
         """Return the figure in a row of the summary, in samples a second or in seconds."""
         found = re.search(rf"^  {row} +(?:about )?([\d,.]+) (min|h)?", self.said, re.MULTILINE)
         return float(found[1].replace(",", "")) * {"min": 60, "h": 3600, None: 1}[found[2]] if found else None
+
+    def epochs_a_second(self) -> float:
+        """Return the rate by the job's own clock, in the stretch that the summary's "After" names."""
+        found = re.search(r"in the last ([\d.]+) (s|min)", self.said)
+        seconds = float(found[1]) * {"s": 1, "min": 60}[found[2]] if found else self.epochs[-1]
+        ends = np.cumsum([0, *reversed(self.epochs)])
+        return float(np.interp(seconds, ends, range(len(ends))) / min(seconds, ends[-1]))
 
     def stretched(self, epochs: int) -> float:
         """Return the seconds that it would take with this many epochs."""
@@ -76,11 +84,11 @@ def run(name: str, epochs: int, arguments: argparse.Namespace, *, ours: bool, st
     return Run(seconds, list(map(float, words[::2])), words[1::2], done.stderr)
 
 
-def errors_of(ours: Run, stock_epoch: float, late_epoch: float) -> list[float | None]:
+def errors_of(ours: Run, stock_epoch: float) -> list[float | None]:
     """Return by how much the summary's figures differ from what the epochs took."""
     found = re.search(r": ([\d,]+) samples in", ours.said)
     samples = int(found[1].replace(",", "")) / len(ours.epochs) if found else 0
-    true = samples / stock_epoch, samples / late_epoch, stock_epoch * len(ours.epochs) - sum(ours.epochs)
+    true = samples / stock_epoch, samples * ours.epochs_a_second(), stock_epoch * len(ours.epochs) - sum(ours.epochs)
     claimed = (
         ours.claimed("Before"),
         ours.claimed("After"),
@@ -101,7 +109,16 @@ def compare(name: str, arguments: argparse.Namespace) -> Result:
     )
     first, late = statistics.fmean([before.epochs[0], after.epochs[0]]) / ours.epochs[0], usual / last
     is_identical = ours.hashes[: len(after.hashes)] == after.hashes
-    result = Result(name, epochs, stock, ours.seconds, late, is_identical, first, errors_of(ours, usual, last))
+    result = Result(
+        name,
+        epochs,
+        stock,
+        ours.seconds,
+        late,
+        is_identical,
+        first,
+        errors_of(ours, statistics.fmean(before.epochs + after.epochs)),
+    )
     errors = ", ".join("none" if each is None else f"{each:+.0%}" for each in result.errors)
     gains = f"{result.whole:.2f}x", f"{first:.1f}x", f"{late:.1f}x", errors
     row(name, epochs, f"{stock:.0f} s", f"{ours.seconds:.0f} s", *gains, "yes" if result.is_identical else "NO")

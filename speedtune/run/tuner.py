@@ -16,10 +16,13 @@ from speedtune.run.stragglers import RankWaits
 from speedtune.run.timeline import Timeline
 from speedtune.run.windows import LEAST_SECONDS, NO_STEP, Step, StepTotals, Window, WindowCollector
 from speedtune.run.worker_limits import most_workers
+from speedtune.system.launch import rank_and_world
 
 _FILLING = 0.1
 """The call cache is still filling while more than this share of its lookups miss."""
 _PROFILED = 8
+_FIRST_RETIMING = 60.0
+"""The library's own calls are timed again after 1, 4, 9 and so on times this many seconds."""
 _RISE, _FIRST_PATIENCE = 1.5, 5.0
 """The search restarts once the wait is this many times the winner's for this many seconds, which then double."""
 
@@ -89,7 +92,8 @@ class Tuner:
         was_warm = hits > 0 and not (self.counts["misses"] or self._settings.tune_workers)
         trial = Measurement(self.setting, window, misses > _FILLING * (hits + misses), was_warm)
         if self._measuring is None:
-            self._monitor(trial)
+            if not self._times_its_own_again(trial):
+                self._monitor(trial)
             return
         try:
             self._switch(self._measuring.send(trial))
@@ -123,6 +127,7 @@ class Tuner:
         first = self.setting if self.setting.is_fast else self._first_setting()
         self.search = JobSearch(first, self._own, self._variants, most if self._settings.tune_workers else None)
         self._measuring, self.after, self._since, self._batches = self.search.run(), None, NO_STEP, 0
+        self._retimings = 0
         self._switch(next(self._measuring))
 
     def _switch(self, setting: Setting) -> None:
@@ -136,6 +141,21 @@ class Tuner:
         switches, setting = self.switches, self.setting
         switches.threads, switches.handover = setting.threads, HANDOVERS.index(setting.handover)
         switches.is_fast = setting.is_fast
+
+    def _times_its_own_again(self, trial: Measurement) -> bool:
+        """Give the library's own calls a window now and then, since the search's few seconds make a poor baseline."""
+        if not (self.search and (own := self.search.own) and (best := self.search.best) and self.after):
+            return False
+        if trial.setting != best.setting:
+            self.search.trials.append(trial)
+            self._switch(best.setting)
+            self.costs.switched(True, is_final=True)
+            return True
+        is_due = self.after.seconds >= _FIRST_RETIMING * (self._retimings + 1) ** 2 and not rank_and_world()[0]
+        if is_due and best.setting.is_fast and not self._settings.tune_workers:
+            self._retimings += 1
+            self._switch(own.setting)
+        return self.setting != best.setting
 
     def _monitor(self, trial: Measurement) -> None:
         if self.search is None or (best := self.search.best) is None:

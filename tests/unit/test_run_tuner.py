@@ -1,0 +1,39 @@
+"""The tuner of a long job, on made-up steps."""
+
+from contextlib import ExitStack
+
+import pytest
+
+from speedtune.run.account import before_and_after
+from speedtune.run.hooks import Shape
+from speedtune.run.settings import Settings
+from speedtune.run.stragglers import RankWaits
+from speedtune.run.tuner import Tuner
+from speedtune.run.windows import Step
+
+SHAPE = Shape(2, 2, 32, is_batched=True, is_stream=False, pins=False, is_persistent=False)
+
+
+def after_an_hour():
+    """The library's calls are twice as slow as usual while the search runs. Also return their seconds since."""
+    settings = Settings.of(False, False, False, True, None, 0, None, None, None)
+    with ExitStack() as closing:
+        tuner, seconds, own = Tuner("a", SHAPE, settings, lambda _: None, RankWaits(None, "a", closing)), 0, 0
+        while seconds < 3600:
+            waited = 0.005 if tuner.setting.is_fast else 0.19 if tuner.is_searching else 0.09
+            own += (waited + 0.01) * (not tuner.setting.is_fast and not tuner.is_searching)
+            seconds += waited + 0.01
+            tuner.delivered(SHAPE, Step(32, waited, 0.01))
+    return tuner, own
+
+
+def test_the_baseline_steadies_as_a_job_goes_on():
+    tuner, own = after_an_hour()
+    before, after = before_and_after(tuner)
+    assert before.rate == pytest.approx(320, rel=0.15) and after.rate == pytest.approx(32 / 0.015, rel=0.01)
+    assert tuner.setting.is_fast and 7 < own < 15
+
+
+def test_only_the_rank_that_reports_pays_for_it(monkeypatch):
+    monkeypatch.setattr("speedtune.run.tuner.rank_and_world", lambda: (1, 2))
+    assert after_an_hour()[1] == 0
