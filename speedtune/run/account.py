@@ -10,7 +10,7 @@ from contextlib import suppress
 import psutil
 
 from speedtune.fastpath.reasons import HINTS, Reason
-from speedtune.fastpath.tracing import COLLATION, KERNELS
+from speedtune.fastpath.tracing import COLLATION, DECODING, KERNELS
 from speedtune.run.settings import Settings
 from speedtune.run.tuner import Tuner
 from speedtune.run.windows import WAITS, Window
@@ -144,8 +144,10 @@ def _cure(tuner: Tuner, cost: Cost | None) -> str:
         return "`speedtune profile` with your script, which breaks the loading down"
     if cost["name"] in _FOR_A_CALL:
         return _FOR_A_CALL[cost["name"]]
-    if (reason := main_reason(tuner)) and reason[0].where == cost["where"]:
+    if (reason := main_reason(tuner)) and reason[0].where == cost["where"] and reason[0].name != "first-pass":
         return HINTS[reason[0].name]
+    if cost["name"] == DECODING:
+        return "Store smaller files, keep them on a faster disk, or give the job more cores"
     return "Make that cheaper, do it once beforehand or on the GPU, or give the job more cores"
 
 

@@ -39,7 +39,7 @@ class Measurement(NamedTuple):
     is_filling: bool
     """The call cache was still filling if it missed often during the window."""
     was_warm: bool = False
-    """An earlier run has left all that the job has looked up so far."""
+    """An earlier run has left nearly all that the job has looked up so far."""
 
 
 Measuring = Generator[Setting, Measurement, Measurement]

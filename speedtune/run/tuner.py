@@ -89,7 +89,8 @@ class Tuner:
             return
         hits, misses = (self.counts[name] - self._seen[name] for name in ("hits", "misses"))
         self._meter, self._seen = WindowCollector(0, cycles.length), self.counts.copy()
-        was_warm = hits > 0 and not (self.counts["misses"] or self._settings.tune_workers)
+        first_epoch = min(self.counts["hits"], self.epoch_samples or self.counts["hits"])
+        was_warm = self.counts["misses"] < _FILLING * first_epoch and not self._settings.tune_workers
         trial = Measurement(self.setting, window, misses > _FILLING * (hits + misses), was_warm)
         if self._measuring is None:
             if not self._times_its_own_again(trial):

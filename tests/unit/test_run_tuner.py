@@ -14,11 +14,27 @@ from speedtune.run.windows import Step
 SHAPE = Shape(2, 2, 32, is_batched=True, is_stream=False, pins=False, is_persistent=False)
 
 
+def new_tuner(closing):
+    settings = Settings.of(False, False, False, True, None, 0, None, None, None)
+    return Tuner("a", SHAPE, settings, lambda _: None, RankWaits(None, "a", closing))
+
+
+@pytest.mark.parametrize(("misses", "stays_fast"), [(0, True), (20, True), (640, False)])
+def test_a_job_that_finds_its_cache_nearly_full_is_not_slowed_to_compare(misses, stays_fast):
+    with ExitStack() as closing:
+        tuner, settings = new_tuner(closing), set()
+        tuner.counts["misses"], tuner.epoch_samples = misses, 640
+        for _ in range(600):
+            tuner.counts["hits"] += 32
+            tuner.delivered(SHAPE, Step(32, 0.005, 0.01))
+            settings.add(tuner.setting.is_fast)
+    assert (settings == {True}) == stays_fast
+
+
 def after_an_hour():
     """The library's calls are twice as slow as usual while the search runs. Also return their seconds since."""
-    settings = Settings.of(False, False, False, True, None, 0, None, None, None)
     with ExitStack() as closing:
-        tuner, seconds, own = Tuner("a", SHAPE, settings, lambda _: None, RankWaits(None, "a", closing)), 0, 0
+        tuner, seconds, own = new_tuner(closing), 0, 0
         while seconds < 3600:
             waited = 0.005 if tuner.setting.is_fast else 0.19 if tuner.is_searching else 0.09
             own += (waited + 0.01) * (not tuner.setting.is_fast and not tuner.is_searching)
