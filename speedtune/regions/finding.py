@@ -24,7 +24,7 @@ from speedtune.system.torch_internals import compiled_function, has_layers, trac
 _MOST_OBJECTS, _MOST_ITEMS = 2000, 64
 _LIBRARIES = {"PIL", "cv2", "datasets", "h5py", "librosa", "numba", "numpy", "pandas", "scipy", "soundfile", "timm"}
 _LIBRARIES |= {"speedtune", "torch", "torchaudio", "torchcodec", "torchvision", "transformers"}
-_LIBRARIES |= {"SimpleITK", "av", "decord", "monai", "nibabel", "pydicom"}
+_LIBRARIES |= {"SimpleITK", "albucore", "albumentations", "av", "decord", "monai", "nibabel", "pydicom"}
 _LIBRARIES |= sys.stdlib_module_names
 """Their code is left to the adapters, but their objects may hold the user's."""
 

@@ -52,23 +52,31 @@ def rewrite(functions: Sequence[FunctionType]) -> dict[FunctionType, CodeType]:
         return {}
     with warnings.catch_warnings(action="ignore"):
         tree = ast.parse(source)
-        compiled = _codes_in(compile(tree, path, "exec", dont_inherit=True))
         regions: dict[str, Region] = {}
         changed = []
-        definitions = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
-        places = {(node.name, _first_line(node)): node for node in definitions}
+        places = {(node.name, _first_line(node)): node for node in _definitions_in(tree)}
         for function in functions:
             code, count = function.__code__, len(regions)
-            if compiled.get(place := (code.co_name, code.co_firstlineno)) == code and (node := places.pop(place, None)):
+            if node := places.pop(place := (code.co_name, code.co_firstlineno), None):
                 node.body = _Rewriter(function, node, regions).block(node.body)
-                changed += [place] * (len(regions) > count)
-        made = _codes_in(compile(ast.fix_missing_locations(tree), path, "exec", dont_inherit=True)) if changed else {}
+                ast.fix_missing_locations(node)
+                changed += [(place, code)] * (len(regions) > count)
+        if not changed:
+            return {}
+        compiled, made = (_codes_in(compile(each, path, "exec", dont_inherit=True)) for each in (source, tree))
     placed = {function: (function.__code__.co_name, function.__code__.co_firstlineno) for function in functions}
     return {
         function: _holding(made[place], regions)
         for function, place in placed.items()
-        if place in changed and compiled[place] == function.__code__
+        if (place, function.__code__) in changed and compiled.get(place) == function.__code__
     }
+
+
+def _definitions_in(node: ast.AST) -> Iterator[ast.FunctionDef]:
+    """Yield the functions that are defined at any depth. Expressions hold none, and are most of a file."""
+    for child in ast.iter_child_nodes(node):
+        yield from [child] if isinstance(child, ast.FunctionDef) else ()
+        yield from () if isinstance(child, ast.expr) else _definitions_in(child)
 
 
 def _first_line(node: ast.FunctionDef) -> int:
