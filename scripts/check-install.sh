@@ -24,7 +24,7 @@ for way in "$@"; do
     "$checkout/.venv/bin/python" -m pip --python env/bin/python install -q --no-deps --force-reinstall "$what"
     "$checkout/.venv/bin/python" -m pip --python env/bin/python check
     export SPEEDTUNE_HOME=$work/home-$way
-    env/bin/speedtune optimize --dataset random:count=64,size=32 --batch-size 8 --trials 4 --cutoff 0.05 >optimize.txt
+    env/bin/speedtune optimize --dataset random:count=64,size=32 --batch-size 8 --trials 4 --cutoff 0.05 --verbose >optimize.txt
     grep "ffcv .*not installed" optimize.txt >/dev/null
     env/bin/speedtune best | cmp - optimize.txt
     env/bin/speedtune report

@@ -47,6 +47,7 @@ NEED_MORE_THAN_THE_BASE = (
         "adapters",
     ),
     *("audio_calls", "table_calls", "processors", "detection", "regions", "run_random_regions"),
+    *("split_classes", "video", "volumes", "structure"),
 )
 collect_ignore_glob = [f"*/test_{name}.py" for name in NEED_MORE_THAN_THE_BASE if os.environ.get("BASE_INSTALL")]
 

@@ -3,12 +3,14 @@
 import io
 import os
 import threading
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import psutil
 import pytest
+from helpers import needs
 from observing import epochs, plainly
 from oracle import assert_same, assert_same_calls, scene, write_photos
 from PIL import Image
@@ -108,10 +110,13 @@ def test_a_file_that_the_dataset_has_just_replaced_is_read_anew(tmp_path):
         [f"{n}" for n in range(10, 19)],
         np.array([f"{n}" for n in range(10, 19)]),
         [(0, Path(f"/images/{n}.jpg")) for n in range(10, 19)],
-        pd.DataFrame({"label": range(9), "file": [f"{n}.jpg" for n in range(10, 19)]}),
+        {"label": range(9), "file": [f"{n}.jpg" for n in range(10, 19)]},
     ],
 )
 def test_the_paths_of_coming_indices_are_guessed_from_what_a_dataset_holds(rows):
+    if isinstance(rows, dict):
+        needs(find_spec("pandas"), "pandas is needed")
+        rows = import_module("pandas").DataFrame(rows)
     dataset = type("Own", (), {})()
     dataset.labels, dataset.rows = ["cat"] * 9, rows
     (guesser := Guesser(dataset)).learn([1, 4, 2], ["/images/11.jpg", "/images/14.jpg", "/images/12.jpg"])

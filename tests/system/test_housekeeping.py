@@ -3,9 +3,10 @@
 import json
 import re
 import shutil
+from importlib.util import find_spec
 
 import pytest
-from helpers import SMALL, Numbers, config_for, studies
+from helpers import SMALL, Numbers, config_for, needs, studies
 from torch.utils.data import DataLoader
 
 import speedtune
@@ -66,6 +67,7 @@ def test_list_shows_comparisons(numbered, run):
 
 
 def test_doctor_says_which_video_reader_lacks_ffmpeg(tmp_path, run, monkeypatch):
+    needs(find_spec("torchcodec") and find_spec("av"), "torchcodec and PyAV are needed")
     (tmp_path / "torchcodec.py").write_text("raise RuntimeError('Could not load libtorchcodec')")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.setattr("speedtune.cli.doctor._libraries", dict)

@@ -58,7 +58,8 @@ def test_doctor_gives_each_librarys_version_or_fix(install):
     install(**dict.fromkeys(BROKEN), unloadable="nowhere:Nothing")
     report = json.loads(command("doctor", "--json").stdout)
     assert report["machine"]["cores"] >= 1
-    assert {state[:2] for state in report["video_readers"].values()} == {"ok"}
+    states = {state[:2] for state in report["video_readers"].values()}
+    assert states == (set() if os.environ.get("BASE_INSTALL") else {"ok"})
     assert report["libraries"]["torchdata"] == {"version": "0.11.0", "problem": None}
     assert all("Run: pip install" in report["libraries"][name]["problem"] for name in BROKEN)
     assert "nowhere" in report["libraries"]["unloadable"]["problem"]
