@@ -79,7 +79,7 @@ class Named:
 
     def __getitem__(self, index):
         self.before(path := self.root / self.rows[index]["name"])
-        image = Image.open(path)
+        image = Image.open(str(path) if Image.__version__.startswith("11.") else path)  # 11 resolves a Path's links.
         return CROP(image.convert("RGB")), image.filename, image.fp is None
 
 
