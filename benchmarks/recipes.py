@@ -62,7 +62,10 @@ def with_workers(mine: DataLoader, workers: int, *, persistent: bool) -> DataLoa
     )
 
 
-def first_epoch_rate(best: speedtune.Best) -> float:
+def first_epoch_rate(best: speedtune.Best, cache: Cache) -> float:
+    """The call cache outlives a loader, so it is emptied first."""
+    if held := [each.name for each in cache.entries() if not cache.remove(each.name)]:
+        sys.exit(f"The cache cannot be emptied, since {', '.join(held)} is in use.")
     with best.loader() as loader:
         return rate(loader, 0)
 
@@ -85,10 +88,10 @@ def compare(name: str, mine: DataLoader, home: Path, arguments: argparse.Namespa
     with best.loader() as ours:
         opening = time.perf_counter() - began
         rate(ours, 0)
-        disk = best._record.copy_bytes + sum(each.size for each in Cache(home).entries() if "calls-" in each.name)
         plain = max((with_workers(mine, count, persistent=True) for count in WORKERS), key=partial(rate, seconds=1))
         runs = {"ours": partial(rate, ours, arguments.seconds), "plain": partial(rate, plain, arguments.seconds)}
         rates = alternate(runs, arguments.rounds)
+        disk = best._record.copy_bytes + sum(each.size for each in Cache(home).entries() if "calls-" in each.name)
     gain, shown = ratio(rates["ours"], rates["plain"])
     missed = [f"{name}: {shown}, under {targets[name]}x"] if gain < targets.get(name, 0) else []
     if all(one < other for one, other in zip(rates["ours"], rates["plain"], strict=True)):
@@ -97,7 +100,7 @@ def compare(name: str, mine: DataLoader, home: Path, arguments: argparse.Namespa
     if "reuse" in best.config.options:
         fresh = partial(with_workers, mine, plain.num_workers, persistent=False)
         firsts = alternate(
-            {"ours": partial(first_epoch_rate, best), "plain": lambda: rate(fresh(), 0)}, arguments.rounds
+            {"ours": partial(first_epoch_rate, best, Cache(home)), "plain": lambda: rate(fresh(), 0)}, arguments.rounds
         )
         cost, first = ratio(firsts["plain"], firsts["ours"])
         missed += [f"{name}: its first epoch took {first}"] * (cost > MOST_FOR_THE_FIRST_EPOCH)
