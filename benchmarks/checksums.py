@@ -14,7 +14,8 @@ def loader_for(workload: Workload, library: str, *, checks: bool) -> object:
     loader = speedtune.make_loader(workload.root, config, transform=workload.transform())
     if not checks:
         copy = loader.readers._copy
-        copy.job, copy.held.has_changed, copy.held.is_untouched = copy.copy.job, lambda: False, lambda: True
+        copy._checksums, copy.held.has_changed, copy.held.is_untouched = None, lambda: False, lambda: True
+        copy.version += 1  # A reader that is open already is then opened again, without its checks.
     for _ in loader:  # in which mapped samples are checked, once
         pass
     return loader
