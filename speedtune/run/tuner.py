@@ -1,5 +1,6 @@
 """Tune one loader: measure windows of the job's steps, and switch the setting that its workers read."""
 
+import math
 import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -43,7 +44,7 @@ class Tuner:
         self.switches = new_switches()
         self.costs = Costs(self.switches, kept=_PROFILED) if settings.profile else Costs(self.switches)
         self.timeline, self.rank_waits, self.starting, self.study = Timeline(), rank_waits, 0.0, uuid.uuid4().hex
-        self._cycles = Cycles()
+        self._cycles, self._fast_start = Cycles(), math.inf
         self._own = Setting(False, shape.workers, shape.prefetch)
         self.setting = self._own if settings.watch else self._first_setting()
         self._apply()
@@ -71,6 +72,10 @@ class Tuner:
         self._cycles.end_epoch()
 
     def delivered(self, shape: Shape, step: Step) -> None:
+        if step.starting and self.setting.is_fast:
+            self._fast_start = step.starting
+        # An epoch's start holds its first batch. What the library's own calls add to that is loading like any other.
+        step = step._replace(starting=min(step.starting, self._fast_start))
         self.starting += step.starting
         self.rank_waits.add(step.waited)
         cycles = self._cycles

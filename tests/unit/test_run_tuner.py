@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from speedtune.run.account import before_and_after
+from speedtune.run.account import before_and_after, seconds_saved
 from speedtune.run.hooks import Shape
 from speedtune.run.settings import Settings
 from speedtune.run.stragglers import RankWaits
@@ -53,3 +53,25 @@ def test_the_baseline_steadies_as_a_job_goes_on():
 def test_only_the_rank_that_reports_pays_for_it(monkeypatch):
     monkeypatch.setattr("speedtune.run.tuner.rank_and_world", lambda: (1, 2))
     assert after_an_hour()[1] == 0
+
+
+def epoch_of(batches, tuner=None):
+    """Return an epoch's seconds. Two workers start in 0.05 s, and make two batches at a time."""
+    seconds = 0
+    for number in range(batches):
+        making = 0.03 if tuner and tuner.setting.is_fast else 0.3
+        waited = 0.05 + making if number == 0 else 0 if number % 2 else making - 0.02
+        seconds += waited + 0.01
+        if tuner:
+            tuner.tally.samples += 32
+            tuner.tally.stages["load"] += waited
+            tuner.delivered(SHAPE, Step(32, waited, 0.01, waited * (number == 0)))
+    return seconds
+
+
+@pytest.mark.parametrize("batches", range(6, 40, 4))
+def test_the_saving_is_true_wherever_epochs_start(batches):
+    with ExitStack() as closing:
+        tuner = new_tuner(closing)
+        saved = sum(epoch_of(batches) - epoch_of(batches, tuner) for _ in range(60))
+        assert seconds_saved(tuner) == pytest.approx(saved, rel=0.03)
