@@ -5,7 +5,7 @@ Nothing is imported, and no other class is ever built: a name in a shared cache 
 
 import dataclasses
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import reduce
 
 from speedtune.errors import UnsupportedError
@@ -25,20 +25,18 @@ def _fields(kind: type) -> tuple[str, ...] | None:
     return None
 
 
-def find_classes(
-    wanted: Iterable[tuple[str, Iterable[str]]], allowed: Callable[[type], bool] = can_be_rebuilt
-) -> dict[str, type]:
+def find_classes(wanted: Iterable[tuple[str, Iterable[str]]]) -> dict[str, type]:
     """Return the built-in containers by name, and a class for each wanted name and its objects' keys."""
     classes = dict(BUILT_IN)
     for name, keys in wanted:
-        if classes.setdefault(name, found := _find(name, tuple(keys), allowed)) is not found:
+        if classes.setdefault(name, found := _find(name, tuple(keys))) is not found:
             raise UnsupportedError(f"its samples hold two different classes named {name}")
     return classes
 
 
-def _find(name: str, keys: tuple[str, ...], allowed: Callable[[type], bool]) -> type:
+def _find(name: str, keys: tuple[str, ...]) -> type:
     module, _, qualname = name.partition(":")
-    named = [kind for kind in dict.fromkeys(_below(object)) if kind.__qualname__ == qualname and allowed(kind)]
+    named = [kind for kind in dict.fromkeys(_below(object)) if kind.__qualname__ == qualname and can_be_rebuilt(kind)]
     fitting = [kind for kind in named if _fields(kind) == keys] or [
         kind for kind in named if not issubclass(kind, tuple)
     ]

@@ -31,37 +31,23 @@ def pack(sample: Any) -> bytes:
     """Return a sample's record. Raise `UnsupportedError` if it holds a value that no codec supports."""
     values: list[Any] = []
     tree = flatten(sample, values, lambda value: not can_be_rebuilt(type(value)) or CODECS["array"].takes(value))
-    return pack_leaves(tree, values)
-
-
-def pack_leaves(tree: Tree | None, values: Sequence[Any]) -> bytes:
     leaves = [(codec.kind, *codec.encode(value)) for codec, value in zip(map(codec_for, values), values, strict=True)]
     described = [_tree_to_json(tree), [[kind, len(content), *leaf] for kind, leaf, content in leaves]]
     header = json.dumps(described, separators=(",", ":")).encode()
-    return pack_contents(header, [content for _, _, content in leaves])
-
-
-def pack_contents(header: bytes, contents: Sequence[bytes]) -> bytes:
-    """Return a record, reusing the header of one that differs only in its leaves' bytes."""
-    parts = [len(header).to_bytes(_LENGTH, "little") + header, *contents]
+    parts = [len(header).to_bytes(_LENGTH, "little") + header, *(content for _, _, content in leaves)]
     return b"".join([piece for part in parts for piece in (part, bytes(-len(part) % _ALIGN))])
 
 
 def unpack(record: Any, classes: Mapping[str, type] = BUILT_IN) -> Any:
     """Return a record's sample, which shares no memory with `record`."""
-    tree, values = unpack_leaves(memoryview(bytearray(record)))
-    return unflatten(tree, iter(values), classes)
-
-
-def unpack_leaves(record: memoryview) -> tuple[Tree | None, list[Any]]:
-    """Return a record's tree and leaves. Arrays among them share memory with `record`."""
-    tree, leaves = _parse(header_of(record))
-    return tree, [codec.decode(leaf, record[place]) for codec, leaf, place in leaves]
+    own = memoryview(bytearray(record))
+    tree, leaves = _parse(_header_of(own))
+    return unflatten(tree, (codec.decode(leaf, own[place]) for codec, leaf, place in leaves), classes)
 
 
 def unpack_stacked(records: Sequence[Any], classes: Mapping[str, type]) -> Any:
     """Collate records field by field as `default_collate` would, or return None unless all are alike and numeric."""
-    header = header_of(memoryview(records[0]))
+    header = _header_of(memoryview(records[0]))
     tree, leaves = _parse(header)
     dtypes = [codec.stacked_dtype(leaf) if place.stop > place.start else None for codec, leaf, place in leaves]
     collates = all(issubclass(classes[each.name], tuple | list | dict) for each in containers(tree))
@@ -78,7 +64,7 @@ def unpack_stacked(records: Sequence[Any], classes: Mapping[str, type]) -> Any:
 
 
 def schema_of(record: bytes) -> Schema:
-    tree, leaves = _parse(header_of(memoryview(record)))
+    tree, leaves = _parse(_header_of(memoryview(record)))
     pairs = zip(paths(tree), leaves, strict=True)
     return Schema(
         tree, tuple(Field(path, codec.kind, leaf.dtype, tuple(leaf.shape)) for path, (codec, leaf, _) in pairs)
@@ -96,7 +82,7 @@ def schema_from_json(content: Any) -> Schema:
     return Schema(tree, tuple(fields))
 
 
-def header_of(record: memoryview) -> bytes:
+def _header_of(record: memoryview) -> bytes:
     return bytes(record[_LENGTH : _LENGTH + int.from_bytes(record[:_LENGTH], "little")])
 
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from speedtune.samples.tree import BUILT_IN, Path, Tree, common, paths, unflatten
+from speedtune.samples.tree import Path, Tree, common, paths, unflatten
 
 Kind = Literal["image", "mask", "boxes", "array", "tensor", "text", "bytes", "number", "value", "tree"]
 """'tree' is a part whose structure or kind differs between samples, such as a list of annotations."""
@@ -81,11 +81,11 @@ class Schema:
         )
         return Schema(tree, tuple(fields))
 
-    def samples(self, columns: Columns, classes: Mapping[str, type] = BUILT_IN) -> Iterator[Any]:
+    def samples(self, columns: Columns) -> Iterator[Any]:
         """Yield samples from a column for every field. A column may be an iterator, which is consumed lazily."""
         values: list[Iterable[Any]] = [columns[field] for field in self.fields]
         plain = [each.tolist() if isinstance(each, np.ndarray) and each.ndim == 1 else each for each in values]
-        return (unflatten(self.tree, iter(row), classes) for row in zip(*plain, strict=True))
+        return (unflatten(self.tree, iter(row)) for row in zip(*plain, strict=True))
 
 
 def pair(first: Tree | None = None, second: Tree | None = None) -> Tree:
