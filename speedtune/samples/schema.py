@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from speedtune.samples.tree import Path, Tree, common, paths, unflatten
+from speedtune.samples.tree import Path, Tree, unflatten
 
 Kind = Literal["image", "mask", "boxes", "array", "tensor", "text", "bytes", "number", "value", "tree"]
 """'tree' is a part whose structure or kind differs between samples, such as a list of annotations."""
@@ -29,16 +29,6 @@ class Field:
     @property
     def is_fixed(self) -> bool:
         return self.dtype is not None and self.shape is not None and None not in self.shape
-
-    def merged(self, other: "Field") -> "Field":
-        if self.kind != other.kind:
-            return Field(self.path, "tree")
-        shape = None
-        if self.shape is not None and other.shape is not None and len(self.shape) == len(other.shape):
-            shape = tuple(
-                side if side == theirs else None for side, theirs in zip(self.shape, other.shape, strict=True)
-            )
-        return Field(self.path, self.kind, self.dtype if self.dtype == other.dtype else None, shape, self.rows_of)
 
 
 Columns = Mapping[Field, Any]
@@ -69,18 +59,6 @@ class Schema:
         """A schema is fixed if all samples have the same structure, dtypes and shapes."""
         return all(field.is_fixed for field in self.fields)
 
-    def merged(self, other: "Schema") -> "Schema":
-        """Return the narrowest schema that fits the samples of both."""
-        if self == other:
-            return self
-        ours, theirs = ({field.path: field for field in each.fields} for each in (self, other))
-        tree = common(self.tree, other.tree)
-        fields = (
-            ours[path].merged(theirs[path]) if path in ours and path in theirs else Field(path, "tree")
-            for path in paths(tree)
-        )
-        return Schema(tree, tuple(fields))
-
     def samples(self, columns: Columns) -> Iterator[Any]:
         """Yield samples from a column for every field. A column may be an iterator, which is consumed lazily."""
         values: list[Iterable[Any]] = [columns[field] for field in self.fields]
@@ -92,5 +70,7 @@ def pair(first: Tree | None = None, second: Tree | None = None) -> Tree:
     return Tree("tuple", (0, 1), (first, second))
 
 
+VARYING = Schema(None, (Field((), "tree"),))
+"""This schema fits any samples, and so describes those that differ from each other."""
 LABEL = Field((1,), "number", "int", ())
 LABELLED = Schema(pair(), (Field((0,), "image"), LABEL))

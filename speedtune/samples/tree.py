@@ -115,10 +115,3 @@ def paths(tree: Tree | None, above: Path = ()) -> list[Path]:
 
 def containers(tree: Tree | None) -> Iterable[Tree]:
     return [] if tree is None else [tree, *(each for part in tree.parts for each in containers(part))]
-
-
-def common(one: Tree | None, other: Tree | None) -> Tree | None:
-    """Return the structure that two trees share, with a leaf wherever they differ."""
-    if one is None or other is None or (one.name, one.keys) != (other.name, other.keys):
-        return None
-    return one._replace(parts=tuple(map(common, one.parts, other.parts)))

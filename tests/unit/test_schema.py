@@ -22,6 +22,7 @@ from speedtune.samples.classes import find_classes
 from speedtune.samples.records import pack, schema_from_json, schema_of, schema_to_json, unpack, unpack_stacked
 from speedtune.samples.tree import containers
 from speedtune.sources.base import Source
+from speedtune.sources.dataset.frozen import FrozenWriter, entry_of, open_frozen
 from speedtune.testing.awkward_samples import Assorted, Clip, Uniform, assert_same
 
 
@@ -103,18 +104,24 @@ def test_a_stored_name_finds_only_namedtuples_and_dataclasses():
         find_classes([("subprocess:Popen", ["args"])])
 
 
-def test_a_schema_names_each_kind_and_says_what_varies():
-    first, *others = (schema_of(pack(Assorted()[index])) for index in (1, 2, 3))
-    schema = first.merged(others[0]).merged(others[1])
-    found = {field.path: (field.kind, field.shape) for field in schema.fields}
-    assert found["views", 0] == ("image", (None, 9))
-    assert found["masks", 0] == found["masks", 1] == ("mask", (None, 9))
-    assert found["boxes",] == ("boxes", (None, 4))
-    assert found["clip", "wave"] == found["caption", "tokens"] == ("array", (None,))
-    assert found["clip", "rate"] == ("number", ())
-    assert [found[path][0] for path in [("caption", "text"), (7, "raw"), ("notes",)]] == ["text", "bytes", "tree"]
-    assert (first.is_fixed, schema.is_fixed) == (True, False)
+def test_a_schema_names_each_kind():
+    schema = schema_of(pack(Assorted()[1]))
+    kinds = {field.path: field.kind for field in schema.fields}
+    assert kinds["views", 0] == "image"
+    assert kinds["masks", 0] == kinds["masks", 1] == "mask"
+    assert kinds["boxes",] == "boxes"
+    assert kinds["clip", "wave"] == kinds["caption", "tokens"] == "array"
+    assert [kinds[path] for path in [("clip", "rate"), ("caption", "text"), (7, "raw")]] == ["number", "text", "bytes"]
     assert schema_from_json(json.loads(json.dumps(schema_to_json(schema)))) == schema
+
+
+@pytest.mark.parametrize(("lengths", "is_fixed"), [([2, 2, 2], True), ([2, 3, 2], False)])
+def test_frozen_samples_have_a_fixed_schema_only_if_all_are_alike(lengths, is_fixed, tmp_path):
+    writer = FrozenWriter(tmp_path)
+    for length in lengths:
+        writer.add([entry_of({"wave": np.zeros(length)})])
+    writer.finish()
+    assert open_frozen(tmp_path).schema.is_fixed is is_fixed
 
 
 def test_records_of_one_shape_are_stacked_without_unpacking_each():

@@ -17,7 +17,7 @@ from speedtune.cache.store import Cache
 from speedtune.errors import DamagedCopy, SpeedtuneError
 from speedtune.samples.classes import find_classes
 from speedtune.samples.records import pack, schema_from_json, schema_of, schema_to_json, unpack
-from speedtune.samples.schema import Schema
+from speedtune.samples.schema import VARYING, Schema
 from speedtune.samples.tree import BUILT_IN, containers
 from speedtune.sources.arrays import as_pixels
 from speedtune.sources.base import ImageSource, ReadableSource, Survey
@@ -118,7 +118,7 @@ class FrozenWriter:
         self._checksums.extend(xxh3_64_intdigest(record) for record, _ in entries)
         self._rows.append(np.array([(len(record), *image) for record, image in entries], np.int64))
         for schema in dict.fromkeys(schema_of(record) for record, _ in entries):
-            self._schema = schema.merged(self._schema or schema)
+            self._schema = schema if self._schema in (None, schema) else VARYING
             named = (each for each in containers(schema.tree) if each.name not in BUILT_IN)
             self._classes.update(dict.fromkeys((each.name, each.keys) for each in named))
 
