@@ -1,6 +1,5 @@
 """Images that are already pixels in memory."""
 
-import copy
 import hashlib
 from typing import Any, Self
 
@@ -73,6 +72,4 @@ class ArraySource(ImageSource):
         return part
 
     def take(self, indices: np.ndarray) -> Self:
-        part = copy.copy(self)
-        part._rows, part.labels = self._rows[indices], self.labels[indices]
-        return part
+        return self.updated(_rows=self._rows[indices], labels=self.labels[indices])

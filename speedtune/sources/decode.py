@@ -1,7 +1,6 @@
 """Decode images to RGB as torchvision's ImageFolder does: the content sets the format, and EXIF rotation is ignored."""
 
 import io
-from collections.abc import Sequence
 from contextlib import suppress
 from importlib.util import find_spec
 from typing import IO, Any
@@ -41,12 +40,8 @@ def upright(content: bytes) -> bytes:
     return content
 
 
-def decode(files: Sequence[Any], scale_16_bit: bool) -> list[np.ndarray]:
-    """Decode each file's bytes to an array of height x width x 3."""
-    return [_decode(data, scale_16_bit) for data in files]
-
-
-def _decode(data: Any, scale_16_bit: bool) -> np.ndarray:
+def decode(data: Any, scale_16_bit: bool) -> np.ndarray:
+    """Decode a file's bytes to an array of height x width x 3."""
     if jpeg_size(data):
         with suppress(ValueError):  # The fallback, Pillow, reports the fault or tolerates it.
             return simplejpeg.decode_jpeg(data, fastdct=False, fastupsample=False)

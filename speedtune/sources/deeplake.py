@@ -1,6 +1,5 @@
 """An existing Deep Lake 4 dataset, with a column of images and a column of labels."""
 
-import copy
 import hashlib
 import os
 from collections.abc import Callable
@@ -104,9 +103,7 @@ class DeepLakeSource(EncodedSource):
         return hashlib.sha256(self.stamps().tobytes() + self.labels.tobytes()).hexdigest()
 
     def take(self, indices: np.ndarray) -> Self:
-        part = copy.copy(self)
-        part._rows, part._sizes, part.labels = self._rows[indices], self._sizes[indices], self.labels[indices]
-        return part
+        return self.updated(_rows=self._rows[indices], _sizes=self._sizes[indices], labels=self.labels[indices])
 
 
 class DeepLakeFolder(DataFormat):

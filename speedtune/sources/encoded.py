@@ -51,7 +51,7 @@ class EncodedSource(ImageSource):
     def decode(self, indices: np.ndarray, files: Sequence[Any]) -> list[np.ndarray]:
         """Decode these samples' bytes, wherever they were read from. An error names the file that they came from."""
         try:
-            return decode(files, self.scale_16_bit)
+            return [decode(file, self.scale_16_bit) for file in files]
         except UNREADABLE:
             for index in indices.tolist():
                 self.load(index)

@@ -1,6 +1,5 @@
 """Image files on a disk, with a label each."""
 
-import copy
 import hashlib
 import json
 import os
@@ -84,9 +83,7 @@ class NamedSource(EncodedSource):
         return hashlib.sha256(self.stamps().tobytes() + self.labels.tobytes() + bytes([self.scale_16_bit])).hexdigest()
 
     def take(self, indices: np.ndarray) -> Self:
-        part = copy.copy(self)
-        part._index, part.labels = self._index[indices], self.labels[indices]
-        return part
+        return self.updated(_index=self._index[indices], labels=self.labels[indices])
 
 
 class FileSource(NamedSource):

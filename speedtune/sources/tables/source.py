@@ -5,6 +5,7 @@ import hashlib
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -35,8 +36,6 @@ _ROW_OVERHEAD = 300
 """Python takes this many extra bytes for each buffered row."""
 _MIXING_CHUNKS = 16
 """With fewer chunks than this in the shuffle buffer, data sorted by class gives batches of few classes."""
-
-
 _READ_AT_ONCE = 64
 
 
@@ -115,7 +114,7 @@ class TableSource(ReadableSource):
 
     def _items(self, indices: np.ndarray) -> list[Any]:
         if (reader := self._reader) is None or reader.is_inherited:
-            read = _ChunkRows(self.table, self.choice, self._chunks, self._starts)
+            read = partial(_read_chunk, self.table, self.choice, self._chunks)
             reader = self._reader = ChunkReader(read, self._chunks[:, 2].tolist())
         items = reader.rows(list(zip(*(each.tolist() for each in self._places(indices)), strict=True)))
         for index, item in zip(indices.tolist(), items, strict=True):
@@ -181,33 +180,29 @@ class TableSource(ReadableSource):
         return self.updated(_per_row=per_row, labels=self.labels[indices], _reader=None)
 
 
-class _ChunkRows:
-    """A `ReadChunk` that yields what a source needs of each row: its image, or its record."""
+def _read_chunk(table: Table, choice: Choice, chunks: np.ndarray, number: int) -> Generator[tuple[Any, int]]:
+    """Yield what a source needs of each row, which is its image or its record, with its size in bytes."""
+    chunk, image, columns = TableChunk(*chunks[number].tolist()), choice.image, choice.columns
+    # A shard's other keys say which of its images is meant.
+    if image is not None and table.format is None:
+        columns, image = (columns[image],), 0
+    why = "it ends early"
+    try:
+        with closing(table.rows(chunk, columns)) as rows:
+            for row in rows:
+                item = row if isinstance(row, str) else _record(choice, row) if image is None else row[image]
+                yield item, _ROW_OVERHEAD + (item.nbytes if isinstance(item, np.ndarray) else len(item))
+    except Exception as error:
+        why = damage(error)
+    while True:
+        yield why, _ROW_OVERHEAD
 
-    def __init__(self, table: Table, choice: Choice, chunks: np.ndarray, starts: np.ndarray) -> None:
-        self._table, self._choice, self._chunks, self._starts = table, choice, chunks, starts
 
-    def __call__(self, number: int) -> Generator[tuple[Any, int], None, None]:
-        chunk, image, columns = TableChunk(*self._chunks[number].tolist()), self._choice.image, self._choice.columns
-        # A shard's other keys say which of its images is meant.
-        if image is not None and self._table.format is None:
-            columns, image = (columns[image],), 0
-        why = "it ends early"
-        try:
-            with closing(self._table.rows(chunk, columns)) as rows:
-                for row in rows:
-                    item = row if isinstance(row, str) else self._record(row) if image is None else row[image]
-                    yield item, _ROW_OVERHEAD + (item.nbytes if isinstance(item, np.ndarray) else len(item))
-        except Exception as error:
-            why = damage(error)
-        while True:
-            yield why, _ROW_OVERHEAD
-
-    def _record(self, row: Sequence[Any]) -> bytes | str:
-        try:
-            return pack(tuple(map(in_a_sample, (column.kind for column in self._choice.columns), row)))
-        except Exception as error:
-            return damage(error)
+def _record(choice: Choice, row: Sequence[Any]) -> bytes | str:
+    try:
+        return pack(tuple(map(in_a_sample, (column.kind for column in choice.columns), row)))
+    except Exception as error:
+        return damage(error)
 
 
 class TableFiles(TableSource, EncodedSource):
