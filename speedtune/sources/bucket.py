@@ -43,29 +43,22 @@ class BucketSource(ObjectSource):
 
     def __init__(self, root: S3Path, classes: list[str]) -> None:
         self._root, self._ignored = root, 0
-        found: dict[str, int] = {}
-        self._build_index(self._samples(found))
-        if not len(self):
-            raise InputError(f"No images in class folders under {root}. Expected objects such as {root}/cat/001.jpg.")
         own = _class_folders(root)  # As on a disk, a class with no images keeps its number.
         self.classes = classes if set(own) <= set(classes) else own
         self.classes_from_folders = True
-        numbers = {name: label for label, name in enumerate(self.classes)}
-        labels = np.array([numbers[name] for name in found])[self.labels]
-        order = np.argsort(labels, kind="stable")  # A listing puts "cat-big/" before "cat/".
-        self._index, self.labels = self._index[order], labels[order]
+        self._build_index(self._samples())
+        if not len(self):
+            raise InputError(f"No images in class folders under {root}. Expected objects such as {root}/cat/001.jpg.")
+        order = np.argsort(self.labels, kind="stable")  # A listing puts "cat-big/" before "cat/".
+        self._index, self.labels = self._index[order], self.labels[order]
         if self._ignored:
             self.notes = [f"Ignored {counted(self._ignored, 'object')}: hidden, or not an image in a class."]
 
-    def _samples(self, found: dict[str, int]) -> Iterator[tuple[bytes, int, int, int]]:
+    def _samples(self) -> Iterator[tuple[bytes, int, int, int]]:
+        numbers = {name: label for label, name in enumerate(self.classes)}
         for listed in self._root.walk():
-            if parts := _image_in_a_class(self._root, listed):
-                yield (
-                    "/".join(parts).encode(),
-                    listed.size,
-                    stamp_of(listed.etag),
-                    found.setdefault(parts[0], len(found)),
-                )
+            if (parts := _image_in_a_class(self._root, listed)) and parts[0] in numbers:
+                yield "/".join(parts).encode(), listed.size, stamp_of(listed.etag), numbers[parts[0]]
             elif not listed.key.endswith("/"):
                 self._ignored += 1
 
