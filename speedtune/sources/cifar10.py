@@ -9,10 +9,11 @@ from typing import IO, Any
 
 import numpy as np
 
-from speedtune.errors import InputError, unknown
+from speedtune.errors import InputError
 from speedtune.sources.arrays import ArraySource
 from speedtune.sources.base import ImageSource
 from speedtune.sources.folder import open_folder, subfolders
+from speedtune.sources.splits import chosen_split
 from speedtune.system.download import DownloadError, download, has_checksum
 
 URL = "https://www.cs.toronto.edu/~kriz/cifar-10-python.tar.gz"
@@ -24,9 +25,7 @@ _BATCHES = {"train": [f"data_batch_{number}" for number in range(1, 6)], "test":
 
 
 def open_cifar10(data_dir: Path, split: str | None, *, may_download: bool) -> ImageSource:
-    split = split or "train"
-    if split not in _BATCHES:
-        raise unknown("split of cifar10:", split, _BATCHES)
+    split = chosen_split("cifar10", split, _BATCHES)
     if data_dir.exists() and not data_dir.is_dir():
         raise InputError(f"data_dir must be a folder, and {data_dir} is a file.")
     source = _existing(data_dir, split)

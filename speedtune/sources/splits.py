@@ -1,7 +1,7 @@
 """Tell the splits of a folder of data files apart, by the names that the Hugging Face Hub and `datasets` use."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from speedtune.errors import unknown
@@ -16,6 +16,13 @@ _MOST_SPLITS = 32
 def split_of(name: str) -> str | None:
     found = _SHARD.match(name.lower()) or _KEYWORD.search(name.lower())
     return found[1] if found else None
+
+
+def chosen_split(place: object, split: str | None, available: Collection[str]) -> str:
+    """Return the wanted split, or by default `train`. Raise `InputError` if the place has no such split."""
+    if (split := split or "train") not in available:
+        raise unknown(f"split of {place}:", split, available)
+    return split
 
 
 def training_data(path: Place, split: str | None, *, has_splits: bool) -> tuple[Place, str | None] | None:
@@ -52,13 +59,10 @@ def files_of_split(path: Place, split: str | None, is_ours: Callable[[str], bool
     if not any(map(is_ours, names)) and (folders := [name for name in folders if not is_junk(name)]):
         if "data" in folders or (len(folders) == 1 and split not in folders):
             return files_of_split(path / ("data" if "data" in folders else folders[0]), split, is_ours, noun)
-        if (split := split or "train") not in folders:
-            raise unknown(f"split of {path}:", split, folders)
-        return files_of_split(path / split, None, is_ours, noun)
+        return files_of_split(path / chosen_split(path, split, folders), None, is_ours, noun)
     files = files_at(path, is_ours, noun)
     splits = [split_of(file.place.name) for file in files]
     if split is None and (len(set(splits)) == 1 or is_ours(path.name)):
         return files
-    if (split := (split or "train").lower()) not in splits:
-        raise unknown(f"split of {path}:", split, sorted(filter(None, set(splits))))
+    split = chosen_split(path, split and split.lower(), sorted(filter(None, set(splits))))
     return [file for file, name in zip(files, splits, strict=True) if name == split]

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from speedtune.cache.store import Cache
-from speedtune.errors import InputError, unknown
+from speedtune.errors import InputError
 from speedtune.sources.base import Source
 from speedtune.sources.bucket import ObjectSource
 from speedtune.sources.data_files import Place, contents, has_ending
@@ -20,7 +20,7 @@ from speedtune.sources.folder import is_any_image
 from speedtune.sources.format import DataFormat, Wanted
 from speedtune.sources.image_names import ImageFinder, folded
 from speedtune.sources.inspection import LISTED
-from speedtune.sources.splits import split_of
+from speedtune.sources.splits import chosen_split, split_of
 from speedtune.sources.tables.cells import whole
 from speedtune.sources.tables.columns import CAPTIONS, LABELS, Choice, Column, Kind, choose, find_column, text_kind
 from speedtune.sources.tables.fields import TableFields, record_of
@@ -199,8 +199,7 @@ def _open(path: Place, wanted: Wanted, *, is_metadata: bool) -> NamedSource:
         labels = [row[0] for row in rows]
     tops = [file.partition("/")[0] if "/" in file else "" for file in files] if is_metadata else []
     if wanted.split or ("train" in tops and all(split_of(top + "-") for top in set(tops))):
-        if (split := wanted.split or "train") not in tops:
-            raise unknown(f"split of {path.parent}:", split, sorted(set(tops) - {""}))
+        split = chosen_split(path.parent, wanted.split, sorted(set(tops) - {""}))
         files, labels = ([x for x, top in zip(each, tops, strict=True) if top == split] for each in (files, labels))
     return _source(table.finder.root, files, labels).updated(notes=notes, **changes)
 
@@ -237,7 +236,6 @@ class FolderWithMetadata(DataFormat):
     def open(self, path: Place, wanted: Wanted, cache: Cache) -> Source:
         if (file := _metadata_in(path)) is None:
             found = {name: file for name in contents(path)[1] if (file := _metadata_in(path / name))}
-            if (split := wanted.split or ("train" if len(found) > 1 else next(iter(found)))) not in found:
-                raise unknown(f"split of {path}:", split, list(found))
+            split = chosen_split(path, wanted.split or (None if len(found) > 1 else next(iter(found))), found)
             file, wanted = found[split], replace(wanted, split=None)
         return _open(file, wanted, is_metadata=True).upright(cache)

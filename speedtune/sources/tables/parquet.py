@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from speedtune.cache.store import Cache
-from speedtune.errors import InputError, unknown
+from speedtune.errors import InputError
 from speedtune.sources.base import Source
 from speedtune.sources.data_files import DataFile, Place, contents, files_at, has_ending
 from speedtune.sources.format import DataFormat, Wanted
-from speedtune.sources.splits import files_of_split, has_split_files
+from speedtune.sources.splits import chosen_split, files_of_split, has_split_files
 from speedtune.sources.tables.arrow_types import cells_of, columns_of, value_of
 from speedtune.sources.tables.columns import Column
 from speedtune.sources.tables.table import Row, Table, TableChunk, damage, parsed
@@ -135,9 +135,7 @@ class ArrowFiles(DataFormat):
 
         (names, folders), split = contents(path), wanted.split
         if _SAVED_SPLITS in names:
-            if (split := split or "train") not in folders:
-                raise unknown(f"split of {path}:", split, folders)
-            path, split = path / split, None
+            path, split = path / chosen_split(path, split, folders), None
             names = contents(path)[0]
         if _SAVED in names and split is None:
             files = _saved(path, files_at(path, _is_a_table, "file"))

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from speedtune.cache.store import Cache
-from speedtune.errors import InputError, unknown
+from speedtune.errors import InputError
 from speedtune.sources.base import Source
 from speedtune.sources.data_files import DataFile, Place, all_files, contents
 from speedtune.sources.files import stamp_of
 from speedtune.sources.format import DataFormat, Wanted
+from speedtune.sources.splits import chosen_split
 from speedtune.sources.tables.cells import numeric, whole
 from speedtune.sources.tables.chunks import HELD_BYTES
 from speedtune.sources.tables.columns import CHOOSE, Column, Kind
@@ -143,8 +144,6 @@ class Arrays(DataFormat):
 
         groups = {name.partition("/")[0] for name, *_ in _arrays(path) if "/" in name}
         is_named = any("/" in name for name in wanted.columns or ())
-        if split := wanted.split or ("train" if "train" in groups and not is_named else None):
-            if split not in groups:
-                raise unknown(f"split of {path}:", split, sorted(groups))
-            path = path / split
+        if wanted.split or ("train" in groups and not is_named):
+            path = path / chosen_split(path, wanted.split, sorted(groups))
         return open_table(ArrayTable(path), wanted, cache)
