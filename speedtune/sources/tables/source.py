@@ -180,7 +180,9 @@ class TableSource(ReadableSource):
         return self.updated(_per_row=per_row, labels=self.labels[indices], _reader=None)
 
 
-def _read_chunk(table: Table, choice: Choice, chunks: np.ndarray, number: int) -> Generator[tuple[Any, int]]:
+def _read_chunk(
+    table: Table, choice: Choice, chunks: np.ndarray, number: int
+) -> Generator[tuple[Any, int], None, None]:
     """Yield what a source needs of each row, which is its image or its record, with its size in bytes."""
     chunk, image, columns = TableChunk(*chunks[number].tolist()), choice.image, choice.columns
     # A shard's other keys say which of its images is meant.
