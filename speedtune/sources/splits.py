@@ -1,16 +1,21 @@
 """Tell the splits of a folder of data files apart, by the names that the Hugging Face Hub and `datasets` use."""
 
 import re
+import warnings
+from collections import defaultdict
 from collections.abc import Callable, Collection
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from speedtune.errors import unknown
 from speedtune.sources.data_files import DataFile, Place, contents, files_at, holds_only
 from speedtune.sources.folder import is_image, is_junk
+from speedtune.system.units import counted
 
-_SHARD = re.compile(r"(.+)-\d{5}-of-\d{5}")
+_SHARD = re.compile(r"(.+)-(\d{5})-of-(\d{5})")
 _KEYWORD = re.compile(r"(?:^|[-._ \d])(train(?:ing)?|test(?:ing)?|valid(?:ation)?|val|dev|eval(?:uation)?)[-._ \d]")
 _MOST_SPLITS = 32
+_MOST_NAMED = 5
 
 
 def split_of(name: str) -> str | None:
@@ -62,7 +67,29 @@ def files_of_split(path: Place, split: str | None, is_ours: Callable[[str], bool
         return files_of_split(path / chosen_split(path, split, folders), None, is_ours, noun)
     files = files_at(path, is_ours, noun)
     splits = [split_of(file.place.name) for file in files]
-    if split is None and (len(set(splits)) == 1 or is_ours(path.name)):
-        return files
-    split = chosen_split(path, split and split.lower(), sorted(filter(None, set(splits))))
-    return [file for file, name in zip(files, splits, strict=True) if name == split]
+    if split is not None or (len(set(splits)) > 1 and not is_ours(path.name)):
+        split = chosen_split(path, split and split.lower(), sorted(filter(None, set(splits))))
+        files = [file for file, name in zip(files, splits, strict=True) if name == split]
+    if missing := _missing_shards(files, "*" if names else path.name):
+        more = f" and {len(missing) - _MOST_NAMED:,} more" if len(missing) > _MOST_NAMED else ""
+        warnings.warn(
+            f"{path} lacks {counted(len(missing), 'numbered shard')}: {', '.join(missing[:_MOST_NAMED])}{more}. "
+            f"Going on with the {counted(len(files), 'file')} there. If you mean to use only some shards, name them, "
+            "with a range such as {00000..00003} for several.",
+            stacklevel=1,
+        )
+    return files
+
+
+def _missing_shards(files: list[DataFile], pattern: str) -> list[str]:
+    """Return the shards, named as NAME-00001-of-00004, that the pattern would have matched if they were there."""
+    series: dict[tuple[str, int], dict[int, str]] = defaultdict(dict)
+    for file in files:
+        if found := _SHARD.match(file.place.name):
+            series[found[1], int(found[3])][int(found[2])] = file.place.name[found.end() :]
+    missing = []
+    for (stem, total), endings in series.items():
+        first = 1 if total in endings and 0 not in endings else 0  # Some writers count from 1.
+        names = (f"{stem}-{number:05}-of-{total:05}" for number in range(first, first + total) if number not in endings)
+        missing += [name for name in names if fnmatchcase(name + endings[min(endings)], pattern)]
+    return missing

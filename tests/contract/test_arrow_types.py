@@ -150,6 +150,44 @@ def test_splits_of_any_name_are_kept_apart(name, tmp_path):
         delivered(tmp_path / "hub")
 
 
+def write_shards(folder, names):
+    folder.mkdir(parents=True)
+    for name in names:
+        pyarrow.parquet.write_table(pa.table({"text": [name]}), folder / f"{name}.parquet")
+
+
+@pytest.mark.parametrize(
+    ("numbers", "total", "given", "missing"),
+    [
+        ([0, 2], 4, "", "2 numbered shards: train-00001-of-00004, train-00003-of-00004. "),
+        ([0, 2], 4, "data/train-*.parquet", "2 numbered shards: train-00001-of-00004, train-00003-of-00004. "),
+        ([1, 3], 3, "data", "1 numbered shard: train-00002-of-00003. "),
+        ([0], 900, "", "899 numbered shards: train-00001-of-00900, .*train-00005-of-00900 and 894 more. "),
+    ],
+)
+def test_missing_shards_are_named_and_the_others_are_read(numbers, total, given, missing, tmp_path):
+    names = [f"train-{number:05}-of-{total:05}-{number}a1b" for number in numbers]
+    write_shards(tmp_path / "hub" / "data", [*names, "test-00000-of-00002"])
+    with pytest.warns(UserWarning, match=f"lacks {missing}Going on with the {len(names)} file"):
+        assert delivered(tmp_path / "hub" / given) == [(name,) for name in names]
+
+
+@pytest.mark.filterwarnings("error:.*numbered shard")
+@pytest.mark.parametrize(
+    ("numbers", "total", "given", "count"),
+    [
+        ([0, 1], 2, "", 2),
+        ([1, 2], 2, "", 2),
+        ([0, 1], 4, "train-00001-of-00004.parquet", 1),
+        ([0, 1], 4, "train-{00000..00001}-of-00004.parquet", 2),
+        (range(10), 20, "train-0000*-of-00020.parquet", 10),
+    ],
+)
+def test_shards_that_were_not_asked_for_are_not_missed(numbers, total, given, count, tmp_path):
+    write_shards(tmp_path / "hub", [*(f"train-{number:05}-of-{total:05}" for number in numbers), "test-00000-of-00002"])
+    assert len(delivered(tmp_path / "hub" / given)) == count
+
+
 def test_classes_that_differ_only_in_unicode_form_are_named(tmp_path):
     table = pa.table({"image": [picture()] * 2, "label": ["caf\u00e9", "cafe\u0301"]})
     pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
