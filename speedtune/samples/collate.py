@@ -34,9 +34,9 @@ def collate_with_images(schema: Schema, images: Any, others: Columns, *, stack: 
     )
 
 
-def collate_fields(schema: Schema, samples: Any) -> Any:
+def collate_fields(schema: Schema | None, samples: Any) -> Any:
     """Collate as `default_collate` does, but put each field that does not stack in a list."""
-    fields = [field for field in schema.fields if not field.stacks]
+    fields = [field for field in schema.fields if not field.stacks] if schema else []
     listed = {field.path: [part_at(sample, field.path) for sample in samples] for field in fields}
     for path in listed:
         samples = [with_part(sample, path, 0) for sample in samples]
