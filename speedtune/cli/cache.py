@@ -74,12 +74,11 @@ def show(
 ) -> None:
     """List the copies, with their data, age, last use and the results that use them."""
     from speedtune.cache.store import Cache
-    from speedtune.report.as_json import FORMAT_VERSION
     from speedtune.report.text_table import table
 
     copies = _copies(cache := Cache(cache_dir), storage)
     if json:
-        return flags.print_json({"format_version": FORMAT_VERSION, "cache": str(cache), "copies": copies})
+        return flags.print_json({"cache": str(cache), "copies": copies})
     print(f"{cache} holds {show_bytes(cache.used_bytes())}.")
     if local := _beside(cache):
         print(f"{local} holds {show_bytes(local.used_bytes())} of decoded files, for this node.")
@@ -109,7 +108,6 @@ def clear(
 ) -> None:
     """Remove copies, except those that a job on this machine holds. Results and downloaded datasets stay."""
     from speedtune.cache.store import Cache
-    from speedtune.report.as_json import FORMAT_VERSION
 
     if names and unused:
         raise InputError("Give names or --unused, not both.")
@@ -127,7 +125,7 @@ def clear(
     if not names and (local := _beside(cache)):
         freed += sum(entry.size for entry in local.entries() if local.remove(entry.name))
     if json:
-        return flags.print_json({"format_version": FORMAT_VERSION, "removed": removed, "in_use": held, "bytes": freed})
+        return flags.print_json({"removed": removed, "in_use": held, "bytes": freed})
     if unused and known and not wanted:
         print("Each copy is used by a stored result. `speedtune cache show` says by which.")
     print(*(f"Kept {name}: it is in use." for name in held), f"Freed {show_bytes(freed)}.", sep="\n")

@@ -56,7 +56,6 @@ def compare(
     }
     try:
         from speedtune.errors import full_disk_explained
-        from speedtune.report.as_json import FORMAT_VERSION
         from speedtune.report.comparison import comparison_json, comparison_sections
         from speedtune.report.dashboard_note import annotate
         from speedtune.report.summary import as_text
@@ -73,6 +72,6 @@ def compare(
         logger.info("Interrupted. Finished trials are kept, and the same command resumes.")
         raise typer.Exit(130) from None
     if json:
-        flags.print_json({"format_version": FORMAT_VERSION, **comparison_json(history), "storage": store.url})
+        flags.print_json({**comparison_json(history), "storage": store.url})
     else:
         print(f"{as_text(comparison_sections(history))}\n\nFor the charts, run: speedtune report")

@@ -19,7 +19,6 @@ def doctor(
 ) -> None:
     """Show this machine's limits, and each library's version or the line that installs it."""
     from speedtune.cache.store import Cache
-    from speedtune.report.as_json import FORMAT_VERSION
     from speedtune.report.text_table import table
     from speedtune.store.database import Store
 
@@ -36,9 +35,7 @@ def doctor(
     }
     libraries, readers = _libraries(), video_readers()
     if json:
-        found = {"machine": facts, "libraries": libraries, "video_readers": readers}
-        flags.print_json({"format_version": FORMAT_VERSION, **found})
-        return
+        return flags.print_json({"machine": facts, "libraries": libraries, "video_readers": readers})
     limits = ", ".join(f"{origin} {cores:g}" for origin, cores in machine.core_limits().items())
     small = (
         "; too little for many workers (in Docker, raise --shm-size)"

@@ -70,4 +70,7 @@ Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 
 def print_json(value: dict[str, Any]) -> None:
-    print(json.dumps(value, indent=2))
+    """Print a command's answer, with the version of the format unless it has one of its own."""
+    from speedtune.report.as_json import FORMAT_VERSION
+
+    print(json.dumps({"format_version": FORMAT_VERSION, **value}, indent=2))

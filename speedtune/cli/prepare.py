@@ -50,7 +50,6 @@ def prepare(
         from speedtune.config import as_dict
         from speedtune.copies.materialize import copies_within
         from speedtune.planning.preparing import surveyed
-        from speedtune.report.as_json import FORMAT_VERSION
         from speedtune.system.launch import task_and_tasks
 
         order: dict[str, Any] = {} if shuffle else {"shuffle": False}
@@ -67,6 +66,6 @@ def prepare(
         logger.info("Interrupted. The same command resumes.")
         raise typer.Exit(130) from None
     if json:
-        flags.print_json({"format_version": FORMAT_VERSION, **as_dict(setting), "copy_bytes": size})
+        flags.print_json({**as_dict(setting), "copy_bytes": size})
     else:
         print(printable(f"Ready for {setting}: {f'a copy of {show_bytes(size)}' if size else 'it reads in place'}."))

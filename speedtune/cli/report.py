@@ -18,7 +18,6 @@ def report(
 ) -> None:
     """Write a run's or a study's verdict and charts as one self-contained HTML file."""
     from speedtune.report.as_csv import as_csv
-    from speedtune.report.as_json import FORMAT_VERSION
     from speedtune.report.page import page
     from speedtune.search.history import read_history
     from speedtune.store.database import Store
@@ -40,7 +39,7 @@ def report(
         write_whole(files["csv"], as_csv(history))
     if json:
         paths = {kind: str(path) for kind, path in files.items()}
-        flags.print_json({"format_version": FORMAT_VERSION, "study": history and history.name, **paths})
+        flags.print_json({"study": history and history.name, **paths})
     else:
         about = f"the study {history.name!r}" if history else "the latest run"
         print(printable(f"Wrote {' and '.join(map(str, files.values()))}, for {about}."))

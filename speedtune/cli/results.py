@@ -85,7 +85,7 @@ def _result_of(study: str, store: "Store") -> "Record":
 
 def list_results(storage: flags.Storage = None, json: flags.Json = False) -> None:
     """List the stored results and comparisons, newest first."""
-    from speedtune.report.as_json import FORMAT_VERSION, as_json
+    from speedtune.report.as_json import as_json
     from speedtune.report.text_table import table
     from speedtune.search.history import comparisons
     from speedtune.store.database import Store
@@ -94,7 +94,7 @@ def list_results(storage: flags.Storage = None, json: flags.Json = False) -> Non
     records, compared = store.results(), comparisons(store)
     if json:
         results = [as_json(each, store.url) for each in records]
-        return flags.print_json({"format_version": FORMAT_VERSION, "results": results, "comparisons": compared})
+        return flags.print_json({"results": results, "comparisons": compared})
     rows = [
         (
             each.created,
@@ -117,12 +117,11 @@ def forget(
     json: flags.Json = False,
 ) -> None:
     """Remove a study and its result. `speedtune cache clear --unused` then frees its copy."""
-    from speedtune.report.as_json import FORMAT_VERSION
     from speedtune.search.history import forget_studies
     from speedtune.store.database import Store
 
     names = forget_studies(Store(storage), studies)
     if json:
-        flags.print_json({"format_version": FORMAT_VERSION, "forgotten": names})
+        flags.print_json({"forgotten": names})
     else:
         print(printable(f"Forgot {', '.join(map(repr, names))}."))
