@@ -1,8 +1,6 @@
 """Cache a loader's downloads on the local disk, so that its later epochs need no network."""
 
 import io
-import os
-import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -12,6 +10,7 @@ from typing import IO, Any
 
 from xxhash import xxh3_64_digest, xxh3_128_hexdigest
 
+from speedtune.system.paths import replacing
 from speedtune.system.s3 import S3Path
 
 _UNIT = 4096
@@ -48,7 +47,9 @@ class KeptDownloads:
         content = download()
         with suppress(OSError):
             if path.exists() or self._has_room(_CHECKSUM_BYTES + len(content)):
-                self._put(path, content)
+                path.parent.mkdir(exist_ok=True)
+                with replacing(path) as partial, partial.open("wb") as written:
+                    written.writelines([xxh3_64_digest(content), content])
         return content
 
     def _has_room(self, size: int) -> bool:
@@ -61,16 +62,6 @@ class KeptDownloads:
                 return False
             used.write(bytes(units))
             return used.tell() * (_UNIT + 1) <= self.limit
-
-    def _put(self, path: Path, content: bytes) -> None:
-        path.parent.mkdir(exist_ok=True)
-        unfinished = path.with_suffix(f".{os.getpid()}-{threading.get_ident()}")
-        try:
-            with unfinished.open("wb") as file:
-                file.writelines([xxh3_64_digest(content), content])
-            unfinished.replace(path)
-        finally:
-            unfinished.unlink(missing_ok=True)
 
 
 @dataclass(frozen=True)

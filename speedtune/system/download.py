@@ -11,6 +11,7 @@ from typing import Any
 
 from speedtune.errors import SpeedtuneError
 from speedtune.system import deadline
+from speedtune.system.paths import replacing
 from speedtune.system.progress import progress
 
 CONNECT_SECONDS = 6.0
@@ -25,9 +26,8 @@ def download(url: str, md5: str, target: Path) -> None:
     """Download `url` to `target`, which appears only once it is complete and its checksum is right."""
     if os.environ.get("SPEEDTUNE_OFFLINE", "0").lower() not in ("", "0", "false", "no"):
         raise DownloadError("SPEEDTUNE_OFFLINE forbids downloads")
-    partial = target.with_name(f"{target.name}.{os.getpid()}.partial")
     try:
-        with _connect(url) as response:
+        with _connect(url) as response, replacing(target) as partial:
             target.parent.mkdir(parents=True, exist_ok=True)
             size = int(response.headers.get("Content-Length") or 0)
             with partial.open("wb") as file, progress(f"Downloading {target.name}, kB", size // 1000) as advance:
@@ -35,14 +35,10 @@ def download(url: str, md5: str, target: Path) -> None:
                     file.write(block)
                     advance(file.tell() // 1000)
                     deadline.check(f"downloading {target.name}")
-        if not has_checksum(partial, md5):
-            raise DownloadError(f"the file from {url} has the wrong checksum")
-        partial.replace(target)
+            if not has_checksum(partial, md5):
+                raise DownloadError(f"the file from {url} has the wrong checksum")
     except (OSError, http.client.HTTPException) as error:
         raise DownloadError(f"the download from {url} failed: {getattr(error, 'reason', error)}") from None
-    finally:
-        if partial.exists():
-            partial.unlink()
 
 
 def has_checksum(path: Path, md5: str) -> bool:

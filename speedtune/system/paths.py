@@ -4,7 +4,7 @@ import os
 import stat
 import uuid
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import platformdirs
@@ -24,27 +24,31 @@ def user_path(path: PathLike) -> Path:
 def write_whole(target: PathLike, text: str) -> None:
     """Write text atomically: the file gets all of it, or stays as it was."""
     path = user_path(target).resolve()
-    partial = path.parent / f".{path.name}.{os.getpid()}.partial"
     try:
         if path.exists() and not path.is_file():  # A special file such as /dev/stdout must not be replaced.
             path.write_bytes(text.encode())
         else:
-            partial.write_bytes(text.encode())
-            partial.replace(path)
+            replace_whole(path, text.encode())
     except OSError as error:
-        with suppress(OSError):
-            partial.unlink()
         raise InputError(f"Cannot write {path}: {error.strerror}.") from None
 
 
 def replace_whole(path: Path, content: bytes) -> None:
     """Replace a file atomically, so that readers see either the old content or the new."""
-    unfinished = path.with_name(f"{uuid.uuid4().hex}.tmp")
+    with replacing(path) as partial:
+        partial.write_bytes(content)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a file to write. It replaces `path` when the block ends, or is removed if the block fails."""
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
-        unfinished.write_bytes(content)
-        unfinished.replace(path)
+        yield partial
+        partial.replace(path)
     finally:
-        unfinished.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink()
 
 
 def _home(usual: Path) -> Path:
