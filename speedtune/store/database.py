@@ -33,9 +33,9 @@ class Store:
         except SpeedtuneError as error:
             raise (InputError(str(error)) if self._engine.may_be_shared else error) from None
 
-    def results(self, *, request_key: str | None = None, data: dict[str, Any] | None = None) -> list[Record]:
-        """Return the matching results, newest first."""
-        return list(self.each_result(request_key=request_key, data=data))
+    def results(self) -> list[Record]:
+        """Return all results, newest first."""
+        return list(self.each_result())
 
     def each_result(self, *, request_key: str | None = None, data: dict[str, Any] | None = None) -> Iterator[Record]:
         """Iterate over the matching results, newest first, parsing each one lazily."""

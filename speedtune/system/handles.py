@@ -44,17 +44,13 @@ class Handles:
             return _lmdb(value)
         # A transaction does not name its environment, so the last one seen is assumed.
         if kind.__name__ == "Transaction" and kind.__module__ in _LMDB_MODULES and self._environments:
-            return Handle(_call, (methodcaller("begin"), [*self._environments.values()][-1]))
+            return Handle(methodcaller("begin"), ([*self._environments.values()][-1],))
         return None
 
 
 def _name_of(kind: type) -> tuple[str, str]:
     """Return a type's package and name. The `__module__` of Cython's function class is not a string."""
     return str(kind.__module__).partition(".")[0], kind.__name__
-
-
-def _call(function: Callable[..., Any], *arguments: Any) -> Any:
-    return function(*arguments)
 
 
 def _open(module: str, name: str, path: str, keywords: dict[str, Any]) -> Any:
@@ -135,10 +131,6 @@ def _array(array: np.ndarray) -> Handle | None:
     return Handle(_remap, (path, start, array.shape, array.dtype, array.strides, isinstance(array, np.memmap)), (path,))
 
 
-def _new(make: Callable[[], Any]) -> Callable[[Any], Handle]:
-    return lambda _: Handle(_call, (make,))
-
-
 def _process_lock(name: str) -> Any:
     return getattr(multiprocessing.get_context("fork"), name)()
 
@@ -156,9 +148,9 @@ _READERS: dict[tuple[str, str], Callable[[Any], Handle | None]] = {
         for name in ("BufferedReader", "BufferedRandom", "BufferedWriter", "FileIO", "TextIOWrapper")
     },
     ("numpy", "ndarray"): _array,
-    ("_thread", "lock"): _new(threading.Lock),
-    ("_thread", "RLock"): _new(threading.RLock),
-    ("_thread", "_local"): _new(threading.local),
+    ("_thread", "lock"): lambda _: Handle(threading.Lock, ()),
+    ("_thread", "RLock"): lambda _: Handle(threading.RLock, ()),
+    ("_thread", "_local"): lambda _: Handle(threading.local, ()),
     ("multiprocessing", "Lock"): lambda _: Handle(_process_lock, ("Lock",)),
     ("multiprocessing", "RLock"): lambda _: Handle(_process_lock, ("RLock",)),
 }
