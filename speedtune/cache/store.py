@@ -150,15 +150,15 @@ class Cache:
 
     def exempt(self, name: str) -> None:
         """Take a copy out of the default budget, since the user has given it room with `max_disk`."""
-        with suppress(OSError):
-            self._mark(name, _EXEMPT)
+        self._mark(name, _EXEMPT)
 
     def is_exempt(self, name: str) -> bool:
         return (self.root / (name + _COPY) / _EXEMPT).exists()
 
     def _mark(self, name: str, mark: str) -> None:
-        (path := self.root / (name + _COPY) / mark).touch()
-        follow_folder(self.root, path)
+        with suppress(OSError):  # The copy may be in a bucket, or another user's.
+            (path := self.root / (name + _COPY) / mark).touch()
+            follow_folder(self.root, path)
 
     def retire_replaced(self, name: str) -> None:
         """Remove the local copies that this one replaces, now or when their last user releases them."""
@@ -229,16 +229,12 @@ class Cache:
                 found = self._make(name, writer, remote, found) if writer else found or "it has been removed"
             if not isinstance(found, HeldCopy):
                 raise DamagedCopy(found)
-            self._note_use(name)
+            self._mark(name, _USED)
             found.release = locks.pop_all().close
             return found
 
-    def _note_use(self, name: str) -> None:
-        with suppress(OSError):
-            self._mark(name, _USED)
-
     def _let_go(self, name: str, owner: int) -> None:
-        self._note_use(name)
+        self._mark(name, _USED)
         with suppress(OSError):
             if os.getpid() == owner and (self.root / (name + _COPY) / _REPLACED).exists():
                 self.remove(name, only_if_sure=True)
