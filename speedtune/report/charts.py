@@ -46,11 +46,6 @@ class Charts:
         best = [group[0] for group in groups.values()]
         places = {name: place for place, name in enumerate(groups)}
         bars = {
-            "type": "bar",
-            "orientation": "h",
-            "y": list(places.values()),
-            "x": [cell.rate for cell in best],
-            "marker": {"color": [self._colours[name] for name in groups], "opacity": 0.35},
             "error_x": {
                 "visible": any(len(cell.rates) > 1 for cell in best),
                 "array": [max(cell.rates) - cell.rate for cell in best],
@@ -61,25 +56,15 @@ class Charts:
             **_hover(best),
         }
         dots = {
-            "type": "scatter",
-            "mode": "markers",
             "x": [cell.rate for cell in cells],
             "y": [places[cell.library] + _jitter(cell) for cell in cells],
             "marker": {"color": [self._colours[cell.library] for cell in cells], "size": 7},
             **_hover(cells),
         }
         is_searched = all(len(cell.rates) == 1 for cell in cells)
-        labels = [f"{escape(name)}  <b>{show_rate(cell.rate)}</b> " for name, cell in zip(groups, best, strict=True)]
-        names = {"tickvals": list(places.values()), "ticktext": labels, "showgrid": False, "zeroline": False}
-        figure = _figure(
-            "Libraries: the best setting as a bar, every setting as a dot"
-            + (" (single trials)" if is_searched else ""),
-            [bars, dots],
-            _axis(_RATE),
-            names,
-        )
-        figure["layout"] |= {"showlegend": False, "height": 130 + 36 * len(groups)}
-        return figure
+        title = "Libraries: the best setting as a bar, every setting as a dot" + " (single trials)" * is_searched
+        rates = {name: group[0].rate for name, group in groups.items()}
+        return _bars_and_dots(title, rates, [self._colours[name] for name in groups], bars, dots)
 
     def against(self, cells: Sequence[Cell], parameter: str, title: str) -> Figure:
         values = sorted({getattr(cell.config, parameter) for cell in cells})
@@ -138,23 +123,25 @@ def finals(record: Record) -> Figure:
     scores = {"baseline": record.baseline} if record.baseline and record.baseline.config != record.winner.config else {}
     rates = {name: score.rates for name, score in (scores | {"winner": record.winner}).items()}
     rates = ({"the step alone": record.ceiling} if record.ceiling else {}) | rates
-    means, places = list(map(fmean, rates.values())), list(range(len(rates)))
+    means = {name: fmean(own) for name, own in rates.items()}
     colours = [_PALETTE[0] if name == "winner" else _GRAY for name in rates]
-    bars = {"type": "bar", "orientation": "h", "y": places, "x": means, "marker": {"color": colours, "opacity": 0.35}}
-    rounds = [(rate, place) for place, own in enumerate(rates.values()) for rate in own]
     dots = {
-        "type": "scatter",
-        "mode": "markers",
-        "x": [rate for rate, _ in rounds],
-        "y": [place for _, place in rounds],
+        "x": [rate for own in rates.values() for rate in own],
+        "y": [place for place, own in enumerate(rates.values()) for _ in own],
+        "marker": {"color": "#111827", "size": 6},
+        "hoverinfo": "x",
     }
-    labels = [f"{name}  <b>{show_rate(mean)}</b> " for name, mean in zip(rates, means, strict=True)]
+    title = "The finals: the mean as a bar, each round as a dot"
+    return _bars_and_dots(title, means, colours, {"hoverinfo": "x"}, dots)
+
+
+def _bars_and_dots(title: str, rates: dict[str, float], colours: list[str], bars: Figure, dots: Figure) -> Figure:
+    """Chart named rates as horizontal bars, with dots over them. `bars` and `dots` add to those two traces."""
+    places, marker = list(range(len(rates))), {"color": colours, "opacity": 0.35}
+    bars = {"type": "bar", "orientation": "h", "y": places, "x": list(rates.values()), "marker": marker, **bars}
+    labels = [f"{escape(name)}  <b>{show_rate(rate)}</b> " for name, rate in rates.items()]
     names = {"tickvals": places, "ticktext": labels, "showgrid": False, "zeroline": False}
-    traces: list[Figure] = [
-        bars | {"hoverinfo": "x"},
-        dots | {"hoverinfo": "x", "marker": {"color": "#111827", "size": 6}},
-    ]
-    figure = _figure("The finals: the mean as a bar, each round as a dot", traces, _axis(_RATE), names)
+    figure = _figure(title, [bars, {"type": "scatter", "mode": "markers", **dots}], _axis(_RATE), names)
     figure["layout"] |= {"showlegend": False, "height": 130 + 36 * len(rates)}
     return figure
 
