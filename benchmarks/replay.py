@@ -53,8 +53,7 @@ def study(recording: Recording, tape: Any, trials: int, seed: int) -> Decision:
     with quiet_optuna(), contextlib.redirect_stderr(io.StringIO()):
         choices = choices_in([candidates.baseline, *candidates.settings])
         log = StudyLog(optuna.storages.InMemoryStorage(), "", "", choices, fresh=False, about={})
-        search = Search(candidates, tape, log, seed, Goal())
-        search.run(trials, [])
-        decision = FinalsRunner(candidates, tape, log.trials, Goal(), search.admit, has_step=False).decide()
+        Search(candidates, tape, log, seed, Goal()).run(trials, [])
+        decision = FinalsRunner(candidates, tape, log.trials, Goal(), has_step=False).decide()
     assert decision is not None
     return decision

@@ -11,7 +11,7 @@ from speedtune.libraries.protocol import Library
 from speedtune.libraries.registry import get_library, library_names
 from speedtune.planning import plans
 from speedtune.planning.job import Job
-from speedtune.planning.plans import build_plan, fallback_for, pixel_route
+from speedtune.planning.plans import build_plan, pixel_route
 from speedtune.planning.space import Space
 from speedtune.system.log import logger
 from speedtune.system.units import counted
@@ -50,10 +50,6 @@ class Candidates:
         return bool(self.left_out) and any(
             pixel_route(each) in self.left_out for each in (config, _on_any_engine(config))
         )
-
-    def stand_in_for(self, config: Config) -> Config:
-        """Return the setting itself, or its fallback if it has been left out."""
-        return fallback_for(config) if self.is_left_out(config) else config
 
     def reasons(self) -> dict[str, str]:
         """Return why each thing was excluded. A library's layouts that share a reason are listed together."""

@@ -1,14 +1,28 @@
+"""Admit a setting and run its trial, for a search or a comparison."""
+
 import time
 from dataclasses import replace
 
 from speedtune.config import Config
-from speedtune.errors import SpeedtuneError
+from speedtune.errors import SpeedtuneError, UnsupportedError
+from speedtune.measure.hosts import EngineRefused
 from speedtune.measure.process.client import Fault
 from speedtune.measure.process.entry import Part
 from speedtune.measure.runner import OverBudget, TrialRunner
+from speedtune.planning.candidates import Candidates
 from speedtune.search.out_of_memory import OVER_BUDGET
 from speedtune.search.study_log import StudyLog, Trial
 from speedtune.system.units import show_rate
+
+
+def admit(config: Config, candidates: Candidates, runner: TrialRunner) -> bool:
+    """Return whether this setting's library and layout can compete. If not, leave them out from here on."""
+    try:
+        runner.admit(config)
+        return True
+    except UnsupportedError as error:
+        candidates.leave_out(config, str(error), on_any_engine=not isinstance(error, EngineRefused))
+        return False
 
 
 def attempt(

@@ -1,7 +1,7 @@
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
@@ -11,6 +11,7 @@ from speedtune.measure.process.client import Fault
 from speedtune.measure.runner import TrialRunner
 from speedtune.planning.candidates import Candidates
 from speedtune.search import finals, winner
+from speedtune.search.attempt import admit
 from speedtune.search.goal import Goal
 from speedtune.search.out_of_memory import is_ruled_out
 from speedtune.search.study_log import Trial, usual_seconds
@@ -45,16 +46,10 @@ class FinalsRunner:
     """Run the heats and the duel as trials, within the time that is left."""
 
     def __init__(
-        self,
-        candidates: Candidates,
-        runner: TrialRunner,
-        trials: list[Trial],
-        goal: Goal,
-        admit: Callable[[Config], bool],
-        has_step: bool,
+        self, candidates: Candidates, runner: TrialRunner, trials: list[Trial], goal: Goal, has_step: bool
     ) -> None:
         self._candidates, self._runner, self._trials, self._goal = candidates, runner, trials, goal
-        self._admit, self._has_step = admit, has_step
+        self._has_step = has_step
         self._failed = {trial.config for trial in trials if trial.state == "failed"}
         self._readings: dict[Config, list[Reading]] = defaultdict(list)
 
@@ -141,15 +136,19 @@ class FinalsRunner:
 
     @contextmanager
     def _measuring(self, title: str, total: int, brief: Collection[Config]) -> Iterator[finals.Measure]:
-        done = 0
+        done, runner = 0, self._runner
 
         def measure(config: Config) -> float | None:
             nonlocal done
             advance(min(done, total - 1))
             done += 1
-            if config not in self._failed and not self._runner.why_too_big(config) and self._admit(config):
+            if (
+                config not in self._failed
+                and not runner.why_too_big(config)
+                and admit(config, self._candidates, runner)
+            ):
                 try:
-                    self._readings[config].append(reading := self._runner.measure(config, brief=config in brief)[0])
+                    self._readings[config].append(reading := runner.measure(config, brief=config in brief)[0])
                     return self._merit(config, reading)
                 except Fault as fault:
                     logger.info(f"Dropped from the finals: {config}: {fault}")

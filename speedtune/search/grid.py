@@ -9,11 +9,11 @@ from itertools import count, product
 from typing import Any, NamedTuple
 
 from speedtune.config import LAYOUTS, Config
-from speedtune.errors import SpeedtuneError, UnsupportedError
+from speedtune.errors import SpeedtuneError
 from speedtune.identity.keys import key_of
 from speedtune.libraries.registry import get_library
 from speedtune.measure.cpu_lock import cpu_lock
-from speedtune.measure.hosts import EngineRefused, pack_setup
+from speedtune.measure.hosts import pack_setup
 from speedtune.measure.limits import Limits
 from speedtune.measure.process.entry import Part
 from speedtune.measure.runner import TrialRunner
@@ -24,7 +24,7 @@ from speedtune.planning.job import Job
 from speedtune.planning.plans import plain_loader
 from speedtune.planning.sampling import job_for_trials
 from speedtune.planning.space import Space
-from speedtune.search.attempt import attempt, outcome
+from speedtune.search.attempt import admit, attempt, outcome
 from speedtune.search.proposer import choices_in
 from speedtune.search.study_log import StudyLog, quiet_optuna
 from speedtune.search.tuning import about, remove_losers
@@ -156,11 +156,9 @@ def _run(grid: Grid, arms: Sequence[_Arm], log: StudyLog) -> None:
                 for arm, config, part in chance.sample(group, len(group)):
                     advance(number := next(numbers))
                     run = arm.condition.name + grid.parts[part]
-                    if (
-                        done[config, run] > repeat
-                        or (config, run) in failed
-                        or not _admit(config, arm.candidates, arm.runner)
-                    ):
+                    if done[config, run] > repeat or (config, run) in failed:
+                        continue
+                    if arm.candidates.is_left_out(config) or not admit(config, arm.candidates, arm.runner):
                         continue
                     trial = attempt(arm.runner, log, config, "grid", run=run, part=part)
                     logger.info(f"Trial {number + 1}/{total}, {run}: {outcome(trial)}")
@@ -182,17 +180,6 @@ def _left_out(arms: Sequence[_Arm], known: dict[str, str]) -> dict[str, str]:
             if known.get(what) != why:
                 known[what if arm is arms[0] else f"{what}, in the {arm.condition.name} run"] = why
     return known
-
-
-def _admit(config: Config, candidates: Candidates, runner: TrialRunner) -> bool:
-    if candidates.is_left_out(config):
-        return False
-    try:
-        runner.admit(config)
-        return True
-    except UnsupportedError as error:
-        candidates.leave_out(config, str(error), on_any_engine=not isinstance(error, EngineRefused))
-        return False
 
 
 def _formats(arms: Sequence[_Arm], known: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -6,11 +6,10 @@ from dataclasses import replace
 from functools import partial
 
 from speedtune.config import COMPILED, ENGINE, Config
-from speedtune.errors import UnsupportedError
-from speedtune.measure.hosts import EngineRefused
 from speedtune.measure.runner import TrialRunner, decodes_on_the_cpu
 from speedtune.planning.candidates import Candidates
-from speedtune.search.attempt import attempt, outcome
+from speedtune.planning.plans import fallback_for
+from speedtune.search.attempt import admit, attempt, outcome
 from speedtune.search.goal import Goal
 from speedtune.search.out_of_memory import is_ruled_out
 from speedtune.search.proposer import Proposer, nearest, parameters
@@ -71,15 +70,6 @@ class Search:
             self.timed_out = True
             logger.info(f"The timeout ends the search after {len(trials)} of {total} trials")
 
-    def admit(self, config: Config) -> bool:
-        """Return whether this setting's library and layout can compete. If not, leave them out from here on."""
-        try:
-            self._runner.admit(config)
-            return True
-        except UnsupportedError as error:
-            self._leave_out(config, str(error), on_any_engine=not isinstance(error, EngineRefused))
-            return False
-
     @property
     def _has_an_answer(self) -> bool:
         return any(trial.rate and self._goal.may_win(trial.config) for trial in self._log.trials)
@@ -124,20 +114,20 @@ class Search:
         return [plain, replace(plain, num_workers=more, prefetch=plain.prefetch or 2)]
 
     def _starts_in_time(self, config: Config) -> bool:
+        """Admit a setting. If that fails or takes too long, drop it and every setting that is left out with it."""
+        candidates = self._candidates
         try:
             with deadline.limited(deadline.left() * (_SHARE_FOR_A_START if self._has_an_answer else 1)):
-                return self.admit(config)
+                if admit(config, candidates, self._runner):
+                    return True
         except deadline.OutOfTime:
             if deadline.left() < usual_seconds(self._log.trials) or deadline.left() <= 0:
                 raise
-            self._leave_out(config, "converting and starting it would take too much of the timeout")
-            return False
-
-    def _leave_out(self, config: Config, reason: str, *, on_any_engine: bool = True) -> None:
-        self._candidates.leave_out(config, reason, on_any_engine=on_any_engine)
+            candidates.leave_out(config, "converting and starting it would take too much of the timeout")
         self._untried = [
-            each for each in self._untried if each.library != config.library or not self._candidates.is_left_out(each)
+            each for each in self._untried if each.library != config.library or not candidates.is_left_out(each)
         ]
+        return False
 
     def _proposals(self, earlier_winners: Sequence[Config]) -> Iterator[tuple[Config, str]]:
         candidates, trials = self._candidates, self._log.trials
@@ -157,7 +147,7 @@ class Search:
         ]
         for config, origin in planned:
             yield from ((each, origin) for each in self._until_one_fits(config, is_baseline=origin == "baseline"))
-            if (fallback := candidates.stand_in_for(config)) != config and not candidates.is_left_out(fallback):
+            if candidates.is_left_out(config) and not candidates.is_left_out(fallback := fallback_for(config)):
                 self._allow(fallback)
                 yield from ((each, origin) for each in self._until_one_fits(fallback, is_baseline=False))
         if not any(trial.rate or trial.state == "pruned" for trial in trials):

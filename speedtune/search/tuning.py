@@ -120,7 +120,7 @@ def _search(
     has_run = any(trial.rate and candidates.is_baseline(trial.config) for trial in log.trials)
     stages = runner.break_down(candidates.baseline, is_plain=True) if has_run else []
     has_step = bool(workload.model or workload.step_time)
-    decision = FinalsRunner(candidates, runner, log.trials, goal, search.admit, has_step).decide()
+    decision = FinalsRunner(candidates, runner, log.trials, goal, has_step).decide()
     if decision is None:
         deadline.check("measuring the first setting that may win")
         log.set_status("abandoned")

@@ -39,6 +39,8 @@ class MadeUpRunner:
     def why_too_big(self, config):
         return None
 
+    admit = why_too_big
+
     def job_setup(self, config, rate):
         return self.setup * (config.library == "other")
 
@@ -59,7 +61,7 @@ def decide(runner, searched=None, seconds=0.0, **goal):
     ]
     trials += [Trial(setting(workers=99), "failed")] * (50 - len(trials))
     candidates = Candidates(list(searched), baseline_at(64), [], {}, {})
-    return FinalsRunner(candidates, runner, trials, Goal(**goal), lambda config: True, has_step=False).decide()
+    return FinalsRunner(candidates, runner, trials, Goal(**goal), has_step=False).decide()
 
 
 def winner(rates, **goal):
