@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import cached_property
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from speedtune.config import READS, REUSE, Config
 from speedtune.copies.copy import Copy
@@ -102,8 +102,8 @@ class TrialRunner:
             )
             seconds = min(max(_BRIEF_SECONDS, _CUTOFFS_TO_FILL * self._limits.bound.seconds), deadline.left() / 8)
             usual = config if job.source.stream_key else replace(config, num_workers=usual_workers(job), prefetch=1)
-            with self._hosts.starting("filling"), host.fork() as trial:
-                self.filled = trial.call(entry.fill, usual, empty, seconds, timeout=self._limits.hang_timeout)
+            with self._hosts.starting("filling"):
+                self.filled = self._in_a_fork(host, entry.fill, usual, empty, seconds)
         return self.filled.warm
 
     def __enter__(self) -> "TrialRunner":
@@ -116,10 +116,15 @@ class TrialRunner:
             self.budget.release()
             self._held.close()
 
-    def admit(self, config: Config) -> float | None:
-        """Prepare a setting and return its pixel difference, if checked. Raise `UnsupportedError` to exclude it."""
+    def _in_a_fork(self, host: Host, function: Callable[..., T], *arguments: Any) -> T:
+        """Run a function in a new fork of the host, raising `Fault` if it fails, hangs or crashes."""
+        with host.fork() as trial:
+            return trial.call(function, *arguments, timeout=self._limits.hang_timeout)
+
+    def admit(self, config: Config) -> None:
+        """Prepare a setting and check its pixels. Raise `UnsupportedError` to exclude it."""
         try:
-            return self._again_if_damaged(config, lambda: self._admit(config))
+            self._again_if_damaged(config, lambda: self._admit(config))
         except Fault as fault:
             raise UnsupportedError(str(fault)) from None
 
@@ -132,19 +137,14 @@ class TrialRunner:
         self._copy_path(config)
         return work()
 
-    def _admit(self, config: Config) -> float | None:
+    def _admit(self, config: Config) -> None:
         self._warm_cache(config, host := self._warm_host(config))
-        if not has_pixels_to_check(build_plan(self._job, config)):
-            return None
-        if (key := pixel_route(config)) not in self._differences:
+        if has_pixels_to_check(build_plan(self._job, config)) and (key := pixel_route(config)) not in self._differences:
             small = replace(config, num_workers=min(config.num_workers, 1), prefetch=1)
             try:
-                with host.fork() as trial:
-                    tolerance, timeout = self._limits.tolerance, self._limits.hang_timeout
-                    self._differences[key] = trial.call(entry.check, small, tolerance, timeout=timeout)
+                self._differences[key] = self._in_a_fork(host, entry.check, small, self._limits.tolerance)
             except Fault as fault:
                 raise EngineRefused(str(fault)) from None
-        return self._differences[key]
 
     def measure(
         self,
@@ -193,15 +193,14 @@ class TrialRunner:
 
     def break_down(self, config: Config, *, is_plain: bool) -> list[StageTime]:
         """Return the stage times of the user's pipeline if `is_plain`, or else the setting's. Return [] on failure."""
-        seconds, timeout = min(_BREAKDOWN_SECONDS, self._limits.bound.seconds), self._limits.hang_timeout
+        seconds = min(_BREAKDOWN_SECONDS, self._limits.bound.seconds)
         with suppress(Fault, deadline.OutOfTime), deadline.limited(deadline.left() / 5):
             host = self._hosts.first() if is_plain else self._warm_host(config)
             warm = self._warm_cache(config, host)
             self.budget.stage(config)
-            with host.fork() as trial:
-                if is_plain:
-                    return trial.call(entry.break_down, config, seconds, timeout=timeout)
-                return trial.call(entry.break_down_a_setting, config, seconds, warm, timeout=timeout)
+            if is_plain:
+                return self._in_a_fork(host, entry.break_down, config, seconds)
+            return self._in_a_fork(host, entry.break_down_a_setting, config, seconds, warm)
         return []
 
     def best_possible(self, config: Config) -> float:
@@ -213,8 +212,8 @@ class TrialRunner:
 
     @cached_property
     def _decoding(self) -> float:
-        with suppress(Fault), self._hosts.first().fork() as trial:
-            return trial.call(entry.time_decoding, timeout=self._limits.hang_timeout)
+        with suppress(Fault):
+            return self._in_a_fork(self._hosts.first(), entry.time_decoding)
         return 0.0
 
     def checked_difference(self, config: Config) -> float | None:
@@ -225,15 +224,14 @@ class TrialRunner:
         return why_too_big(self._job, config, self.sample_bytes, self._limits.max_memory, self._ranks)
 
     def read_stream(self, workers: int, seed: int, known: int | None) -> Pass:
-        with self._hosts.first().fork() as trial:
-            return trial.call(entry.read_stream, workers, seed, known, timeout=self._limits.hang_timeout)
+        return self._in_a_fork(self._hosts.first(), entry.read_stream, workers, seed, known)
 
     @cached_property
     def sample_bytes(self) -> int:
         """Return the bytes of one sample, or 0 if that is unknown."""
         if self._job.has_unknown_steps:
-            with suppress(Fault, deadline.OutOfTime), self._hosts.first().fork() as trial:
-                return trial.call(entry.weigh, timeout=self._limits.hang_timeout)
+            with suppress(Fault, deadline.OutOfTime):
+                return self._in_a_fork(self._hosts.first(), entry.weigh)
         return known_sample_bytes(self._job)
 
     def _warm_host(self, config: Config) -> Host:
