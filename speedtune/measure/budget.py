@@ -23,10 +23,9 @@ from speedtune.system.units import show_bytes
 class CopyBudget:
     """The copies that a search's trials read. They stay open until `release`, and together must fit in `max_disk`."""
 
-    def __init__(self, job: Job, max_disk: int | None) -> None:
-        self._job, self._is_default = job, max_disk is None
-        self._disk = job.updated(max_disk=max_disk).disk_budget()
-        if isinstance(job.snapshot, Job) and max_disk is not None:
+    def __init__(self, job: Job) -> None:
+        self._job, self._disk = job, job.disk_budget()
+        if isinstance(job.snapshot, Job) and job.max_disk is not None:
             self._disk -= sum(map(os.path.getsize, job.snapshot.source.local_files()))
         self._held = ExitStack()
         self._folders: dict[str, Folder] = {}
@@ -98,7 +97,7 @@ class CopyBudget:
             )
 
     def _charge(self, copy: Copy, size: int | None) -> None:
-        if self._is_default and self._job.cache.is_exempt(copy.name):
+        if self._job.max_disk is None and self._job.cache.is_exempt(copy.name):
             self._disk += size or 0
         needed = size or copy.expected_bytes
         left = self._disk - sum(used for each, used, _ in self.copies.values() if not each.remote)

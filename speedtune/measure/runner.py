@@ -57,9 +57,9 @@ class TrialRunner:
     """The owner of a search's host processes, copies and call cache, which checks and measures each setting."""
 
     def __init__(self, job: Job, setup: tuple[entry.Setup, Packed], limits: Limits, ranks: int = 1) -> None:
-        self._ranks = ranks
-        self._job, self._hosts, self._limits = job, Hosts(job, setup), limits
-        self.budget = CopyBudget(job, limits.max_disk)
+        self.job = job  # The trials read this job, which may be a sample of the user's.
+        self._hosts, self._limits, self._ranks = Hosts(job, setup), limits, ranks
+        self.budget = CopyBudget(job)
         self.filled: Filled | None = None  # This describes the trials' call cache, once one has needed it.
         self._held = ExitStack()
         self._differences: dict[object, float] = {}
@@ -76,13 +76,13 @@ class TrialRunner:
 
     def library_seconds(self, config: Config) -> float:
         """Return the seconds that importing and compiling took for this setting."""
-        parts = config.library, (config.library, config.layout), "kernels" * build_plan(self._job, config).uses_kernels
+        parts = config.library, (config.library, config.layout), "kernels" * build_plan(self.job, config).uses_kernels
         return sum(self._hosts.starts.get(part, 0.0) for part in parts)
 
     def job_setup(self, config: Config, rate: float) -> float:
         """Return a job's seconds beyond running at `rate`: startup, conversion, and the epoch that fills the cache."""
         cost = self.budget.cost(config)
-        filled, samples = self.filled_for(config), samples_in_an_epoch(self._job.source) or 0
+        filled, samples = self.filled_for(config), samples_in_an_epoch(self.job.source) or 0
         filling = max(0.0, samples / filled.rate - samples / rate) if filled and filled.size else 0.0
         return self.library_seconds(config) + (cost[1] if cost else 0.0) + filling
 
@@ -94,7 +94,7 @@ class TrialRunner:
         if config.options.get(REUSE) != READS:
             return None
         if self.filled is None:
-            job = self._job
+            job = self.job
             held = self._held.enter_context(job.cache.scratch(f"trial-{uuid.uuid4().hex}", "decoded files, for trials"))
             held.path.chmod(0o700)
             empty = WarmCache(
@@ -139,7 +139,7 @@ class TrialRunner:
 
     def _admit(self, config: Config) -> None:
         self._warm_cache(config, host := self._warm_host(config))
-        if has_pixels_to_check(build_plan(self._job, config)) and (key := pixel_route(config)) not in self._differences:
+        if has_pixels_to_check(build_plan(self.job, config)) and (key := pixel_route(config)) not in self._differences:
             small = replace(config, num_workers=min(config.num_workers, 1), prefetch=1)
             try:
                 self._differences[key] = self._in_a_fork(host, entry.check, small, self._limits.tolerance)
@@ -207,7 +207,7 @@ class TrialRunner:
         """Return an upper bound on the setting's rate, from the time that it must spend decoding each sample."""
         if not decodes_on_the_cpu(config):
             return math.inf
-        has_files = (contents := self._job.contents("source")) and contents.survey.checksums is not None
+        has_files = (contents := self.job.contents("source")) and contents.survey.checksums is not None
         return _FASTER_DECODER * node_cores() / self._decoding if has_files and self._decoding else math.inf
 
     @cached_property
@@ -221,7 +221,7 @@ class TrialRunner:
         return self._differences.get(pixel_route(config))
 
     def why_too_big(self, config: Config) -> str | None:
-        return why_too_big(self._job, config, self.sample_bytes, self._limits.max_memory, self._ranks)
+        return why_too_big(self.job, config, self.sample_bytes, self._limits.max_memory, self._ranks)
 
     def read_stream(self, workers: int, seed: int, known: int | None) -> Pass:
         return self._in_a_fork(self._hosts.first(), entry.read_stream, workers, seed, known)
@@ -229,14 +229,14 @@ class TrialRunner:
     @cached_property
     def sample_bytes(self) -> int:
         """Return the bytes of one sample, or 0 if that is unknown."""
-        if self._job.has_unknown_steps:
+        if self.job.has_unknown_steps:
             with suppress(Fault, deadline.OutOfTime):
                 return self._in_a_fork(self._hosts.first(), entry.weigh)
-        return known_sample_bytes(self._job)
+        return known_sample_bytes(self.job)
 
     def _warm_host(self, config: Config) -> Host:
         host, warm = self._hosts.of_library(config.library)
-        if "kernels" not in warm and build_plan(self._job, config).uses_kernels:
+        if "kernels" not in warm and build_plan(self.job, config).uses_kernels:
             self._hosts.load_kernels(host)
             warm.add("kernels")
         path = self._copy_path(config)
@@ -269,7 +269,7 @@ class TrialRunner:
                 writer.call(entry.convert, config, timeout=SETUP_SECONDS, on_beat=on_beat)
         except BaseException as error:
             if copy.name in self.budget.made:
-                self._job.cache.remove(copy.name)
+                self.job.cache.remove(copy.name)
             if isinstance(error, deadline.OutOfTime):
                 self._too_slow.add(copy.name)
             if isinstance(error, Fault) and error.bad_input:

@@ -84,26 +84,17 @@ class _Arm(NamedTuple):
 
 def run_grid(grid: Grid, store: Store) -> str:
     """Measure the grid, and return the study's token. An interrupted comparison resumes; a finished one is redone."""
-    conditions = [replace(each, job=job_for_trials(each.job, grid.space, each.ranks)) for each in grid.conditions]
-    all_candidates = [candidates_for(each.job, grid.space, usable_cores(ranks=each.ranks)) for each in conditions]
-    setups = [pack_setup(each.job, grid.training, each.ranks) for each in conditions]
-    plans = [
-        _settings(each, candidates, grid.space) for each, candidates in zip(conditions, all_candidates, strict=True)
-    ]
-    runs = [each.name + ending for each in conditions for ending in grid.parts.values()]
-    choices = choices_in(config for plan in plans for config in plan) | {"layout": list(LAYOUTS), "run": runs}
-    facts = about(conditions[0].job) | {"comparison": _described(grid)}
+    arms = [_arm(each, grid) for each in grid.conditions]
+    runs = [each.name + ending for each in grid.conditions for ending in grid.parts.values()]
+    choices = choices_in(config for arm in arms for config in arm.plan) | {"layout": list(LAYOUTS), "run": runs}
+    facts = about(arms[0].runner.job) | {"comparison": _described(grid)}
     with store.turn(key := grid.key), cpu_lock(key), quiet_optuna(), store.studies(create=True) as storage:
         log = StudyLog(storage, key, grid.title, choices, fresh=True, about=facts)
         if log.trials:
             logger.info(f"Resuming the comparison {log.name!r} after {len(log.trials)} trials")
         with ExitStack() as runners:
-            arms = [
-                _Arm(
-                    each, candidates, plan, runners.enter_context(TrialRunner(each.job, setup, grid.limits, each.ranks))
-                )
-                for each, candidates, plan, setup in zip(conditions, all_candidates, plans, setups, strict=True)
-            ]
+            for arm in arms:
+                runners.enter_context(arm.runner)
             _run(grid, arms, log)
         left_out = log.noted("left_out")
         is_empty = not any(trial.rate for trial in log.trials)
@@ -114,6 +105,14 @@ def run_grid(grid: Grid, store: Store) -> str:
         reasons = {trial.reason or "" for trial in log.trials} | {f"{what}: {why}" for what, why in left_out.items()}
         raise SpeedtuneError("\n  ".join(["No setting could be measured.", *sorted(reasons)[:10]]))
     return log.token
+
+
+def _arm(condition: Condition, grid: Grid) -> _Arm:
+    """Get a condition ready. Its runner starts no process until it is used."""
+    job, ranks = job_for_trials(condition.job, grid.space, condition.ranks), condition.ranks
+    condition, candidates = replace(condition, job=job), candidates_for(job, grid.space, usable_cores(ranks=ranks))
+    runner = TrialRunner(job, pack_setup(job, grid.training, ranks), grid.limits, ranks)
+    return _Arm(condition, candidates, _settings(condition, candidates, grid.space), runner)
 
 
 def _settings(condition: Condition, candidates: Candidates, space: Space) -> list[Config]:
@@ -169,8 +168,7 @@ def _run(grid: Grid, arms: Sequence[_Arm], log: StudyLog) -> None:
 
 
 def _allowed(arm: _Arm, space: Space) -> list[Config]:
-    job, cores = arm.condition.job, usable_cores(ranks=arm.condition.ranks)
-    arm.candidates.barred_workers |= barred_workers(job, space, cores, arm.runner)
+    arm.candidates.barred_workers |= barred_workers(space, usable_cores(ranks=arm.condition.ranks), arm.runner)
     return [config for config in arm.plan if config.num_workers not in arm.candidates.barred_workers]
 
 

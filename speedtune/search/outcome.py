@@ -27,10 +27,10 @@ _UNCONFIRMED = "The timeout cut the finals short, so this result is unconfirmed,
 
 
 def record_of(
-    request: Request, job: Job, candidates: Candidates, runner: TrialRunner, log: StudyLog, decision: Decision
+    request: Request, candidates: Candidates, runner: TrialRunner, log: StudyLog, decision: Decision
 ) -> Record:
-    """Build the record of a finished search. `job` is what the trials read, which may be a sample of the request's."""
-    winner, baseline = decision.winner, decision.baseline
+    """Build the record of a finished search."""
+    job, winner, baseline = runner.job, decision.winner, decision.baseline
     trials, served = log.trials, job.at(winner.config.layout)
     copy, cost = runner.budget.copy_of(winner.config), _cost(winner.config, runner.budget)
     by_library = _best_of_each(trials, lambda config: config.library)
@@ -54,7 +54,7 @@ def record_of(
         ),
         left_out=_left_out(candidates, trials, winner.config),
         trials=dict(Counter(trial.state for trial in trials)),
-        pixel_difference=_pixel_difference(job, winner.config, runner, log),
+        pixel_difference=_pixel_difference(winner.config, runner, log),
         sample_bytes=runner.sample_bytes,
         copy=copy.name if copy else None,
         copy_bytes=cost["bytes"] if cost else 0,
@@ -87,7 +87,7 @@ def record_of(
         copy_family=copy.family if copy else None,
         search_key=request.search_key,
         likeness=asdict(request.likeness),
-        reuse=_reused(job, winner.config, runner) if may_reuse(job, "source") else None,
+        reuse=_reused(winner.config, runner) if may_reuse(job, "source") else None,
     )
 
 
@@ -132,20 +132,20 @@ def unsteadiness(record: Record) -> str | None:
     return f"This result may be unsteady: {cause}. On a quiet machine, tune again with fresh=True (--fresh)."
 
 
-def _pixel_difference(job: Job, winner: Config, runner: TrialRunner, log: StudyLog) -> float | None:
+def _pixel_difference(winner: Config, runner: TrialRunner, log: StudyLog) -> float | None:
     """Return the winner's pixel difference. A resumed search that timed out may only have the study's stored value."""
-    if not has_pixels_to_check(build_plan(job, winner)):
+    if not has_pixels_to_check(build_plan(runner.job, winner)):
         return None
     found = runner.checked_difference(winner)
     return log.detail(winner, "pixel_difference") if found is None else found
 
 
-def _reused(job: Job, winner: Config, runner: TrialRunner) -> Reused:
+def _reused(winner: Config, runner: TrialRunner) -> Reused:
     means, filled = winner.options.get(REUSE), runner.filled_for(winner)
     size, share, rate = (filled.size, filled.warm.share, filled.rate) if filled else (0, 1.0, 0.0)
-    first_rate = rate if size else None
+    first_rate, limit = rate if size else None, runner.job.max_disk
     return Reused(
-        means=str(means) if means else None, bytes=size, share=share, first_epoch_rate=first_rate, max_disk=job.max_disk
+        means=str(means) if means else None, bytes=size, share=share, first_epoch_rate=first_rate, max_disk=limit
     )
 
 

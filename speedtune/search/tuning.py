@@ -64,7 +64,7 @@ def _tune(request: Request, store: Store, near: Record | None) -> Record | None:
         timeout = min(request.limits.hang_timeout, max(_LEAST_HANG_TIMEOUT, round(deadline.left() / 4, 0)))
         limits = replace(request.limits, hang_timeout=timeout)  # One hang must not use up the timeout.
         with quiet_optuna(), store.studies(create=True) as storage, TrialRunner(job, setup, limits, ranks) as runner:
-            if barred := barred_workers(job, space, cores, runner):
+            if barred := barred_workers(space, cores, runner):
                 candidates = candidates_for(job, space, cores, barred)
             choices = choices_in([candidates.baseline, *candidates.settings, *map(fallback_for, candidates.probes)]) | {
                 "layout": list(LAYOUTS)
@@ -73,12 +73,12 @@ def _tune(request: Request, store: Store, near: Record | None) -> Record | None:
             log = StudyLog(storage, request.study_key, title, choices, fresh=request.fresh, about=about(job))
             began, set_up = time.monotonic(), runner.setup_seconds
             if near:
-                record = None if log.trials else _check(near, request, job, candidates, runner, log)
+                record = None if log.trials else _check(near, request, candidates, runner, log)
             else:
                 earlier = _earlier_winners(request, store)
                 if earlier and not log.trials:
                     logger.info(f"Starting the new study {log.name!r} from the winners of {len(earlier)} earlier")
-                record = _search(request, job, candidates, runner, log, earlier)
+                record = _search(request, candidates, runner, log, earlier)
             if record:
                 usable = 0.0 if record.sample else runner.converted.get(record.copy or "", 0.0)
                 timing = {
@@ -95,19 +95,17 @@ def _tune(request: Request, store: Store, near: Record | None) -> Record | None:
     return record
 
 
-def _check(
-    near: Record, request: Request, job: Job, candidates: Candidates, runner: TrialRunner, log: StudyLog
-) -> Record | None:
+def _check(near: Record, request: Request, candidates: Candidates, runner: TrialRunner, log: StudyLog) -> Record | None:
     if (decision := confirm(near, request, candidates, runner, log)) is None:
         return None
-    record = record_of(request, job, candidates, runner, log, decision)
+    record = record_of(request, candidates, runner, log, decision)
     note = f"A short check confirmed the winner of {near.study!r}. For a search of its own: fresh=True (--fresh)."
     record = replace(record, near=near.study, left_out={}, notes=[*record.notes, note])
-    return _with_stages(record, job, runner, runner.break_down(candidates.baseline, is_plain=True))
+    return _with_stages(record, runner, runner.break_down(candidates.baseline, is_plain=True))
 
 
 def _search(
-    request: Request, job: Job, candidates: Candidates, runner: TrialRunner, log: StudyLog, earlier: list[Config]
+    request: Request, candidates: Candidates, runner: TrialRunner, log: StudyLog, earlier: list[Config]
 ) -> Record:
     workload, samples = (
         request.workload,
@@ -126,7 +124,7 @@ def _search(
         log.set_status("abandoned")
         raise _nothing_ran(log.trials, candidates)
     scaling = _scaling(decision.winner.config, runner, workload.ranks) if workload.ranks > 1 else []
-    record = _with_stages(record_of(request, job, candidates, runner, log, decision), job, runner, stages)
+    record = _with_stages(record_of(request, candidates, runner, log, decision), runner, stages)
     other_load = max(other_load, during_finals.cores())
     record = replace(record, scaling=scaling, other_load=other_load, timed_out=search.timed_out)
     if warning := unsteadiness(record):
@@ -135,9 +133,9 @@ def _search(
     return record
 
 
-def _with_stages(record: Record, job: Job, runner: TrialRunner, baseline: list[StageTime]) -> Record:
+def _with_stages(record: Record, runner: TrialRunner, baseline: list[StageTime]) -> Record:
     winner = record.winner.config
-    is_plain = winner.layout == "source" and not build_plan(job, winner).is_fast
+    is_plain = winner.layout == "source" and not build_plan(runner.job, winner).is_fast
     stages = {"baseline": baseline, "winner": [] if is_plain else runner.break_down(winner, is_plain=False)}
     return replace(record, stages=stages)
 

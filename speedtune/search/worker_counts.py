@@ -7,7 +7,6 @@ from speedtune.measure.process.client import Fault
 from speedtune.measure.runner import TrialRunner
 from speedtune.measure.splitting import why_changed
 from speedtune.planning.candidates import barred_for_a_stream
-from speedtune.planning.job import Job
 from speedtune.planning.plans import usual_workers
 from speedtune.planning.space import Space
 from speedtune.system import deadline
@@ -18,9 +17,9 @@ from speedtune.system.units import counted
 _UNCHECKED = "the timeout left no time to check that the samples stay the same"
 
 
-def barred_workers(job: Job, space: Space, cores: int, runner: TrialRunner) -> dict[int, str]:
+def barred_workers(space: Space, cores: int, runner: TrialRunner) -> dict[int, str]:
     """Return the worker counts that change a stream's samples, each with how. Data that is not a stream has none."""
-    if job.source.stream_key is None:
+    if (job := runner.job).source.stream_key is None:
         return {}
     counts = sorted({*space.num_workers, usual_workers(job, cores)} - {1})
     if why := barred_for_a_stream(job):
