@@ -103,14 +103,7 @@ def with_option(config: Config, name: str, value: Option | None) -> Config:
 
 def as_dict(config: Config) -> dict[str, Any]:
     """Return the setting as a JSON object, which `Config(**...)` reads back."""
-    return {
-        "library": config.library,
-        "batch_size": config.batch_size,
-        "num_workers": config.num_workers,
-        "prefetch": config.prefetch,
-        "layout": config.layout,
-        "options": dict(config.options),
-    }
+    return vars(config) | {"options": dict(config.options)}
 
 
 def save_config(target: PathLike, config: Config, device: str, stream: str | None = None) -> None:

@@ -36,7 +36,8 @@ class Training:
 
     model: str | torch.nn.Module | None = None
     step_time: float | None = None
-    step: Step | None = None
+    step: Step | bytes | None = None
+    """A step that may hold CUDA streams or a DDP model travels as a pickle, which only the trial opens."""
 
     @classmethod
     def of(cls, model: object, step_time: object, step: object = None) -> "Training":
@@ -86,7 +87,7 @@ class Training:
     def portable(self) -> "Training":
         """Return a version that can be unpickled in processes that must not start CUDA."""
         if self.step is not None and (torch.cuda.is_initialized() or in_a_group()):
-            return Training(step=_Sealed(as_bytes(self.step)))
+            return Training(step=as_bytes(self.step))
         return self
 
     def build(
@@ -97,19 +98,9 @@ class Training:
         if (seconds := self.step_time) is not None:
             return partial(_simulated, seconds, device, together)
         if self.model is None:
-            return cloudpickle.loads(self.step.pickled) if isinstance(self.step, _Sealed) else self.step
+            return cloudpickle.loads(self.step) if isinstance(self.step, bytes) else self.step
         model = _named(self.model, source) if isinstance(self.model, str) else self.model
         return with_progress(_training_step(model.to(device).train(), together), model, beat)
-
-
-@dataclass(frozen=True)
-class _Sealed:
-    """A pickled step that may hold CUDA streams or a DDP model, and so is unpickled only in the trial."""
-
-    pickled: bytes
-
-    def __call__(self, batch: Any) -> object:
-        return cloudpickle.loads(self.pickled)(batch)
 
 
 def _simulated(seconds: float, device: str, together: bool, batch: Any) -> None:

@@ -101,20 +101,14 @@ def _better_plain(trials: list[Trial], baseline: Score | None) -> Score | None:
     if baseline is None:
         return None
 
-    def is_plain(config: Config) -> bool:
-        same = ("library", "layout", "batch_size")
-        is_alike = all(getattr(config, name) == getattr(baseline.config, name) for name in same)
-        free = ("persistent", "pin_memory")
-        rest = (
-            {name: value for name, value in each.options.items() if name not in free}
-            for each in (config, baseline.config)
-        )
-        return is_alike and next(rest) == next(rest)
+    def kind(config: Config) -> tuple[object, ...]:
+        options = {name: value for name, value in config.options.items() if name not in ("persistent", "pin_memory")}
+        return config.library, config.layout, config.batch_size, options
 
     rates = {
         trial.config: trial.rate
         for trial in trials
-        if trial.state == "complete" and trial.rate and is_plain(trial.config)
+        if trial.state == "complete" and trial.rate and kind(trial.config) == kind(baseline.config)
     }
     least = _PLAIN_LEAD * max(baseline.rate, rates.get(baseline.config, 0.0))
     best = max(rates, key=rates.__getitem__, default=None)

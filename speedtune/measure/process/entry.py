@@ -2,8 +2,7 @@
 
 import gc
 import pickle
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
@@ -42,7 +41,6 @@ from speedtune.planning.plans import build_plan, plain_loader
 from speedtune.planning.preparing import copy_for
 from speedtune.system.launch import in_a_group
 from speedtune.system.page_cache import Cold, evict
-from speedtune.system.progress import Advance
 
 Part = Literal["both", "loader", "step"]
 """A trial times the loader feeding the step, or either one alone."""
@@ -112,12 +110,8 @@ def load_engine(beat: Beat) -> None:
 
 
 def convert(beat: Beat, config: Config) -> None:
-    @contextmanager
-    def watch(title: str, total: int) -> Iterator[Advance]:
-        yield beat
-
     if copy := copy_for(_unpickled()[0], config):
-        materialize(copy, watch).release()
+        materialize(copy, lambda title, total: nullcontext(beat)).release()
 
 
 def warm(beat: Beat, config: Config, folder: Folder | None) -> None:
