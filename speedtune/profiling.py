@@ -141,6 +141,8 @@ def load_profile(source: PathLike) -> Breakdown:
         size, batches = map(int, content["shape"])
         if not (min(size, batches) > 0 and min(each.seconds_like(each) for each in rounds) > 0):
             raise ValueError
+    except InputError:  # This is a ValueError too.
+        raise
     except (LookupError, TypeError, ValueError, ArithmeticError):
         raise InputError(f"{path} is not a saved profile. Write one with `speedtune profile --save FILE`.") from None
     return Breakdown(stages, rounds, (size, batches))

@@ -133,3 +133,9 @@ def test_a_slower_machine_is_no_slowdown_and_hides_none():
     then = [Round(10, 1.0, 1.0, 0.01)]
     assert slowdowns([Round(10, 2.0, 1.0, 0.02)], then) == [1.0]
     assert slowdowns([Round(10, 0.75, 1.0, 0.005)], then) == [1.25]
+
+
+def test_a_profile_from_a_newer_release_is_named_as_that(numbered, tmp_path, run):
+    (saved := tmp_path / "profile.json").write_text('{"format_version": 2}')
+    status, _, said = run("profile", "--dataset", numbered, "--against", saved)
+    assert (status, "newer speedtune" in said) == (2, True), said
