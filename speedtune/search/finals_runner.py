@@ -3,7 +3,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from speedtune.config import Config
 from speedtune.measure.meter import Reading
@@ -40,6 +40,14 @@ class Decision:
     ceiling: list[float]
     confirmed: bool = True
     """A result is unconfirmed if the deadline cut the duel short. With no whole round, the figures are the search's."""
+
+    @classmethod
+    def of(cls, best: Config, baseline: Config, readings: dict[Config, list[Reading]]) -> "Decision":
+        """Summarise each setting's readings. A baseline that failed has none."""
+        scores = {config: Score(config, [each.rate for each in found]) for config, found in readings.items()}
+        starts = {config: statistics.median(each.startup for each in found) for config, found in readings.items()}
+        waiting = {config: statistics.median(each.waiting for each in found) for config, found in readings.items()}
+        return cls(scores[best], scores.get(baseline), starts, waiting, [])
 
 
 class FinalsRunner:
@@ -105,10 +113,7 @@ class FinalsRunner:
             return None
         readings = {config: self._readings[config][: len(each)] for config, each in merits.items()}
         confirmed = winner.is_decided(winner.gains_of(*merits.values()))
-        waiting = {
-            config: statistics.median(each.waiting for each in found) for config, found in readings.items() if found
-        }
-        if not merits[challenger]:
+        if not (has_a_round := bool(merits[challenger])):
             # A probe that stood in has no trial, but may have run in the round that was cut short.
             readings = {config: each for config in merits if (each := self._readings[config])}
             searched = [trial for trial in self._trials if trial.rate and trial.config in merits]
@@ -120,10 +125,8 @@ class FinalsRunner:
                 return None
         gains = winner.gains_of(merits[challenger], merits.get(baseline))
         loses = may_lose and baseline in merits and not winner.beats(gains)
-        scores = {config: Score(config, [reading.rate for reading in each]) for config, each in readings.items()}
-        starts = {config: statistics.median(reading.startup for reading in each) for config, each in readings.items()}
-        best = scores[baseline if loses else challenger]
-        return Decision(best, scores.get(baseline), starts, waiting, ceiling, confirmed)
+        decision = Decision.of(baseline if loses else challenger, baseline, readings)
+        return replace(decision, ceiling=ceiling, confirmed=confirmed, waiting=decision.waiting if has_a_round else {})
 
     def _merit(self, config: Config, reading: Reading) -> float:
         return self._goal.merit(reading.rate, self._runner.job_setup(config, reading.rate) + reading.startup)

@@ -63,15 +63,11 @@ def confirm(
                     log.end(log.begin(config, "check"), trial, {})
             if 2 * time.monotonic() - began - request.began > SECONDS:
                 break
-        scores = {config: Score(config, [each.rate for each in found]) for config, found in readings.items()}
-        if _holds(near, scores[winner], scores[baseline]):
-            has_step = request.workload.model or request.workload.step_time
-            ceiling = [runner.measure(winner, part="step", brief=True)[0].rate] if has_step else []
-            starts, waiting = (
-                {config: statistics.median(getattr(each, name) for each in found) for config, found in readings.items()}
-                for name in ("startup", "waiting")
-            )
-            return Decision(scores[winner], scores[baseline], starts, waiting, ceiling)
+        decision = Decision.of(winner, baseline, readings)
+        if decision.baseline and _holds(near, decision.winner, decision.baseline):
+            if request.workload.model or request.workload.step_time:
+                decision.ceiling.append(runner.measure(winner, part="step", brief=True)[0].rate)
+            return decision
     logger.info("The check does not confirm it, so this job gets a search of its own")
     return None
 
