@@ -134,9 +134,7 @@ def test_a_setting_first_measured_in_a_round_that_the_deadline_cuts_short_is_the
     def decided(runs):
         candidates = Candidates([setting()], baseline_at(64), [setting()], {}, {})
         runner, goal = MadeUpRunner({setting(): 120}, runs=runs), Goal(lambda config: config == setting())
-        return FinalsRunner(
-            candidates, runner, [Trial(baseline_at(64), "complete", 90)], goal, lambda config: True, False
-        ).decide()
+        return FinalsRunner(candidates, runner, [Trial(baseline_at(64), "complete", 90)], goal, False).decide()
 
     decision = decided(runs=1)
     assert (decision.winner.rates, decision.baseline.rates, decision.confirmed) == ([120], [90], False)
