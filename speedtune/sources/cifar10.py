@@ -3,7 +3,6 @@
 import pickle
 import tarfile
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -15,6 +14,7 @@ from speedtune.sources.base import ImageSource
 from speedtune.sources.folder import open_folder, subfolders
 from speedtune.sources.splits import chosen_split
 from speedtune.system.download import DownloadError, download, has_checksum
+from speedtune.system.paths import replace_whole
 
 URL = "https://www.cs.toronto.edu/~kriz/cifar-10-python.tar.gz"
 MD5 = "c58f30108f718f92721af3b95e74349a"
@@ -73,11 +73,7 @@ def _extract(data_dir: Path) -> None:
     with tarfile.open(data_dir / _ARCHIVE) as archive:
         for member in archive:
             if member.isfile() and (content := archive.extractfile(member)):
-                target = data_dir / _FOLDER / Path(member.name).name
-                partial = target.with_name(f"{target.name}.partial")
-                partial.write_bytes(content.read())
-                with suppress(FileNotFoundError):  # Another process may finish the same file first.
-                    partial.replace(target)
+                replace_whole(data_dir / _FOLDER / Path(member.name).name, content.read())
 
 
 def _read_batches(folder: Path, split: str) -> ArraySource:
