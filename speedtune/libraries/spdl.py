@@ -1,19 +1,18 @@
 """Load with SPDL, using an asynchronous pipeline whose one stage makes batches in threads or in processes."""
 
 import multiprocessing
-from collections.abc import AsyncIterator, Generator, Sequence
+from collections.abc import AsyncIterator
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import closing, suppress
-from itertools import islice
+from contextlib import suppress
 from typing import Any, NamedTuple
 
-from speedtune.batches.plan import Plan, Task
-from speedtune.config import Config
+import torch
+
+from speedtune.batches.plan import Plan
 from speedtune.errors import SpeedtuneError
 from speedtune.libraries.protocol import Folder, Reader
-from speedtune.libraries.shared.blocks import Blocks
-from speedtune.libraries.shared.executors import ExecutorLibrary, Work, inputs_for
+from speedtune.libraries.shared.executors import ExecutorLibrary, ExecutorReader, Work
 from speedtune.libraries.shared.workers import START_METHOD, worker_setup
 
 _in_this_worker: list[Work] = []
@@ -30,24 +29,10 @@ class SPDL(ExecutorLibrary):
         return max(1, wanted)
 
     def open(self, plan: Plan, copy: Folder | None) -> Reader:
-        work, blocks = self.work_for(plan, copy)
-        pool: Executor
-        config = plan.config
-        if plan.in_workers:
-            context = multiprocessing.get_context(START_METHOD)
-            pool = ProcessPoolExecutor(config.num_workers, context, _begin, (worker_setup(plan), work))
-            pool.submit(int).result()  # This forks all workers now, before the pipeline starts its thread.
-            work = _work_in_a_worker
-        else:
-            pool = ThreadPoolExecutor(config.num_workers, "speedtune-spdl")
-        reader = _SpdlReader(work, pool, config, blocks)
-        reader.reusable = not plan.own_code  # The state of user code may change between epochs.
-        return reader
+        return _SpdlReader(plan, copy)
 
 
 def _begin(set_up: Any, work: Work) -> None:
-    import torch
-
     set_up()
     torch.set_num_threads(1)
     _in_this_worker.append(work)
@@ -64,13 +49,20 @@ class _Made(NamedTuple):
     error: BaseException | None = None
 
 
-class _SpdlReader(Reader):
-    """A reader that uses one pipeline for all epochs, since stopping one takes a tenth of a second."""
+class _SpdlReader(ExecutorReader):
+    """A reader whose pipeline submits each task to a pool of threads or processes."""
 
-    def __init__(self, work: Work, pool: Executor, config: Config, blocks: Blocks | None) -> None:
-        self._work, self._pool, self._blocks, self.streams = work, pool, blocks, blocks.streams if blocks else None
-        self._depth = config.num_workers * config.prefetch
-        self._next: Future[Any] = Future()
+    def __init__(self, plan: Plan, copy: Folder | None) -> None:
+        super().__init__(plan, copy)
+        self._pool: Executor
+        if plan.in_workers:
+            context = multiprocessing.get_context(START_METHOD)
+            self._pool = ProcessPoolExecutor(plan.config.num_workers, context, _begin, (worker_setup(plan), self._work))
+            self._pool.submit(int).result()  # This forks all workers now, before the pipeline starts its thread.
+            self._work = _work_in_a_worker
+        else:
+            self._pool = ThreadPoolExecutor(plan.config.num_workers, "speedtune-spdl")
+        self._upcoming: Future[Any] = Future()
         """This resolves to a task and the next future. A thread blocked on a queue would stop Python from exiting."""
         self._pipeline: Any = None
 
@@ -79,7 +71,7 @@ class _SpdlReader(Reader):
 
         from spdl.pipeline import PipelineBuilder
 
-        work, pool, upcoming = self._work, self._pool, self._next
+        work, pool, upcoming = self._work, self._pool, self._upcoming
 
         async def source() -> AsyncIterator[Any]:
             nonlocal upcoming
@@ -102,22 +94,14 @@ class _SpdlReader(Reader):
         self._pipeline.start()
 
     def _put(self, task: Any) -> None:
-        current, self._next = self._next, Future()
+        current, self._upcoming = self._upcoming, Future()
         with suppress(RuntimeError):  # The pipeline's event loop has closed.
-            current.set_result((task, self._next))
+            current.set_result((task, self._upcoming))
 
-    def epoch(self, tasks: Sequence[Task]) -> Generator[Any, None, None]:
-        if tasks and self._pipeline is None:  # A pipeline stopped at once would leave unawaited coroutines.
-            self._start()
-        with closing(inputs_for(tasks, self._blocks)) as waiting:
-            for task in islice(waiting, self._depth):
-                self._put(task)
-            for _ in tasks:
-                if (made := self._pipeline.get_item()).error:
-                    raise made.error
-                for task in islice(waiting, 1):
-                    self._put(task)
-                yield made.batch
+    def _next(self) -> Any:
+        if (made := self._pipeline.get_item()).error:
+            raise made.error
+        return made.batch
 
     def close(self) -> None:
         self._put(None)

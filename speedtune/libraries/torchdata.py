@@ -4,22 +4,17 @@ import os
 import queue
 import threading
 import time
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing
 from functools import partial
-from itertools import islice
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from typing import Any, ClassVar
 
 import torch
 
-from speedtune.batches.plan import Plan, Task
-from speedtune.config import Config
+from speedtune.batches.plan import Plan
 from speedtune.errors import SpeedtuneError
 from speedtune.libraries.protocol import Folder, Knobs, Reader
-from speedtune.libraries.shared.blocks import Blocks
-from speedtune.libraries.shared.executors import KNOBS, ExecutorLibrary, Work, inputs_for
+from speedtune.libraries.shared.executors import KNOBS, ExecutorLibrary, ExecutorReader, Work
 from speedtune.libraries.shared.workers import PINNING, START_METHOD, timed_out, worker_setup
 from speedtune.samples.transfer import Pinnable
 
@@ -34,12 +29,7 @@ class TorchData(ExecutorLibrary):
     knobs: ClassVar[Knobs] = {**KNOBS, **PINNING}
 
     def open(self, plan: Plan, copy: Folder | None) -> Reader:
-        (work, blocks), config = self.work_for(plan, copy), plan.config
-        if config.options.get("pin_memory"):
-            work = partial(_to_pin, work)
-        graph = _Graph(_limited(work, plan) if plan.in_workers else work, config, blocks, plan.options.timeout)
-        graph.reusable = not plan.own_code  # The state of user code may change between epochs.
-        return graph
+        return _Graph(plan, copy)
 
 
 def _to_pin(work: Work, task: Any) -> Pinnable:
@@ -58,28 +48,28 @@ def _limited(work: Work, plan: Plan) -> Work:
     return limited
 
 
-class _Graph(Reader):
-    """A reader that feeds one node graph from a queue for all epochs, since a restart takes tenths of a second.
+class _Graph(ExecutorReader):
+    """A reader that feeds one node graph from a queue.
 
     Nodes have no public method to stop, and hang on a dead worker, so this class reaches into their iterators.
     """
 
-    def __init__(self, work: Work, config: Config, blocks: Blocks | None, timeout: float) -> None:
+    def __init__(self, plan: Plan, copy: Folder | None) -> None:
         from torchdata import nodes
 
-        self._timeout = timeout
-        self._blocks, self.streams = blocks, blocks.streams if blocks else None
+        super().__init__(plan, copy)
+        config, self._timeout = plan.config, plan.options.timeout
+        work = partial(_to_pin, self._work) if config.options.get("pin_memory") else self._work
         self._tasks: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._mapper = nodes.ParallelMapper(
-            nodes.IterableWrapper(_Drain(self._tasks)),
-            work,
+            nodes.IterableWrapper(iter(self._tasks.get, None)),
+            _limited(work, plan) if plan.in_workers else work,
             num_workers=config.num_workers,
             method=config.options.get("method", "thread"),
             multiprocessing_context=START_METHOD,
             snapshot_frequency=0,
         )
         # The mapper buffers two batches per worker, and later nodes the rest. For fewer, tasks are fed more slowly.
-        self._depth = config.num_workers * config.prefetch
         self._nodes = [self._mapper]
         if config.options.get("pin_memory"):
             self._nodes.append(nodes.PinMemory(self._nodes[-1], snapshot_frequency=0))
@@ -89,17 +79,6 @@ class _Graph(Reader):
         self._processes: list[BaseProcess] = []
         self._watcher: threading.Thread | None = None
         self._torch_threads = torch.get_num_threads()
-
-    def epoch(self, tasks: Sequence[Task]) -> Generator[Any, None, None]:
-        if not self._running:
-            self._start()
-        with closing(inputs_for(tasks, self._blocks)) as waiting:
-            self._feed(waiting, self._depth)
-            for _ in tasks:
-                self._feed(waiting, 0 if self._depth else 1)
-                batch = self._next()
-                self._feed(waiting, 1 if self._depth else 0)
-                yield batch
 
     def _next(self) -> Any:
         began, timer = time.monotonic(), self._timeout and threading.Timer(self._timeout, self._running[0]._stop.set)
@@ -116,9 +95,8 @@ class _Graph(Reader):
             if timer:
                 timer.cancel()
 
-    def _feed(self, waiting: Iterator[Any], count: int) -> None:
-        for task in islice(waiting, count):
-            self._tasks.put(task)
+    def _put(self, task: Any) -> None:
+        self._tasks.put(task)
 
     def _start(self) -> None:
         self._nodes[-1].reset()
@@ -155,15 +133,6 @@ class _Graph(Reader):
         # Worker threads set torch's thread count to one, which every thread started later would inherit.
         if torch.get_num_threads() == self._torch_threads:
             torch.set_num_threads(self._torch_threads)
-
-
-class _Drain:
-    def __init__(self, tasks: "queue.SimpleQueue[Any]") -> None:
-        self._tasks = tasks
-
-    def __iter__(self) -> Iterator[Any]:
-        while (task := self._tasks.get()) is not None:
-            yield task
 
 
 def _discard(pipe: Any) -> None:

@@ -97,8 +97,7 @@ class Blocks:
         shards, lengths = written_shards(copy), contents.lengths.astype(np.int64)
         self.streams = Streams(shards, 1, buffer_samples(contents))
         self._ahead = _blocks_ahead(plan.config)
-        self._copy, self._labels, self._checksums = copy, contents.labels, plan.checksums
-        self._sizes = contents.sizes if contents.holds_pixels else None
+        self._copy, self._contents, self._checksums = copy, contents, plan.checksums
         self._shard_of, self._starts = np.zeros((2, len(lengths)), np.int64)
         for number, samples in enumerate(shards):
             self._shard_of[samples], self._starts[samples] = number, np.cumsum(lengths[samples]) - lengths[samples]
@@ -110,8 +109,6 @@ class Blocks:
 
     def load(self, tasks: Sequence[Task]) -> Generator[Loaded, None, None]:
         """Yield each task with its samples. Blocks stay in memory until their last use, as the shuffle buffer."""
-        if not tasks:
-            return
         spans, places = self._plan(tasks)
         over = defaultdict(list)
         for number, span in enumerate(spans):
@@ -124,7 +121,7 @@ class Blocks:
                 for number, span in islice(waiting, max(0, int(numbers.max()) + 1 + self._ahead - asked)):
                     read, asked = _shard(self._copy, span.shard).read_bytes, number + 1
                     downloads[number] = pool.submit(read, span.start, span.stop - span.start)
-                yield Loaded(task, self._items(task, numbers.tolist(), spans, downloads), self._labels[task.indices])
+                yield self._loaded(task, numbers.tolist(), spans, downloads)
                 for number in over.pop(turn, ()):
                     del downloads[number]
         finally:
@@ -145,15 +142,14 @@ class Blocks:
         rows = np.column_stack([self._shard_of[samples[firsts]], starts, stops, lasts]).tolist()
         return [_Span(*row) for row in rows], np.split(places, np.cumsum(counts)[:-1])
 
-    def _items(
+    def _loaded(
         self, task: Task, numbers: list[int], spans: list[_Span], downloads: dict[int, Future[bytes]]
-    ) -> list[np.ndarray]:
+    ) -> Loaded:
         with errors_as_damage():
             blocks = {number: np.frombuffer(downloads[number].result(), np.uint8) for number in set(numbers)}
         rows = zip(numbers, self._starts[task.indices].tolist(), self._stops[task.indices].tolist(), strict=True)
         items = [blocks[at][start - spans[at].start : stop - spans[at].start] for at, start, stop in rows]
+        labels = self._contents.labels[task.indices]
         if self._checksums:
-            self._checksums.check(task.indices, items, self._labels[task.indices])
-        if self._sizes is None:
-            return items
-        return [item.reshape(*size, -1) for item, size in zip(items, self._sizes[task.indices].tolist(), strict=True)]
+            self._checksums.check(task.indices, items, labels)
+        return Loaded(task, self._contents.shaped(task.indices, items), labels)
