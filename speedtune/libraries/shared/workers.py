@@ -1,6 +1,5 @@
 """Use torch's `DataLoader` as a worker pool, for the libraries that need one."""
 
-import os
 import sys
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import suppress
@@ -40,14 +39,11 @@ def pool_knobs(plan: Plan) -> Knobs:
     return KNOBS if plan.config.num_workers and (plan.options.persistent or not plan.own_code) else PINNING
 
 
-def worker_setup(plan: Plan, *, is_in_the_worker: bool = False) -> Callable[..., None]:
+def worker_setup(plan: Plan) -> Callable[[], None]:
     """Return the function that a worker calls first. It stops user code from starting a full thread pool in each."""
     pools, files = _thread_pools(len(sys.modules)) if plan.runs_python else None, files_in(plan.own_code)
-    parent = None if is_in_the_worker else os.getpid()
 
-    def limit(*_: object) -> None:
-        if os.getpid() == parent:
-            return
+    def limit() -> None:
         end_with_parent()
         ForkingPickler.register(torch.Tensor, _reduce_tensor)
         if pools is not None:
@@ -85,9 +81,9 @@ def _rebuild_tensor(values: Any) -> torch.Tensor:
     return torch.from_numpy(values)
 
 
-def worker_start(plan: Plan, *, is_in_the_worker: bool = False) -> Callable[[int], None]:
+def worker_start(plan: Plan) -> Callable[[int], None]:
     """Return the `worker_init_fn` for our `DataLoader`s, which ends by calling the user's own."""
-    limit = worker_setup(plan, is_in_the_worker=is_in_the_worker)
+    limit = worker_setup(plan)
 
     def begin(number: int) -> None:
         limit()
@@ -102,7 +98,7 @@ def worker_start(plan: Plan, *, is_in_the_worker: bool = False) -> Callable[[int
 
 def _start_a_new_interpreter(number: int) -> None:
     info: Any = get_worker_info()
-    worker_start(info.dataset.plan, is_in_the_worker=True)(number)
+    worker_start(info.dataset.plan)(number)
 
 
 def show_in_worker_info(dataset: Any) -> None:
