@@ -74,12 +74,10 @@ class WebDataset(Library):
     knobs: ClassVar[Knobs] = PINNING
 
     def open(self, plan: Plan, copy: Folder | None) -> Reader:
-        from webdataset import DataPipeline
-
         if copy is None:
             source = cast(TableFiles, plan.source)
             shards = source.by_chunk()
             read = partial(_read_in_place, source, shards)
         else:
             shards, read = written_shards(copy), partial(_read, copy)
-        return ShardReader(plan, shards, read, DataPipeline)
+        return ShardReader(plan, shards, read)

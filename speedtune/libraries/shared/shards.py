@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
-from speedtune.batches.batchers import Batcher, batcher_for
-from speedtune.batches.checksums import Checksums, errors_as_damage
+from speedtune.batches.batchers import batcher_for
+from speedtune.batches.checksums import errors_as_damage
 from speedtune.batches.contents import Chunk, Contents
 from speedtune.batches.plan import PendingBatch, Plan, Task
 from speedtune.errors import DamagedCopy
@@ -92,20 +92,15 @@ class ShardFormat(Format):
 class Lanes(IterableDataset[PendingBatch]):
     """An iterable dataset in which each of n workers makes every n-th batch, from its own run of shards."""
 
-    def __init__(
-        self,
-        tasks: Sequence[Task],
-        shard_of: np.ndarray,
-        read: ReadShard,
-        batcher: Batcher,
-        checksums: Checksums | None,
-    ) -> None:
-        self._tasks, self._shard_of, self._read, self._batcher = tasks, shard_of, read, batcher
-        self._checksums = checksums
+    def __init__(self, plan: Plan, shards: list[np.ndarray], read: ReadShard) -> None:
+        self._shard_of = np.zeros(len(plan.source), np.int64)
+        self._shard_of[np.concatenate(shards)] = np.repeat(np.arange(len(shards)), list(map(len, shards)))
+        self._read, self._batcher, self._checksums = read, batcher_for(plan), plan.checksums
+        self.tasks: Sequence[Task] = ()
 
     def __iter__(self) -> Iterator[PendingBatch]:
         worker = get_worker_info()
-        tasks = self._tasks[worker.id :: worker.num_workers] if worker else self._tasks
+        tasks = self.tasks[worker.id :: worker.num_workers] if worker else self.tasks
         for lap in _laps(tasks):
             with closing(gather(lap, self._shard_of, self._read)) as gathered:
                 for task in lap:
@@ -163,16 +158,11 @@ def written_shards(copy: Folder) -> list[np.ndarray]:
 class ShardReader(Reader):
     """A reader of shards that starts new workers for each epoch, since they get their tasks when they start."""
 
-    def __init__(
-        self, plan: Plan, shards: list[np.ndarray], read: ReadShard, wrap: Callable[[Lanes], Any] = lambda lanes: lanes
-    ) -> None:
-        """Prepare to read `shards`. `wrap` may put the library's own dataset class around ours."""
-        self._shard_of = np.zeros(len(plan.source), np.int64)
-        self._shard_of[np.concatenate(shards)] = np.repeat(np.arange(len(shards)), list(map(len, shards)))
+    def __init__(self, plan: Plan, shards: list[np.ndarray], read: ReadShard) -> None:
+        self._plan, self._lanes = plan, Lanes(plan, shards, read)
         self.streams = Streams(shards, max(1, plan.config.num_workers), buffer_samples(plan.contents))
-        self._plan, self._batcher, self._read, self._wrap = plan, batcher_for(plan), read, wrap
 
     def epoch(self, tasks: Sequence[Task]) -> Generator[Any, None, None]:
-        lanes = Lanes(tasks, self._shard_of, self._read, self._batcher, self._plan.checksums)
-        with closing(Pool(self._wrap(lanes), self._plan)) as pool:
+        self._lanes.tasks = tasks
+        with closing(Pool(self._lanes, self._plan)) as pool:
             yield from pool.batches(tasks[0].seed if tasks else 0)
