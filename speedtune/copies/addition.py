@@ -56,7 +56,7 @@ class Addition:
     def writer(self, watch: Watch) -> Writer:
         whole, new = self.whole, self.new
         about = f"{whole.contents.source.label}, {self._count():,} samples"
-        checks = whole.payload, partial(new.read_back, watch=watch)
+        checks = whole.format.payload, partial(new.read_back, watch=watch)
         return Writer(partial(self._write, watch), about, new.staged_bytes, whole.resumable, *checks, self._lineage)
 
     def _count(self) -> int:

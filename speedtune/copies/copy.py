@@ -13,7 +13,7 @@ import numpy as np
 from speedtune.batches.checksums import DTYPE, Checksums, checksums_for, errors_as_damage
 from speedtune.batches.contents import Chunk, Contents
 from speedtune.cache.description import Entry, Published, Send
-from speedtune.cache.manifest import Payload, checksums_of
+from speedtune.cache.manifest import checksums_of
 from speedtune.cache.store import Cache
 from speedtune.cache.team import SharedWork, in_a_team
 from speedtune.errors import DamagedCopy
@@ -152,10 +152,6 @@ class Copy:
     @property
     def resumable(self) -> bool:
         return type(self.format).resume is not Format.resume
-
-    @property
-    def payload(self) -> Payload:
-        return self.format.payload
 
     def write(self, folder: Path, send: Send, watch: Watch) -> None:
         with checksums_of(folder).open("ab", buffering=0) as checksums:

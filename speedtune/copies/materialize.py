@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import replace
-from functools import partial
 
 from speedtune.cache.budget import make_room
 from speedtune.cache.description import Writer
@@ -34,9 +33,8 @@ def materialize(copy: Copy | Snapshot, watch: Watch = progress, *, may_write: bo
     """Open the copy, first writing it if it is missing or damaged and `may_write` is set. Nothing else writes one."""
     cache = copy.cache
     if isinstance(copy, Snapshot):
-        write, read_back = partial(copy.write, watch=watch), partial(copy.read_back, watch=watch)
         about = f"{copy.source.label}, {copy.count:,} samples"
-        return cache.hold(copy.name, Writer(write, about, 0, read_back=read_back) if may_write else None)
+        return cache.hold(copy.name, Writer(copy.write, about, 0, read_back=copy.read_back) if may_write else None)
     if not may_write:
         return cache.hold(entry.name if (entry := copy.entry) else copy.name, None, remote=copy.remote)
     with ExitStack() as holding:

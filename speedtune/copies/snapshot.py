@@ -27,7 +27,7 @@ from speedtune.sources.dataset.frozen import FrozenWriter, entry_of, open_frozen
 from speedtune.system import deadline
 from speedtune.system.children import end_with_parent, in_workers
 from speedtune.system.machine import node_cores
-from speedtune.system.progress import Watch, progress
+from speedtune.system.progress import progress
 from speedtune.system.units import show_bytes
 
 _TIMEOUT = 600.0
@@ -66,10 +66,10 @@ class Snapshot:
         count = bound.count_for(self.count, written / _BATCH)
         return replace(self, name=f"{self.name}-{count}", count=count) if count < self.count else self
 
-    def write(self, folder: Path, send: Send, watch: Watch) -> None:
+    def write(self, folder: Path, send: Send) -> None:
         self._write(folder)
 
-    def read_back(self, folder: Path, watch: Watch) -> None:
+    def read_back(self, folder: Path) -> None:
         with errors_as_damage():
             read_back(folder)
 

@@ -137,11 +137,7 @@ def tidy(image: Any, target: Any) -> tuple[Any, Any]:
     """Return the image and target with plain tensors in place of `tv_tensors`, as the batched kernels give them."""
     if isinstance(target, dict) and isinstance(target.get("boxes"), torch.Tensor):
         target = target | {"boxes": target["boxes"].as_subclass(torch.Tensor)}
-    return plain_tensor(image), target
-
-
-def plain_tensor(image: Any) -> Any:
-    return image.as_subclass(torch.Tensor) if isinstance(image, torch.Tensor) else image
+    return image.as_subclass(torch.Tensor) if isinstance(image, torch.Tensor) else image, target
 
 
 def _clipped(boxes: np.ndarray, size: list[int]) -> np.ndarray:

@@ -18,6 +18,7 @@ from torchvision import transforms as T
 from speedtune.cache.store import Cache
 from speedtune.sources.files import FileSource
 from speedtune.sources.resolve import open_source
+from speedtune.testing.awkward_samples import assert_same
 from speedtune.testing.contract import Build, Contract, Folder, on_every_reader
 from speedtune.testing.pictures import CLASSES, COUNT, label_of, numbers_in
 
@@ -26,11 +27,6 @@ _AUGMENT = T.Compose([T.RandomCrop(12, padding=2), T.RandomHorizontalFlip(), T.T
 
 def _numbers(batches: Iterable[Any]) -> list[int]:
     return [number for images, _ in batches for number in numbers_in(images)]
-
-
-def _same(these: list[Any], those: list[Any]) -> bool:
-    pairs = zip(these, those, strict=True)
-    return all(torch.equal(one[0], other[0]) and torch.equal(one[1], other[1]) for one, other in pairs)
 
 
 def _resources() -> np.ndarray:
@@ -94,7 +90,7 @@ class EpochContract(Contract):
         expected = [*batches, *loader]
         resumed = build(folder("numbered"), 8, 2, transform=_AUGMENT)
         resumed.load_state_dict(state)
-        assert _same([*resumed, *resumed], expected)
+        assert_same([*resumed, *resumed], expected)
 
     @pytest.mark.parametrize("pad", [True, False])
     def test_ranks_get_disjoint_shares(
