@@ -8,18 +8,16 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import PosixPath
-from time import perf_counter
 from typing import Any
 
 import numpy as np
 
 from speedtune.cache.calls import CallCache, key_of
-from speedtune.fastpath.cached_calls import MISS
-from speedtune.fastpath.checks import READS
+from speedtune.fastpath.cached_calls import MISS, checked
 from speedtune.fastpath.results import Packed, Stored
 from speedtune.fastpath.scope import Scope, nearest_scope
 from speedtune.fastpath.stamps import MOST_BYTES, Unknown, stamp_of
-from speedtune.fastpath.values import Description, are_identical
+from speedtune.fastpath.values import Description
 
 _SPAN = 256
 """Room in the cache is reserved for this many frames at a time."""
@@ -161,12 +159,7 @@ class Footage:
 
     def served(self, ours: Any, theirs: Callable[[], Any], frames: int = 1) -> Any:
         """Count a hit and return it. If a spot check is due, compare it with the library's result, and return that."""
-        if scope := self.scope():
-            scope.counts.update({self.feature: frames, "hits": frames})
-            if scope.checks.is_due(READS):
-                began, result = perf_counter(), theirs()
-                scope.checks.has_checked(READS, perf_counter() - began)
-                if not are_identical(result, ours):
-                    scope.differs(self.feature)
-                return result
-        return ours
+        if (scope := self.scope()) is None:
+            return ours
+        scope.counts.update({self.feature: frames, "hits": frames})
+        return checked(scope, self.feature, ours, theirs)
