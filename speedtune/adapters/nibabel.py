@@ -9,7 +9,7 @@ from nibabel.fileslice import canonical_slicers, fileslice
 
 from speedtune.fastpath.cached_calls import Site, version_of
 from speedtune.fastpath.patches import Patch
-from speedtune.fastpath.scope import Scope, using
+from speedtune.fastpath.scope import Scope
 from speedtune.fastpath.stamps import stamp_of
 from speedtune.fastpath.values import Content, memory_of
 
@@ -39,13 +39,10 @@ def _unscaled(scope: Scope, self: Any, slicer: Any) -> Any:
     layout = version_of("nibabel"), shape, dtype, order, self.offset, is_whole
     if (call := _SITE.look_up(scope, lambda: (layout, stamp_of(path), Content(b"", is_settled=True)))) is None:
         return NotImplemented
-    if not call.is_hit:
-        with call, using(None):
-            call.result = _UNSCALED.original(self, ())
-        call.store(call.result, [] if is_whole else [call.result])
-        if not is_whole and not call.is_stored:  # Unpacking all for the sake of a part pays only if it is kept.
-            _SITE.fail()
-    return call.result if is_whole else fileslice(_Voxels(call.result), slicer, shape, dtype, order=order)
+    volume = call.make(lambda: _UNSCALED.original(self, ()), lambda made: (made, [] if is_whole else [made]))
+    if not (is_whole or call.is_hit or call.is_stored):  # Unpacking all for the sake of a part pays only if it is kept.
+        _SITE.fail()
+    return volume if is_whole else fileslice(_Voxels(volume), slicer, shape, dtype, order=order)
 
 
 _UNSCALED = Patch("nibabel.arrayproxy:ArrayProxy._get_unscaled", _unscaled, None)

@@ -188,12 +188,12 @@ class CachedCall:
         if not self.has_returned:
             self._cache.write(self.key, b"", has_returned=True)
 
-    def make(self, compute: Callable[[], Any]) -> Any:
-        """Return the hit, or else the library's result."""
+    def make(self, compute: Callable[[], Any], to_store: Callable[[Any], Any] = lambda result: (result, ())) -> Any:
+        """Return the hit, or else the library's result. `to_store` turns that into the arguments of `store`."""
         if not self.is_hit:
             with self, using(None):
                 self.result = compute()
-            self.store(self.result)
+            self.store(*to_store(self.result))
         return self.result
 
     def _admit(self, packed: Packed) -> None:

@@ -13,7 +13,7 @@ from monai.data import get_track_meta
 from speedtune.adapters.monai.plain import Converter, settings_of
 from speedtune.fastpath.cached_calls import Site, version_of
 from speedtune.fastpath.patches import Patch
-from speedtune.fastpath.scope import Scope, using
+from speedtune.fastpath.scope import Scope
 from speedtune.fastpath.stamps import Unknown, stamp_of, stands_alone
 from speedtune.fastpath.values import Content, Description, is_unpatched, numerics
 
@@ -69,12 +69,8 @@ def _files_of(step: Any, data: Any) -> Any:
 
 
 def _through_cache(call: Any, converter: Converter, compute: Callable[[], Any], *, is_cropped: bool) -> Any:
-    if call.is_hit:
-        return converter.restored(call.result)
-    with call, using(None):
-        result = compute()
-    call.store(converter.plain(result), converter.tensors if is_cropped else ())
-    return result
+    result = call.make(compute, lambda made: (converter.plain(made), converter.tensors if is_cropped else ()))
+    return converter.restored(result) if call.is_hit else result
 
 
 def _compose(scope: Scope, *arguments: Any, **keywords: Any) -> Any:
