@@ -10,12 +10,12 @@ from PIL import Image
 
 from speedtune.cache.calls import key_of
 from speedtune.fastpath.cached_calls import Site, cached_call, cached_items, checked, side_effects, version_of
+from speedtune.fastpath.fallback import or_else
 from speedtune.fastpath.images import pixels_of
 from speedtune.fastpath.patches import Patch
 from speedtune.fastpath.scope import Scope, using
 from speedtune.fastpath.stamps import Unknown
 from speedtune.fastpath.values import Description, are_identical, numerics
-from speedtune.system.signals import is_from_a_handler
 from speedtune.system.torch_internals import torch_is_plain
 
 _SEPARABLE, _INSEPARABLE = b"yes", b"no"
@@ -112,12 +112,7 @@ def _as_key(scope: Scope, item: Any) -> Any:
 
 def _is_made_of(whole: Any, from_items: Callable[[], Any]) -> bool:
     """Return whether the items' results make up the batch's, in every byte and stride."""
-    try:
-        return are_identical(whole, from_items(), "transformers")
-    except Exception as error:
-        if is_from_a_handler(error):
-            raise
-        return False
+    return or_else(lambda: are_identical(whole, from_items(), "transformers"), False)
 
 
 def _are_images(images: list[Any], *others: Any) -> bool:

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 
 from speedtune.engines.kernels import address_of
+from speedtune.fastpath.fallback import or_else
 from speedtune.fastpath.pixels import core_image, image_of
 from speedtune.fastpath.scope import using
-from speedtune.system.signals import is_from_a_handler
 
 _HEIGHT, _WIDTH = 8, 32
 _MOST_BRANCHES = 64
@@ -36,12 +36,8 @@ class Form:
         if settings not in self._following:
             if len(self._following) >= _MOST_BRANCHES:
                 return None
-            try:
-                self._following[settings] = Form(self.mode, (*self.steps, copy.deepcopy(step)))
-            except Exception as error:  # The step will raise this again on the real image.
-                if is_from_a_handler(error):
-                    raise
-                self._following[settings] = None
+            # If the step fails here, it will raise its error again on the real image.
+            self._following[settings] = or_else(lambda: Form(self.mode, (*self.steps, copy.deepcopy(step))), None)
         return self._following[settings]
 
     def apply(self, image: Any) -> Any:

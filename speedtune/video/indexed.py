@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 from speedtune.cache.calls import key_of
 from speedtune.fastpath.cached_calls import MISS
+from speedtune.fastpath.fallback import or_else
 from speedtune.fastpath.values import are_identical
-from speedtune.system.signals import is_from_a_handler
 from speedtune.video.footage import Footage
 
 _NEAR = 16
@@ -116,7 +116,7 @@ class IndexedReader:
 
     @cached_property
     def _keyframes(self) -> list[int]:
-        return self.footage.noted("keyframes", lambda: _or_else(self._library.keyframes, []))
+        return self.footage.noted("keyframes", lambda: or_else(self._library.keyframes, []))
 
     def _group_of(self, index: int) -> tuple[int, int]:
         """Return the first and the last frame of a frame's group of pictures."""
@@ -139,15 +139,5 @@ class IndexedReader:
             return bool(run_first and run_last) and are_identical((run_first, run_last), (sought_first, sought_last))
 
         if self._keyframes and first not in self._sound:
-            self._sound[first] = self.footage.noted(("sound", first), lambda: _or_else(agree, False))
+            self._sound[first] = self.footage.noted(("sound", first), lambda: or_else(agree, False))
         return self._sound.get(first, False)
-
-
-def _or_else(find: Callable[[], Any], otherwise: Any) -> Any:
-    """An error in a reader of our own is not for the user to see."""
-    try:
-        return find()
-    except Exception as error:
-        if is_from_a_handler(error):
-            raise
-        return otherwise
