@@ -20,7 +20,7 @@ from speedtune.fastpath.checks import Checks
 from speedtune.fastpath.scope import Scope, current
 from speedtune.fastpath.tracing import Trace, Tracer
 from speedtune.fetching.handover import Sender
-from speedtune.fetching.link import HANDOVERS, Envelope, Link, receive
+from speedtune.fetching.link import HANDOVERS, Link, envelope, receive
 from speedtune.fetching.reading_ahead import Reader
 from speedtune.samples.transfer import new_tensor
 from speedtune.system.torch_internals import torch_is_plain
@@ -108,7 +108,7 @@ class FastFetcher:
         if is_fast and self._sender and scope.allocate and torch_is_plain():
             box.append(self._sender.pack(box))
             scope.counts["handover"] += 1
-        return Envelope(link.number, box.pop(), scope.counts, scope.differences, traces, scope.reasons)
+        return envelope(link.number, box.pop(), scope, traces)
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         """Return an empty tensor for a batch that is made without `fetch`, in the arena if there is one."""

@@ -25,7 +25,7 @@ _MAPPINGS = {("transformers", name) for name in ("BatchEncoding", "BatchFeature"
 
 
 @dataclass
-class _Call:
+class Call:
     """A placeholder that unpickles as `function(*arguments)`."""
 
     function: Callable[..., Any]
@@ -52,7 +52,7 @@ class Sender:
 
     def pack(self, box: list[Any]) -> Any:
         """Pop the batch from `box`, so that the caller has no reference to it, and return what to pickle instead."""
-        storages: dict[int, tuple[Any, _Call]] = {}
+        storages: dict[int, tuple[Any, Call]] = {}
         packed = _replaced(box.pop(), storages, {}, 0)
         for storage, call in storages.values():
             call.function, call.arguments = self._route(storage)
@@ -68,18 +68,18 @@ class Sender:
         return self._receive, (self._link, self._worker, slot.number, storage.nbytes())
 
 
-def _replaced(value: Any, storages: dict[int, tuple[Any, _Call]], seen: dict[int, Any], depth: int) -> Any:
-    """Return `value` with a `_Call` in place of each plain tensor. Containers of the user's types are not entered."""
+def _replaced(value: Any, storages: dict[int, tuple[Any, Call]], seen: dict[int, Any], depth: int) -> Any:
+    """Return `value` with a `Call` in place of each plain tensor. Containers of the user's types are not entered."""
     kind = type(value)
     if id(value) in seen:
         return seen[id(value)]
     if kind is torch.Tensor and is_dense(value) and value.numel() and not vars(value):
         storage = value.untyped_storage()
-        call = storages.setdefault(torch_internals.storage_identity(storage), (storage, _Call(bytes, ())))[1]
-        result: Any = _Call(_view, (call, value.dtype, value.storage_offset(), tuple(value.shape), value.stride()))
+        call = storages.setdefault(torch_internals.storage_identity(storage), (storage, Call(bytes, ())))[1]
+        result: Any = Call(_view, (call, value.dtype, value.storage_offset(), tuple(value.shape), value.stride()))
     elif (library := (kind.__module__.partition(".")[0], kind.__name__)) in _TENSORS and is_dense(value):
         plain = _replaced(value.as_subclass(torch.Tensor), storages, {}, depth)
-        result = _Call(_as_subclass, (plain, kind, vars(value)))
+        result = Call(_as_subclass, (plain, kind, vars(value)))
     elif library in _MAPPINGS and type(value.data) is dict:
         vars(result := object.__new__(kind)).update(vars(value), data=_replaced(value.data, storages, seen, depth + 1))
     elif kind is Levels:

@@ -15,9 +15,10 @@ import torch
 from speedtune.cache.calls import CallCache
 from speedtune.fastpath.checks import KINDS
 from speedtune.fastpath.reasons import Reason
+from speedtune.fastpath.scope import Scope
 from speedtune.fastpath.tracing import Trace
 from speedtune.fetching.arena import Arena
-from speedtune.fetching.handover import storage_of
+from speedtune.fetching.handover import Call, storage_of
 from speedtune.system.launch import ranks_on_this_node
 from speedtune.system.machine import usable_cores
 
@@ -90,19 +91,9 @@ class Link:
         return {**vars(self), "report": None, "observe": None}
 
 
-@dataclass
-class Envelope:
-    """A worker's batch with its counts and differences. Unpickling reports those, and returns only the batch."""
-
-    link: int
-    batch: Any
-    counts: Counter[str]
-    differences: list[str]
-    traces: list[Trace]
-    reasons: Counter[Reason]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _open, (self.link, self.batch, dict(self.counts), self.differences, self.traces, dict(self.reasons))
+def envelope(number: int, batch: Any, scope: Scope, traces: list[Trace]) -> Call:
+    """Return what a worker sends. Unpickling it reports the batch's counts and differences, and gives the batch."""
+    return Call(_open, (number, batch, dict(scope.counts), scope.differences, traces, dict(scope.reasons)))
 
 
 def _open(number: int, batch: Any, counts: Any, differences: list[str], traces: list[Trace], reasons: Any) -> Any:
