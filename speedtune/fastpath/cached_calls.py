@@ -154,7 +154,12 @@ class CachedCall:
                 if self._keying > max(self.seconds, _COSTLY_SECONDS):  # A large file was hashed to read a little of it.
                     self._site.rest += int(_CALLS_A_LOSS * self._keying / max(self.seconds, _HIT_SECONDS))
         except Exception as error:
-            self._site.fail(error, "unknown-result" if self.seconds > _WORTH_MENDING else "too-cheap")
+            would_gain = self.seconds > max(_WORTH_MENDING, self._least_gain * self._keying)
+            self._site.fail(error, "unknown-result" if would_gain else "too-cheap")
+
+    @property
+    def _least_gain(self) -> float:
+        return _LEAST_GAIN if self.has_returned or self._given.has_content else _LEAST_GAIN_ON_A_GUESS
 
     def _is_worth_it(self, packed: Packed) -> bool:
         """Compare the call's time with a hit's. If the cached calls within it have smaller results, they can serve."""
@@ -165,7 +170,7 @@ class CachedCall:
             seconds -= self._inner_seconds
         if not 0 < self._inner_bytes * _MOST_MAPPED_GROWTH < size:
             size -= (1 - _MAPPED_SHARE) * sum(packed.mapped.values())
-        if not (self.has_returned or self._given.has_content) and seconds < _LEAST_GAIN_ON_A_GUESS * self._keying:
+        if seconds < self._least_gain * self._keying:
             return False
         reading = _HIT_SECONDS + size / _ARRAY_BYTES_A_SECOND + len(packed.pickled) / _PICKLED_BYTES_A_SECOND
         return seconds > _LEAST_GAIN * (self._keying + reading)
