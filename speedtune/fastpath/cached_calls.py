@@ -42,7 +42,7 @@ class Site:
         self.feature, self.library = feature, library
         self.rest = self.failures = self.new_keys = 0
         self._cache: CallCache | None = None
-        self._reason, self.is_reported = "", True
+        self._reason, self._call, self.is_reported = "", feature, True
 
     def is_open(self, scope: Scope) -> bool:
         """Return whether the next call should try the cache."""
@@ -54,30 +54,36 @@ class Site:
             self._cache, self.rest, self.failures, self.new_keys = scope.cache, 0, 0, 0
         self.rest -= (is_resting := self.rest > 0)
         if is_resting and self.is_reported:
-            scope.leaves(self.feature, self._reason or "never-repeats")
+            scope.leaves(self._call, self._reason or "never-repeats")
         return not is_resting
 
-    def fail(self, error: Exception | None = None, reason: str = "unsupported") -> None:
-        """Record a call that could not be cached. An error of an unforeseen kind overrides the reason."""
+    def fail(self, error: Exception | None = None, reason: str = "unsupported", call: str = "") -> None:
+        """Record a call that could not be cached, under the name `call` if it has one more exact than the feature's.
+
+        An error of an unforeseen kind overrides the reason.
+        """
         if error and is_from_a_handler(error):
             raise error
-        self._reason = reason_for(error, reason) if error else reason
+        self._reason, self._call = reason_for(error, reason) if error else reason, call or self.feature
         if self.is_reported and (scope := nearest_scope()):
-            scope.leaves(self.feature, self._reason)
+            scope.leaves(self._call, self._reason)
         self.failures = min(self.failures + 1, _MOST_FAILURES)
         self.rest = min(_LONGEST_REST, 2**self.failures // 8)
 
     def succeed(self, seconds: float) -> None:
         """Record a call that was worth caching. A cheap one does not make up for many that were not."""
-        self._reason = ""
+        self._reason, self._call = "", self.feature
         self.failures = max(0, self.failures - 1 - int(_MOST_FAILURES * seconds / _COSTLY_SECONDS))
 
-    def look_up(self, scope: Scope, inputs: Callable[[], Any]) -> "CachedCall | None":
+    def look_up(self, scope: Scope, inputs: Callable[[], Any], blame: Callable[[], str] = str) -> "CachedCall | None":
+        """Return the call's entry, or None if its inputs have no key. `blame` then names the call by such an input."""
         try:
             return CachedCall(scope, self, inputs)
         except Exception as error:  # The call itself will raise whatever the user should see.
+            if is_from_a_handler(error):
+                raise
             is_mistake = isinstance(error, LookupError | AttributeError | TypeError | NameError)
-            self.fail(Unknown() if is_mistake and not is_from_a_handler(error) else error, "unknown-input")
+            self.fail(Unknown() if is_mistake else error, "unknown-input", blame() if self.is_reported else "")
             return None
 
 

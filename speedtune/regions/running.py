@@ -3,18 +3,20 @@
 import ast
 import sys
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import zip_longest
 from typing import Any
 
 import torch
 
 from speedtune.cache.calls import key_of
 from speedtune.fastpath.cached_calls import CachedCall, Site, version_of
+from speedtune.fastpath.fallback import or_else
 from speedtune.fastpath.reasons import is_the_users
 from speedtune.fastpath.scope import current
 from speedtune.fastpath.stamps import Unknown
 from speedtune.fastpath.tracing import is_ours
-from speedtune.fastpath.values import numerics, package_of
+from speedtune.fastpath.values import Description, numerics, package_of
 from speedtune.regions.inputs import evaluator
 from speedtune.regions.known import is_the_librarys
 from speedtune.regions.purity import Effects, names_in
@@ -22,6 +24,12 @@ from speedtune.regions.purity import Effects, names_in
 
 def _is_debugged() -> bool:
     return (function := sys.gettrace()) is not None and not is_ours(function)
+
+
+def _is_known(evaluate: Any, roots: tuple[Any, ...], function: str | None) -> bool:
+    """Return whether an input is the library's function of that name, or else has a description. It may also raise."""
+    (value,) = evaluate(*roots)
+    return is_the_librarys(value, function) if function else bool(Description().of((value,)))
 
 
 class _Uncached:
@@ -67,7 +75,18 @@ class Region:
         self._site.is_reported = is_the_users(sys._getframe(1).f_code.co_filename)  # Nobody can mend a library's.
         if (scope := current.scope) is None or not self._site.is_open(scope) or _is_debugged():
             return self.uncached
-        return self._site.look_up(scope, lambda: self._inputs(roots)) or self.uncached
+        return self._site.look_up(scope, lambda: self._inputs(roots), lambda: self._blame(roots)) or self.uncached
+
+    @cached_property
+    def _evaluate_each(self) -> list[Any]:
+        return [evaluator(self.roots, [chain]) for chain in self._chains]
+
+    def _blame(self, roots: tuple[Any, ...]) -> str:
+        """Name the region by the first of its inputs that cannot be part of a key, if there is one."""
+        for chain, evaluate, name in zip_longest(self._chains, self._evaluate_each, self._names):
+            if not or_else(partial(_is_known, evaluate, roots, name), False):
+                return f"regions that read {ast.unparse(chain)}"
+        return ""
 
     def _inputs(self, roots: tuple[Any, ...]) -> Any:
         values, count = self._evaluate(*roots), len(self._names)
