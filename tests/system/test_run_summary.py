@@ -5,8 +5,10 @@ import time
 from collections import Counter
 from pathlib import Path
 
+import cv2
 import numpy as np
 import pytest
+import torch
 from helpers import command
 from oracle import settled, switching
 from PIL import Image
@@ -14,6 +16,7 @@ from torch.utils.data import DataLoader
 
 import speedtune
 from speedtune.adapters.pillow import moving
+from speedtune.fastpath import cached_calls
 from speedtune.fastpath.reasons import HINTS
 from speedtune.run import account, session
 from speedtune.store.runs import saved_runs
@@ -77,6 +80,60 @@ def test_an_internal_error_is_called_ours_and_the_users_is_not(photos, monkeypat
     assert "our-error" not in {name for name, _ in reasons_of(wrong)}
     monkeypatch.setattr(moving, "pixels_of", lambda *_: 1 / 0)
     assert reasons_of(make)["our-error", line_of(make)] == 24
+
+
+class Scaled:
+    """A dataset whose region has one input that is the user's own object."""
+
+    class Scale(float):
+        pass
+
+    def __init__(self):
+        self.rows, self.scale = np.ones((24, 4)), self.Scale(2)
+
+    def __len__(self):
+        return 24
+
+    def __getitem__(self, index):
+        return np.sqrt(self.rows[index]) * self.scale
+
+
+def test_an_unknown_input_is_named(capsys):
+    with switching([{}]):
+        list(DataLoader(Scaled(), 4, num_workers=1))
+    said = capsys.readouterr().err
+    assert f"24 calls of regions that read self.scale ({line_of(Scaled.__getitem__)}): unknown-input" in said
+
+
+def test_a_plainer_result_is_asked_for_only_where_it_would_gain(monkeypatch):
+    def augment():
+        return {"image": torch.rand(3, 512, 512), "mask": torch.randint(9, (64, 64), dtype=torch.uint8)}
+
+    def after_augmenting(index):
+        augmented = augment()
+        return {"image": augmented["image"], "mask": augmented["mask"].long()}
+
+    def costly(index):
+        ordered = np.sort(np.sin(np.arange(1_000_000) + index))
+        return ordered, ordered.ravel()
+
+    monkeypatch.setattr(cached_calls, "_WORTH_MENDING", 0)
+    monkeypatch.setattr(cached_calls, "perf_counter", time.thread_time)  # Other processes must not make a call slow.
+    assert {name for name, _ in reasons_of(after_augmenting)} == {"too-cheap"}
+    assert {name for name, _ in reasons_of(costly)} == {"unknown-result"}
+
+
+def test_a_reader_that_cannot_be_replaced_gives_a_reason_unless_a_region_holds_it(photos):
+    path, imread = str(photos / "class0/00.jpg"), cv2.imread
+
+    def loose(index):
+        return hash(imread(path).shape)
+
+    def in_a_region(index):
+        return cv2.resize(cv2.imread(path), (8, 8))
+
+    assert {pair for pair in reasons_of(loose) if pair[0] == "held-function"} == {("held-function", line_of(loose))}
+    assert "held-function" not in {name for name, _ in reasons_of(in_a_region)}
 
 
 def sleep(index):
