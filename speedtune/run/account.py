@@ -154,7 +154,7 @@ def _cure(tuner: Tuner, cost: Cost | None) -> str:
 def main_reason(tuner: Tuner) -> tuple[Reason, int] | None:
     """Return our own error if there was one, or else the commonest reason that the user could act on."""
     found = [pair for pair in tuner.costs.reasons.most_common() if pair[0].name not in _HARMLESS]
-    common = [(reason, count) for reason, count in found if count > _RARE * tuner.counts[reason.call]]
+    common = [(each, count) for each, count in found if count > _RARE * tuner.counts[each.call.partition(" ")[0]]]
     return next((pair for pair in found if pair[0].name == "our-error"), common[0] if common else None)
 
 
