@@ -51,11 +51,13 @@ def gain_rows(tuner: Tuner, settings: Settings) -> list[Row]:
     if not (search and search.own and search.best):
         why = "only watched" if settings.watch else "every call checked" if settings.check else "too short to compare"
         return [("Rate", f"{whole}, over all its epochs ({why})")]
-    if search.best.setting == search.own.setting and not tuner.is_searching:
-        return [("Rate", f"{whole}, over all its epochs (its own setting, since nothing beat it)")]
-    before, after = before_and_after(tuner)
-    setting, saved = search.best.setting, seconds_saved(tuner)
+    setting = search.best.setting
     is_changed = (setting.workers, setting.prefetch) != (tuner.shape.workers, tuner.shape.prefetch)
+    if not (is_changed or +tuner.counts):  # Any difference between the windows is noise.
+        return [("Rate", f"{whole}, over all its epochs (nothing was sped up)")]
+    if setting == search.own.setting and not tuner.is_searching:
+        return [("Rate", f"{whole}, over all its epochs (its own setting, since nothing beat it)")]
+    (before, after), saved = before_and_after(tuner), seconds_saved(tuner)
     workers = f", {counted(setting.workers, 'worker')}, prefetch {setting.prefetch}" if is_changed else ""
     stretch = f"{'the last ' * bool(tuner.after)}{show_seconds(after.seconds)}"
     rough = "; rough, since the search did not finish" * tuner.is_searching

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from speedtune.run.account import before_and_after, seconds_saved
+from speedtune.run.account import before_and_after, gain_rows, seconds_saved
 from speedtune.run.hooks import Shape
 from speedtune.run.settings import Settings
 from speedtune.run.stragglers import RankWaits
@@ -12,11 +12,11 @@ from speedtune.run.tuner import Tuner
 from speedtune.run.windows import Step
 
 SHAPE = Shape(2, 2, 32, is_batched=True, is_stream=False, pins=False, is_persistent=False)
+SETTINGS = Settings.of(False, False, False, True, None, 0, None, None, None)
 
 
 def new_tuner(closing):
-    settings = Settings.of(False, False, False, True, None, 0, None, None, None)
-    return Tuner("a", SHAPE, settings, lambda _: None, RankWaits(None, "a", closing))
+    return Tuner("a", SHAPE, SETTINGS, lambda _: None, RankWaits(None, "a", closing))
 
 
 @pytest.mark.parametrize(("misses", "stays_fast"), [(0, True), (20, True), (640, False)])
@@ -75,3 +75,12 @@ def test_the_saving_is_true_wherever_epochs_start(batches):
         tuner = new_tuner(closing)
         saved = sum(epoch_of(batches) - epoch_of(batches, tuner) for _ in range(60))
         assert seconds_saved(tuner) == pytest.approx(saved, rel=0.03)
+
+
+@pytest.mark.parametrize(("calls", "rows"), [(0, ["Rate"]), (32, ["Before", "After", "Saved"])])
+def test_no_gain_is_claimed_if_no_call_was_faster(calls, rows):
+    with ExitStack() as closing:
+        tuner = new_tuner(closing)
+        tuner.counts["decode"] = calls
+        epoch_of(2000, tuner)
+        assert [name for name, _ in gain_rows(tuner, SETTINGS)] == rows
