@@ -27,6 +27,7 @@ for way in "$@"; do
     env/bin/speedtune optimize --dataset random:count=64,size=32 --batch-size 8 --trials 4 --cutoff 0.05 --verbose >optimize.txt
     grep "ffcv .*not installed" optimize.txt >/dev/null
     env/bin/speedtune best | cmp - optimize.txt
+    (cd "$checkout" && "$work/env/bin/python" -m speedtune best) | cmp - optimize.txt  # The checkout hides the install.
     env/bin/speedtune report
     env/bin/python - <<'PYTHON'
 import re, subprocess, urllib.request

@@ -6,7 +6,6 @@ import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from importlib import resources
 from itertools import islice
 from typing import Any
 
@@ -14,7 +13,7 @@ from speedtune.config import LAYOUTS, Config, as_dict
 from speedtune.errors import InputError, unknown
 from speedtune.libraries.registry import canonical_name
 from speedtune.system.config_files import SMALL, plain_key, read_text
-from speedtune.system.paths import PathLike, user_path
+from speedtune.system.paths import PathLike, shipped, user_path
 from speedtune.system.units import whole
 
 PRESETS = ("default", "quick", "thorough", "paper")
@@ -52,7 +51,7 @@ class Space:
 def load_space(space: PathLike | None, keywords: Mapping[str, Any], cores: int) -> Space:
     name = "default" if space is None else space
     is_preset = isinstance(name, str) and name.lower() in PRESETS
-    preset = resources.files("speedtune.search_spaces") / f"{str(name).lower() if is_preset else 'default'}.toml"
+    preset = shipped("search_spaces") / f"{str(name).lower() if is_preset else 'default'}.toml"
     chosen = {} if is_preset else _read(name, cores)
     chosen |= {key: _values(key, key, value, cores) for key, value in keywords.items() if value is not None}
     values = parse_space(preset.read_text(), "the preset", cores) | chosen

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from importlib import resources
 from typing import TYPE_CHECKING, Any
 
 import sqlalchemy as sa
@@ -14,12 +13,12 @@ from speedtune.store.engines import engine_for
 from speedtune.store.record import Record
 from speedtune.store.tables import REVISIONS, VERSION_TABLE, results
 from speedtune.system.log import logger
-from speedtune.system.paths import PathLike
+from speedtune.system.paths import PathLike, shipped
 
 if TYPE_CHECKING:
     import optuna
 
-_MIGRATIONS = resources.files("speedtune.storage")
+_MIGRATIONS = shipped("storage")
 
 
 class Store:

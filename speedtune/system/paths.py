@@ -15,6 +15,12 @@ PathLike = str | os.PathLike[str]
 _SCRATCHES = ["$SLURM_TMPDIR", "$TMPDIR", "/tmp", "/var/tmp"]
 
 
+def shipped(folder: str) -> Path:
+    """Return a folder that is installed inside the package. In a checkout, it lies beside the package."""
+    package = Path(__file__).parents[1]
+    return package / folder if (package / folder).is_dir() else package.parent / folder
+
+
 def user_path(path: PathLike) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"A path was expected, not {path!r}.")
