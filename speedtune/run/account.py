@@ -47,7 +47,7 @@ def whole_of(tuner: Tuner) -> Window:
 
 
 def gain_rows(tuner: Tuner, settings: Settings) -> list[Row]:
-    search, whole = tuner.search, whole_of(tuner)
+    search, whole = tuner.compared, whole_of(tuner)
     if not (search and search.own and search.best):
         why = "only watched" if settings.watch else "every call checked" if settings.check else "too short to compare"
         return [("Rate", f"{whole}, over all its epochs ({why})")]
@@ -70,25 +70,31 @@ def gain_rows(tuner: Tuner, settings: Settings) -> list[Row]:
 
 
 def before_and_after(tuner: Tuner) -> tuple[Window, Window]:
-    search = tuner.search
+    before, best = _in_the_search(tuner)
+    return before, tuner.after or best
+
+
+def _in_the_search(tuner: Tuner) -> tuple[Window, Window]:
+    """Return the sums of the search's windows with the loader's own setting, and with the best."""
+    search = tuner.compared
     assert search and search.own and search.best
-    before, after = (
+    own, best = (
         functools.reduce(operator.add, [trial.window for trial in search.trials if trial.setting == side.setting])
         for side in (search.own, search.best)
     )
-    return before, tuner.after or after
+    return own, best
 
 
 def seconds_saved(tuner: Tuner) -> float:
     """Return the waiting that the library's own calls would have had, less the waiting that there was.
 
-    Starting and ending an epoch is taken to cost the same both ways. A clear change in the step's own time counts too.
+    Starting and ending an epoch is taken to cost the same both ways. A clear change in the step's own time counts too,
+    once the search has compared the settings in rounds.
     """
-    (before, after), whole, search = before_and_after(tuner), whole_of(tuner), tuner.search
-    assert search and search.best
+    (before, best), whole = _in_the_search(tuner), whole_of(tuner)
     saved = whole.samples * (before.waited - before.starting) / before.samples - (whole.waited - whole.starting)
-    quicker = before.worked_a_sample - search.best.window.worked_a_sample
-    is_clear = abs(quicker) > _CHANGED_STEP * max(before.worked_a_sample, 1 / after.rate)
+    quicker = before.worked_a_sample - best.worked_a_sample
+    is_clear = not tuner.is_searching and abs(quicker) > _CHANGED_STEP * max(before.worked_a_sample, 1 / best.rate)
     return saved + whole.samples * quicker * is_clear
 
 

@@ -41,6 +41,7 @@ class Tuner:
         self.after: Window | None = None
         """This window has every step since the last search ended."""
         self.search: JobSearch | None = None
+        self._earlier: JobSearch | None = None
         self.switches = new_switches()
         self.costs = Costs(self.switches, kept=_PROFILED) if settings.profile else Costs(self.switches)
         self.timeline, self.rank_waits, self.starting, self.study = Timeline(), rank_waits, 0.0, uuid.uuid4().hex
@@ -58,6 +59,11 @@ class Tuner:
     @property
     def is_searching(self) -> bool:
         return self._measuring is not None
+
+    @property
+    def compared(self) -> JobSearch | None:
+        """This is the latest search that has timed both the fast path and the library's own calls."""
+        return self.search if self.search and self.search.own else self._earlier
 
     def stop(self) -> None:
         """Turn the fast path off for good, including in iterators that are still running."""
@@ -131,6 +137,7 @@ class Tuner:
             return most_workers(workers, self.pids, self.batch_bytes) if self.may_change_workers else workers
 
         first = self.setting if self.setting.is_fast else self._first_setting()
+        self._earlier = self.search
         self.search = JobSearch(first, self._own, self._variants, most if self._settings.tune_workers else None)
         self._measuring, self.after, self._since, self._batches = self.search.run(), None, NO_STEP, 0
         self._retimings = 0

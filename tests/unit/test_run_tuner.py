@@ -55,6 +55,13 @@ def test_only_the_rank_that_reports_pays_for_it(monkeypatch):
     assert after_an_hour()[1] == 0
 
 
+def deliver(tuner, step):
+    tuner.tally.samples += step.samples
+    tuner.tally.away += step.away
+    tuner.tally.stages["load"] += step.waited
+    tuner.delivered(SHAPE, step)
+
+
 def epoch_of(batches, tuner=None):
     """Return an epoch's seconds. Two workers start in 0.05 s, and make two batches at a time."""
     seconds = 0
@@ -63,9 +70,7 @@ def epoch_of(batches, tuner=None):
         waited = 0.05 + making if number == 0 else 0 if number % 2 else making - 0.02
         seconds += waited + 0.01
         if tuner:
-            tuner.tally.samples += 32
-            tuner.tally.stages["load"] += waited
-            tuner.delivered(SHAPE, Step(32, waited, 0.01, waited * (number == 0)))
+            deliver(tuner, Step(32, waited, 0.01, waited * (number == 0)))
     return seconds
 
 
@@ -84,3 +89,22 @@ def test_no_gain_is_claimed_if_no_call_was_faster(calls, rows):
         tuner.counts["decode"] = calls
         epoch_of(2000, tuner)
         assert [name for name, _ in gain_rows(tuner, SETTINGS)] == rows
+
+
+def test_a_job_that_ends_as_a_second_search_begins_reports_the_first():
+    with ExitStack() as closing:
+        tuner = new_tuner(closing)
+        tuner.counts["decode"] = 32
+        epoch_of(2000, tuner)
+        first = gain_rows(tuner, SETTINGS)
+        while not tuner.is_searching:
+            deliver(tuner, Step(32, 0.1, 0.01))
+        assert gain_rows(tuner, SETTINGS)[0] == first[0] and first[0][0] == "Before"
+
+
+def test_one_window_of_slower_steps_is_no_saving():
+    with ExitStack() as closing:
+        tuner = new_tuner(closing)
+        while not tuner.compared:
+            deliver(tuner, Step(32, 0.001, 0.02 if tuner.setting.is_fast else 0.04))
+        assert tuner.is_searching and seconds_saved(tuner) == pytest.approx(0, abs=0.01)
