@@ -18,6 +18,8 @@ from speedtune.system.machine import allowed_cpus, cpu_model, storage_kind
 from speedtune.system.paths import default_cache, nodes_scratch
 from speedtune.system.units import show_bytes
 
+CALLS = "calls-"
+"""The name of each call cache starts with this."""
 _EDITED_IN_PLACE = ["PIL", "decord", "h5py", "librosa", "monai", "nibabel", "pydicom", "soundfile"]
 _EDITED_IN_PLACE += ["torchaudio", "torchcodec", "torchvision", "transformers"]
 """Cached calls run these libraries' Python code, which can be edited with no change of version."""
@@ -33,7 +35,7 @@ def open_call_cache(cache: Cache, version: str | None, max_bytes: int | None, cl
     cache = place_for_calls(cache)
     variables = sorted(pair for pair in os.environ.items() if _NUMERIC.fullmatch(pair[0]))
     machine = [os.getuid(), socket.gethostname(), cpu_model(), len(allowed_cpus())]
-    name = f"calls-{key_of([machine, variables, _installed(), version])[:16]}"
+    name = f"{CALLS}{key_of([machine, variables, _installed(), version])[:16]}"
     about = "Decoded files" + f", version {version}" * bool(version)
     folder = closing.enter_context(cache.scratch(name, about, lasting=True)).path
     closing.callback((calls := CallCache(folder, max_bytes, cache)).close)

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 app = typer.Typer(help="Show or clear the call cache and the converted copies. What is missing is made again.")
 
 _DAY = 86_400
+_LIVE_DAYS = 7
 
 
 @app.callback(invoke_without_command=True)
@@ -47,6 +48,17 @@ def _copies(cache: "Cache", storage: str | None) -> list[dict[str, Any]]:
         }
         for entry in entries
     ]
+
+
+def _is_live(copy: dict[str, Any]) -> bool:
+    """Return whether this is a call cache that a job has read lately. Jobs need no stored result to use one."""
+    from speedtune.cache.opening import CALLS
+
+    return bool(copy["name"].startswith(CALLS) and time.time() - (copy["last_used"] or 0) < _LIVE_DAYS * _DAY)
+
+
+def _why_no_result(copy: dict[str, Any]) -> str:
+    return "none: a newer copy replaces it" if copy["replaced"] else "any job" if _is_live(copy) else "none"
 
 
 def _beside(cache: "Cache") -> "Cache | None":
@@ -89,7 +101,7 @@ def show(
             each["about"],
             _ago(each["made"]),
             _ago(each["last_used"]),
-            "; ".join(each["results"]) or ("none: a newer copy replaces it" if each["replaced"] else "none"),
+            "; ".join(each["results"]) or _why_no_result(each),
         )
         for each in copies
     ]
@@ -100,7 +112,7 @@ def show(
 @app.command()
 def clear(
     names: Annotated[list[str] | None, typer.Argument(help="Copies to remove. Default: all.")] = None,
-    unused: Annotated[bool, typer.Option("--unused", help="Only those that no stored result uses.")] = False,
+    unused: Annotated[bool, typer.Option("--unused", help="Only those that no result or recent job uses.")] = False,
     cache_dir: flags.CacheDir = None,
     storage: flags.Storage = None,
     endpoint_url: flags.EndpointUrl = None,
@@ -116,16 +128,18 @@ def clear(
     for name in names or []:
         if name not in known:
             raise unknown("copy", name, known)
-    wanted = [each["name"] for each in _copies(cache, storage) if not each["results"]] if unused else names or known
+    wanted = names or known
+    if unused:
+        wanted = [each["name"] for each in _copies(cache, storage) if not (each["results"] or _is_live(each))]
     held = [name for name in wanted if not cache.remove(name, remote=cache.bucket is not None)]
     removed = [name for name in wanted if name not in held]
     if not (names or unused):
         cache.notes.clear()
     freed = max(0, before - cache.used_bytes())
-    if not names and (local := _beside(cache)):
+    if not (names or unused) and (local := _beside(cache)):
         freed += sum(entry.size for entry in local.entries() if local.remove(entry.name))
     if json:
         return flags.print_json({"removed": removed, "in_use": held, "bytes": freed})
     if unused and known and not wanted:
-        print("Each copy is used by a stored result. `speedtune cache show` says by which.")
+        print("Each copy is used by a stored result or a recent job. `speedtune cache show` says which.")
     print(*(f"Kept {name}: it is in use." for name in held), f"Freed {show_bytes(freed)}.", sep="\n")

@@ -3,11 +3,14 @@
 import json
 import re
 import shutil
+import time
 from importlib.util import find_spec
 
+import numpy as np
 import pytest
 from helpers import SMALL, Numbers, config_for, needs, studies
 from torch.utils.data import DataLoader
+from torchvision.datasets import ImageFolder
 
 import speedtune
 from speedtune.cache.store import Cache
@@ -109,3 +112,13 @@ def test_the_plain_loaders_arguments_are_valid_as_they_stand(batches):
     else:
         with pytest.raises(speedtune.InputError, match="its own batches"):
             best.loader(batch_size=30)
+
+
+def test_a_call_cache_is_unused_only_after_a_week(photos, run, monkeypatch):
+    with speedtune.enable():
+        list(DataLoader(ImageFolder(photos, np.array), collate_fn=list))
+    (calls,) = Cache().entries()
+    assert "any job" in run("cache")[1]
+    assert json.loads(run("cache", "--json", "clear", "--unused")[1])["removed"] == []
+    monkeypatch.setattr(Cache, "last_used", lambda *_: time.time() - 8 * 86400)
+    assert json.loads(run("cache", "--json", "clear", "--unused")[1])["removed"] == [calls.name]
