@@ -30,6 +30,12 @@ _BY_SCRIPT = "`speedtune profile train.py` says how much of that can be cached."
 _WORTH_KEEPING, _WORTH_NAMING = 0.3, 0.1
 
 
+def _next_for(stage: StageTime) -> str:
+    """Give the advice for a stage. A transform may need none, since these times are without the fast path."""
+    may_be_known = stage["kind"] == "transform"
+    return "`speedtune profile train.py` says whether that has a fast path" if may_be_known else advice(stage)
+
+
 class ProfiledStage(NamedTuple):
     name: str
     seconds: float
@@ -60,7 +66,7 @@ class Profile:
             lines.append(f"{fixed / seconds:.0%} is fixed: reading and decoding{kept}")
         first = next(each for each in stages if not each["fixed"])
         if first["seconds"] >= _WORTH_NAMING * seconds:
-            lines.append(f"The slowest stage that is not fixed is {first['name']}. {advice(first)}.")
+            lines.append(f"The slowest stage that is not fixed is {first['name']}. {_next_for(first)}.")
         marked = [Section(lines=[STAND_IN])] * self._is_a_stand_in
         return as_text([*marked, Section(title, stage_rows(stages), right=[0, 1]), Section(lines=lines)])
 

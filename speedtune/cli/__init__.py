@@ -15,7 +15,7 @@ from speedtune.errors import InputError, SpeedtuneError
 from speedtune.system.log import logger
 
 app = typer.Typer(
-    help="Find the fastest PyTorch data loader for a job on this machine.",
+    help="Feed PyTorch jobs sooner: run a script with the same batches, or search for its fastest data loader.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

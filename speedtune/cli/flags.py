@@ -40,8 +40,8 @@ CollateFn = Annotated[str | None, Option(metavar="FILE.py:NAME", help="Makes a b
 Classes = Annotated[str | None, Option(metavar="A,B", help="Only these classes, by name or number.")]
 SkipBad = Annotated[bool, Option("--skip-bad", help="Leave out images and rows that cannot be read.")]
 Convert = Annotated[bool, Option("--convert", help="Allow copies of an opaque Dataset, freezing its augmentation.")]
-DataVersion = Annotated[str | None, Option(metavar="TEXT", help="What is kept of a Dataset lasts as long as this.")]
-Reuse = Annotated[bool, Option(help="Let your own Dataset do once what is the same in every epoch.")]
+DataVersion = Annotated[str | None, Option(metavar="TEXT", help="Share cached data only with jobs that give this.")]
+Reuse = Annotated[bool, Option(help="Try the fast path and its call cache for your own Dataset.")]
 Model = Annotated[str | None, Option(help="Trains on each batch: resnet18, fasterrcnn, ..., or file.py:name.")]
 StepTime = Annotated[float | None, Option(metavar="SECONDS", help="Simulated accelerator time per batch.")]
 Step = Annotated[str | None, Option(metavar="FILE.py:NAME", help="Or your own step(batch).")]
@@ -63,7 +63,7 @@ Storage = Annotated[
     str | None, Option(metavar="FILE|URL", help="The store: a path, or a sqlite:/// or postgresql:// URL.")
 ]
 CacheDir = Annotated[
-    str | None, Option(metavar="DIR", help="Where converted copies are kept: a folder or s3://bucket/prefix.")
+    str | None, Option(metavar="DIR", help="For the call cache and copies: a folder, or s3://bucket/prefix.")
 ]
 Name = Annotated[str | None, Option(help="A name for the result.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]

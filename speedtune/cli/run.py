@@ -13,7 +13,9 @@ CONTEXT = {"allow_interspersed_args": False, "ignore_unknown_options": True}
 
 
 def run(
-    command: Annotated[list[str], Argument(metavar="(SCRIPT | -m MODULE) [ITS ARGUMENTS]...", show_default=False)],
+    command: Annotated[
+        list[str], Argument(metavar="SCRIPT", help="The script, or -m and a module, and then its own arguments.")
+    ],
     watch: Annotated[bool, Option("--watch", help="Only report how long the job waits, and change nothing.")] = False,
     check: Annotated[
         bool, Option("--check", help="Make every faster call both ways, and fail on a difference.")

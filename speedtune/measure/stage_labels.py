@@ -50,7 +50,7 @@ _OURS = [
 _DECODES_IN_C = re.compile(r"\b(imread|imdecode)\(")
 """These C functions have no Python frame, so the line that calls one counts as decoding."""
 _CALLS = ("__call__", "forward")
-_NO_STEPS = ("datasets", "webdataset", "speedtune")  # These packages' callables only wrap the user's steps.
+_NO_STEPS = ("datasets", "webdataset", "speedtune", "torch._ops")  # Their callables only wrap steps or operators.
 _STRING = re.compile(r"\"[^\"]*\"|'[^']*'")
 _LONGEST_LINE, _LONGEST_STRING = 60, 16
 
@@ -102,8 +102,8 @@ def stage_of(frame: FrameType | None) -> Label | None:
     within = "lines"  # Later it may be a 'container' of steps, the user's 'own step', a 'library step' or 'input'.
     for frame in reversed(frames):
         code, (reads, known, is_own) = frame.f_code, _about(frame.f_code)
-        package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        is_foreign = package not in _NO_STEPS and package not in sys.stdlib_module_names
+        package = (module := str(frame.f_globals.get("__name__"))).partition(".")[0]
+        is_foreign = {package, module}.isdisjoint(_NO_STEPS) and package not in sys.stdlib_module_names
         if reads:
             label, within = reads, "input"
         elif within == "input":

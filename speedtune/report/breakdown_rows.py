@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from speedtune.measure.stage_time import StageTime
 
 _MOST_ROWS = 12
-_CHEAPER = "Make it cheaper, or do it on the GPU. If it is not random, move it above the first random step"
+_CHEAPER = "Make it cheaper, or do it on the GPU. Work that is not random can be cached if it comes first"
 _ADVICE = {
     "read": "Put the data, or cache_dir, on a faster local disk",
     "decode": "Allow a decoded copy, with a larger max_disk if need be, or store the images at a smaller size",

@@ -12,6 +12,7 @@ from speedtune.store.record import Record, Score
 from speedtune.system.log import printable
 from speedtune.system.units import counted, show_bytes, show_rate, show_seconds
 
+_OWN_ARGUMENTS = "# Add your own shuffle, sampler, drop_last and collate_fn."
 _STAGES, _LEAST_SHOWN = 6, 0.005
 _MOST_LINES, _LEAST_NOTES, _LONGEST_NOTE = 25, 3, 300
 STAND_IN = (
@@ -106,7 +107,7 @@ def _without_speedtune(record: Record) -> Section:
         return Section()
     arguments = ", ".join(f"{name}={value}" for name, value in kwargs.items())
     title = f"With no dependency, the best plain DataLoader that was measured gives {show_rate(plain.rate)} samples/s:"
-    return Section(title, lines=[f"DataLoader(dataset, {arguments})"], is_code=True)
+    return Section(title, lines=[f"DataLoader(dataset, {arguments})", _OWN_ARGUMENTS], is_code=True)
 
 
 def _score(score: Score) -> tuple[str, str]:

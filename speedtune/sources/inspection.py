@@ -95,7 +95,7 @@ def _inspect_all(source: ImageFiles, indices: np.ndarray, work: SharedWork | Non
 
     chunks, parts = _in_chunks(indices), list[np.ndarray]()
     much = len(indices) > _WORTH_PROCESSES or source.file_sizes[indices].sum() > _WORTH_PROCESSES * 10_000
-    with progress("Checking images", len(indices), quiet_below=500) as advance:
+    with progress("Checking new images", len(indices), quiet_below=500) as advance:
         for part in in_order(inspect, range(len(chunks)), worth_it=much, cores=work.cores if work else None):
             parts.append(part)
             advance(min(len(indices), len(parts) * _CHUNK))
