@@ -1,21 +1,15 @@
 """One adapter per library. Each lists in `PATCHES` the library's functions that have a fast path."""
 
-import linecache
 import os
 import pkgutil
-import re
 import sys
 import threading
-from collections.abc import Iterator
 from importlib import import_module
 from importlib.machinery import SourceFileLoader
-from itertools import product
 from typing import Any
 
 from speedtune.fastpath.patches import Patch
-from speedtune.fastpath.reasons import Reason
 from speedtune.fastpath.scope import Scope, current, making
-from speedtune.fastpath.tracing import Trace
 from speedtune.regions.finding import Rewrites
 from speedtune.system.torch_internals import compiler_skip
 
@@ -78,17 +72,6 @@ class _Patches:
             self.rewrites.add(*roots)
             if self._users:
                 self.rewrites.apply()
-
-    def withheld_calls(self, trace: Trace) -> Iterator[Reason]:
-        """Yield a reason for each traced line that calls a function which could not be replaced, outside a region.
-
-        Such a call never reaches the fast path, so it is known only by the text of its line.
-        """
-        names = [patch.target.attribute for patch in self._resolved if patch.is_withheld]
-        for name, (file, line) in product(names, {stage[:2] for stage in trace.seconds}):
-            is_called = re.search(rf"(\bcv2?\.|(?<![\w.])){name}\(", linecache.getline(file, line))
-            if is_called and not self.rewrites.covers(file, line, name):
-                yield Reason("held-function", name, file, line)
 
     def acquire(self, user: object = None) -> None:
         """Keep the patches in place until `user` releases them."""

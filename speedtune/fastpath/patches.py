@@ -42,9 +42,6 @@ class Patch:
             the peer, the user's code holds one, which must stay identical to the module's. It is then not patched.
     """
 
-    is_withheld = False
-    """This is true if the function was last left in its module, because other code holds a reference to it."""
-
     def __init__(
         self,
         target: str,
@@ -91,10 +88,7 @@ class Patch:
             trace_instead(self._function, self.original)
             exchange(self._function, "__code__", self.original.__code__, self._stand_in)
         elif not self._peer or sys.getrefcount(self._function) - self._own_references < sys.getrefcount(self._peer):
-            self.is_withheld = False
             exchange(self.target.holder, self.target.attribute, self._function, self._stand_in)
-        else:
-            self.is_withheld = True
 
     def undo(self) -> None:
         if type(self._function) is FunctionType:

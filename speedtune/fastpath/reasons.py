@@ -13,7 +13,6 @@ HINTS = {
     "image-format": "Only still JPEG and PNG files of the usual modes are cached. Convert the images once",
     "file-object": "The image comes from a file object that may run your code. Pass a path, or bytes in a BytesIO",
     "patched": "You have replaced a library function that this call uses, so it counts as your code",
-    "held-function": "Your code or a library holds a reference to this OpenCV function. Call it only through cv2",
     "compiled": "The call runs under torch.compile, which is left alone",
     "differed": "Its result differed from the installed library's, so it is off. Please report this",
     "unknown-input": "An input is an object that cannot be compared by value, or over 256 MB. Pass arrays or paths",

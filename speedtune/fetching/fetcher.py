@@ -100,8 +100,6 @@ class FastFetcher:
                 path.close()
                 raise
             self._reader.learn(scope, indices)
-            if is_traced and scope.cache:
-                scope.reasons.update(dict.fromkeys(patches.withheld_calls(traces[-1]), samples))
             _differed.update(scope.differences)
         if not self._in_worker:
             link.tell(scope.counts, scope.differences, traces, scope.reasons)

@@ -19,7 +19,6 @@ from speedtune.fastpath.patches import copy_of, exchange
 from speedtune.fastpath.values import ATOMS, package_of
 from speedtune.regions.known import NAMES
 from speedtune.regions.rewriting import rewrite
-from speedtune.regions.running import Region
 from speedtune.system.torch_internals import compiled_function, has_layers, trace_instead
 
 _MOST_OBJECTS, _MOST_ITEMS = 2000, 64
@@ -48,11 +47,6 @@ class Rewrites:
         for functions in files.values():
             with suppress(SyntaxError, ValueError, RecursionError):
                 self._codes.update({each: (each.__code__, code) for each, code in rewrite(functions).items()})
-
-    def covers(self, file: str, line: int, name: str) -> bool:
-        """Return whether the call of a function with this name, on this line, is part of a region."""
-        rewritten = (codes[1] for codes in list(self._codes.values()) if codes and codes[1].co_filename == file)
-        return any(type(each) is Region and (line, name) in each.calls for code in rewritten for each in code.co_consts)
 
     def apply(self) -> None:
         for function, codes in list(self._codes.items()):

@@ -63,9 +63,6 @@ class Region:
         self._names, self._methods = [name for _, name in effects.functions.values()], sorted(effects.methods)
         text = "\n".join(map(ast.unparse, effects.statements))
         self._text, self._site = key_of((text, outputs, self._names, sys.version)), Site("regions")
-        calls = (part for each in effects.statements for part in ast.walk(each) if isinstance(part, ast.Call))
-        self.calls = {(call.lineno, ast.unparse(call.func).rpartition(".")[2]) for call in calls}
-        """This has the line of each call in the region, and the last part of the name that it calls."""
         self._approved: list[Any] | None = None
         self._versions: list[Any] = []
 

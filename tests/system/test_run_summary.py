@@ -5,7 +5,6 @@ import time
 from collections import Counter
 from pathlib import Path
 
-import cv2
 import numpy as np
 import pytest
 import torch
@@ -121,19 +120,6 @@ def test_a_plainer_result_is_asked_for_only_where_it_would_gain(monkeypatch):
     monkeypatch.setattr(cached_calls, "perf_counter", time.thread_time)  # Other processes must not make a call slow.
     assert {name for name, _ in reasons_of(after_augmenting)} == {"too-cheap"}
     assert {name for name, _ in reasons_of(costly)} == {"unknown-result"}
-
-
-def test_a_reader_that_cannot_be_replaced_gives_a_reason_unless_a_region_holds_it(photos):
-    path, imread = str(photos / "class0/00.jpg"), cv2.imread
-
-    def loose(index):
-        return hash(imread(path).shape)
-
-    def in_a_region(index):
-        return cv2.resize(cv2.imread(path), (8, 8))
-
-    assert {pair for pair in reasons_of(loose) if pair[0] == "held-function"} == {("held-function", line_of(loose))}
-    assert "held-function" not in {name for name, _ in reasons_of(in_a_region)}
 
 
 def sleep(index):
