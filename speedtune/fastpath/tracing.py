@@ -23,6 +23,7 @@ _NAMED = {"Encoded.compute": DECODING, "default_collate": COLLATION, "pil_loader
 _NAMED |= dict.fromkeys(("render_all", "Pixels.render_to", "Origin.levels"), KERNELS)
 _PASSING = {"fetch", "__getitems__", "__iter__", "__next__", "_call_impl", "_wrapped_call_impl", "default_loader"}
 _PASSING |= {"<listcomp>", "<genexpr>", "<lambda>", "wrapper"}
+_PASSING |= {"_transform", "apply_transform", "_apply_transform", "execute_compose"}
 """These library functions only lead to the calls that are worth naming."""
 _HOLDING_STEPS = ("Compose", "Lambda", "OneOf", "RandomApply", "RandomChoice", "RandomOrder", "Sequential")
 _MOST_LINES = 200_000

@@ -154,6 +154,8 @@ def _cure(tuner: Tuner, cost: Cost | None) -> str:
         return _FOR_A_CALL[cost["name"]]
     if (reason := main_reason(tuner)) and reason[0].where == cost["where"] and reason[0].name != "first-pass":
         return HINTS[reason[0].name]
+    if cost["hits"]:
+        return "That is mostly read from the cache already, so use smaller samples or give the job more cores"
     if cost["name"] == DECODING:
         return "Store smaller files, keep them on a faster disk, or give the job more cores"
     return "Make that cheaper, do it once beforehand or on the GPU, or give the job more cores"
