@@ -18,7 +18,7 @@ from speedtune.cache.calls import CallCache, key_of
 from speedtune.fastpath.checks import READS
 from speedtune.fastpath.patches import Patch
 from speedtune.fastpath.results import Packed, Stored
-from speedtune.fastpath.scope import Scope, nearest_scope, using
+from speedtune.fastpath.scope import Scope, current, nearest_scope, using
 from speedtune.fastpath.stamps import Unknown, reason_for, stands_alone
 from speedtune.fastpath.values import Content, Description, are_identical, file_content, numerics
 from speedtune.system.signals import is_from_a_handler
@@ -77,6 +77,7 @@ class Site:
 
     def look_up(self, scope: Scope, inputs: Callable[[], Any], blame: Callable[[], str] = str) -> "CachedCall | None":
         """Return the call's entry, or None if its inputs have no key. `blame` then names the call by such an input."""
+        current.is_keying = True
         try:
             return CachedCall(scope, self, inputs)
         except Exception as error:  # The call itself will raise whatever the user should see.
@@ -85,6 +86,8 @@ class Site:
             is_mistake = isinstance(error, LookupError | AttributeError | TypeError | NameError)
             self.fail(Unknown() if is_mistake else error, "unknown-input", blame() if self.is_reported else "")
             return None
+        finally:
+            current.is_keying = False
 
 
 class CachedCall:
@@ -105,8 +108,10 @@ class CachedCall:
         self.is_hit = self.result is not MISS
 
     def _new_key(self) -> bytes:
-        began, self._given = thread_time(), Description(self._site.library)
+        began, self._given, shown = thread_time(), Description(self._site.library), warned["shown"]
         key = key_of((self._site.feature, self._given.of(self._inputs())))
+        if warned["shown"] != shown:  # The user's code must read that input itself, and get its warning.
+            raise Unknown
         self._keying = thread_time() - began
         return key
 

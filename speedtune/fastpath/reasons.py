@@ -15,7 +15,7 @@ HINTS = {
     "patched": "You have replaced a library function that this call uses, so it counts as your code",
     "compiled": "The call runs under torch.compile, which is left alone",
     "differed": "Its result differed from the installed library's, so it is off. Please report this",
-    "unknown-input": "An input is an object that cannot be compared by value, or over 256 MB. Pass arrays or paths",
+    "unknown-input": "An input is a property, an unknown object or over 256 MB. Pass arrays, numbers or paths",
     "fresh-file": "The file changed within the last two seconds. It is cached once it has settled",
     "side-effect": "The call drew a random number, warned, or read a file that cannot be followed",
     "unknown-result": "The result shares memory with an input, or is no plain value. Copy it, or return an array",

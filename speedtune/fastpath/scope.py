@@ -134,6 +134,8 @@ class _Opening:
 
 class _Current(threading.local):
     scope: Scope | None = None
+    is_keying = False
+    """This is true while a call's inputs are read for its key. The user's code has not asked for that work."""
 
 
 current = _Current()

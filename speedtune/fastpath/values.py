@@ -79,6 +79,8 @@ def numerics() -> tuple[Any, ...]:
     if cv2 := sys.modules.get("cv2"):
         kernels += cv2.useOptimized(), cv2.ipp.useIPP(), cv2.ipp.useIPP_NotExact(), cv2.getNumThreads()
     raised = _digest_of(tuple[Any, ...](warnings.filters)), *np.geterr().values()
+    if not {"call", "log", "print"}.isdisjoint(raised):  # NumPy would run a handler, which a hit cannot repeat.
+        raise Unknown
     return np.__version__, str(torch.__version__), *kernels, *precisions, *raised
 
 

@@ -94,7 +94,10 @@ def _attribute(holder: Any, name: str) -> Any:
         if name in ATTRIBUTES or not hasattr(kind, name):  # A pandas row has an attribute for each label.
             return getattr(holder, name)
         raise Unknown
-    declared = next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), _ABSENT)
+    bases = holder.__mro__ if kind is type else kind.__mro__  # Settings are often kept in a plain class.
+    declared = next((vars(base)[name] for base in bases if name in vars(base)), _ABSENT)
+    if kind is type and not hasattr(type(declared), "__get__"):
+        return getattr(holder, name)
     if kind.__getattribute__ not in _PLAIN_LOOKUPS:
         raise Unknown
     if type(declared) is not MemberDescriptorType and hasattr(type(declared), "__get__"):

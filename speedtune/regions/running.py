@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from itertools import zip_longest
 from typing import Any
 
+import numpy as np
 import torch
 
 from speedtune.cache.calls import key_of
@@ -20,6 +21,7 @@ from speedtune.fastpath.values import Description, numerics, package_of
 from speedtune.regions.inputs import evaluator
 from speedtune.regions.known import is_the_librarys
 from speedtune.regions.purity import Effects, names_in
+from speedtune.system.torch_internals import print_options
 
 
 def _is_debugged() -> bool:
@@ -63,6 +65,8 @@ class Region:
         self._names, self._methods = [name for _, name in effects.functions.values()], sorted(effects.methods)
         text = "\n".join(map(ast.unparse, effects.statements))
         self._text, self._site = key_of((text, outputs, self._names, sys.version)), Site("regions")
+        parts = (part for each in effects.statements for part in ast.walk(each))
+        self._formats = "builtins.str" in self._names or any(isinstance(x, ast.JoinedStr | ast.Mod) for x in parts)
         self._approved: list[Any] | None = None
         self._versions: list[Any] = []
 
@@ -98,4 +102,5 @@ class Region:
             self._approved, self._alive = called, (values[:count], methods)
             libraries = sorted({name.partition(".")[0] for name in self._names})
             self._versions = [key_of(list(map(version_of, libraries)))]
-        return self._text, *self._versions, *numerics(), values[count:]
+        printing = (*np.get_printoptions().values(), *print_options()) if self._formats else ()
+        return self._text, *self._versions, *numerics(), *printing, values[count:]

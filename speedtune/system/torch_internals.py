@@ -91,6 +91,10 @@ def uses_nnpack() -> bool:
     return torch._C._get_nnpack_enabled()
 
 
+def print_options() -> list[Any]:
+    return list(vars(torch._tensor_str.PRINT_OPTS).values())
+
+
 def has_hooks(step: Any) -> bool:
     """Return whether calling a module does more than its `forward`."""
     own = vars(step)

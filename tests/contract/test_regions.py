@@ -406,3 +406,72 @@ def test_a_result_keeps_all_of_its_type():
         return np.sort(waves).astype(kind)
 
     assert_same_regions(lambda: [(each.dtype.metadata, each.dtype.char) for each in map(rounded, kinds * 3)])
+
+
+def test_an_input_that_warns_as_it_is_read_warns_once_and_at_the_users_line():
+    rows = torch.rand(4, 600)
+
+    def roots(mask):
+        return torch.sqrt(rows[mask])
+
+    def calls():
+        masks = [torch.ones(4, dtype=dtype) for dtype in (torch.bool, torch.uint8) * 3]
+        with warnings.catch_warnings(record=True, action="always") as warned:
+            results = [plainly(roots(mask)) for mask in masks]
+        assert len(warned) == 3
+        return results, [(each.filename, each.lineno) for each in warned]
+
+    assert_same_regions(calls, "regions")
+
+
+def test_text_follows_the_print_options():
+    def shown(data):
+        squared = np.square(data)
+        return str(squared[0, :2]), f"{torch.from_numpy(squared)[0, :2]}"
+
+    def calls():
+        seen = []
+        for ours, torchs in [(8, 4)] * 3 + [(2, 4), (8, 2), (8, 4)]:
+            torch.set_printoptions(precision=torchs)
+            with np.printoptions(precision=ours):
+                seen.append(shown(signals()))
+        return seen
+
+    assert_same_regions(calls, "regions", "hits")
+
+
+def test_numpys_error_handler_is_called_each_time():
+    def logarithm(data):
+        return np.log(data - 0.5)
+
+    def calls():
+        handled = []
+        for mode in ["ignore"] * 3 + ["call"] * 3:
+            with np.errstate(invalid=mode, call=lambda *error: handled.append(error)):
+                logarithm(signals())
+        return handled
+
+    assert_same_regions(calls, "regions")
+
+
+def test_a_region_follows_settings_that_a_class_holds():
+    class Defaults:
+        sigma = 1
+
+    class Chosen(Defaults):
+        pass
+
+    def smooth(data):
+        return ndimage.gaussian_filter(data, Chosen.sigma)
+
+    def calls():
+        class Drawn:
+            def __get__(self, *_):
+                return random.random()
+
+        seen = []
+        for Defaults.sigma in (1, 1, 1, 2, Drawn(), Drawn(), 1):
+            seen.append(plainly(smooth(signals())))
+        return seen
+
+    assert_same_regions(calls, "regions", "hits")
