@@ -65,6 +65,8 @@ class Result(NamedTuple):
     first: float
     errors: list[float | None]
     """These compare the summary's Before, After and Saved with the job's own clock."""
+    drift: float
+    """The stock epochs after the run differ by this share from those before it, so smaller errors are not resolved."""
 
     @property
     def whole(self) -> float:
@@ -118,9 +120,10 @@ def compare(name: str, arguments: argparse.Namespace) -> Result:
         is_identical,
         first,
         errors_of(ours, statistics.fmean(before.epochs + after.epochs)),
+        statistics.fmean(after.epochs) / statistics.fmean(before.epochs) - 1,
     )
     errors = ", ".join("none" if each is None else f"{each:+.0%}" for each in result.errors)
-    gains = f"{result.whole:.2f}x", f"{first:.1f}x", f"{late:.1f}x", errors
+    gains = f"{result.whole:.2f}x", f"{first:.1f}x", f"{late:.1f}x", errors, f"{result.drift:+.0%}"
     row(name, epochs, f"{stock:.0f} s", f"{ours.seconds:.0f} s", *gains, "yes" if result.is_identical else "NO")
     with (arguments.work / "unedited.jsonl").open("a") as saved:
         print(json.dumps({**result._asdict(), "pin_memory": arguments.pin_memory, "said": ours.said}), file=saved)
@@ -163,7 +166,7 @@ def prepare(description: str, names: list[str]) -> argparse.Namespace:
         parser.error(f"there is no job named {', '.join(unknown)}")
     write_all(arguments.work, arguments.photos)
     subprocess.run([sys.executable, "-m", "speedtune.adapters.make_kit"], check=True)
-    row("Job", "Epochs", "Stock", "speedtune run", "Gain", "First epoch", "Last epochs", "Errors", "Identical")
+    row("Job", "Epochs", "Stock", "speedtune run", "Gain", "First epoch", "Last epochs", "Errors", "Drift", "Identical")
     return arguments
 
 
