@@ -50,7 +50,7 @@ _OURS = [
 _DECODES_IN_C = re.compile(r"\b(imread|imdecode)\(")
 """These C functions have no Python frame, so the line that calls one counts as decoding."""
 _CALLS = ("__call__", "forward")
-_NO_STEPS = ("datasets", "webdataset", "speedtune", "torch._ops")  # Their callables only wrap steps or operators.
+_NO_STEPS = ("datasets", "webdataset", "speedtune", "torch")  # Their callables only wrap steps or operators.
 _STRING = re.compile(r"\"[^\"]*\"|'[^']*'")
 _LONGEST_LINE, _LONGEST_STRING = 60, 16
 
@@ -103,7 +103,8 @@ def stage_of(frame: FrameType | None) -> Label | None:
     for frame in reversed(frames):
         code, (reads, known, is_own) = frame.f_code, _about(frame.f_code)
         package = (module := str(frame.f_globals.get("__name__"))).partition(".")[0]
-        is_foreign = {package, module}.isdisjoint(_NO_STEPS) and package not in sys.stdlib_module_names
+        is_a_layer = module.startswith("torch.nn.")
+        is_foreign = is_a_layer or (package not in _NO_STEPS and package not in sys.stdlib_module_names)
         if reads:
             label, within = reads, "input"
         elif within == "input":

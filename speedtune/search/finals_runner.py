@@ -91,7 +91,7 @@ class FinalsRunner:
         for_the_duel = 3 * winner.ROUNDS * usual_seconds(self._trials)
         with (
             deadline.limited(deadline.left() - for_the_duel),
-            self._measuring("Runs of the heats", runs, entered) as measure,
+            self._measuring("Heats, in runs", runs, entered) as measure,
         ):
             return finals.heats(entered, measure, runs)
 
@@ -110,7 +110,7 @@ class FinalsRunner:
         rates = {trial.config: trial.rate for trial in self._trials if trial.rate}
         plain = rates.get(baseline) or rates.get(self._candidates.baseline, math.inf)  # Or use another batch size.
         is_far_behind = plain < _FAR_BEHIND * rates.get(challenger, 0.0)
-        with self._measuring("Runs of the finals, at most", runs, [baseline] * is_far_behind) as measure:
+        with self._measuring("Finals, in runs, until decided", runs, [baseline] * is_far_behind) as measure:
             merits = finals.duel(challenger, baseline, measure, may_extend=may_lose, after_round=time_the_step)
         if not merits:
             return None
