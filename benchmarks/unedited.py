@@ -44,9 +44,10 @@ class Run(NamedTuple):
         return float(found[1].replace(",", "")) * {"min": 60, "h": 3600, None: 1}[found[2]] if found else None
 
     def epochs_a_second(self) -> float:
-        """Return the rate by the job's own clock, in the stretch that the summary's "After" names."""
-        found = re.search(r"in the last ([\d.]+) (s|min)", self.said)
-        seconds = float(found[1]) * {"s": 1, "min": 60}[found[2]] if found else self.epochs[-1]
+        """Return the rate by the job's own clock in the stretch that "After" names, or 0 if that is not its end."""
+        if not (found := re.search(r"in the last ([\d.]+) (s|min)", self.said)):
+            return 0.0
+        seconds = float(found[1]) * {"s": 1, "min": 60}[found[2]]
         ends = np.cumsum([0, *reversed(self.epochs)])
         return float(np.interp(seconds, ends, range(len(ends))) / min(seconds, ends[-1]))
 
@@ -96,7 +97,7 @@ def errors_of(ours: Run, stock_epoch: float) -> list[float | None]:
         ours.claimed("After"),
         ours.claimed("Saved") or -(ours.claimed("Lost") or 0) or None,
     )
-    return [each and each / right - 1 for each, right in zip(claimed, true, strict=True)]
+    return [each / right - 1 if each and right else None for each, right in zip(claimed, true, strict=True)]
 
 
 def compare(name: str, arguments: argparse.Namespace) -> Result:

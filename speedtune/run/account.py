@@ -13,7 +13,7 @@ from speedtune.fastpath.reasons import HINTS, Reason
 from speedtune.fastpath.tracing import COLLATION, DECODING, KERNELS
 from speedtune.run.settings import Settings
 from speedtune.run.tuner import Tuner
-from speedtune.run.windows import WAITS, Window
+from speedtune.run.windows import WAITS, Window, longest_usual
 from speedtune.store.runs import Cost
 from speedtune.system.launch import ranks_on_this_node
 from speedtune.system.machine import allowed_cpus, usable_cores
@@ -88,11 +88,14 @@ def _in_the_search(tuner: Tuner) -> tuple[Window, Window]:
 def seconds_saved(tuner: Tuner) -> float:
     """Return the waiting that the library's own calls would have had, less the waiting that there was.
 
-    Starting and ending an epoch is taken to cost the same both ways. A clear change in the step's own time counts too,
-    once the search has compared the settings in rounds.
+    Starting and ending an epoch is taken to cost the same both ways, and so is a stall far longer than the library's
+    own calls take for a batch. A clear change in the step's own time counts too, once the search has finished.
     """
     (before, best), whole = _in_the_search(tuner), whole_of(tuner)
-    saved = whole.samples * (before.waited - before.starting) / before.samples - (whole.waited - whole.starting)
+    loading = max(0.0, before.waited - before.starting - before.stalled) / before.samples
+    usual = (loading + before.worked_a_sample) * max(1, tuner.shape.workers) * whole.samples / tuner.costs.batches
+    stalled = sum(seconds for seconds in tuner.long_waits if seconds > longest_usual(usual))
+    saved = whole.samples * loading - (whole.waited - whole.starting - stalled)
     quicker = before.worked_a_sample - best.worked_a_sample
     is_clear = not tuner.is_searching and abs(quicker) > _CHANGED_STEP * max(before.worked_a_sample, 1 / best.rate)
     return saved + whole.samples * quicker * is_clear

@@ -2,7 +2,7 @@
 
 import math
 import uuid
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -21,7 +21,7 @@ from speedtune.system.launch import rank_and_world
 
 _FILLING = 0.1
 """The call cache is still filling while more than this share of its lookups miss."""
-_PROFILED = 8
+_PROFILED, _MOST_LONG_WAITS = 8, 10_000
 _FIRST_RETIMING = 60.0
 """The library's own calls are timed again after 1, 4, 9 and so on times this many seconds."""
 _RISE, _FIRST_PATIENCE = 1.5, 5.0
@@ -45,6 +45,7 @@ class Tuner:
         self.switches = new_switches()
         self.costs = Costs(self.switches, kept=_PROFILED) if settings.profile else Costs(self.switches)
         self.timeline, self.rank_waits, self.starting, self.study = Timeline(), rank_waits, 0.0, uuid.uuid4().hex
+        self.long_waits = deque[float](maxlen=_MOST_LONG_WAITS)
         self._cycles, self._fast_start = Cycles(), math.inf
         self._own = Setting(False, shape.workers, shape.prefetch)
         self.setting = self._own if settings.watch else self._first_setting()
@@ -83,6 +84,8 @@ class Tuner:
         # An epoch's start holds its first batch. What the library's own calls add to that is loading like any other.
         step = step._replace(starting=min(step.starting, self._fast_start))
         self.starting += step.starting
+        if step.waited > LEAST_SECONDS and not step.starting:
+            self.long_waits.append(step.waited)
         self.rank_waits.add(step.waited)
         cycles = self._cycles
         if cycles.add(step):

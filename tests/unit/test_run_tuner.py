@@ -60,6 +60,7 @@ def deliver(tuner, step):
     tuner.tally.away += step.away
     tuner.tally.stages["load"] += step.waited
     tuner.delivered(SHAPE, step)
+    tuner.costs.delivered()
 
 
 def epoch_of(batches, tuner=None):
@@ -108,3 +109,13 @@ def test_one_window_of_slower_steps_is_no_saving():
         while not tuner.compared:
             deliver(tuner, Step(32, 0.001, 0.02 if tuner.setting.is_fast else 0.04))
         assert tuner.is_searching and seconds_saved(tuner) == pytest.approx(0, abs=0.01)
+
+
+@pytest.mark.parametrize("batches", [24, 32, 40, 100])
+def test_a_stream_that_sleeps_at_its_end_has_lost_nothing(batches):
+    with ExitStack() as closing:
+        tuner, saved = new_tuner(closing), 0
+        for _ in range(20):
+            saved += epoch_of(batches) - epoch_of(batches, tuner)
+            deliver(tuner, Step(8, 5.0, 0.01))
+        assert seconds_saved(tuner) == pytest.approx(saved, rel=0.1)
