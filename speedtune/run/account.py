@@ -62,10 +62,13 @@ def gain_rows(tuner: Tuner, settings: Settings) -> list[Row]:
     stretch = f"{'the last ' * bool(tuner.after)}{show_seconds(after.seconds)}"
     rough = "; rough, since the search did not finish" * tuner.is_searching
     spent = f"{abs(saved):.0f} s" if 100 <= abs(saved) < 600 else show_seconds(abs(saved))
+    total = "Saved" if saved >= 0 else "Lost", f"about {spent}, counting the time of tuning{rough}"
+    if sum(_stalls(tuner)) >= WAITS * whole.seconds:
+        return [("Rate", f"{whole}, over all its epochs (it stalls, so short windows would mislead)"), total]
     return [
         ("Before", f"{before}, in {show_seconds(before.seconds)} with {search.own.setting}"),
         ("After", f"{after}, in {stretch} with {setting}{workers}"),
-        ("Saved" if saved >= 0 else "Lost", f"about {spent}, counting the time of tuning{rough}"),
+        total,
     ]
 
 
@@ -85,17 +88,24 @@ def _in_the_search(tuner: Tuner) -> tuple[Window, Window]:
     return own, best
 
 
+def _stalls(tuner: Tuner) -> list[float]:
+    """Return the waits that were far longer than the library's own calls take for a batch."""
+    if not (tuner.long_waits and tuner.compared):
+        return []
+    before, batch = _in_the_search(tuner)[0], whole_of(tuner).samples / tuner.costs.batches
+    usual = (before.seconds - before.stalled) / before.samples * batch * max(1, tuner.shape.workers)
+    return [seconds for seconds in tuner.long_waits if seconds > longest_usual(usual)]
+
+
 def seconds_saved(tuner: Tuner) -> float:
     """Return the waiting that the library's own calls would have had, less the waiting that there was.
 
-    Starting and ending an epoch is taken to cost the same both ways, and so is a stall far longer than the library's
-    own calls take for a batch. A clear change in the step's own time counts too, once the search has finished.
+    Starting and ending an epoch is taken to cost the same both ways, and so is a stall. A clear change in the step's
+    own time counts too, once the search has finished.
     """
     (before, best), whole = _in_the_search(tuner), whole_of(tuner)
     loading = max(0.0, before.waited - before.starting - before.stalled) / before.samples
-    usual = (loading + before.worked_a_sample) * max(1, tuner.shape.workers) * whole.samples / tuner.costs.batches
-    stalled = sum(seconds for seconds in tuner.long_waits if seconds > longest_usual(usual))
-    saved = whole.samples * loading - (whole.waited - whole.starting - stalled)
+    saved = whole.samples * loading - (whole.waited - whole.starting - sum(_stalls(tuner)))
     quicker = before.worked_a_sample - best.worked_a_sample
     is_clear = not tuner.is_searching and abs(quicker) > _CHANGED_STEP * max(before.worked_a_sample, 1 / best.rate)
     return saved + whole.samples * quicker * is_clear
@@ -108,6 +118,12 @@ def next_rows(tuner: Tuner, settings: Settings, since: tuple[float, float]) -> l
     if (share := seconds / whole.seconds) >= max(WAITS, window.waiting):
         slowest = f"other ranks' data, most often rank {rank}'s, which held up {share:.0%} of the time"
         return [("Slowest", slowest), ("Try", "A deeper prefetch_factor or more workers, to even out the slow batches")]
+    if (stalled := sum(stalls := _stalls(tuner))) > max(whole.waited / 2, WAITS * whole.seconds):
+        slowest = f"{counted(len(stalls), 'stall')} of up to {show_seconds(max(stalls))}"
+        return [
+            ("Slowest", f"{slowest}, {stalled / whole.seconds:.0%} of the time"),
+            ("Try", "Look for a sleep, a retry or a slow file in the dataset, as at the end of a stream or a shard"),
+        ]
     if not window.waits:
         return [("Slowest", "the training step, so a faster loader would gain little")]
     if window.starting > window.waited / 2 and tuner.shape.workers and not tuner.shape.is_persistent:

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from speedtune.run.account import before_and_after, gain_rows, seconds_saved
+from speedtune.run.account import before_and_after, gain_rows, next_rows, seconds_saved
 from speedtune.run.hooks import Shape
 from speedtune.run.settings import Settings
 from speedtune.run.stragglers import RankWaits
@@ -119,3 +119,5 @@ def test_a_stream_that_sleeps_at_its_end_has_lost_nothing(batches):
             saved += epoch_of(batches) - epoch_of(batches, tuner)
             deliver(tuner, Step(8, 5.0, 0.01))
         assert seconds_saved(tuner) == pytest.approx(saved, rel=0.1)
+        assert [name for name, _ in gain_rows(tuner, SETTINGS)] == ["Rate", "Saved"]
+        assert next_rows(tuner, SETTINGS, (0, 0))[0][1].startswith("20 stalls of up to 5")
