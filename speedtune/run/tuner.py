@@ -177,7 +177,7 @@ class Tuner:
         if self.search is None or (best := self.search.best) is None:
             return
         has_risen = trial.window.waits and trial.window.waited_a_sample > _RISE * best.window.waited_a_sample
-        self._slow_seconds = self._slow_seconds + trial.window.seconds if has_risen else 0.0
+        self._slow_seconds = self._slow_seconds + trial.window.seconds - trial.window.stalled if has_risen else 0.0
         if self._slow_seconds >= self._patience:
             say(f"{self.name} now waits {trial.window.waiting:.0%} of the time, so its settings are searched again.")
             self._patience, self._slow_seconds = 2 * self._patience, 0.0

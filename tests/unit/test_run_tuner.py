@@ -112,12 +112,14 @@ def test_one_window_of_slower_steps_is_no_saving():
 
 
 @pytest.mark.parametrize("batches", [24, 32, 40, 100])
-def test_a_stream_that_sleeps_at_its_end_has_lost_nothing(batches):
+def test_a_stream_that_sleeps_at_its_end_has_lost_nothing(batches, capsys):
     with ExitStack() as closing:
         tuner, saved = new_tuner(closing), 0
+        tuner.counts["decode"] = 32
         for _ in range(20):
             saved += epoch_of(batches) - epoch_of(batches, tuner)
             deliver(tuner, Step(8, 5.0, 0.01))
         assert seconds_saved(tuner) == pytest.approx(saved, rel=0.1)
         assert [name for name, _ in gain_rows(tuner, SETTINGS)] == ["Rate", "Saved"]
         assert next_rows(tuner, SETTINGS, (0, 0))[0][1].startswith("20 stalls of up to 5")
+    assert "searched again" not in capsys.readouterr().err
