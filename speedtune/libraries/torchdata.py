@@ -1,5 +1,6 @@
 """Load with torchdata's nodes, using a parallel map over threads or processes, behind a prefetcher."""
 
+import operator
 import os
 import queue
 import threading
@@ -7,6 +8,7 @@ import time
 from functools import partial
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
+from multiprocessing.util import register_after_fork
 from typing import Any, ClassVar
 
 import torch
@@ -17,6 +19,7 @@ from speedtune.libraries.protocol import Folder, Knobs, Reader
 from speedtune.libraries.shared.executors import KNOBS, ExecutorLibrary, ExecutorReader, Work
 from speedtune.libraries.shared.workers import PINNING, START_METHOD, timed_out, worker_setup
 from speedtune.samples.transfer import Pinnable
+from speedtune.system.children import end_with_parent
 
 
 class TorchData(ExecutorLibrary):
@@ -99,7 +102,10 @@ class _Graph(ExecutorReader):
         self._tasks.put(task)
 
     def _start(self) -> None:
+        # A worker may never get a task, so each watches its parent from the start. The hook lasts as long as `watch`.
+        register_after_fork(watch := partial(end_with_parent), operator.call)
         self._nodes[-1].reset()
+        del watch
         self._running = [self._mapper._it._it, *(node._it for node in self._nodes[1:])]
         self._processes = [each for each in getattr(self._running[0], "_workers", []) if isinstance(each, BaseProcess)]
         if self._processes:

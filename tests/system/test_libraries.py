@@ -4,8 +4,10 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 from helpers import EXAMPLES, SMALL, command, studies
 
@@ -126,3 +128,29 @@ def test_the_example_library_passes_the_suite_from_outside(install, tmp_path):
     run = subprocess.run([*pytest_command, EXAMPLES / "own_library"], capture_output=True, text=True)
     assert run.returncode == 0, run.stdout
     assert "skipped" not in run.stdout
+
+
+IDLE_WORKERS = """
+import multiprocessing, os, speedtune, torch
+config = speedtune.Config(library="torchdata", batch_size=4, num_workers=3, options={"method": "process"})
+loader = speedtune.make_loader(list(torch.zeros(4, 2)), config)
+batches = iter(loader)
+next(batches)
+print(*(each.pid for each in multiprocessing.active_children()), flush=True)
+os.kill(os.getpid(), 9)
+"""
+
+
+@pytest.mark.slow
+def test_torchdatas_workers_end_with_a_killed_job_before_their_first_task():
+    with subprocess.Popen([sys.executable, "-c", IDLE_WORKERS], stdout=subprocess.PIPE) as job:
+        pids, workers = job.stdout.readline().split(), []
+        for pid in pids:
+            with suppress(psutil.NoSuchProcess):
+                workers.append(psutil.Process(int(pid)))
+    left = []
+    for worker in psutil.wait_procs(workers, timeout=10)[1]:
+        with suppress(psutil.NoSuchProcess):
+            left += [worker] * (worker.status() != psutil.STATUS_ZOMBIE)
+            worker.kill()
+    assert len(pids) == 3 and not left
