@@ -31,5 +31,7 @@ def orphans() -> list[psutil.Process]:
 def check_nothing_is_left(shared_before: set[str], log: Path) -> None:
     limit = time.monotonic() + 15
     while left := orphans() or set(os.listdir("/dev/shm")) - shared_before:
-        assert time.monotonic() < limit, f"Left behind: {left}\n{log.read_text()}"
+        if time.monotonic() > limit:
+            shared_before.update(os.listdir("/dev/shm"))  # One leak must not fail every later run too.
+            raise AssertionError(f"Left behind: {left}\n{log.read_text()}")
         time.sleep(0.02)
