@@ -57,6 +57,10 @@ def _is_live(copy: dict[str, Any]) -> bool:
     return bool(copy["name"].startswith(CALLS) and time.time() - (copy["last_used"] or 0) < _LIVE_DAYS * _DAY)
 
 
+def _unused(cache: "Cache", storage: str | None) -> list[str]:
+    return [each["name"] for each in _copies(cache, storage) if not (each["results"] or _is_live(each))]
+
+
 def _why_no_result(copy: dict[str, Any]) -> str:
     return "none: a newer copy replaces it" if copy["replaced"] else "any job" if _is_live(copy) else "none"
 
@@ -130,16 +134,19 @@ def clear(
             raise unknown("copy", name, known)
     wanted = names or known
     if unused:
-        wanted = [each["name"] for each in _copies(cache, storage) if not (each["results"] or _is_live(each))]
+        wanted = _unused(cache, storage)
     held = [name for name in wanted if not cache.remove(name, remote=cache.bucket is not None)]
     removed = [name for name in wanted if name not in held]
     if not (names or unused):
         cache.notes.clear()
     freed = max(0, before - cache.used_bytes())
-    if not (names or unused) and (local := _beside(cache)):
-        freed += sum(entry.size for entry in local.entries() if local.remove(entry.name))
+    if not names and (local := _beside(cache)):
+        sizes = {entry.name: entry.size for entry in local.entries()}
+        freed += sum(
+            sizes.get(name, 0) for name in (_unused(local, storage) if unused else sizes) if local.remove(name)
+        )
     if json:
         return flags.print_json({"removed": removed, "in_use": held, "bytes": freed})
-    if unused and known and not wanted:
+    if unused and known and not (wanted or freed):
         print("Each copy is used by a stored result or a recent job. `speedtune cache show` says which.")
     print(*(f"Kept {name}: it is in use." for name in held), f"Freed {show_bytes(freed)}.", sep="\n")

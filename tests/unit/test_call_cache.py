@@ -142,6 +142,19 @@ def test_a_home_on_a_network_file_system_is_not_used(has_scratch, photos, home, 
     assert not list(scratch.rglob("*.values"))
 
 
+def test_clearing_the_unused_reaches_a_nodes_scratch_after_a_week(photos, tmp_path, monkeypatch, run):
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.setattr(paths, "_SCRATCHES", [str(scratch)])
+    monkeypatch.setattr(opening, "storage_kind", lambda path: "local" if scratch in path.parents else "network")
+    one_epoch(photos)
+    run("cache", "clear", "--unused")
+    assert list(scratch.rglob("*.values"))
+    for path in scratch.rglob("*"):
+        os.utime(path, (time.time() - 8 * 86400,) * 2)
+    run("cache", "clear", "--unused")
+    assert not list(scratch.rglob("*.values"))
+
+
 def test_a_slow_disk_is_bypassed_and_then_gets_no_more(tmp_path, monkeypatch):
     def slowly(descriptor, buffers, offset, flags=0, read=os.preadv):
         if flags:
