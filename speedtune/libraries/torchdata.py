@@ -129,6 +129,7 @@ class _Graph(ExecutorReader):
             for process in self._processes:
                 process.kill()
                 process.join()
+            mapping._workers = []  # A later fork may collect this iterator, and cannot ask about another's children.
             self._watcher.join()
             mapping._read_thread.join(timeout=1)
             for pipe in (mapping._in_q, mapping._intermed_q):

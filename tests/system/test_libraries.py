@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from helpers import EXAMPLES, SMALL, command, studies
+from helpers import EXAMPLES, SMALL, command, config_for, studies
 
 import speedtune
 from speedtune.libraries import registry
@@ -154,3 +154,33 @@ def test_torchdatas_workers_end_with_a_killed_job_before_their_first_task():
             left += [worker] * (worker.status() != psutil.STATUS_ZOMBIE)
             worker.kill()
     assert len(pids) == 3 and not left
+
+
+FORK_AFTER_CLOSING = """
+import gc, multiprocessing, speedtune, torch
+gc.disable()
+config = speedtune.Config(library="torchdata", batch_size=4, num_workers=2, options={"method": "process"})
+loader = speedtune.make_loader(list(torch.zeros(16, 2)), config)
+next(batches := iter(loader))
+cycle = [each for each in gc.get_objects() if type(each).__name__ == "_ParallelMapperIter"]
+print(len(cycle))
+cycle.append(cycle)  # An error's traceback holds it in the same way.
+loader.close()
+del loader, batches, cycle
+child = multiprocessing.get_context("fork").Process(target=gc.collect)
+child.start()
+child.join()
+"""
+
+
+@pytest.mark.slow
+def test_a_fork_collects_a_closed_torchdata_loader_without_an_error():
+    job = subprocess.run([sys.executable, "-c", FORK_AFTER_CLOSING], capture_output=True, text=True, check=True)
+    assert job.stdout == "1\n" and "Exception ignored" not in job.stderr
+
+
+def test_writing_an_ffcv_copy_makes_no_shared_memory_that_a_kill_could_leave(numbered, monkeypatch):
+    require("ffcv")
+    monkeypatch.setattr("multiprocessing.shared_memory.SharedMemory", lambda **_: pytest.fail("It was made."))
+    with speedtune.make_loader(numbered, config_for("ffcv", layout="decoded")) as loader:
+        assert sum(len(labels) for _, labels in loader) == 103

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 from ffcv.fields import BytesField, IntField, RGBImageField
@@ -40,28 +41,25 @@ def write_beton(folder: Path, contents: Contents, chunks: Iterator[Chunk], page_
     resuming = (folder / CHECKPOINT).exists()
     writer = DatasetWriter(os.devnull if resuming else str(folder / FILE), fields, page_size=page_size)
     writer.num_samples = len(contents)
-    writer.prepare()
+    with patch("ffcv.writer.shared_memory"):  # Only its workers need that, and a kill would leave it in /dev/shm.
+        writer.prepare()
     writer.fname = str(folder / FILE)
-    writer.metadata_sm.unlink()  # It stays mapped, and a killed conversion leaves nothing in /dev/shm.
     metadata = np.zeros(writer.num_samples, writer.metadata_type)
     allocator = MemoryAllocator(writer.fname, writer.data_region_start, page_size)
     if resuming:
         _restore(folder, metadata, allocator)
     saved = time.monotonic()
-    try:
-        with allocator:
-            for chunk in chunks:
-                for index, item, label in zip(chunk.indices.tolist(), chunk.items, chunk.labels, strict=True):
-                    sample = _stored(contents, index, item), label
-                    handle_sample(sample, index, metadata.dtype.names, metadata, allocator, fields)
-                if time.monotonic() - saved >= CHECKPOINT_SECONDS:
-                    _save(folder, metadata, allocator)
-                    saved = time.monotonic()
-        writer.metadata_sm.buf[: metadata.nbytes] = metadata.tobytes()
-        writer.finalize(allocator.allocations)
-        (folder / CHECKPOINT).unlink(missing_ok=True)
-    finally:
-        writer.metadata_sm.close()
+    with allocator:
+        for chunk in chunks:
+            for index, item, label in zip(chunk.indices.tolist(), chunk.items, chunk.labels, strict=True):
+                sample = _stored(contents, index, item), label
+                handle_sample(sample, index, metadata.dtype.names, metadata, allocator, fields)
+            if time.monotonic() - saved >= CHECKPOINT_SECONDS:
+                _save(folder, metadata, allocator)
+                saved = time.monotonic()
+    writer.metadata_sm.buf = metadata.tobytes()
+    writer.finalize(allocator.allocations)
+    (folder / CHECKPOINT).unlink(missing_ok=True)
 
 
 def _stored(contents: Contents, index: int, item: Any) -> Any:
