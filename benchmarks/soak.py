@@ -13,7 +13,7 @@ from pathlib import Path
 from soak_jobs import JobSoak
 from soak_leftovers import adopt_orphans, orphans
 from soak_loaders import LoaderSoak
-from soak_searches import SearchSoak
+from soak_searches import PHASES, SearchSoak
 
 from speedtune.libraries.registry import library_names, usable_versions
 
@@ -27,6 +27,9 @@ def soak_searches(home: Path, libraries: list[str], seed: int, kills: int) -> No
     assert "Error:" not in soak.log.read_text(), f"An undisturbed run fails:\n{soak.log.read_text()}"
     for (phase, victim), count in sorted(soak.kills.items()):
         print(f"{count} kills of {victim} in {phase}")
+    for phase in PHASES:
+        hit = sum(count for (each, _), count in soak.kills.items() if each == phase)
+        assert hit >= kills // 10, f"Too few kills fell in {phase} to say anything of it."
     print(f"All checks held, over {soak.stored} trials, {len(soak.checked)} copies and {soak.finished} results.")
 
 

@@ -92,7 +92,7 @@ class JobSoak:
         return job
 
     def run(self, faults: int) -> None:
-        with small_disk(disk := self._home / "disk"):
+        with small_disk(disk := self._home / "disk", 64 << 20):
             jobs = [self._start(slot) for slot in range(_JOBS)]
             try:
                 for _ in range(faults):

@@ -36,7 +36,8 @@ DAMAGES = ("flipped bytes", "a cut file", "a removed file")
 FAULTS = (*DAMAGES, "flipped bytes", "a cut file", "a kill", "a full disk", "failing writes")
 MOMENTS = ("before a loader", "between epochs", "in an epoch")
 _LONGEST_RUN = 30
-_DISK_BYTES = 64 << 20
+_DISK_BYTES = 128 << 20
+"""speedtune takes a quarter of a disk at most, and FFCV's smallest copy needs 18 MB."""
 _forks = multiprocessing.get_context("fork")
 
 
@@ -128,7 +129,7 @@ class LoaderSoak:
                 self._run(partial(self._train, target, cache, 10**6), kill_at=partial(_has_begun, cache, chance))
                 self._run(partial(self._train, target, cache))
             elif fault == "a full disk":
-                with small_disk(cache):
+                with small_disk(cache, _DISK_BYTES):
                     self._run(partial(self._hindered, target, cache, partial(_filled, cache, chance)))
             else:
                 self._run(partial(self._hindered, target, cache, partial(_limited, chance)))
@@ -227,9 +228,9 @@ def _limited(chance: random.Random) -> Iterator[None]:
 
 
 @contextmanager
-def small_disk(folder: Path) -> Iterator[None]:
+def small_disk(folder: Path, size: int) -> Iterator[None]:
     folder.mkdir(parents=True)
-    subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={_DISK_BYTES}", "tmpfs", folder], check=True)
+    subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={size}", "tmpfs", folder], check=True)
     try:
         yield
     finally:

@@ -27,6 +27,7 @@ from torchvision.transforms import PILToTensor
 import speedtune
 import speedtune.report.dashboard_note
 import speedtune.search.tuning
+from speedtune.cache.store import Cache
 from speedtune.search.history import read_history
 from speedtune.store.database import Store
 
@@ -49,6 +50,7 @@ class SearchSoak:
     def tune(self) -> None:
         os.dup2(os.open(self.log, os.O_WRONLY | os.O_APPEND), 2)
         search = {"batch_size": [16, 32], "num_workers": [0, 2], "trials": 12, "cutoff": 0.05, "hang_timeout": 10}
+        search["fresh"] = True  # Otherwise each study would only confirm the one before it.
         try:
             speedtune.tune(self.data, transform=PILToTensor(), libraries=self.libraries, name=f"{self.study}", **search)
         except speedtune.SpeedtuneError as error:
@@ -60,7 +62,8 @@ class SearchSoak:
         self.log.write_text("")
         phases = [self.chance.choice(PHASES) for _ in range(most_kills)]
         if "conversion" in phases[:3]:
-            os.utime(self.data / "0" / "0.png")  # which outdates every copy
+            for copy in (cache := Cache()).entries():
+                cache.remove(copy.name)
         (run := _forks.Process(target=self.tune)).start()
         for phase in phases:
             if self.reaches(phase, run) and self.kill(phase, psutil.Process(run.pid)):
