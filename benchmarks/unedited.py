@@ -87,11 +87,16 @@ def run(name: str, epochs: int, arguments: argparse.Namespace, *, ours: bool, st
     return Run(seconds, list(map(float, words[::2])), words[1::2], done.stderr)
 
 
-def errors_of(ours: Run, stock_epoch: float) -> list[float | None]:
-    """Return by how much the summary's figures differ from what the epochs took."""
+def errors_of(ours: Run, stock: list[Run]) -> list[float | None]:
+    """Return by how much the summary's figures differ from what the epochs took.
+
+    The first stock epoch counts once, since it may hold the start of workers that then stay.
+    """
+    first = statistics.fmean(each.epochs[0] for each in stock)
+    later = statistics.fmean(seconds for each in stock for seconds in each.epochs[1:])
     found = re.search(r": ([\d,]+) samples in", ours.said)
     samples = int(found[1].replace(",", "")) / len(ours.epochs) if found else 0
-    true = samples / stock_epoch, samples * ours.epochs_a_second(), stock_epoch * len(ours.epochs) - sum(ours.epochs)
+    true = samples / later, samples * ours.epochs_a_second(), first + later * (len(ours.epochs) - 1) - sum(ours.epochs)
     claimed = (
         ours.claimed("Before"),
         ours.claimed("After"),
@@ -120,7 +125,7 @@ def compare(name: str, arguments: argparse.Namespace) -> Result:
         late,
         is_identical,
         first,
-        errors_of(ours, statistics.fmean(before.epochs + after.epochs)),
+        errors_of(ours, [before, after]),
         statistics.fmean(after.epochs) / statistics.fmean(before.epochs) - 1,
     )
     errors = ", ".join("none" if each is None else f"{each:+.0%}" for each in result.errors)
