@@ -154,7 +154,7 @@ def test_many_loaders_fit_in_ten_lines_and_none_is_said_too(capsys):
 
 
 SCRIPT = """
-import sys, time
+import random, sys, time
 import numpy as np
 from PIL import Image
 from torch.utils.data import DataLoader
@@ -165,7 +165,7 @@ class Pairs:
 
     def __getitem__(self, index):
         photo = np.array(Image.open(sys.argv[1]).convert("RGB"))
-        other = np.array(Image.open(sys.argv[2]).convert("RGB"))
+        other = np.array(Image.open(random.choice(sys.argv[2:3])).convert("RGB"))  # With a draw, it is no region.
         time.sleep(0.003)
         return photo[:4, :4] + other[:4, :4]
 
