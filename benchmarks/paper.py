@@ -21,6 +21,8 @@ from speedtune.report.grid_results import PLAIN
 Row = dict[str, Any]
 
 COMPARE = [sys.executable, "-m", "speedtune", "compare", "--preset", "paper", "--remote", BUCKET, "--json"]
+LIBRARIES = "torch,torchdata,webdataset,deeplake,ffcv,dali,squirrel"
+"""LitData, SPDL and TensorStore are not in the paper, and would add half to the trials."""
 CHANGES: dict[str, tuple[str, Any, Any]] = {
     "Largest batch": ("batch_size", max, min),
     "2 workers over 1": ("num_workers", 2, 1),
@@ -100,7 +102,7 @@ def main() -> None:
         environment = os.environ | servers.aws_variables(ports["17 ms"]) | {"SPEEDTUNE_HOME": str(arguments.output)}
         for name, flags in comparisons(arguments).items():
             if not (kept := arguments.output / f"{name}.json").exists():
-                kept.write_bytes(subprocess.check_output([*COMPARE, *flags], env=environment))
+                kept.write_bytes(subprocess.check_output([*COMPARE, "--libraries", LIBRARIES, *flags], env=environment))
             show(name, json.loads(kept.read_text()))
 
 
